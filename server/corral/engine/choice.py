@@ -1,0 +1,150 @@
+"""One continuation of one prompt: it is given logits, and gives deltas."""
+
+import time
+from array import array
+from collections import deque
+from dataclasses import dataclass
+from typing import Literal
+
+from corral.engine.sampling import Sampler, log_probabilities
+from corral.engine.scheduler import Sequence
+from corral.engine.text import TextStream
+from corral.llama.batch import Floats
+from corral.llama.vocab import Vocab
+from corral.protocol import Activity, Candidate, Delta, Ending, Generate, ScoredToken
+
+_LOWEST_LOGPROB = -9999.0
+"""OpenAI's stand-in for minus infinity, which JSON cannot hold."""
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    tokens: list[int]
+    echo: str = ""
+    """The text to send ahead of the continuation."""
+    offsets: tuple[int, ...] = ()
+    """Where each token starts in `echo`, if the prompt is to be scored."""
+
+
+class Choice:
+    def __init__(
+        self, job: Generate, index: int, prompt: Prompt, sampler: Sampler, vocab: Vocab, ctx: int
+    ) -> None:
+        size = len(prompt.tokens)
+        self.job = job
+        self.sequence = Sequence(
+            tokens=array("i", prompt.tokens),
+            scope=job.cache_scope,
+            max_length=ctx if job.max_tokens is None else min(size + job.max_tokens, ctx),
+            first_output=0 if prompt.offsets else size - 1,
+        )
+        self._index = index
+        self._prompt = prompt
+        self._sampler = sampler
+        self._vocab = vocab
+        self._text = TextStream(job.stop)
+        self._unsent: deque[ScoredToken] = deque()
+        """Scores wait with their text, so that they never give a stop string away."""
+        self._created = time.perf_counter()
+        self._started: float | None = None
+        self._first_token: float | None = None
+        if prompt.offsets:
+            self._unsent.append(ScoredToken(vocab.piece(prompt.tokens[0]), 0, None, []))
+
+    @property
+    def generated(self) -> int:
+        return len(self.sequence.tokens) - len(self._prompt.tokens)
+
+    def start(self) -> None:
+        """Note that the model is about to work on this choice."""
+        self._started = self._started or time.perf_counter()
+
+    def advance(self, rows: Floats) -> Delta | None:
+        """Take the logits of the positions that were computed last."""
+        tokens, computed = self.sequence.tokens, self.sequence.computed
+        for following, logits in enumerate(rows, computed - len(rows) + 1):
+            if following == len(tokens):
+                return self._generate(logits)
+            scores = log_probabilities(logits, self.job.logprobs or 0)
+            self._keep_score(tokens[following], self._prompt.offsets[following], *scores)
+        return None
+
+    def activity(self) -> Activity:
+        state: Literal["queued", "processing_prompt", "generating"] = "generating"
+        if self.sequence.slot is None:
+            state = "queued"
+        elif not self.generated:
+            state = "processing_prompt"
+        _, prompt_ms, generation_ms = self._milliseconds()
+        return Activity(
+            job=self.job.id,
+            kind="completion",
+            state=state,
+            prompt_tokens=len(self._prompt.tokens),
+            completion_tokens=self.generated,
+            prompt_ms=prompt_ms,
+            generation_ms=generation_ms,
+        )
+
+    def _generate(self, logits: Floats) -> Delta:
+        delta = Delta(self.job.id, self._index, "")
+        if self._first_token is None:
+            self._first_token = time.perf_counter()
+            delta.text, delta.scored = self._prompt.echo, list(self._unsent)
+            self._unsent.clear()
+        if self.job.max_tokens == 0:
+            return self._end(delta, "limit")
+
+        top = self.job.logprobs
+        scores = None if top is None else log_probabilities(logits, top)
+        token = self._sampler.choose(logits)
+        self.sequence.tokens.append(token)
+        delta.tokens = [token]
+        if token in self._vocab.endings:
+            return self._end(delta, "eos")
+
+        if scores:
+            self._keep_score(token, len(self._prompt.echo) + self._text.length, *scores)
+        if token not in self._vocab.control:
+            delta.text += self._text.push(self._vocab.piece(token))
+        if self._text.word is not None:
+            return self._end(delta, "word")
+        if len(self.sequence.tokens) == self.sequence.max_length:
+            return self._end(delta, "limit" if self.generated == self.job.max_tokens else "context")
+        self._send_scores(delta)
+        return delta
+
+    def _keep_score(self, token: int, offset: int, logprobs: Floats, likeliest: list[int]) -> None:
+        def candidate(token: int) -> Candidate:
+            return Candidate(self._vocab.piece(token), max(float(logprobs[token]), _LOWEST_LOGPROB))
+
+        own, alternatives = candidate(token), [candidate(other) for other in likeliest]
+        self._unsent.append(ScoredToken(own.piece, offset, own.logprob, alternatives))
+
+    def _send_scores(self, delta: Delta) -> None:
+        released = len(self._prompt.echo) + self._text.released
+        while self._unsent and self._unsent[0].offset < released:
+            delta.scored.append(self._unsent.popleft())
+
+    def _end(self, delta: Delta, reason: Literal["eos", "word", "limit", "context"]) -> Delta:
+        delta.text += self._text.flush()
+        self._send_scores(delta)
+        if reason != "word":
+            delta.scored += self._unsent
+        queued_ms, prompt_ms, generation_ms = self._milliseconds()
+        delta.ending = Ending(
+            reason=reason,
+            word=self._text.word,
+            cached_tokens=self.sequence.reused or 0,
+            completion_tokens=self.generated,
+            queued_ms=queued_ms,
+            prompt_ms=prompt_ms,
+            generation_ms=generation_ms,
+        )
+        return delta
+
+    def _milliseconds(self) -> tuple[float, float, float]:
+        """Time so far in the queue, on the prompt and generating."""
+        now = time.perf_counter()
+        started, first = self._started or now, self._first_token or now
+        return (started - self._created) * 1e3, (first - started) * 1e3, (now - first) * 1e3

@@ -1,0 +1,124 @@
+"""Choosing a token from logits.
+
+llama.cpp's samplers define what each setting means. Their cost grows with the candidates that
+they are given, so numpy first drops those that cannot be chosen, whenever that is exact.
+"""
+
+import random
+from collections.abc import Mapping
+
+import numpy as np
+from numpy.typing import NDArray
+
+from corral.errors import CorralError
+from corral.llama.batch import Floats
+from corral.llama.chain import Chain
+from corral.llama.vocab import Vocab
+from corral.protocol import SamplerName, Sampling
+
+_COLUMNS = 1024
+_SEEDS = 0xFFFFFFFF
+"""llama.cpp's seeds are below this, which itself means "random"."""
+_SEED_STRIDE = 0x9E3779B9
+"""Keeps one seed's later choices apart from the first choices of the seeds that follow it."""
+_PENALTIES: tuple[SamplerName, ...] = ("penalties", "dry")
+
+
+def top_candidates(logits: Floats, k: int) -> NDArray[np.intp]:
+    """Token ids that include the `k` most likely, and as a rule few others."""
+    if not k <= _COLUMNS <= len(logits):
+        return np.arange(len(logits))
+    # Seen as a matrix, k columns have a maximum of at least `floor`, so k tokens do too.
+    matrix = logits[: len(logits) // _COLUMNS * _COLUMNS].reshape(-1, _COLUMNS)
+    floor = np.partition(matrix.max(axis=0), -k)[-k]
+    return np.flatnonzero(logits >= floor)
+
+
+def active_stages(sampling: Sampling) -> list[SamplerName]:
+    """The stages that can change which token is chosen, in order."""
+    cuts = not (sampling.greedy or sampling.mirostat)
+    active: dict[SamplerName, bool] = {
+        "penalties": sampling.repeat_penalty != 1
+        or sampling.frequency_penalty != 0
+        or sampling.presence_penalty != 0,
+        "dry": sampling.dry_multiplier > 0,
+        "top_n_sigma": cuts and sampling.top_n_sigma > 0,
+        "top_k": cuts and sampling.top_k > 0,
+        "typ_p": cuts and sampling.typical_p < 1,
+        "top_p": cuts and sampling.top_p < 1,
+        "min_p": cuts and sampling.min_p > 0,
+        "xtc": cuts and sampling.xtc_probability > 0,
+        "temperature": not sampling.greedy and sampling.temperature != 1,
+    }
+    return [stage for stage in sampling.samplers if active[stage]]
+
+
+def _exact_cut(stages: list[SamplerName], sampling: Sampling) -> int | None:
+    """How many top tokens, beside those penalised, the chain can choose from. None for all."""
+    for stage in stages:
+        if stage == "top_k":
+            return sampling.top_k
+        if stage != "temperature" and stage not in _PENALTIES:
+            return None
+    return 1 if sampling.greedy else None
+
+
+class Bias:
+    """What a request adds to the logits of single tokens. Minus infinity bans one."""
+
+    def __init__(self, amounts: Mapping[int, float]) -> None:
+        self._tokens = np.fromiter(amounts, np.intp)
+        self._amounts = np.fromiter(amounts.values(), np.float32)
+
+    def apply(self, logits: Floats) -> None:
+        if len(self._tokens):
+            logits[self._tokens] += self._amounts
+
+
+class Sampler:
+    """Chooses the tokens of one sequence, from a random stream of its own."""
+
+    def __init__(
+        self, vocab: Vocab, sampling: Sampling, bias: Bias, choice: int, longest: int
+    ) -> None:
+        seed = random.randrange(_SEEDS) if sampling.seed == -1 else sampling.seed
+        stages = active_stages(sampling)
+        self._bias = bias
+        self._cut = _exact_cut(stages, sampling)
+        self._chosen: set[int] | None = set() if set(stages) & set(_PENALTIES) else None
+        self._chain = Chain(vocab, stages, sampling, (seed + choice * _SEED_STRIDE) % _SEEDS, longest)
+
+    def choose(self, logits: Floats) -> int:
+        """Overwrites `logits`."""
+        self._bias.apply(logits)
+        tokens = self._candidates(logits)
+        tokens = tokens[np.isfinite(logits[tokens])]
+        if not len(tokens):
+            raise CorralError("The model gave no token a finite score. Its file may be damaged.")
+        token = self._chain.choose(tokens, logits[tokens])
+        if self._chosen is not None:
+            self._chosen.add(token)
+        return token
+
+    def _candidates(self, logits: Floats) -> NDArray[np.intp]:
+        if self._cut is None:
+            return np.arange(len(logits))
+        if not self._chosen:
+            return top_candidates(logits, self._cut)
+        # Penalties move only tokens that were chosen before: keep those, and the top of the rest.
+        penalised = np.fromiter(self._chosen, np.intp)
+        saved = logits[penalised]
+        logits[penalised] = -np.inf
+        rest = top_candidates(logits, self._cut)
+        logits[penalised] = saved
+        return np.union1d(rest, penalised)
+
+
+def log_probabilities(logits: Floats, top: int) -> tuple[Floats, list[int]]:
+    """The log-softmax of `logits`, and the `top` likeliest tokens, best first."""
+    logprobs = logits - logits.max()
+    logprobs -= np.log(np.exp(logprobs).sum())
+    if not top:
+        return logprobs, []
+    tokens = top_candidates(logprobs, top)
+    return logprobs, tokens[np.argsort(-logprobs[tokens], kind="stable")[:top]].tolist()

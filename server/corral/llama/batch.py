@@ -1,0 +1,61 @@
+"""The input of one call into the model."""
+
+import ctypes
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import llama_cpp
+import numpy as np
+from numpy.typing import NDArray
+
+Floats: TypeAlias = NDArray[np.float32]
+
+
+class Batch:
+    """Runs of tokens from several slots, in arrays that are filled again for every call."""
+
+    def __init__(self, capacity: int, slots: int) -> None:
+        self.size = 0
+        self._tokens = np.zeros(capacity, np.int32)
+        self._positions = np.zeros(capacity, np.int32)
+        self._outputs = np.zeros(capacity, np.int8)
+        self._one_slot_each = np.ones(capacity, np.int32)
+        # llama.cpp wants a pointer to each token's slot id: all point into one table of the ids.
+        self._slot_ids = np.arange(slots, dtype=np.int32)
+        self._slot_addresses = self._slot_ids.ctypes.data + self._slot_ids.astype(np.uintp) * 4
+        self._slots = np.zeros(capacity, np.uintp)
+        self._token_pointer = _pointer(self._tokens, ctypes.c_int32)
+        self._struct = llama_cpp.llama_batch(
+            pos=_pointer(self._positions, ctypes.c_int32),
+            n_seq_id=_pointer(self._one_slot_each, ctypes.c_int32),
+            seq_id=_pointer(self._slots, ctypes.POINTER(ctypes.c_int32)),
+            logits=_pointer(self._outputs, ctypes.c_int8),
+        )
+
+    def clear(self) -> None:
+        self.size = 0
+
+    def add(self, slot: int, tokens: Sequence[int], position: int, outputs: int) -> None:
+        """Append a run that starts at `position`, and ask for the last `outputs` of its results."""
+        start, end = self.size, self.size + len(tokens)
+        self._tokens[start:end] = tokens
+        self._positions[start:end] = range(position, position + len(tokens))
+        self._slots[start:end] = self._slot_addresses[slot]
+        self._outputs[start : end - outputs] = 0
+        self._outputs[end - outputs : end] = 1
+        self.size = end
+
+    @property
+    def output_count(self) -> int:
+        return int(np.count_nonzero(self._outputs[: self.size]))
+
+    def struct(self, rows: Floats | None = None) -> llama_cpp.llama_batch:
+        """The C view. With `rows`, the model reads those in place of the tokens' embeddings."""
+        self._struct.n_tokens = self.size
+        self._struct.token = self._token_pointer if rows is None else None
+        self._struct.embd = None if rows is None else _pointer(rows, ctypes.c_float)
+        return self._struct
+
+
+def _pointer(array: NDArray[Any], element: Any) -> Any:
+    return array.ctypes.data_as(ctypes.POINTER(element))

@@ -1,0 +1,134 @@
+"""llama.cpp's samplers, chained as a request asks."""
+
+import ctypes
+import functools
+import weakref
+from collections.abc import Iterator
+
+import llama_cpp
+import numpy as np
+from numpy.typing import NDArray
+
+from corral.llama.batch import Floats
+from corral.llama.vocab import Vocab
+from corral.protocol import SamplerName, Sampling
+
+_CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
+_CANDIDATE_POINTER = ctypes.POINTER(llama_cpp.llama_token_data)
+_REPEAT_WINDOW = 64
+_MIROSTAT_SAMPLE = 100
+
+
+class _Stage:
+    """A sampler that is kept to be cloned."""
+
+    def __init__(self, handle: llama_cpp.llama_sampler_p) -> None:
+        self.handle = handle
+        weakref.finalize(self, llama_cpp.llama_sampler_free, handle)
+
+
+class Chain:
+    """The stages of one sequence, with their history and their random stream."""
+
+    def __init__(
+        self, vocab: Vocab, stages: list[SamplerName], sampling: Sampling, seed: int, longest: int
+    ) -> None:
+        """`longest` is the most tokens that the chain will be asked to choose."""
+        self._handle = llama_cpp.llama_sampler_chain_init(
+            llama_cpp.llama_sampler_chain_default_params()
+        )
+        weakref.finalize(self, llama_cpp.llama_sampler_free, self._handle)
+        for name in stages:
+            for sampler in _samplers(name, vocab, sampling, seed, longest):
+                llama_cpp.llama_sampler_chain_add(self._handle, sampler)
+        llama_cpp.llama_sampler_chain_add(self._handle, _selector(vocab, sampling, seed))
+
+    def choose(self, tokens: NDArray[np.intp], logits: Floats) -> int:
+        """Pick one of at least one candidate, and remember it."""
+        candidates = np.zeros(len(tokens), _CANDIDATE)
+        candidates["id"] = tokens
+        candidates["logit"] = logits
+        array = llama_cpp.llama_token_data_array(
+            ctypes.cast(candidates.ctypes.data, _CANDIDATE_POINTER), len(candidates), -1, False
+        )
+        llama_cpp.llama_sampler_apply(self._handle, ctypes.pointer(array))
+        token: int = array.data[array.selected].id
+        llama_cpp.llama_sampler_accept(self._handle, token)
+        return token
+
+
+def _samplers(
+    name: SamplerName, vocab: Vocab, sampling: Sampling, seed: int, longest: int
+) -> Iterator[llama_cpp.llama_sampler_p]:
+    def window(last_n: int | None, default: int = _REPEAT_WINDOW) -> int:
+        last_n = default if last_n is None else last_n
+        return longest if last_n < 0 else min(last_n, longest)
+
+    match name:
+        case "penalties":
+            # Unless a window is given, OpenAI's two penalties count the whole reply, as it does.
+            yield llama_cpp.llama_sampler_init_penalties(
+                vocab.size, window(sampling.repeat_last_n), sampling.repeat_penalty, 0, 0
+            )
+            yield llama_cpp.llama_sampler_init_penalties(
+                vocab.size,
+                window(sampling.repeat_last_n, default=longest),
+                1,
+                sampling.frequency_penalty,
+                sampling.presence_penalty,
+            )
+        case "dry":
+            prototype = _dry(
+                vocab,
+                sampling.dry_multiplier,
+                sampling.dry_base,
+                sampling.dry_allowed_length,
+                window(sampling.dry_penalty_last_n),
+                sampling.dry_sequence_breakers,
+            )
+            yield llama_cpp.llama_sampler_clone(prototype.handle)
+        case "top_n_sigma":
+            yield llama_cpp.llama_sampler_init_top_n_sigma(sampling.top_n_sigma)
+        case "top_k":
+            yield llama_cpp.llama_sampler_init_top_k(min(sampling.top_k, vocab.size))
+        case "typ_p":
+            yield llama_cpp.llama_sampler_init_typical(sampling.typical_p, 1)
+        case "top_p":
+            yield llama_cpp.llama_sampler_init_top_p(sampling.top_p, 1)
+        case "min_p":
+            yield llama_cpp.llama_sampler_init_min_p(sampling.min_p, 1)
+        case "xtc":
+            yield llama_cpp.llama_sampler_init_xtc(
+                sampling.xtc_probability, sampling.xtc_threshold, 1, seed
+            )
+        case "temperature":
+            yield llama_cpp.llama_sampler_init_temp(sampling.temperature)
+
+
+def _selector(vocab: Vocab, sampling: Sampling, seed: int) -> llama_cpp.llama_sampler_p:
+    tau, eta = sampling.mirostat_tau, sampling.mirostat_eta
+    if sampling.greedy:
+        return llama_cpp.llama_sampler_init_greedy()
+    if sampling.mirostat == 1:
+        return llama_cpp.llama_sampler_init_mirostat(vocab.size, seed, tau, eta, _MIROSTAT_SAMPLE)
+    if sampling.mirostat == 2:
+        return llama_cpp.llama_sampler_init_mirostat_v2(seed, tau, eta)
+    return llama_cpp.llama_sampler_init_dist(seed)
+
+
+@functools.lru_cache(maxsize=8)
+def _dry(
+    vocab: Vocab,
+    multiplier: float,
+    base: float,
+    allowed_length: int,
+    window: int,
+    breakers: tuple[str, ...],
+) -> _Stage:
+    """Making a DRY sampler reads the whole vocabulary for each breaker; cloning one does not."""
+    strings = (ctypes.c_char_p * len(breakers))(*(breaker.encode() for breaker in breakers))
+    return _Stage(
+        llama_cpp.llama_sampler_init_dry(
+            vocab.handle, multiplier, base, allowed_length, window, strings, len(strings)
+        )
+    )

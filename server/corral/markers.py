@@ -1,0 +1,48 @@
+"""Keeping a client's text as text when it spells a marker such as `<|im_end|>`.
+
+The front breaks each such string with `ESCAPE` before it renders the chat template. The worker
+then finds only the template's own markers, and tokenizes what is between them as plain text.
+"""
+
+import re
+from collections.abc import Iterable
+from itertools import groupby
+
+ESCAPE = "\ufdd0"
+"""A noncharacter, which Unicode sets aside for a program's own use."""
+
+_ESCAPED = re.compile(f"{ESCAPE}({ESCAPE}?)")
+
+
+class Markers:
+    """A set of marker strings, each at least two characters long."""
+
+    def __init__(self, markers: Iterable[str]) -> None:
+        pattern = _trie_pattern(sorted(markers)) or "(?!)"
+        self._whole = re.compile(f"({pattern})")
+        self._first_character = re.compile(f"(?={pattern}).", re.DOTALL)
+
+    def escape(self, text: str) -> str:
+        text = text.replace(ESCAPE, ESCAPE * 2)
+        if not self._whole.search(text):
+            return text
+        return self._first_character.sub(rf"\g<0>{ESCAPE}", text)
+
+    def split(self, text: str) -> list[str]:
+        """Text and unescaped markers in turn."""
+        return self._whole.split(text)
+
+
+def unescape(text: str) -> str:
+    return _ESCAPED.sub(r"\1", text)
+
+
+def _trie_pattern(words: list[str]) -> str:
+    """Matches the longest of the sorted `words`, at a cost that does not grow with their number."""
+    if len(words) <= 1:
+        return re.escape("".join(words))
+    branches = [
+        re.escape(first) + _trie_pattern([word[1:] for word in group])
+        for first, group in groupby(words, key=lambda word: word[:1])
+    ]
+    return f"(?:{'|'.join(reversed(branches))})"

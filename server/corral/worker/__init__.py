@@ -1,0 +1,1 @@
+"""The child process that serves one model: `python -m corral.worker`."""

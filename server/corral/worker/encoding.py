@@ -1,0 +1,71 @@
+"""Turning `Embed` and `Rerank` jobs into inputs for the encoder, and its outputs into answers."""
+
+from dataclasses import dataclass
+from functools import partial
+
+from corral.engine.encoder import Encoder, Encoding, Input, normalize
+from corral.errors import InvalidRequest
+from corral.llama.batch import Floats
+from corral.protocol import Accepted, Embed, Facts, Generate, Rerank, Scores, Text, Vectors
+from corral.worker.served import Prepared
+from corral.worker.tokenizer import Tokenizer
+
+
+@dataclass
+class ServedEncoder:
+    facts: Facts
+    tokenizer: Tokenizer
+    engine: Encoder
+
+    def prepare(self, job: Generate | Embed | Rerank) -> Prepared:
+        assert not isinstance(job, Generate)
+        encoding = self._embedding(job) if isinstance(job, Embed) else self._reranking(job)
+        return Accepted(job.id, encoding.tokens), partial(self.engine.add, encoding)
+
+    def _embedding(self, job: Embed) -> Encoding:
+        if (job.dimensions or 0) > self.facts.dimensions:
+            raise InvalidRequest(
+                f"dimensions is {job.dimensions}, but this model's vectors have "
+                f"{self.facts.dimensions}.",
+                param="dimensions",
+            )
+
+        def result(rows: Floats) -> Vectors:
+            vectors = normalize(rows[:, : job.dimensions], job.normalize).astype("<f4")
+            return Vectors(job.id, [vector.tobytes() for vector in vectors])
+
+        inputs = [self._whole(text, index) for index, text in enumerate(job.inputs)]
+        return Encoding(job.id, "embedding", inputs, result)
+
+    def _whole(self, text: Text, index: int) -> Input:
+        tokenizer, limit = self.tokenizer, self.facts.ctx_size
+        if isinstance(text, str):
+            tokens = tokenizer.frame(tokenizer.encode(text, parse_special=False))
+        else:
+            tokens = tokenizer.frame(tokenizer.checked(text, "input"))
+        if not tokens:
+            raise InvalidRequest(f"Input {index} has no tokens.", param="input")
+        if len(tokens) > limit:
+            raise InvalidRequest(
+                f"Input {index} has {len(tokens)} tokens but the model's maximum context length "
+                f"is {limit} tokens. Split it into shorter passages.",
+                param="input",
+                code="context_length_exceeded",
+            )
+        return Input(tokens)
+
+    def _reranking(self, job: Rerank) -> Encoding:
+        query = self.tokenizer.encode(job.query, parse_special=False)
+        documents = (self.tokenizer.encode(text, parse_special=False) for text in job.documents)
+        inputs = [self._pair(query, document) for document in documents]
+        return Encoding(job.id, "rerank", inputs, lambda rows: Scores(job.id, rows[:, 0].tolist()))
+
+    def _pair(self, query: list[int], document: list[int]) -> Input:
+        """Cut to fit: the document first, and the query only down to half of the room."""
+        opening, closing, vocab = self.tokenizer.opening, self.tokenizer.closing, self.tokenizer.vocab
+        # BERT has one separator between the two, and RoBERTa has two.
+        between = closing if vocab.word_pieces else closing * 2
+        room = self.facts.ctx_size - len(opening + between + closing)
+        query = query[: max(room // 2, room - len(document))]
+        second = document[: room - len(query)] + closing
+        return Input(opening + query + between + second, len(second))

@@ -1,0 +1,138 @@
+"""A worker's two threads.
+
+Intake reads commands and does their slow preparation, tokenizing above all. The main thread
+steps the engine, and is the only one that touches it.
+"""
+
+import logging
+import os
+import socket
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from queue import SimpleQueue
+from typing import NoReturn
+
+import msgspec
+
+from corral.errors import CorralError, ModelError
+from corral.protocol import (
+    AnyJob,
+    Cancel,
+    Command,
+    Detokenize,
+    Detokenized,
+    Devices,
+    Failed,
+    ListDevices,
+    Load,
+    LoadFailed,
+    Ready,
+    Report,
+    ReportStatus,
+    Tokenize,
+    Tokenized,
+    Unframer,
+    frame,
+)
+from corral.worker.host import devices
+from corral.worker.loading import load
+
+_log = logging.getLogger(__name__)
+
+
+class Channel:
+    """The socket to the front. The worker exits as soon as the front has gone."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._socket = connection
+        self._sending = threading.Lock()
+
+    def receive(self) -> Iterator[Command]:
+        unframer = Unframer(msgspec.msgpack.Decoder(list[Command]))
+        try:
+            while data := self._socket.recv(1 << 18):
+                yield from unframer.feed(data)
+        except ConnectionError:
+            pass
+        _exit()
+
+    def send(self, reports: Sequence[Report]) -> None:
+        try:
+            with self._sending:
+                self._socket.sendall(frame(reports))
+        except ConnectionError:
+            _exit()
+
+
+def _exit() -> NoReturn:
+    # The other thread may be inside llama.cpp, so nothing can be freed in an orderly way.
+    os._exit(0)
+
+
+class Worker:
+    def __init__(self, channel: Channel, spec: Load) -> None:
+        self._channel = channel
+        self._served = load(spec)
+        self._engine_tasks: SimpleQueue[Callable[[], None]] = SimpleQueue()
+
+    def run(self) -> NoReturn:
+        engine, tasks = self._served.engine, self._engine_tasks
+        self._channel.send([Ready(self._served.facts)])
+        while True:
+            while not (engine.busy and tasks.empty()):
+                tasks.get()()
+            if events := engine.step():
+                self._channel.send(events)
+
+    def take(self, command: Cancel | AnyJob) -> None:
+        if isinstance(command, Cancel):
+            self._engine_tasks.put(lambda: self._served.engine.cancel(command.job))
+            return
+        try:
+            self._start(command)
+        except CorralError as error:
+            self._channel.send([Failed.of(command.id, error)])
+        except Exception:
+            _log.exception("A job could not be prepared")
+            message = "The request could not be prepared. The server's log says why."
+            self._channel.send([Failed(command.id, message, clients_fault=False)])
+
+    def _start(self, job: AnyJob) -> None:
+        tokenizer, send = self._served.tokenizer, self._channel.send
+        match job:
+            case Tokenize():
+                tokens = tokenizer.encode(job.text, parse_special=job.parse_special)
+                tokens = tokenizer.frame(tokens) if job.add_special else tokens
+                pieces = list(map(tokenizer.vocab.piece, tokens)) if job.with_pieces else []
+                send([Tokenized(job.id, tokens, pieces)])
+            case Detokenize():
+                text = tokenizer.vocab.detokenize(tokenizer.checked(job.tokens, "tokens"))
+                send([Detokenized(job.id, text)])
+            case ListDevices():
+                send([Devices(job.id, devices())])
+            case ReportStatus():
+                self._engine_tasks.put(lambda: send([self._served.engine.status(job.id)]))
+            case _:
+                accepted, enqueue = self._served.prepare(job)
+                send([accepted])
+                self._engine_tasks.put(enqueue)
+
+
+def serve(channel: Channel) -> None:
+    commands = channel.receive()
+    spec = next(commands)
+    assert isinstance(spec, Load)
+
+    def intake() -> None:
+        for command in commands:
+            assert not isinstance(command, Load)
+            worker.take(command)
+
+    # Listening starts first, so that the front's exit is noticed during a long load too.
+    threading.Thread(target=intake, name="intake", daemon=True).start()
+    try:
+        worker = Worker(channel, spec)
+    except ModelError as error:
+        channel.send([LoadFailed(error.message)])
+        return
+    worker.run()

@@ -1,0 +1,76 @@
+"""Choosing a generator's context length, KV size and slot count from the memory that is free."""
+
+from typing import NamedTuple
+
+from corral.errors import ModelError
+from corral.llama.context import MAX_SLOTS, DecoderContext
+from corral.llama.model import Model
+from corral.protocol import Load
+
+_SMALLEST_KV = 512
+_SPARE_SLOTS = 32
+"""The fewest finished sequences that the cache should have slots for."""
+
+
+class Policy(NamedTuple):
+    share: float
+    """Of the free memory, once the weights are loaded."""
+    most_cells: int
+    contexts: int
+    """How many sequences of full length are worth having room for."""
+    parallel: int
+
+
+# The whole KV memory is resident from the start, and a host's memory has other users.
+CPU = Policy(share=0.4, most_cells=65_536, contexts=2, parallel=64)
+GPU = Policy(share=0.7, most_cells=1_048_576, contexts=32, parallel=128)
+
+
+class Costs(NamedTuple):
+    """In bytes."""
+
+    per_cell: int
+    per_slot: int
+
+
+class Sizes(NamedTuple):
+    ctx_size: int
+    kv_size: int
+    parallel: int
+    slots: int
+
+
+def measure_costs(model: Model, threads: int) -> Costs:
+    """Run two tokens and weigh the state, which holds for any architecture's memory."""
+    probe = DecoderContext(model, cells=256, slots=1, batch_size=32, threads=threads)
+    sizes = []
+    for position in range(2):
+        probe.decode([(0, [0], position, 1)])
+        sizes.append(probe.state_size(0))
+    per_cell = sizes[1] - sizes[0]
+    logits_row = 4 * model.vocab.size
+    return Costs(per_cell, sizes[0] - per_cell + logits_row)
+
+
+def choose_sizes(spec: Load, trained: int, costs: Costs, policy: Policy, free: int) -> Sizes:
+    """Fill in the sizes that `spec` leaves open."""
+    budget = int(free * policy.share)
+
+    affordable_slots = max(2, budget // 2 // costs.per_slot)
+    parallel = spec.parallel or min(policy.parallel, affordable_slots // 2)
+    wanted_slots = parallel + max(parallel, _SPARE_SLOTS)
+    slots = max(parallel + 1, min(wanted_slots, affordable_slots, MAX_SLOTS))
+
+    ctx_size = min(spec.ctx_size or trained, trained)
+    affordable_cells = (budget - slots * costs.per_slot) // max(costs.per_cell, 1)
+    wanted_cells = min(policy.contexts * trained, slots * ctx_size, policy.most_cells)
+    least = ctx_size if spec.ctx_size else min(ctx_size, _SMALLEST_KV)
+    kv_size = spec.kv_size or max(least, min(wanted_cells, affordable_cells // 256 * 256))
+
+    needed = kv_size * costs.per_cell + slots * costs.per_slot
+    if needed > free and (spec.kv_size or spec.ctx_size or spec.parallel):
+        raise ModelError(
+            f"{kv_size} tokens of KV memory in {parallel} slots need {needed / 2**30:.1f} GiB, but "
+            f"{free / 2**30:.1f} GiB is free. Lower kv_size, ctx_size or parallel."
+        )
+    return Sizes(min(ctx_size, kv_size), kv_size, parallel, slots)
