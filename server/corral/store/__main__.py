@@ -1,0 +1,42 @@
+"""`python -m corral.store SOURCE HOME` prints one line: the GGUF's path, or why there is none."""
+
+import argparse
+import os
+import signal
+from pathlib import Path
+
+from corral.errors import ModelError
+from corral.store.fetch import fetch
+from corral.store.sources import parse_source
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m corral.store", description=__doc__)
+    parser.add_argument("source")
+    parser.add_argument("home", type=Path)
+    arguments = parser.parse_args()
+
+    try:
+        print(fetch(parse_source(arguments.source, Path.cwd()), arguments.home))
+    except ModelError as error:
+        return _fail(error.message)
+    except OSError as error:
+        return _fail(f"{error.strerror or error}: {error.filename or arguments.home}")
+    except Exception as error:  # Models are other people's files, and fail in unforeseen ways.
+        return _fail(f"Cannot fetch the model: {type(error).__name__}: {error}")
+    return 0
+
+
+def _fail(message: str) -> int:
+    print(" ".join(message.splitlines()))
+    return 1
+
+
+if __name__ == "__main__":
+    # Being terminated unwinds as Ctrl-C does, which removes unfinished files.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        raise SystemExit(main())
+    except KeyboardInterrupt:
+        print("Interrupted.", flush=True)
+        os._exit(1)  # A normal exit would wait for llama.cpp to finish quantizing.

@@ -1,0 +1,52 @@
+"""A model's files, whether they are in a folder or still on the hub."""
+
+from pathlib import Path
+from typing import Protocol
+
+from corral.errors import ModelError
+from corral.store import gguf_names
+
+
+class Files(Protocol):
+    names: frozenset[str]
+    """Relative, with forward slashes."""
+
+    def get(self, name: str) -> Path:
+        """The file on this machine, downloaded first if need be."""
+        ...
+
+
+class LocalFiles:
+    """The files in a folder and its subfolders. No model nests deeper, and a wrong folder may."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        paths = (path for pattern in ("[!.]*", "[!.]*/[!.]*") for path in folder.glob(pattern))
+        self.names = frozenset(
+            path.relative_to(folder).as_posix() for path in paths if path.is_file()
+        )
+
+    def get(self, name: str) -> Path:
+        return self._folder / name
+
+
+def has_checkpoint(files: Files) -> bool:
+    return "config.json" in files.names and any(
+        name.endswith(".safetensors") for name in files.names
+    )
+
+
+def ready_made(files: Files, tag: str | None) -> list[str] | None:
+    """The parts of the GGUF that the tag picks, or None where safetensors must be imported."""
+    candidates = gguf_names.models(files.names)
+    offered = gguf_names.matching(candidates, tag) if tag else candidates
+    if not offered and has_checkpoint(files):
+        return None
+    if not candidates:
+        raise ModelError("Found no GGUF model, and no safetensors with a config.json.")
+
+    parts = gguf_names.parts(gguf_names.choose(candidates, tag))
+    for part in parts:
+        if part not in files.names:
+            raise ModelError(f"{part} is missing. A split model needs every part.")
+    return parts

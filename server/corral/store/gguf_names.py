@@ -1,0 +1,81 @@
+"""What the names of GGUF files say: which are models, their quantisation and their parts."""
+
+import re
+from collections.abc import Iterable
+from pathlib import PurePosixPath
+
+from corral.errors import ModelError
+
+# Four-bit files first: a repository of GGUF files is often of a model too large for anything else.
+_PREFERRED = (
+    *("Q4_K_M", "Q4_K", "Q4_K_XL", "Q4_K_S", "Q4_0", "IQ4_XS", "MXFP4"),
+    *("Q5_K_M", "Q6_K", "Q8_0", "BF16", "F16", "F32"),
+)
+
+_SPLIT = re.compile(r"-\d{5}-of-(?P<count>\d{5})(?=\.gguf$)", re.IGNORECASE)
+_NOT_A_MODEL = re.compile(r"mmproj|^imatrix|imatrix$", re.IGNORECASE)
+_QUANTISATION = re.compile(
+    r"""(?<![A-Z0-9])
+    (?:UD-)?
+    (?: [IT]?Q\d (?:_(?:\d|[A-Z]{1,3}))* | BF16 | FP?16 | FP?32 | [MN][XV]FP4 (?:_MOE)? )
+    (?![A-Z0-9])""",
+    re.VERBOSE,
+)
+
+
+def stem(name: str) -> str:
+    """The file's name without its folder, part number and extension."""
+    return PurePosixPath(_SPLIT.sub("", name)).stem
+
+
+def parts(name: str) -> list[str]:
+    """Every file of the model that `name` is a part of, in order."""
+    if not (split := _SPLIT.search(name)):
+        return [name]
+    count = max(int(split["count"]), 1)
+    return [_SPLIT.sub(f"-{part:05}-of-{count:05}", name) for part in range(1, count + 1)]
+
+
+def models(names: Iterable[str]) -> list[str]:
+    """The first file of each model. One that is offered both whole and split counts once."""
+    found: dict[str, str] = {}
+    for name in sorted(names, key=lambda name: (len(parts(name)), name)):
+        if name.lower().endswith(".gguf") and not _NOT_A_MODEL.search(stem(name)):
+            found.setdefault(_SPLIT.sub("", name), parts(name)[0])
+    return sorted(found.values())
+
+
+def matching(candidates: list[str], tag: str) -> list[str]:
+    """The models that a tag means, be it a quantisation or the name of a file."""
+    if tag.lower().endswith(".gguf"):
+        wanted = f"/{parts(tag)[0]}".lower()
+        return [name for name in candidates if f"/{name}".lower().endswith(wanted)]
+    wanted = _canonical(tag.upper())
+    exact = [name for name in candidates if _quantisation(name) == wanted]
+    return exact or [name for name in candidates if _quantisation(name) == f"UD-{wanted}"]
+
+
+def choose(candidates: list[str], tag: str | None) -> str:
+    """The one model that the tag means or, with no tag, the usual choice."""
+    if tag:
+        found = matching(candidates, tag)
+    else:
+        usual = (matching(candidates, preferred) for preferred in _PREFERRED)
+        found = next(filter(None, usual), candidates)
+
+    if not found:
+        offered = sorted({_quantisation(name) or name for name in candidates})
+        raise ModelError(f"There is no {tag} file. Choose one of: {', '.join(offered)}.")
+    if len(found) > 1:
+        raise ModelError(f"Several files fit. Name one after a colon: {', '.join(found)}.")
+    return found[0]
+
+
+def _quantisation(name: str) -> str | None:
+    # The last, since a model may be named after the type that it was made from.
+    found = _QUANTISATION.findall(name.upper())
+    return _canonical(found[-1]) if found else None
+
+
+def _canonical(quantisation: str) -> str:
+    return quantisation.replace("FP16", "F16").replace("FP32", "F32").removesuffix("_MOE")

@@ -1,0 +1,116 @@
+"""Files from the Hugging Face hub, kept in its cache."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, Self, cast
+
+from huggingface_hub import HfApi, errors, hf_hub_download, snapshot_download
+from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
+
+from corral.errors import ModelError
+from corral.store.files import Files, LocalFiles
+from corral.store.progress import Advance, progress
+
+_UNREACHABLE = (
+    httpx.HTTPError,
+    errors.LocalEntryNotFoundError,
+    errors.OfflineModeIsEnabled,
+    errors.RevisionResolutionError,
+)
+_SIGN_IN = "set HF_TOKEN or run `hf auth login`"
+_SMALLEST_WITH_PROGRESS = 5_000_000
+
+
+@contextmanager
+def open_repository(repository: str) -> Iterator[Files]:
+    """The repository's files or, when the hub is out of reach, those of them in the cache."""
+    try:
+        files = _HubFiles(repository)
+    except _UNREACHABLE as error:
+        failure = _explain(error)
+    else:
+        yield files
+        return
+
+    try:
+        snapshot = snapshot_download(repository, allow_patterns=[], local_files_only=True)
+    except errors.LocalEntryNotFoundError:
+        raise failure from None
+    print(f"Using the cached files of {repository}. {failure}", file=sys.stderr)
+    try:
+        yield LocalFiles(Path(snapshot))
+    except ModelError as error:
+        raise ModelError(f"{failure} With only the cached files: {error}") from error
+
+
+class _HubFiles:
+    def __init__(self, repository: str) -> None:
+        api = HfApi()
+        self._repository = repository
+        # Pinned, so that a push during the download cannot mix two versions.
+        self._revision = api.resolve_revision(repository)
+        self.names = frozenset(api.list_repo_files(repository, revision=self._revision))
+
+    def get(self, name: str) -> Path:
+        meter = cast(Any, _meter_class(f"Downloading {self._repository}/{name}"))
+        try:
+            path = hf_hub_download(
+                self._repository, name, revision=self._revision, tqdm_class=meter
+            )
+        except _UNREACHABLE as error:
+            raise _explain(error) from error
+        except OSError as error:
+            raise ModelError(
+                f"Cannot save {name} in the Hugging Face cache: {error.strerror or error}. "
+                "HF_HOME moves the cache."
+            ) from error
+        return Path(path)
+
+
+def _explain(error: Exception) -> ModelError:
+    if isinstance(error, errors.GatedRepoError):
+        return ModelError(
+            f"The repository is gated. Ask for access on its Hugging Face page, then {_SIGN_IN}."
+        )
+    if isinstance(error, errors.RepositoryNotFoundError):
+        return ModelError(
+            "There is no such folder here and no such repository on Hugging Face. "
+            f"If it is private, {_SIGN_IN}."
+        )
+    if isinstance(error, errors.HfHubHTTPError):
+        status = f"{error.response.status_code} {error.response.reason_phrase}"
+        return ModelError(f"Hugging Face answered {status}: {error.server_message or 'no reason'}.")
+    if isinstance(error.__cause__, errors.HfHubHTTPError):
+        return _explain(error.__cause__)
+    return ModelError(f"Cannot reach Hugging Face ({error.__cause__ or error}).")
+
+
+def _meter_class(title: str) -> type:
+    class Meter:
+        """As much of tqdm as the hub's downloaders call, over HTTP and over Xet."""
+
+        def __init__(self, *, total: int | None = None, **_: object) -> None:
+            self.total = total
+            self._stack = ExitStack()
+            self.update: Advance = _ignore
+            if total is None or total >= _SMALLEST_WITH_PROGRESS:
+                self.update = self._stack.enter_context(progress(title, total))
+
+        def close(self) -> None:
+            self._stack.close()
+
+        def __enter__(self) -> Self:
+            return self
+
+        def __exit__(self, *_: object) -> None:
+            self.close()
+
+        update_transfer = set_postfix_str = set_transfer_postfix_str = refresh = _ignore
+
+    return Meter
+
+
+def _ignore(*_: object, **__: object) -> None:
+    pass

@@ -1,0 +1,1 @@
+"""Safetensors checkpoints to standard GGUF files, without torch or transformers."""

@@ -1,0 +1,57 @@
+"""A model as transformers saves it. Each file is fetched when it is first asked for."""
+
+import json
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from corral.errors import ModelError
+from corral.store.files import Files
+
+Json = dict[str, Any]
+T = TypeVar("T")
+
+
+class Unsupported(ModelError):
+    """The checkpoint is sound, but an import would not compute what transformers does."""
+
+    def __init__(self, what: str) -> None:
+        super().__init__(
+            f"Cannot import {what}. Serve a GGUF of this model instead: its Hugging Face page "
+            "lists them under Quantizations, or llama.cpp's convert_hf_to_gguf.py makes one."
+        )
+
+
+class Checkpoint:
+    def __init__(self, files: Files) -> None:
+        self.files = files
+        self.config = self.read("config.json", Json)
+
+    @property
+    def model_class(self) -> str:
+        """Such as BertForSequenceClassification: the end of it names the head."""
+        return str((self.config.get("architectures") or ["Model"])[0])
+
+    def path(self, name: str) -> Path:
+        if name not in self.files.names:
+            raise ModelError(f"{name} is missing.")
+        return self.files.get(name)
+
+    def read(self, name: str, shape: type[T]) -> T:
+        try:
+            # Python's parser, since Python's writer put Infinity and NaN in some of these files.
+            return msgspec.convert(json.loads(self.path(name).read_bytes()), shape)
+        except (ValueError, msgspec.ValidationError) as error:
+            raise ModelError(f"{name} is not valid: {error}.") from error
+
+    def read_optional(self, name: str) -> Json:
+        return self.read(name, Json) if name in self.files.names else {}
+
+    def require(self, **allowed: tuple[object, ...]) -> None:
+        """Refuses any of these options that config.json sets to something else."""
+        for option, values in allowed.items():
+            value = self.config.get(option)
+            if value is not None and value not in values:
+                setting = option if isinstance(value, dict) else f"{option} = {json.dumps(value)}"
+                raise Unsupported(f"a model whose config.json has {setting}")

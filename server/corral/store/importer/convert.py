@@ -1,0 +1,102 @@
+"""One import, from start to finish."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
+
+from gguf import GGUFWriter
+
+from corral.errors import ModelError
+from corral.store import weight_types
+from corral.store.files import Files
+from corral.store.importer.checkpoint import Checkpoint
+from corral.store.importer.generation import write_chat_templates, write_sampling_defaults
+from corral.store.importer.output import write_gguf
+from corral.store.importer.recipe import Recipe
+from corral.store.importer.recipes import recipe_for
+from corral.store.importer.special_tokens import write_special_tokens
+from corral.store.importer.tensors import Tensor, Weights, read_tensors
+from corral.store.importer.tokenizer import read_tokenizer
+from corral.store.importer.vocabulary import write_vocabulary
+from corral.store.progress import progress
+
+_SECONDS_BETWEEN_UPDATES = 0.1
+
+
+def convert(files: Files, name: str, tag: str | None, scratch: Path) -> Path:
+    """Writes a GGUF in `scratch`. All that can refuse a model comes before its weights download."""
+    checkpoint = Checkpoint(files)
+    recipe = recipe_for(checkpoint)
+    weight_type = _choose_weight_type(recipe, tag)
+    writer = _describe(checkpoint, recipe, name)
+
+    tensors = recipe.tensors(Weights(read_tensors(checkpoint), recipe.prefix))
+    _check_vocabulary(tensors, recipe)
+    path = scratch / "converted.gguf"
+    if weight_type in weight_types.WRITTEN_DIRECTLY:
+        write_gguf(path, writer, tensors, weight_type, f"Importing {name} as {weight_type}")
+    else:
+        write_gguf(path, writer, tensors, _lossless_type(tensors), f"Importing {name}")
+        path = _quantize(path, weight_type, f"Quantizing {name} to {weight_type}")
+
+    # Otherwise a power cut could leave the name of a finished import on half of one.
+    with path.open("rb") as file:
+        os.fsync(file)
+    return path
+
+
+def _choose_weight_type(recipe: Recipe, tag: str | None) -> str:
+    if tag:
+        return weight_types.parse_weight_type(tag)
+    if recipe.pooling is None:
+        return weight_types.GENERATOR_DEFAULT
+    return weight_types.ENCODER_DEFAULT
+
+
+def _describe(checkpoint: Checkpoint, recipe: Recipe, name: str) -> GGUFWriter:
+    writer = GGUFWriter(None, recipe.architecture)
+    writer.add_type("model")
+    writer.add_name(name)
+    recipe.describe(writer)
+
+    tokenizer = read_tokenizer(checkpoint, recipe.tokenizer_class, recipe.vocab_size)
+    write_vocabulary(writer, tokenizer.spec, recipe.vocab_size)
+    write_special_tokens(writer, tokenizer, checkpoint)
+    if recipe.pooling is None:
+        write_chat_templates(writer, checkpoint, tokenizer.settings)
+        write_sampling_defaults(writer, checkpoint)
+    else:
+        writer.add_pooling_type(recipe.pooling)
+    return writer
+
+
+def _check_vocabulary(tensors: dict[str, Tensor], recipe: Recipe) -> None:
+    rows = tensors["token_embd.weight"].shape[0]
+    if rows != recipe.vocab_size:
+        raise ModelError(
+            f"The weights embed {rows} tokens but config.json's vocab_size is {recipe.vocab_size}."
+        )
+
+
+def _lossless_type(tensors: dict[str, Tensor]) -> str:
+    stored = {tensor.dtype for tensor in tensors.values() if len(tensor.shape) > 1}
+    return stored.pop() if stored in ({"F16"}, {"BF16"}) else "F32"
+
+
+def _quantize(source: Path, weight_type: str, title: str) -> Path:
+    from corral.llama.quantize import quantize  # Only these weight types need llama.cpp loaded.
+
+    target = source.with_name("quantized.gguf")
+    target.touch()
+    # On a thread, because a signal is not handled until the main thread is back in Python.
+    executor = ThreadPoolExecutor(1)
+    job = executor.submit(quantize, source, target, weight_type)
+    executor.shutdown(wait=False)
+    with progress(title, None) as advance:
+        reported = 0
+        while wait([job], _SECONDS_BETWEEN_UPDATES).not_done:
+            written = target.stat().st_size
+            advance(written - reported)
+            reported = written
+    job.result()
+    return target

@@ -1,0 +1,138 @@
+"""Recipes for causal models: the Llama family and Qwen."""
+
+from typing import ClassVar
+
+import msgspec
+import numpy as np
+from gguf import GGUFWriter
+
+from corral.store.importer.checkpoint import Checkpoint, Unsupported
+from corral.store.importer.pooling import read_pooling
+from corral.store.importer.recipe import Recipe
+from corral.store.importer.rope import Rope
+from corral.store.importer.tensors import Tensor, Weights
+
+
+class _Config(msgspec.Struct):
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    max_position_embeddings: int
+    num_key_value_heads: int | None = None
+    head_dim: int | None = None
+    rms_norm_eps: float = 1e-6
+    tie_word_embeddings: bool = False
+
+
+class _Decoder(Recipe):
+    prefix = "model."
+    rope_types: ClassVar[tuple[str, ...]] = ("default", "dynamic", "linear", "yarn")
+    default_head_size: ClassVar[int | None] = None
+    layer_modules: ClassVar[dict[str, str]] = {
+        "input_layernorm": "attn_norm",
+        "self_attn.q_proj": "attn_q",
+        "self_attn.k_proj": "attn_k",
+        "self_attn.v_proj": "attn_v",
+        "self_attn.o_proj": "attn_output",
+        "post_attention_layernorm": "ffn_norm",
+        "mlp.gate_proj": "ffn_gate",
+        "mlp.up_proj": "ffn_up",
+        "mlp.down_proj": "ffn_down",
+    }
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        checkpoint.require(
+            hidden_act=("silu", "swish"),
+            is_causal=(True,),
+            use_bidirectional_attention=(False,),
+            use_sliding_window=(False,),
+            rope_interleaved=(False,),
+        )
+        if not checkpoint.model_class.endswith(("ForCausalLM", "Model")):
+            raise Unsupported(f"a {checkpoint.model_class}")
+
+        self.config = config = checkpoint.read("config.json", _Config)
+        self.vocab_size = config.vocab_size
+        self.pooling = read_pooling(checkpoint)
+        self.head_size = (
+            config.head_dim
+            or self.default_head_size
+            or config.hidden_size // config.num_attention_heads
+        )
+        self.rope = Rope.read(checkpoint, self.rope_types)
+        self.context_length = self.rope.reach(config.max_position_embeddings)
+
+    def describe(self, writer: GGUFWriter) -> None:
+        config = self.config
+        writer.add_vocab_size(config.vocab_size)
+        writer.add_context_length(self.context_length)
+        writer.add_embedding_length(config.hidden_size)
+        writer.add_feed_forward_length(config.intermediate_size)
+        writer.add_block_count(config.num_hidden_layers)
+        writer.add_head_count(config.num_attention_heads)
+        writer.add_head_count_kv(config.num_key_value_heads or config.num_attention_heads)
+        writer.add_key_length(self.head_size)
+        writer.add_value_length(self.head_size)
+        writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+        writer.add_rope_dimension_count(self.head_size)
+        self.rope.describe(writer)
+
+    def tensors(self, weights: Weights) -> dict[str, Tensor]:
+        modules = {"embed_tokens": "token_embd"}
+        for layer in range(self.config.num_hidden_layers):
+            for module, target in self.layer_modules.items():
+                modules[f"layers.{layer}.{module}"] = f"blk.{layer}.{target}"
+        modules["norm"] = "output_norm"
+        if self.pooling is None and not self.config.tie_word_embeddings:
+            modules["lm_head"] = "output"
+        return weights.modules(modules)
+
+
+class Llama(_Decoder):
+    architecture = "llama"
+    tokenizer_class = "LlamaTokenizer"
+    rope_types = (*_Decoder.rope_types, "llama3")
+
+    def tensors(self, weights: Weights) -> dict[str, Tensor]:
+        tensors = super().tensors(weights)
+        for name, tensor in tensors.items():
+            if ".attn_q." in name or ".attn_k." in name:
+                tensors[name] = self._interleave_halves(tensor)
+        if self.rope.rope_type == "llama3":
+            tensors["rope_freqs.weight"] = Tensor.of(self.rope.llama3_divisors(self.head_size))
+        return tensors
+
+    def _interleave_halves(self, projection: Tensor) -> Tensor:
+        """transformers rotates each half of a head against the other; llama.cpp, neighbours."""
+        rows = np.arange(projection.shape[0]).reshape(-1, 2, self.head_size // 2)
+        return projection.take_rows(rows.swapaxes(1, 2).ravel())
+
+
+class Mistral(Llama):
+    tokenizer_class = "TokenizersBackend"
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint)
+        # llama.cpp's Llama has no sliding window, so it is exact only within the first.
+        if window := checkpoint.config.get("sliding_window", 4096):
+            self.context_length = min(self.context_length, window)
+
+
+class Qwen2(_Decoder):
+    architecture = "qwen2"
+    tokenizer_class = "Qwen2Tokenizer"
+
+
+class Qwen3(Qwen2):
+    architecture = "qwen3"
+    default_head_size = 128
+    layer_modules = Qwen2.layer_modules | {
+        "self_attn.q_norm": "attn_q_norm",
+        "self_attn.k_norm": "attn_k_norm",
+    }
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        checkpoint.require(attention_bias=(False,))
+        super().__init__(checkpoint)

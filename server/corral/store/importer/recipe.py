@@ -1,0 +1,35 @@
+"""What the importer must be told about an architecture."""
+
+from abc import ABC, abstractmethod
+from typing import ClassVar
+
+from gguf import GGUFWriter, PoolingType
+
+from corral.store.importer.checkpoint import Checkpoint
+from corral.store.importer.tensors import Tensor, Weights
+
+
+class Recipe(ABC):
+    """Refuses what it cannot honour when it is made, before any weights are downloaded."""
+
+    architecture: ClassVar[str]
+    """llama.cpp's name for it."""
+    prefix: ClassVar[str]
+    """What a model with a head puts before the names of the bare model's tensors."""
+    tokenizer_class: ClassVar[str]
+    """The class that transformers uses when tokenizer_config.json names none."""
+
+    vocab_size: int
+    pooling: PoolingType | None
+    """None for a model that generates text."""
+
+    @abstractmethod
+    def __init__(self, checkpoint: Checkpoint) -> None: ...
+
+    @abstractmethod
+    def describe(self, writer: GGUFWriter) -> None:
+        """Adds the hyperparameters."""
+
+    @abstractmethod
+    def tensors(self, weights: Weights) -> dict[str, Tensor]:
+        """Every tensor of the GGUF, by its name there."""

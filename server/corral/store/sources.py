@@ -1,0 +1,127 @@
+"""Where a model comes from, as the user writes it."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import unquote
+
+from corral.errors import ModelError
+from corral.store import gguf_names
+
+_NAME = r"\w[\w.-]*"
+_REPOSITORY = re.compile(rf"(?P<id>{_NAME}/{_NAME})(?::(?P<tag>.+))?", re.ASCII)
+_HUB_PREFIX = re.compile(r"(https?://)?(www\.)?(hf|huggingface)\.co/")
+_HUB_PAGE = re.compile(
+    rf"(?P<id>{_NAME}/{_NAME})(?:/tree/main|/(?:blob|resolve)/main/(?P<tag>.+\.gguf))", re.ASCII
+)
+
+
+@dataclass(frozen=True)
+class GgufFile:
+    """A GGUF file on this machine: its first part, if it is split."""
+
+    path: Path
+
+    @property
+    def default_name(self) -> str:
+        return gguf_names.stem(self.path.name)
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+
+@dataclass(frozen=True)
+class Folder:
+    """A folder of GGUF files or of safetensors. The tag picks a file or a weight type."""
+
+    path: Path
+    tag: str | None = None
+
+    @property
+    def default_name(self) -> str:
+        return self.path.name
+
+    def __str__(self) -> str:
+        return _tagged(str(self.path), self.tag)
+
+
+@dataclass(frozen=True)
+class Repository:
+    """A Hugging Face repository, whose contents and tag are those of a `Folder`."""
+
+    id: str
+    tag: str | None = None
+
+    @property
+    def default_name(self) -> str:
+        return _tagged(self.id, self.tag)
+
+    def __str__(self) -> str:
+        # The host keeps it from being read as a relative path.
+        return f"hf.co/{self.default_name}"
+
+
+Source = GgufFile | Folder | Repository
+
+
+def parse_source(text: str, base: Path) -> Source:
+    """What `text` names. A path that exists wins over a repository spelt the same way."""
+    if prefix := _HUB_PREFIX.match(text):
+        return _parse_address(text, prefix.end())
+    if not text or "://" in text:
+        raise _not_a_source(text)
+
+    if (path := _absolute(text, base)).exists():
+        return _local(path, None)
+    location, _, tag = text.rpartition(":") if ":" in text else (text, "", "")
+    if location and (path := _absolute(location, base)).exists():
+        return _local(path, tag or None)
+
+    if location.lower().endswith((".gguf", ".safetensors")):
+        raise ModelError(f"The file {path} does not exist.")
+    if match := _REPOSITORY.fullmatch(text):
+        return Repository(match["id"], match["tag"])
+    if "/" in location:
+        raise ModelError(f"The folder {path} does not exist.")
+    raise _not_a_source(text)
+
+
+def _parse_address(text: str, start: int) -> Repository:
+    path = unquote(text[start:].partition("?")[0]).rstrip("/")
+    if match := _REPOSITORY.fullmatch(path) or _HUB_PAGE.fullmatch(path):
+        return Repository(match["id"], match["tag"])
+    raise ModelError(
+        f"{text} is not the address of a model repository, or of a GGUF file on its main branch."
+    )
+
+
+def _local(path: Path, tag: str | None) -> GgufFile | Folder:
+    if path.is_dir():
+        return Folder(path, tag)
+    if path.suffix == ".safetensors":
+        raise ModelError(f"{path} holds only weights. Name its folder, {path.parent}.")
+    if tag:
+        raise ModelError(f"{path} is served as it is, so ':{tag}' does not apply. Leave it out.")
+
+    parts = [path.with_name(name) for name in gguf_names.parts(path.name)]
+    for part in parts:
+        if not part.exists():
+            raise ModelError(f"The file {part} does not exist. A split model needs every part.")
+    return GgufFile(parts[0])
+
+
+def _absolute(text: str, base: Path) -> Path:
+    # Links are not followed: in the Hugging Face cache they lead to files named by their hash.
+    # Path.expanduser would raise on an unknown user, where "does not exist" says it better.
+    return Path(os.path.normpath(base.absolute() / os.path.expanduser(text)))  # noqa: PTH111
+
+
+def _tagged(location: str, tag: str | None) -> str:
+    return f"{location}:{tag}" if tag else location
+
+
+def _not_a_source(text: str) -> ModelError:
+    return ModelError(
+        f"'{text}' is not a GGUF file, a folder or a Hugging Face repository (org/repo)."
+    )
