@@ -118,6 +118,7 @@ class Embed(Job):
 class Rerank(Job):
     query: str
     documents: list[str]
+    max_document_tokens: int | None = None
 
 
 class Tokenize(Job):

@@ -86,7 +86,9 @@ class Sampler:
         self._bias = bias
         self._cut = _exact_cut(stages, sampling)
         self._chosen: set[int] | None = set() if set(stages) & set(_PENALTIES) else None
-        self._chain = Chain(vocab, stages, sampling, (seed + choice * _SEED_STRIDE) % _SEEDS, longest)
+        self._chain = Chain(
+            vocab, stages, sampling, (seed + choice * _SEED_STRIDE) % _SEEDS, longest
+        )
 
     def choose(self, logits: Floats) -> int:
         """Overwrites `logits`."""

@@ -101,7 +101,9 @@ class Scheduler:
         self._grant_prompts(grants, budget)
         while sum(n for s, n in grants.items() if s.slot is not None) > self._cache.free_cells:
             self.make_room()
-        return [Chunk(s, s.computed, s.computed + n) for s, n in grants.items() if s.slot is not None]
+        return [
+            Chunk(s, s.computed, s.computed + n) for s, n in grants.items() if s.slot is not None
+        ]
 
     def commit(self, chunk: Chunk) -> None:
         """Note that the model has run `chunk`."""

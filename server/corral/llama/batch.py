@@ -25,7 +25,7 @@ class Batch:
         self._slot_addresses = self._slot_ids.ctypes.data + self._slot_ids.astype(np.uintp) * 4
         self._slots = np.zeros(capacity, np.uintp)
         self._token_pointer = _pointer(self._tokens, ctypes.c_int32)
-        self._struct = llama_cpp.llama_batch(
+        self._struct: Any = llama_cpp.llama_batch(
             pos=_pointer(self._positions, ctypes.c_int32),
             n_seq_id=_pointer(self._one_slot_each, ctypes.c_int32),
             seq_id=_pointer(self._slots, ctypes.POINTER(ctypes.c_int32)),
@@ -49,7 +49,7 @@ class Batch:
     def output_count(self) -> int:
         return int(np.count_nonzero(self._outputs[: self.size]))
 
-    def struct(self, rows: Floats | None = None) -> llama_cpp.llama_batch:
+    def struct(self, rows: Floats | None = None) -> Any:
         """The C view. With `rows`, the model reads those in place of the tokens' embeddings."""
         self._struct.n_tokens = self.size
         self._struct.token = self._token_pointer if rows is None else None

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import weakref
 from collections.abc import Iterator
+from typing import Any, TypeAlias, cast
 
 import llama_cpp
 import numpy as np
@@ -12,6 +13,8 @@ from numpy.typing import NDArray
 from corral.llama.batch import Floats
 from corral.llama.vocab import Vocab
 from corral.protocol import SamplerName, Sampling
+
+_Handle: TypeAlias = Any
 
 _CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
 _CANDIDATE_POINTER = ctypes.POINTER(llama_cpp.llama_token_data)
@@ -22,7 +25,7 @@ _MIROSTAT_SAMPLE = 100
 class _Stage:
     """A sampler that is kept to be cloned."""
 
-    def __init__(self, handle: llama_cpp.llama_sampler_p) -> None:
+    def __init__(self, handle: _Handle) -> None:
         self.handle = handle
         weakref.finalize(self, llama_cpp.llama_sampler_free, handle)
 
@@ -52,14 +55,14 @@ class Chain:
             ctypes.cast(candidates.ctypes.data, _CANDIDATE_POINTER), len(candidates), -1, False
         )
         llama_cpp.llama_sampler_apply(self._handle, ctypes.pointer(array))
-        token: int = array.data[array.selected].id
+        token: int = cast(Any, array.data[array.selected]).id
         llama_cpp.llama_sampler_accept(self._handle, token)
         return token
 
 
 def _samplers(
     name: SamplerName, vocab: Vocab, sampling: Sampling, seed: int, longest: int
-) -> Iterator[llama_cpp.llama_sampler_p]:
+) -> Iterator[_Handle]:
     def window(last_n: int | None, default: int = _REPEAT_WINDOW) -> int:
         last_n = default if last_n is None else last_n
         return longest if last_n < 0 else min(last_n, longest)
@@ -105,7 +108,7 @@ def _samplers(
             yield llama_cpp.llama_sampler_init_temp(sampling.temperature)
 
 
-def _selector(vocab: Vocab, sampling: Sampling, seed: int) -> llama_cpp.llama_sampler_p:
+def _selector(vocab: Vocab, sampling: Sampling, seed: int) -> _Handle:
     tau, eta = sampling.mirostat_tau, sampling.mirostat_eta
     if sampling.greedy:
         return llama_cpp.llama_sampler_init_greedy()

@@ -32,7 +32,7 @@ class _Context:
         self, model: Model, *, cells: int, slots: int, batch_size: int, threads: int, **more: Any
     ) -> None:
         params = llama_cpp.llama_context_default_params()
-        # llama.cpp would cut the batch size down to the cells, and aborts with more slots than that.
+        # llama.cpp cuts the batch size down to the cells, and aborts if the slots exceed it.
         params.n_batch = params.n_ubatch = max(batch_size, slots)
         params.n_ctx = max(cells, params.n_batch)
         params.n_seq_max = slots

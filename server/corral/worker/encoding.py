@@ -57,12 +57,16 @@ class ServedEncoder:
     def _reranking(self, job: Rerank) -> Encoding:
         query = self.tokenizer.encode(job.query, parse_special=False)
         documents = (self.tokenizer.encode(text, parse_special=False) for text in job.documents)
-        inputs = [self._pair(query, document) for document in documents]
+        inputs = [self._pair(query, document[: job.max_document_tokens]) for document in documents]
         return Encoding(job.id, "rerank", inputs, lambda rows: Scores(job.id, rows[:, 0].tolist()))
 
     def _pair(self, query: list[int], document: list[int]) -> Input:
         """Cut to fit: the document first, and the query only down to half of the room."""
-        opening, closing, vocab = self.tokenizer.opening, self.tokenizer.closing, self.tokenizer.vocab
+        opening, closing, vocab = (
+            self.tokenizer.opening,
+            self.tokenizer.closing,
+            self.tokenizer.vocab,
+        )
         # BERT has one separator between the two, and RoBERTa has two.
         between = closing if vocab.word_pieces else closing * 2
         room = self.facts.ctx_size - len(opening + between + closing)

@@ -21,7 +21,7 @@ from corral.worker.tokenizer import Tokenizer
 _PROMPT_TOKENS_PER_STEP = 512
 _INPUTS_PER_PACK = 64
 _LONGEST_ENCODER_INPUT = 8192
-"""Unless `ctx_size` says more. An input is computed in one pass, whose memory grows as its square."""
+"""Unless `ctx_size` says more: an input takes one pass, whose memory grows as its square."""
 
 _SAMPLING_KEYS = {
     "temp": "temperature",
@@ -108,7 +108,9 @@ class _Loader:
         """Refuses a reranker whose scores would not be the original model's."""
         model = self.model
         if model.autoregressive:
-            raise ModelError("Rerankers built on a generator are not supported, only cross-encoders.")
+            raise ModelError(
+                "Rerankers built on a generator are not supported, only cross-encoders."
+            )
         if model.label_count != 1:
             raise ModelError(f"This classifier has {model.label_count} labels; a reranker has one.")
         tensors = TensorFile(model.path)
@@ -149,7 +151,9 @@ class _Loader:
         stated: dict[str, object] = {}
         for key in (*Sampling.__struct_fields__, *_SAMPLING_KEYS):
             if value := self.model.metadata(f"general.sampling.{key}"):
-                stated[_SAMPLING_KEYS.get(key, key)] = value.split(";") if key == "sequence" else value
+                stated[_SAMPLING_KEYS.get(key, key)] = (
+                    value.split(";") if key == "sequence" else value
+                )
         try:
             return msgspec.convert(stated, Sampling, strict=False)
         except msgspec.ValidationError as error:

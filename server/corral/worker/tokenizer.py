@@ -1,4 +1,4 @@
-"""From a request's text to tokens. Only the intake thread uses it."""
+"""From a request's text to tokens."""
 
 from itertools import groupby
 
@@ -17,11 +17,9 @@ class Tokenizer:
 
     def __init__(self, model: Model, chat_template: str | None = None) -> None:
         self.vocab = vocab = model.vocab
-        self._original: tokenizers.Tokenizer | None = None
+        self._original: tokenizers.CompiledTokenizer | None = None
         if definition := model.metadata("tokenizer.huggingface.json"):
-            self._original = tokenizers.Tokenizer.from_str(definition)
-            self._original.no_padding()
-            self._original.no_truncation()
+            self._original = tokenizers.Tokenizer.from_str(definition).compile()
 
         around = vocab.tokenize("", add_special=True, parse_special=False)
         self.opening = around[:1] if vocab.adds_bos or vocab.word_pieces else []
@@ -47,9 +45,13 @@ class Tokenizer:
     def encode(self, text: str, *, parse_special: bool) -> list[int]:
         if not self._original:
             return self.vocab.tokenize(text, add_special=False, parse_special=parse_special)
-        self._original.encode_special_tokens = not parse_special
-        # Unlike `encode`, the batch call lets the engine's thread run meanwhile.
-        (encoding,) = self._original.encode_batch_fast([text], add_special_tokens=False)
+        encoding = self._original.encode(
+            text,
+            add_special_tokens=False,
+            encode_special_tokens=not parse_special,
+            padding=None,
+            truncation=None,
+        )
         return self.checked(encoding.ids, None)
 
     def encode_rendered(self, text: str) -> list[int]:

@@ -1,0 +1,1 @@
+"""corral beside llama-server, over HTTP: `python -m bench --peer PATH`."""

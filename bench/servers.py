@@ -1,0 +1,64 @@
+"""Starting each server on the same model file."""
+
+import asyncio
+import socket
+import subprocess
+import sys
+import tempfile
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+
+import aiohttp
+
+_PEER_MODES = {"chat": [], "embed": ["--embeddings"], "rerank": ["--reranking"]}
+"""llama-server serves no encoder without these."""
+
+
+def gguf_of(source, home):
+    """The GGUF file that corral would serve for `source`."""
+    command = [sys.executable, "-m", "corral.store", source, home]
+    result = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False)
+    if result.returncode:
+        sys.exit(result.stdout.strip())
+    return result.stdout.strip()
+
+
+def corral_command(gguf):
+    return [Path(sys.executable).with_name("corral"), "serve", gguf]
+
+
+def peer_command(peer, gguf, model):
+    return [peer, "--model", gguf, *_PEER_MODES[model]]
+
+
+@asynccontextmanager
+async def running(command):
+    """An HTTP session with a fresh server, once that is ready."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    with tempfile.TemporaryFile() as log:
+        process = await asyncio.create_subprocess_exec(
+            *command, "--port", str(port), stdout=log, stderr=log
+        )
+        try:
+            async with aiohttp.ClientSession(
+                f"http://127.0.0.1:{port}", raise_for_status=True, timeout=aiohttp.ClientTimeout()
+            ) as session:
+                while not await _healthy(session):
+                    if process.returncode is not None:
+                        log.seek(0)
+                        raise RuntimeError(f"{command[0]} did not start:\n{log.read().decode()}")
+                    await asyncio.sleep(0.1)
+                yield session
+        finally:
+            with suppress(ProcessLookupError):
+                process.terminate()
+            await process.wait()
+
+
+async def _healthy(session):
+    try:
+        async with session.get("/health"):
+            return True
+    except aiohttp.ClientError:
+        return False

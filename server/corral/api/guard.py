@@ -1,0 +1,77 @@
+"""What a request passes before any route sees it, and its end when the client leaves."""
+
+import secrets
+
+import anyio
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from corral.api.errors import error_response
+from corral.errors import CorralError, Forbidden, TooLarge, Unauthorized
+
+MOST_BODY_BYTES = 64 * 2**20
+
+
+class Guard:
+    def __init__(self, app: ASGIApp, api_key: str | None) -> None:
+        self._app = app
+        self._api_key = api_key
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = Headers(scope=scope)
+        try:
+            _check_origin(headers)
+            if scope["path"] != "/health":
+                self._check_key(headers)
+            body = await _read_body(receive)
+        except CorralError as error:
+            await error_response(error)(scope, receive, send)
+            return
+        if body is None:
+            return
+
+        unread: list[Message] = [{"type": "http.request", "body": body}]
+
+        async def replay() -> Message:
+            if not unread:
+                await anyio.sleep_forever()
+            return unread.pop()
+
+        async def cancel_on_disconnect() -> None:
+            await receive()
+            tasks.cancel_scope.cancel()
+
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(cancel_on_disconnect)
+            await self._app(scope, replay, send)
+            tasks.cancel_scope.cancel()
+
+    def _check_key(self, headers: Headers) -> None:
+        if self._api_key is None:
+            return
+        scheme, _, key = headers.get("authorization", "").partition(" ")
+        matches = secrets.compare_digest(key.strip().encode("latin-1"), self._api_key.encode())
+        if scheme.lower() != "bearer" or not matches:
+            raise Unauthorized(
+                "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'.",
+                code="invalid_api_key",
+            )
+
+
+def _check_origin(headers: Headers) -> None:
+    """Any web page can make a browser post here, but the browser then says which page it was."""
+    origin = headers.get("origin")
+    if origin and origin.partition("://")[2] != headers.get("host"):
+        raise Forbidden(f"Pages from {origin} may not use this server.", code="foreign_origin")
+
+
+async def _read_body(receive: Receive) -> bytes | None:
+    """None if the client left first."""
+    body = bytearray()
+    while (message := await receive())["type"] == "http.request":
+        body += message.get("body", b"")
+        if len(body) > MOST_BODY_BYTES:
+            raise TooLarge(f"The request body is over the limit of {MOST_BODY_BYTES >> 20} MiB.")
+        if not message.get("more_body"):
+            return bytes(body)
+    return None

@@ -1,0 +1,104 @@
+"""What every route needs: JSON in, JSON or server-sent events out, and the service."""
+
+import codecs
+import logging
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
+from typing import Annotated, Any, ClassVar
+
+import msgspec
+from fastapi import Depends, HTTPException, Request, Response
+from fastapi.responses import StreamingResponse
+from fastapi.routing import APIRoute
+from pydantic import BaseModel, ConfigDict, model_validator
+from starlette.datastructures import MutableHeaders
+
+from corral.errors import InvalidRequest
+from corral.service.service import Service
+
+_MOST_UNKNOWN_FIELDS = 256
+
+_log = logging.getLogger(__name__)
+_unknown_fields: set[str] = set()
+
+
+class Body(BaseModel):
+    """A JSON object from a client, in which null means the same as leaving a field out."""
+
+    model_config = ConfigDict(strict=True, allow_inf_nan=False, extra="allow")
+
+    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {}
+    """Fields that corral cannot honour, each with the values that ask for nothing."""
+    inert: ClassVar[frozenset[str]] = frozenset()
+    """Fields of the API that have no bearing on a reply."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        return {name: value for name, value in data.items() if value is not None}
+
+    def model_post_init(self, _: Any) -> None:
+        for name, value in (self.model_extra or {}).items():
+            if name in self.unsupported:
+                if value not in self.unsupported[name]:
+                    message = f"{name} is not supported by this server. Leave it out."
+                    raise InvalidRequest(message, param=name, code="unsupported_parameter")
+            elif name not in self.inert:
+                _note_unknown(name[:64])
+
+
+def _note_unknown(name: str) -> None:
+    """Routers and newer SDKs add fields of their own, so these are no reason to refuse."""
+    if name not in _unknown_fields and len(_unknown_fields) < _MOST_UNKNOWN_FIELDS:
+        _unknown_fields.add(name)
+        _log.warning("Passing over the unknown request field %r", name)
+
+
+class _JsonRequest(Request):
+    async def json(self) -> Any:
+        # Unlike the standard parser, this one refuses NaN and lone surrogates.
+        try:
+            return msgspec.json.decode((await self.body()).removeprefix(codecs.BOM_UTF8))
+        except (ValueError, RecursionError) as error:
+            raise HTTPException(400, f"The request body is not valid JSON: {error}.") from error
+
+
+class JsonRoute(APIRoute):
+    """Reads the body as JSON whatever its label, since `curl -d` calls it a form."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def handle_json(request: Request) -> Response:
+            MutableHeaders(scope=request.scope)["content-type"] = "application/json"
+            return await handle(_JsonRequest(request.scope, request.receive))
+
+        return handle_json
+
+
+class Json(Response):
+    media_type = "application/json"
+
+    def render(self, content: object) -> bytes:
+        return msgspec.json.encode(content)
+
+
+class EventStream(StreamingResponse):
+    media_type = "text/event-stream"
+
+    def __init__(self, events: AsyncIterator[bytes]) -> None:
+        # The second header stops nginx from holding the stream back.
+        super().__init__(events, headers={"cache-control": "no-cache", "x-accel-buffering": "no"})
+
+
+def event(data: object) -> bytes:
+    return b"data: %b\n\n" % msgspec.json.encode(data)
+
+
+async def _service(request: Request) -> Service:
+    service: Service = request.app.state.service
+    return service
+
+
+TheService = Annotated[Service, Depends(_service)]

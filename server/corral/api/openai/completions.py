@@ -1,0 +1,95 @@
+"""`/v1/completions`."""
+
+from fastapi import APIRouter, Response
+from pydantic import Field
+from typing_extensions import TypedDict
+
+from corral.api.http import EventStream, Json, JsonRoute, TheService
+from corral.api.openai.generation import (
+    ChoiceFrame,
+    GenerationBody,
+    Reply,
+    ReplyFrame,
+    TopLogprobs,
+    choice_frame,
+    token_text,
+)
+from corral.api.openai.inputs import Texts, as_list
+from corral.errors import InvalidRequest
+from corral.protocol import Delta, ScoredToken
+
+_DEFAULT_MAX_TOKENS = 16
+
+router = APIRouter(route_class=JsonRoute, tags=["Generate"])
+
+
+class CompletionBody(GenerationBody):
+    unsupported = {**GenerationBody.unsupported, "suffix": ("",)}
+
+    prompt: Texts = Field(description="Control tokens that are spelt out here count as such.")
+    logprobs: TopLogprobs | None = None
+    echo: bool = Field(False, description="Starts with the prompt, scored if `logprobs` is set.")
+    best_of: int | None = Field(None, description="Only 1, or the same as `n`.")
+
+
+class CompletionLogprobs(TypedDict):
+    tokens: list[str]
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float] | None]
+    text_offset: list[int]
+
+
+class CompletionChoice(ChoiceFrame):
+    text: str
+    logprobs: CompletionLogprobs | None
+
+
+class Completion(ReplyFrame):
+    """With `stream`, chunks of this shape, then `[DONE]`."""
+
+    choices: list[CompletionChoice]
+
+
+@router.post(
+    "/v1/completions",
+    response_model=Completion,
+    responses={200: {"content": {EventStream.media_type: {}}}},
+)
+async def create_completion(body: CompletionBody, service: TheService) -> Response:
+    """Continue one or more prompts, by 16 tokens unless `max_tokens` says otherwise."""
+    if body.best_of not in (None, 1, body.n):
+        raise InvalidRequest(
+            "best_of is not supported. Ask for n choices with logprobs, and pick among them.",
+            param="best_of",
+            code="unsupported_parameter",
+        )
+    if body.max_tokens is None:
+        body.max_tokens = _DEFAULT_MAX_TOKENS
+    request = body.request(as_list(body.prompt), logprobs=body.logprobs, echo=body.echo)
+    reply = Reply(await service.generate(request), body, "cmpl", "text_completion")
+
+    def choice(delta: Delta) -> CompletionChoice:
+        logprobs = None if body.logprobs is None else _logprobs(delta.scored)
+        return {**choice_frame(delta, body), "text": delta.text, "logprobs": logprobs}
+
+    return EventStream(reply.stream(choice)) if body.stream else Json(await reply.whole(choice))
+
+
+def _logprobs(scored: list[ScoredToken]) -> CompletionLogprobs:
+    return {
+        "tokens": [token_text(token.piece) for token in scored],
+        "token_logprobs": [token.logprob for token in scored],
+        "top_logprobs": list(map(_top_logprobs, scored)),
+        "text_offset": [token.offset for token in scored],
+    }
+
+
+def _top_logprobs(token: ScoredToken) -> dict[str, float] | None:
+    """The likeliest tokens and, as OpenAI documents, the one that stands here."""
+    if token.logprob is None:
+        return None
+    top: dict[str, float] = {}
+    for other in token.alternatives:
+        top.setdefault(token_text(other.piece), other.logprob)
+    top.setdefault(token_text(token.piece), token.logprob)
+    return top

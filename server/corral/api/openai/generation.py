@@ -1,0 +1,219 @@
+"""What chat completions and text completions share: most of the request, and the reply's frame."""
+
+import time
+import uuid
+from collections.abc import AsyncIterator, Callable, Iterable
+from typing import Annotated, Any, Literal, NotRequired
+
+from pydantic import AliasChoices, Field
+from typing_extensions import TypedDict
+
+from corral.api.errors import error_body
+from corral.api.http import Body, event
+from corral.chat.conversation import Conversation
+from corral.errors import CorralError
+from corral.protocol import Delta, Text
+from corral.sampling_options import INT32_MAX, SamplingOptions
+from corral.service.generation import Generation, GenerationRequest
+
+_StopString = Annotated[str, Field(max_length=1024)]
+TopLogprobs = Annotated[int, Field(ge=0, le=100)]
+
+
+class StreamOptions(Body):
+    inert = frozenset({"include_obfuscation"})
+
+    include_usage: bool = False
+
+
+class GenerationBody(Body, SamplingOptions):
+    unsupported = {
+        "response_format": ({"type": "text"},),
+        "grammar": ("",),
+        "json_schema": (),
+        "regex": ("",),
+        "lora": ([],),
+        "n_probs": (0,),
+        "post_sampling_probs": (False,),
+        "dynatemp_range": (0,),
+        "min_keep": (0, 1),
+        "min_tokens": (0,),
+        "stop_token_ids": ([],),
+    }
+    inert = frozenset({"user", "max_tokens", "n_predict"})
+
+    model: str | None = Field(None, description="Left out, it is the first that can do the job.")
+    max_tokens: int | None = Field(
+        None,
+        ge=-1,
+        le=INT32_MAX,
+        validation_alias=AliasChoices("max_completion_tokens", "max_tokens", "n_predict"),
+        description="Also `max_tokens`. -1 is no limit; 0 only fills the cache.",
+    )
+    n: int = Field(1, ge=1, le=128)
+    stop: _StopString | Annotated[list[_StopString], Field(max_length=64)] = []
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    cache_prompt: bool = Field(True, description="false computes the prompt afresh.")
+    cache_salt: str = Field(
+        "", max_length=1024, description="Only requests with the same salt share cached prefixes."
+    )
+    return_tokens: bool = Field(False, description="Adds the generated token ids to each choice.")
+
+    def request(
+        self, prompt: Conversation | list[Text], *, logprobs: int | None, echo: bool = False
+    ) -> GenerationRequest:
+        stop = [self.stop] if isinstance(self.stop, str) else self.stop
+        return GenerationRequest(
+            model=self.model,
+            prompt=prompt,
+            sampling=self,
+            n=self.n,
+            max_tokens=None if self.max_tokens == -1 else self.max_tokens,
+            stop=tuple(word for word in stop if word),
+            logprobs=logprobs,
+            echo=echo,
+            cache_prompt=self.cache_prompt,
+            cache_salt=self.cache_salt,
+        )
+
+
+class PromptTokensDetails(TypedDict):
+    cached_tokens: int
+
+
+class Usage(TypedDict):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: PromptTokensDetails
+
+
+class Timings(TypedDict):
+    cache_n: int
+    prompt_n: int
+    prompt_ms: float
+    prompt_per_token_ms: float
+    prompt_per_second: float
+    predicted_n: int
+    predicted_ms: float
+    predicted_per_token_ms: float
+    predicted_per_second: float
+    time_to_first_token_ms: float
+    total_time_ms: float
+
+
+class ChoiceFrame(TypedDict):
+    index: int
+    finish_reason: Literal["stop", "length"] | None
+    stop_type: NotRequired[Literal["eos", "word", "limit"]]
+    stopping_word: NotRequired[str]
+    context_full: NotRequired[bool]
+    tokens: NotRequired[list[int]]
+
+
+class ReplyFrame(TypedDict):
+    id: str
+    object: str
+    created: int
+    model: str
+    usage: Usage
+    timings: Timings
+
+
+def choice_frame(delta: Delta, body: GenerationBody) -> ChoiceFrame:
+    frame: ChoiceFrame = {"index": delta.choice, "finish_reason": None}
+    if body.return_tokens:
+        frame["tokens"] = delta.tokens
+    if ending := delta.ending:
+        frame["finish_reason"] = "stop" if ending.reason in ("eos", "word") else "length"
+        frame["stop_type"] = "limit" if ending.reason == "context" else ending.reason
+        if ending.word is not None:
+            frame["stopping_word"] = ending.word
+        if ending.reason == "context":
+            frame["context_full"] = True
+    return frame
+
+
+def token_text(piece: bytes) -> str:
+    """A token that is part of a character is written as OpenAI writes it, `bytes:\\xf0\\x9f`."""
+    try:
+        return piece.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
+
+
+class Reply:
+    """Wraps choices as one response, or as a stream of chunks."""
+
+    def __init__(
+        self, generation: Generation, body: GenerationBody, prefix: str, kind: str
+    ) -> None:
+        self._generation = generation
+        self._body = body
+        self._head = {
+            "id": f"{prefix}-{uuid.uuid4().hex}",
+            "object": kind,
+            "created": int(time.time()),
+            "model": generation.model,
+        }
+
+    async def whole(self, choice: Callable[[Delta], object]) -> dict[str, Any]:
+        choices = list(map(choice, await self._generation.fold()))
+        return {
+            **self._head,
+            "choices": choices,
+            "usage": self._usage(),
+            "timings": self._timings(),
+        }
+
+    async def stream(
+        self, choice: Callable[[Delta], object], opening: Iterable[object] = ()
+    ) -> AsyncIterator[bytes]:
+        with_usage = self._body.stream_options.include_usage
+        head = {**self._head, "usage": None} if with_usage else self._head
+        if first := b"".join(event({**head, "choices": [each]}) for each in opening):
+            yield first
+        try:
+            async for deltas in self._generation:
+                chunks = [{**head, "choices": [choice(d)]} for d in deltas if self._shows(d)]
+                if self._generation.finished:
+                    if with_usage:
+                        chunks.append({**head, "choices": [], "usage": self._usage()})
+                    chunks[-1]["timings"] = self._timings()
+                yield b"".join(map(event, chunks))
+        except CorralError as error:
+            yield event(error_body(error))
+        else:
+            yield b"data: [DONE]\n\n"
+
+    def _shows(self, delta: Delta) -> bool:
+        return bool(delta.text or delta.scored or delta.ending or self._body.return_tokens)
+
+    def _usage(self) -> Usage:
+        usage = self._generation.usage()
+        return {
+            "prompt_tokens": usage.prompt_tokens,
+            "completion_tokens": usage.completion_tokens,
+            "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        }
+
+    def _timings(self) -> Timings:
+        usage = self._generation.usage()
+        computed = usage.prompt_tokens - usage.cached_tokens
+        # A choice's first token comes from its prompt's last step, and is timed with the prompt.
+        stepped = usage.completion_tokens - self._generation.choices
+        return {
+            "cache_n": usage.cached_tokens,
+            "prompt_n": computed,
+            "prompt_ms": usage.prompt_ms,
+            "prompt_per_token_ms": usage.prompt_ms / computed,
+            "prompt_per_second": 1e3 * computed / usage.prompt_ms,
+            "predicted_n": usage.completion_tokens,
+            "predicted_ms": usage.generation_ms,
+            "predicted_per_token_ms": usage.generation_ms / stepped if stepped > 0 else 0.0,
+            "predicted_per_second": 1e3 * stepped / usage.generation_ms if stepped > 0 else 0.0,
+            "time_to_first_token_ms": usage.first_token_ms,
+            "total_time_ms": usage.total_ms,
+        }

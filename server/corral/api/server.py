@@ -1,0 +1,91 @@
+"""Running the app and its pool of models until a signal says to stop."""
+
+import asyncio
+import ipaddress
+import logging
+import os
+import socket
+from types import FrameType
+
+import uvicorn
+import uvloop
+
+from corral.api.app import create_app
+from corral.errors import ConfigError
+from corral.pool.models import Pool
+from corral.service.service import Service
+from corral.settings import Settings
+
+_DRAIN_SECONDS = 10
+_KEEP_ALIVE_SECONDS = 75
+"""Longer than clients and load balancers keep a connection, so that it never closes under them."""
+
+_log = logging.getLogger(__name__)
+
+
+class _Server(uvicorn.Server):
+    """Sleeps until it is told to stop, where uvicorn's own loop wakes ten times a second."""
+
+    def __init__(self, config: uvicorn.Config, pool: Pool, url: str) -> None:
+        super().__init__(config)
+        self._pool = pool
+        self._url = url
+        self._loop = asyncio.get_running_loop()
+        self._life: asyncio.Task[None] | None = None
+
+    async def main_loop(self) -> None:
+        self._life = asyncio.create_task(self._live())
+        await asyncio.wait([self._life])
+        if not self._life.cancelled():
+            self._life.result()
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        self.force_exit, self.should_exit = self.should_exit, True
+        if self._life:
+            self._loop.call_soon_threadsafe(self._life.cancel)
+
+    async def _live(self) -> None:
+        await self._pool.start()
+        _log.info("Ready at %s", self._url)
+        await asyncio.Future()
+
+
+def run(settings: Settings) -> None:
+    with _listen(settings.host, settings.port) as listener:
+        uvloop.run(_serve(settings, listener))
+
+
+async def _serve(settings: Settings, listener: socket.socket) -> None:
+    address, port, *_ = listener.getsockname()
+    url = f"http://{f'[{address}]' if ':' in address else address}:{port}"
+    _log.info("Listening at %s", url)
+    if not (settings.api_key or ipaddress.ip_address(address).is_loopback):
+        _log.warning("No API key is set, so anyone who can reach this address can use the models.")
+    pool = Pool(settings)
+    config = uvicorn.Config(
+        create_app(Service(pool), settings.api_key),
+        http="httptools",
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        log_level="warning",
+        access_log=False,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=_DRAIN_SECONDS,
+    )
+    try:
+        await _Server(config, pool, url).serve([listener])
+    finally:
+        await pool.stop()
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        address = socket.getaddrinfo(host, port, family, socket.SOCK_STREAM)[0][4]
+        return socket.create_server(address, family=family)
+    except OSError as error:
+        cause = (
+            error.strerror if isinstance(error, socket.gaierror) else os.strerror(error.errno or 0)
+        )
+        raise ConfigError(f"Cannot listen on {host} port {port}: {cause}.") from None

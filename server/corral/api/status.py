@@ -1,0 +1,122 @@
+"""What the server is doing, and on what: `/health`, `/slots` and `/v1/devices`."""
+
+from typing import Literal
+
+from fastapi import APIRouter
+from typing_extensions import TypedDict
+
+from corral.api.http import TheService
+from corral.errors import Unavailable
+from corral.protocol import Activity
+
+router = APIRouter(tags=["Inspect"])
+
+
+class Health(TypedDict):
+    status: Literal["ok"]
+
+
+class RequestStatus(TypedDict):
+    request_id: int
+    type: Literal["completion", "embedding", "rerank"]
+    state: Literal["queued", "processing_prompt", "generating"]
+    prompt_length: int
+    tokens_generated: int
+    prompt_ms: float
+    generation_ms: float
+    tokens_per_second: float
+
+
+class KvMemory(TypedDict):
+    """In tokens."""
+
+    size: int
+    live: int
+    cached: int
+
+
+class Slots(TypedDict):
+    model: str
+    n_ctx: int
+    n_parallel: int
+    active_slots: int
+    queued_requests: int
+    preemptions: int
+    kv: KvMemory
+    requests: list[RequestStatus]
+
+
+class DeviceCard(TypedDict):
+    object: Literal["device"]
+    device_name: str
+    backend: str
+    type: Literal["cpu", "gpu", "igpu", "accel"]
+    max_memory_size: int
+    free_memory_size: int
+    metadata: dict[str, str]
+    models: list[str]
+
+
+class DeviceList(TypedDict):
+    object: Literal["list"]
+    data: list[DeviceCard]
+
+
+@router.get("/health")
+async def health(service: TheService) -> Health:
+    """503 until every model is ready, then 200. It needs no API key."""
+    if not service.pool.ready:
+        raise Unavailable("The models are still loading.", code="model_loading")
+    return {"status": "ok"}
+
+
+@router.get("/slots")
+async def slots(service: TheService, model: str | None = None) -> Slots:
+    """A model's running and queued work, the first model's by default. It shows no text."""
+    chosen = service.pool.choose(model)
+    status, facts = await service.status(chosen), chosen.facts
+    queued = sum(activity.state == "queued" for activity in status.activities)
+    return {
+        "model": chosen.name,
+        "n_ctx": facts.ctx_size,
+        "n_parallel": facts.parallel,
+        "active_slots": len(status.activities) - queued,
+        "queued_requests": queued,
+        "preemptions": status.preemptions,
+        "kv": {"size": facts.kv_size, "live": status.live_cells, "cached": status.cached_cells},
+        "requests": list(map(_request_status, status.activities)),
+    }
+
+
+@router.get("/v1/devices")
+async def list_devices(service: TheService) -> DeviceList:
+    """The devices that llama.cpp can use here, with their memory in bytes and their models."""
+    loaded = [model for model in service.pool.models.values() if model.loaded]
+    cards: list[DeviceCard] = [
+        {
+            "object": "device",
+            "device_name": device.name,
+            "backend": device.backend,
+            "type": device.kind,
+            "max_memory_size": device.total_memory,
+            "free_memory_size": device.free_memory,
+            "metadata": {"description": device.description},
+            "models": [model.name for model in loaded if device.name in model.facts.devices],
+        }
+        for device in await service.devices()
+    ]
+    return {"object": "list", "data": cards}
+
+
+def _request_status(activity: Activity) -> RequestStatus:
+    stepped = activity.completion_tokens - 1
+    return {
+        "request_id": activity.job,
+        "type": activity.kind,
+        "state": activity.state,
+        "prompt_length": activity.prompt_tokens,
+        "tokens_generated": activity.completion_tokens,
+        "prompt_ms": activity.prompt_ms,
+        "generation_ms": activity.generation_ms,
+        "tokens_per_second": 1e3 * stepped / activity.generation_ms if stepped > 0 else 0.0,
+    }

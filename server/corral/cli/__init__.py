@@ -1,0 +1,1 @@
+"""The `corral` command. It parses arguments and holds no logic of its own."""

@@ -1,0 +1,1 @@
+"""The served models: from a name to a running worker."""

@@ -1,0 +1,1 @@
+"""Running requests. Every API dialect calls this, and nothing below it knows of HTTP."""

@@ -1,0 +1,37 @@
+"""Wording pydantic's findings for the person who wrote the data."""
+
+from collections.abc import Container, Mapping, Sequence
+from typing import Any
+
+
+def first_problem(errors: Sequence[Mapping[str, Any]], data: object) -> tuple[str, str]:
+    """The path of the first faulty field in `data`, and what is wrong with it."""
+    located = [(_path(error, data), error) for error in errors]
+    first = located[0][0]
+    # A union fails once for each of its forms. The one that got furthest is the one that was meant.
+    rivals = [(path, error) for path, error in located if path[: len(first)] == first]
+    path, error = max(rivals, key=lambda rival: (len(rival[0]), not _is_type_error(rival[1])))
+    message = error["msg"].removeprefix("Value error, ")
+    if _is_type_error(error):
+        forms = (e["msg"].removeprefix("Input should be ") for p, e in rivals if p == path)
+        message = "Input should be " + " or ".join(dict.fromkeys(forms))
+    name = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path)
+    return name.removeprefix("."), message
+
+
+def _is_type_error(error: Mapping[str, Any]) -> bool:
+    return bool(error["type"].endswith("_type"))
+
+
+def _path(error: Mapping[str, Any], data: object) -> list[str | int]:
+    """The error's location, less the labels that pydantic adds for the forms of a union."""
+    path = []
+    for part in error["loc"]:
+        if isinstance(data, dict | list) and part in _keys(data):
+            data = data[part]
+            path.append(part)
+    return [*path, error["loc"][-1]] if error["type"] == "missing" else path
+
+
+def _keys(data: dict[Any, Any] | list[Any]) -> Container[object]:
+    return data if isinstance(data, dict) else range(len(data))

@@ -1,0 +1,14 @@
+import pytest
+from hypothesis import settings
+
+from tests.support import CHAT, EMBED, RERANK, serve
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def starters():
+    """The starter models, with a smaller one for `chat`."""
+    with serve(f"chat={CHAT}", f"embed={EMBED}", f"rerank={RERANK}") as server:
+        yield server
