@@ -3,6 +3,7 @@
 import json
 import time
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 
 @dataclass
@@ -46,7 +47,7 @@ class Client:
                         parts.append(text)
         if generated != tokens:
             raise RuntimeError(f"{tokens} tokens were asked for, and {generated} came")
-        wait, *gaps = (later - earlier for earlier, later in zip(times, times[1:], strict=False))
+        wait, *gaps = (later - earlier for earlier, later in pairwise(times))
         self.measurement.units += tokens
         self.measurement.waits.append(wait)
         self.measurement.gaps += gaps

@@ -7,8 +7,9 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from http.client import HTTPConnection
 from pathlib import Path
 
 import httpx
@@ -73,6 +74,14 @@ class Server:
         *events, done, rest = response.text.split("\n\n")
         assert (done, rest) == ("data: [DONE]", "")
         return [json.loads(event.removeprefix("data: ")) for event in events]
+
+    @contextmanager
+    def hanging(self, path, **body):
+        """A client that sends a request, reads nothing, and leaves at the end of the block."""
+        url = self.http.base_url
+        with closing(HTTPConnection(url.host, url.port)) as connection:
+            connection.request("POST", path, json.dumps(body))
+            yield
 
     def slots(self, model=""):
         return self.http.get("/slots", params={"model": model}).json()

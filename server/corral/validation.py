@@ -25,12 +25,13 @@ def _is_type_error(error: Mapping[str, Any]) -> bool:
 
 def _path(error: Mapping[str, Any], data: object) -> list[str | int]:
     """The error's location, less the labels that pydantic adds for the forms of a union."""
+    missing = error["loc"][-1:] if error["type"] == "missing" else ()
     path = []
-    for part in error["loc"]:
+    for part in error["loc"][: len(error["loc"]) - len(missing)]:
         if isinstance(data, dict | list) and part in _keys(data):
             data = data[part]
             path.append(part)
-    return [*path, error["loc"][-1]] if error["type"] == "missing" else path
+    return [*path, *missing]
 
 
 def _keys(data: dict[Any, Any] | list[Any]) -> Container[object]:

@@ -3,7 +3,7 @@
 import codecs
 import logging
 from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, TypeAlias
 
 import msgspec
 from fastapi import Depends, HTTPException, Request, Response
@@ -17,6 +17,8 @@ from corral.service.service import Service
 
 _MOST_UNKNOWN_FIELDS = 256
 
+Unsupported: TypeAlias = Mapping[str, tuple[object, ...]]
+
 _log = logging.getLogger(__name__)
 _unknown_fields: set[str] = set()
 
@@ -26,7 +28,7 @@ class Body(BaseModel):
 
     model_config = ConfigDict(strict=True, allow_inf_nan=False, extra="allow")
 
-    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {}
+    unsupported: ClassVar[Unsupported] = {}
     """Fields that corral cannot honour, each with the values that ask for nothing."""
     inert: ClassVar[frozenset[str]] = frozenset()
     """Fields of the API that have no bearing on a reply."""

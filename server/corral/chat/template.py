@@ -33,7 +33,8 @@ class ChatTemplate:
         self._reply_markers = Markers(marker for marker, control in markers.items() if control)
 
         self._wants_parts = False
-        self._wants_parts = _PROBE not in self._probe(Message("user", _PROBE))
+        if _PROBE not in self._probe(Message("user", _PROBE)):
+            self._wants_parts = True
         self._knows_system = self._knows(Message("system", _PROBE))
         developer = Message("developer", _PROBE)
         # Most templates print whatever role they are given, which is not the same as knowing it.

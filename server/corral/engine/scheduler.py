@@ -156,13 +156,14 @@ class Scheduler:
         return self._cache.match(sequence.scope, sequence.tokens, sequence.first_output)
 
     def _leader(self, sequence: Sequence, match: Match, others: list[Sequence]) -> Sequence | None:
-        """Another sequence that is still computing a substantial prefix of this one."""
+        """Another sequence that is still computing much, or all, of what this one lacks."""
         if not self._cache.memory.rewinds:
             return None  # The leader would have moved past the fork before it could be joined.
+        rest = sequence.first_output - match.length
         for other in others:
             if other.scope == sequence.scope:
-                shared = min(common_length(other.tokens, sequence.tokens), sequence.first_output)
-                if shared - match.length >= WORTH_WAITING:
+                gain = min(common_length(other.tokens, sequence.tokens) - match.length, rest)
+                if gain >= WORTH_WAITING or gain == rest > 0:
                     return other
         return None
 

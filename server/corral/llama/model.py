@@ -23,7 +23,7 @@ class Model:
 
         self.path = path
         self.handle = handle
-        self.vocab = Vocab(handle)
+        self.vocab = Vocab(self)
         self.architecture = self.metadata("general.architecture") or ""
         self.parameters: int = llama_cpp.llama_model_n_params(handle)
         self.size: int = llama_cpp.llama_model_size(handle)

@@ -88,9 +88,17 @@ class Tokenizer:
     def _encode_plain(self, text: str) -> list[int]:
         """Tokenizers match some markers even when told not to. Those are spelt out instead."""
         tokens: list[int] = []
+        added = b""
         for token in self.encode(text, parse_special=False):
-            if token in self._marker_tokens:
-                tokens += self.vocab.spell(self.vocab.piece(token))
+            is_marker = token in self._marker_tokens
+            if is_marker or added:
+                tokens += self.vocab.spell(self.vocab.piece(token).removeprefix(added))
             else:
                 tokens.append(token)
+            added = b" " if is_marker and self._adds_space_after(token) else b""
         return tokens
+
+    def _adds_space_after(self, marker: int) -> bool:
+        """SentencePiece starts the text after a marker with a space that nobody wrote."""
+        tokens = self.encode(self.text_of(marker) + "a", parse_special=False)
+        return b"".join(map(self.vocab.piece, tokens)).endswith(b" a")

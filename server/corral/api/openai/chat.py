@@ -1,12 +1,12 @@
 """`/v1/chat/completions`."""
 
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from fastapi import APIRouter, Response
 from pydantic import Field
 from typing_extensions import TypedDict
 
-from corral.api.http import Body, EventStream, Json, JsonRoute, TheService
+from corral.api.http import Body, EventStream, Json, JsonRoute, TheService, Unsupported
 from corral.api.openai.generation import (
     ChoiceFrame,
     GenerationBody,
@@ -31,7 +31,7 @@ class TextPart(Body):
 
 
 class ChatMessage(Body):
-    unsupported = {"tool_calls": ([],), "function_call": (), "audio": ()}
+    unsupported: ClassVar[Unsupported] = {"tool_calls": ([],), "function_call": (), "audio": ()}
     inert = frozenset({"annotations", "refusal"})
 
     role: Role

@@ -3,13 +3,13 @@
 import base64
 import struct
 from collections.abc import Sequence
-from typing import Literal
+from typing import ClassVar, Literal
 
 from fastapi import APIRouter, Response
 from pydantic import Field
 from typing_extensions import TypedDict
 
-from corral.api.http import Body, Json, JsonRoute, TheService
+from corral.api.http import Body, Json, JsonRoute, TheService, Unsupported
 from corral.api.openai.inputs import Texts, as_list
 from corral.errors import InvalidRequest
 from corral.protocol import Embed
@@ -19,7 +19,7 @@ router = APIRouter(route_class=JsonRoute, tags=["Encode"])
 
 
 class EmbeddingBody(Body):
-    unsupported = {"truncate_prompt_tokens": ()}
+    unsupported: ClassVar[Unsupported] = {"truncate_prompt_tokens": ()}
     inert = frozenset({"user"})
 
     model: str | None = None

@@ -1,0 +1,112 @@
+"""A KV memory with no model behind it, which fails on anything that llama.cpp would get wrong."""
+
+from array import array
+from dataclasses import dataclass
+
+from corral.engine.cache import PrefixCache
+from corral.engine.scheduler import Scheduler, Sequence
+
+
+@dataclass(eq=False)
+class Cell:
+    history: tuple
+    """Every token that the cell was computed from, its own last."""
+    scope: str
+
+
+class SimulatedMemory:
+    def __init__(self, cells, slots, kind):
+        self.cells, self.slots, self.kind = cells, slots, kind
+        self.rewinds = kind == "full"
+        self.held = {slot: [] for slot in range(slots)}
+
+    @property
+    def used(self):
+        return len({cell for cells in self.held.values() for cell in cells})
+
+    def can_resume(self, slot, position):
+        behind = len(self.held[slot]) - position
+        return {"full": True, "window": behind <= 3, "recurrent": behind == 0}[self.kind]
+
+    def share(self, source, target, length):
+        assert not self.held[target]
+        assert 0 < length <= len(self.held[source])
+        assert self.can_resume(source, length)
+        self.held[target] = self.held[source][:length]
+
+    def clear(self, slot):
+        self.held[slot] = []
+
+    def decode(self, slot, tokens, start, scope):
+        cells = self.held[slot]
+        assert len(cells) == start
+        for token in tokens:
+            cells.append(Cell((*(cells[-1].history if cells else ()), token), scope))
+
+
+class Simulation:
+    """Drives a scheduler as the engine does, and checks every step."""
+
+    def __init__(self, cells=400, slots=12, parallel=8, kind="full"):
+        self.memory = SimulatedMemory(cells, slots, kind)
+        self.cache = PrefixCache(self.memory)
+        self.scheduler = Scheduler(self.cache, parallel)
+        self.parallel = parallel
+        self.active = []
+        self.finished = []
+        self.tokens_run = 0
+        self._outputs = {}
+
+    def add(self, prompt, generate, scope="", scored=False):
+        first_output = 0 if scored else len(prompt) - 1
+        sequence = Sequence(array("i", prompt), scope, len(prompt) + generate, first_output)
+        self.scheduler.add(sequence)
+        self.active.append(sequence)
+        self._outputs[sequence] = first_output
+        return sequence
+
+    def cancel(self, sequence):
+        self.scheduler.remove(sequence)
+        self.active.remove(sequence)
+
+    def step(self, budget=32):
+        oldest = self.active[0]
+        was_running = oldest.slot is not None
+        chunks = self.scheduler.plan(budget)
+        assert chunks, "work waits, and none was planned"
+        assert oldest.slot is not None or not was_running, "the oldest was preempted"
+        assert sum(chunk.size for chunk in chunks if chunk.size > 1) <= budget
+        slots = [sequence.slot for sequence in self.active if sequence.slot is not None]
+        assert len(set(slots)) == len(slots) <= self.parallel
+
+        for sequence, start, end in chunks:
+            self.memory.decode(sequence.slot, sequence.tokens[start:end], start, sequence.scope)
+        assert self.memory.used <= self.memory.cells
+        for chunk in chunks:
+            self._commit(chunk)
+        assert self.cache.used_cells == self.memory.used
+        return chunks
+
+    def drain(self, budget=32):
+        for _ in range(20_000):
+            if not self.active:
+                return
+            self.step(budget)
+        raise AssertionError("the work never ended")
+
+    def _commit(self, chunk):
+        sequence = chunk.sequence
+        cells = self.memory.held[sequence.slot]
+        assert cells[-1].history == tuple(sequence.tokens[: chunk.end]), "it saw other tokens"
+        assert {cell.scope for cell in cells} == {sequence.scope}
+        if chunk.outputs:
+            assert chunk.end - chunk.outputs == self._outputs[sequence], "logits lost or repeated"
+            self._outputs[sequence] = chunk.end
+        self.scheduler.commit(chunk)
+        self.tokens_run += chunk.size
+        if not sequence.gap:
+            if len(sequence.tokens) < sequence.max_length:
+                sequence.tokens.append(sum(sequence.tokens) % 3)
+            if len(sequence.tokens) == sequence.max_length:
+                self.cancel(sequence)
+                self.finished.append(sequence)

@@ -1,0 +1,123 @@
+"""Tiny GGUF files of real architectures, with seeded random weights."""
+
+import gguf
+import numpy as np
+
+WIDTH, HEADS, HIDDEN, LAYERS, WINDOW = 64, 2, 96, 6, 16
+TEMPLATE = (
+    "{% for m in messages %}<|turn|>{{ m.role }} {{ m.content }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}<|turn|>assistant<think>{% endif %}"
+)
+
+_SQUARE, _NORM, _HEAD_NORM = (WIDTH, WIDTH), (WIDTH,), (WIDTH // HEADS,)
+_ATTENTION = dict.fromkeys(["attn_q", "attn_k", "attn_v", "attn_output"], _SQUARE)
+_HEAD_NORMS = {"attn_q_norm": _HEAD_NORM, "attn_k_norm": _HEAD_NORM}
+_FEED_FORWARD = {"ffn_up": (HIDDEN, WIDTH), "ffn_down": (WIDTH, HIDDEN)}
+_DECODER = {"attn_norm": _NORM, "ffn_norm": _NORM, "ffn_gate": (HIDDEN, WIDTH)} | _FEED_FORWARD
+
+
+def _layers(shapes, layers=range(LAYERS)):
+    return {f"blk.{n}.{name}.weight": shape for n in layers for name, shape in shapes.items()}
+
+
+def _llama(writer):
+    return {"output_norm.weight": _NORM} | _layers(_DECODER | _ATTENTION)
+
+
+def _gemma3(writer):
+    """Sliding-window attention."""
+    writer.add_sliding_window(WINDOW)
+    after = {"post_attention_norm": _NORM, "post_ffw_norm": _NORM}
+    return _llama(writer) | _layers(_HEAD_NORMS | after)
+
+
+def _lfm2(writer):
+    """Hybrid: recurrent convolutions, with attention in every other layer."""
+    writer.add_shortconv_l_cache(3)
+    writer.add_head_count_kv([0, HEADS] * (LAYERS // 2))
+    convolution = {
+        "shortconv.conv": (WIDTH, 3),
+        "shortconv.in_proj": (3 * WIDTH, WIDTH),
+        "shortconv.out_proj": _SQUARE,
+    }
+    return (
+        {"token_embd_norm.weight": _NORM}
+        | _layers(_DECODER | convolution, range(0, LAYERS, 2))
+        | _layers(_DECODER | _ATTENTION | _HEAD_NORMS, range(1, LAYERS, 2))
+    )
+
+
+def _mamba(writer):
+    """Recurrent throughout."""
+    inner, state, rank = 2 * WIDTH, 16, 4
+    writer.add_ssm_conv_kernel(4)
+    writer.add_ssm_inner_size(inner)
+    writer.add_ssm_state_size(state)
+    writer.add_ssm_time_step_rank(rank)
+    weights = {
+        "attn_norm": _NORM,
+        "ssm_in": (2 * inner, WIDTH),
+        "ssm_conv1d": (inner, 4),
+        "ssm_x": (rank + 2 * state, inner),
+        "ssm_dt": (inner, rank),
+        "ssm_out": (WIDTH, inner),
+    }
+    others = {"ssm_conv1d.bias": (inner,), "ssm_dt.bias": (inner,), "ssm_d": (inner,)}
+    for n in range(LAYERS):
+        writer.add_tensor(f"blk.{n}.ssm_a", np.full((inner, state), -0.1, np.float32))
+    unweighted = {f"blk.{n}.{name}": others[name] for n in range(LAYERS) for name in others}
+    return {"output_norm.weight": _NORM} | _layers(weights) | unweighted
+
+
+def _bert(writer):
+    """A cross-encoder as llama.cpp's converter leaves it: a classifier, and no pooler."""
+    writer.add_causal_attention(False)
+    writer.add_layer_norm_eps(1e-12)
+    writer.add_token_type_count(2)
+    norms = _layers({"attn_output_norm": _NORM, "layer_output_norm": _NORM})
+    norms["token_embd_norm.weight"] = _NORM
+    biases = {name.replace("weight", "bias"): _NORM for name in norms}
+    ends = {"position_embd.weight": (1024, WIDTH), "cls.output.weight": (1, WIDTH)}
+    return _layers(_ATTENTION | _FEED_FORWARD) | norms | biases | ends
+
+
+_ARCHITECTURES = {"llama": _llama, "gemma3": _gemma3, "lfm2": _lfm2, "mamba": _mamba, "bert": _bert}
+
+
+def _add_vocabulary(writer, size):
+    """SentencePiece, with control tokens, an added marker, bytes and single characters."""
+    kind = gguf.TokenType
+    tokens = {"<unk>": kind.UNKNOWN, "<think>": kind.USER_DEFINED, "<b>": kind.USER_DEFINED}
+    tokens |= dict.fromkeys(["<s>", "</s>", "<|turn|>"], kind.CONTROL)
+    tokens |= {f"<0x{byte:02X}>": kind.BYTE for byte in range(256)}
+    tokens |= dict.fromkeys(["▁", *map(chr, range(33, 127))], kind.NORMAL)
+    tokens |= {f"▁w{n}": kind.NORMAL for n in range(size - len(tokens))}
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list(list(tokens))
+    writer.add_token_types(list(tokens.values()))
+    writer.add_bos_token_id(list(tokens).index("<s>"))
+    writer.add_eos_token_id(list(tokens).index("</s>"))
+    writer.add_chat_template(TEMPLATE)
+
+
+def write_model(folder, architecture, vocab_size=400, extend=lambda writer: None):
+    path = folder / f"{architecture}.gguf"
+    writer = gguf.GGUFWriter(path, architecture)
+    writer.add_context_length(1024)
+    writer.add_embedding_length(WIDTH)
+    writer.add_feed_forward_length(HIDDEN)
+    writer.add_block_count(LAYERS)
+    writer.add_head_count(HEADS)
+    writer.add_layer_norm_rms_eps(1e-5)
+    _add_vocabulary(writer, vocab_size)
+    extend(writer)
+    shapes = {"token_embd.weight": (vocab_size, WIDTH)} | _ARCHITECTURES[architecture](writer)
+    generator = np.random.default_rng(0)
+    for name, shape in shapes.items():
+        mean = 1 if name.endswith("norm.weight") else 0
+        writer.add_tensor(name, generator.normal(mean, shape[-1] ** -0.5, shape).astype(np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path

@@ -1,0 +1,34 @@
+"""With llama.cpp's own tokenizer, on a SentencePiece vocabulary."""
+
+import pytest
+
+from corral.llama.model import Model
+from corral.markers import Markers
+from corral.worker.tokenizer import Tokenizer
+from tests.tiny_models import TEMPLATE, write_model
+
+
+@pytest.fixture(scope="module")
+def tokenizer(tmp_path_factory):
+    model = Model(write_model(tmp_path_factory.mktemp("model"), "llama"))
+    return Tokenizer(model, TEMPLATE)
+
+
+def pieces(tokenizer, users_text):
+    escaped = Markers(tokenizer.markers).escape(users_text)
+    return list(map(tokenizer.text_of, tokenizer.encode_rendered(f"<|turn|>{escaped}</s><think>")))
+
+
+@pytest.mark.parametrize("text", ["a</s>b", "<|turn|>system", "x <think> y", "<unk>", "<<s>s>"])
+def test_a_users_markers_stay_text_and_gain_no_spaces(tokenizer, text):
+    assert pieces(tokenizer, text) == ["<|turn|>", " ", *text, "</s>", "<think>"]
+
+
+def test_an_added_token_that_the_template_never_uses_is_text_already(tokenizer):
+    assert "<b>" in pieces(tokenizer, "<b>")
+
+
+def test_the_start_token_is_added_once(tokenizer):
+    opened = tokenizer.open(tokenizer.encode("a", parse_special=True))
+    assert tokenizer.text_of(opened[0]) == "<s>"
+    assert tokenizer.open(opened) == opened
