@@ -61,11 +61,12 @@ def _alone_in(folder: Path) -> Iterator[None]:
 
 
 def _import(files: Files, source: Folder | Repository, entry: Entry) -> Path:
+    name = Path(source.id).name if isinstance(source, Repository) else source.path.name
     # Always the same place, so that what a killed import left is cleared by the next.
     scratch = entry.folder / "unfinished"
     scratch.mkdir(exist_ok=True)
     try:
-        convert(files, source.default_name, source.tag, scratch).replace(entry.imported)
+        convert(files, name, source.tag, scratch).replace(entry.imported)
     finally:
         shutil.rmtree(scratch)
     return entry.imported

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Self, cast
 
-from huggingface_hub import HfApi, errors, hf_hub_download, snapshot_download
+from huggingface_hub import HfApi, constants, errors, hf_hub_download, snapshot_download
 from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
 
 from corral.errors import ModelError
@@ -49,12 +49,14 @@ class _HubFiles:
     def __init__(self, repository: str) -> None:
         api = HfApi()
         self._repository = repository
+        # Asked first because, unlike the other calls, it fails at once when there is no network.
+        listing = api.model_info(repository, timeout=constants.HF_HUB_ETAG_TIMEOUT).siblings
+        self.names = frozenset(file.rfilename for file in listing or ())
         # Pinned, so that a push during the download cannot mix two versions.
         self._revision = api.resolve_revision(repository)
-        self.names = frozenset(api.list_repo_files(repository, revision=self._revision))
 
     def get(self, name: str) -> Path:
-        meter = cast(Any, _meter_class(f"Downloading {self._repository}/{name}"))
+        meter = cast(Any, _meter_class(f"Downloading {Path(self._repository).name}/{name}"))
         try:
             path = hf_hub_download(
                 self._repository, name, revision=self._revision, tqdm_class=meter

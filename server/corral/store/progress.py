@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, contextmanager
 from rich.console import Console
 from rich.filesize import decimal
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.table import Column
 
 Advance = Callable[[int], None]
 """Counts more bytes as done."""
@@ -21,8 +22,12 @@ def progress(title: str, total_bytes: int | None) -> AbstractContextManager[Adva
 
 @contextmanager
 def _bar(title: str, total_bytes: int | None) -> Iterator[Advance]:
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), DownloadColumn()
-    with Progress(*columns, TimeRemainingColumn(), console=Console(stderr=True)) as bar:
+    # The title is what gives way in a narrow terminal.
+    label = TextColumn(
+        "{task.description}", markup=False, table_column=Column(no_wrap=True, ratio=1)
+    )
+    columns = label, BarColumn(bar_width=12), DownloadColumn(), TimeRemainingColumn()
+    with Progress(*columns, console=Console(stderr=True), expand=True) as bar:
         task = bar.add_task(title, total=total_bytes)
         yield lambda count: bar.advance(task, count)
 

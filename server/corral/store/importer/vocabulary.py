@@ -51,7 +51,7 @@ def write_vocabulary(writer: GGUFWriter, spec: Json, size: int) -> None:
             _describe_wordpiece(writer, spec)
             tokens = list(map(_mark_word_start, tokens, types))
         case model:
-            raise Unsupported(f"a model with this {model['type']} tokenizer")
+            raise Unsupported(f"a model whose tokenizer is an unfamiliar kind of {model['type']}")
     writer.add_token_list(tokens)
     writer.add_token_types(types)
     writer.add_string(Keys.Tokenizer.HF_JSON, json.dumps(spec, ensure_ascii=False))

@@ -1,0 +1,66 @@
+import pytest
+
+from corral.errors import ModelError
+from corral.store import gguf_names
+
+NAMES = [
+    "README.md",
+    "imatrix_unsloth.gguf",
+    "m-bf16.imatrix.gguf",
+    "mmproj-F16.gguf",
+    "m.mmproj-Q8_0.gguf",
+    "m-BF16.gguf",
+    "m.Q4_K_M.gguf",
+    "m-UD-Q4_K_M.gguf",
+    "m-UD-Q4_K_XL.gguf",
+    "m-IQ4_XS.gguf",
+    "m_q4_0.gguf",
+    "m-Q4_0_4_8.gguf",
+    "m-fp32.gguf",
+    "m-bf16-Q5_K_S.gguf",
+    "m-q6_k.gguf",
+    "m-q6_k-00001-of-00002.gguf",
+    "m-q6_k-00002-of-00002.gguf",
+    "Q8_0/m-00002-of-00002.gguf",
+    "Q8_0/m-00001-of-00002.gguf",
+]
+
+
+def choose(names, tag=None):
+    return gguf_names.choose(gguf_names.models(names), tag)
+
+
+@pytest.mark.parametrize(
+    ("tag", "name"),
+    [
+        (None, "m.Q4_K_M.gguf"),
+        ("q4_k_m", "m.Q4_K_M.gguf"),
+        ("UD-Q4_K_M", "m-UD-Q4_K_M.gguf"),
+        ("Q4_K_XL", "m-UD-Q4_K_XL.gguf"),
+        ("Q4_0", "m_q4_0.gguf"),
+        ("BF16", "m-BF16.gguf"),
+        ("F32", "m-fp32.gguf"),
+        ("Q5_K_S", "m-bf16-Q5_K_S.gguf"),
+        ("Q6_K", "m-q6_k.gguf"),
+        ("Q8_0", "Q8_0/m-00001-of-00002.gguf"),
+        ("m-00002-of-00002.gguf", "Q8_0/m-00001-of-00002.gguf"),
+    ],
+)
+def test_a_tag_picks_one_model(tag, name):
+    assert choose(NAMES, tag) == name
+
+
+@pytest.mark.parametrize("tag", ["Q4_K", "F16", "Q4_XS", "mmproj-F16.gguf"])
+def test_a_near_miss_is_no_match(tag):
+    with pytest.raises(ModelError, match="Choose one of: BF16, F32, IQ4_XS, Q4_0, "):
+        choose(NAMES, tag)
+
+
+def test_the_default_falls_back_to_what_there_is():
+    assert choose(["m-F16.gguf", "m-Q8_0.gguf", "m-Q2_K.gguf"]) == "m-Q8_0.gguf"
+    assert choose(["model.gguf", "mmproj.gguf"]) == "model.gguf"
+
+
+def test_two_models_are_not_guessed_between():
+    with pytest.raises(ModelError, match=r"Name one after a colon: a-Q8_0\.gguf, b-Q8_0\.gguf"):
+        choose(["a-Q8_0.gguf", "b-Q8_0.gguf"])
