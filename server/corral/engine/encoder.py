@@ -1,11 +1,15 @@
 """The engine for embedding and rerank models: inputs from all waiting jobs, packed together."""
 
+import threading
+import time
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Literal, NamedTuple
+from functools import cached_property, partial
+from itertools import islice
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -17,6 +21,7 @@ from corral.protocol import Activity, AnyEvent, Failed, Status
 
 PACK_TOKENS = 256
 """Attention spans a whole pack, padded to a multiple of this, so a larger one is slower."""
+STEP_SECONDS = 0.1
 
 
 class Input(NamedTuple):
@@ -34,12 +39,16 @@ class Encoding:
     inputs: list[Input]
     result: Callable[[Floats], AnyEvent]
     """Makes the answer from one row for each input."""
-    rows: list[Floats] = field(default_factory=list)
+    rows: dict[int, Floats] = field(default_factory=dict)
     packed: int = 0
 
     @cached_property
     def tokens(self) -> int:
         return sum(len(each.tokens) for each in self.inputs)
+
+
+Pack: TypeAlias = list[tuple[Encoding, int]]
+"""Inputs that run in one call, each by its job and its index there."""
 
 
 class Segments:
@@ -63,17 +72,27 @@ class Segments:
 
 
 class Encoder:
+    """Runs packs in lanes: contexts that each have a share of the threads.
+
+    A pack is too small for many threads to work on together, so lanes that never wait for each
+    other get more done.
+    """
+
     def __init__(
         self,
-        context: EncoderContext,
+        lanes: list[EncoderContext],
+        threads: int,
         segments: Segments | None,
         turn: AbstractContextManager[object],
     ) -> None:
         """`turn` is held while the model computes."""
-        self._context = context
+        self._lanes = lanes
+        self._threads = threads
         self._segments = segments
         self._turn = turn
+        self._helpers = ThreadPoolExecutor(len(lanes), thread_name_prefix="lane")
         self._queue: deque[Encoding] = deque()
+        self._packing = threading.Lock()
 
     @property
     def busy(self) -> bool:
@@ -90,7 +109,7 @@ class Encoder:
             Activity(
                 job=each.job,
                 kind=each.kind,
-                state="processing_prompt" if each.rows else "queued",
+                state="processing_prompt" if each.packed else "queued",
                 prompt_tokens=each.tokens,
             )
             for each in self._queue
@@ -98,29 +117,42 @@ class Encoder:
         return Status(job, activities)
 
     def step(self) -> list[AnyEvent]:
-        pack = self._pack()
-        inputs = [each for _, each in pack]
-        rows = self._segments.rows(inputs) if self._segments else None
+        """Encode until a job is finished or the step's time is up."""
+        firsts = list(islice(iter(self._pack, []), len(self._lanes)))
+        for lane in self._lanes[: len(firsts)]:
+            lane.use_threads(self._threads // len(firsts))
+        finished: list[Encoding] = []
         with self._turn:
-            outputs = self._context.encode([each.tokens for each in inputs], rows)
-        events = []
-        for (encoding, _), output in zip(pack, outputs, strict=True):
-            encoding.rows.append(output)
-            if len(encoding.rows) == len(encoding.inputs):
-                events.append(_result(encoding))
-        return events
+            work = partial(self._work, finished, time.perf_counter() + STEP_SECONDS)
+            others = self._helpers.map(work, self._lanes[1:], firsts[1:])
+            work(self._lanes[0], firsts[0])
+            list(others)
+        return list(map(_result, finished))
 
-    def _pack(self) -> list[tuple[Encoding, Input]]:
+    def _work(
+        self, finished: list[Encoding], until: float, lane: EncoderContext, pack: Pack
+    ) -> None:
+        while pack:
+            inputs = [encoding.inputs[index] for encoding, index in pack]
+            rows = self._segments.rows(inputs) if self._segments else None
+            outputs = lane.encode([each.tokens for each in inputs], rows)
+            with self._packing:
+                for (encoding, index), output in zip(pack, outputs, strict=True):
+                    encoding.rows[index] = output
+                    if len(encoding.rows) == len(encoding.inputs):
+                        finished.append(encoding)
+                pack = [] if finished or time.perf_counter() > until else self._pack()
+
+    def _pack(self) -> Pack:
         """Take an input from each job in turn, so that a query never waits for a whole corpus."""
-        pack: list[tuple[Encoding, Input]] = []
-        room = min(PACK_TOKENS, self._context.batch_size)
-        while self._queue and len(pack) < self._context.slots:
+        pack: Pack = []
+        room = min(PACK_TOKENS, self._lanes[0].batch_size)
+        while self._queue and len(pack) < self._lanes[0].slots:
             encoding = self._queue[0]
-            following = encoding.inputs[encoding.packed]
-            room -= len(following.tokens)
+            room -= len(encoding.inputs[encoding.packed].tokens)
             if pack and room < 0:
                 break
-            pack.append((self._queue.popleft(), following))
+            pack.append((self._queue.popleft(), encoding.packed))
             encoding.packed += 1
             if encoding.packed < len(encoding.inputs):
                 self._queue.append(encoding)
@@ -128,7 +160,7 @@ class Encoder:
 
 
 def _result(encoding: Encoding) -> AnyEvent:
-    rows = np.stack(encoding.rows)
+    rows = np.stack([encoding.rows[index] for index in range(len(encoding.inputs))])
     if not np.isfinite(rows).all():
         error = CorralError("The model's output is not finite. Its file may be damaged.")
         return Failed.of(encoding.job, error)

@@ -116,6 +116,9 @@ class EncoderContext(_Context):
         )
         self._width = model.label_count if pooling == "rank" else model.dimensions
 
+    def use_threads(self, threads: int) -> None:
+        llama_cpp.llama_set_n_threads(self._handle, threads, threads)
+
     def encode(self, inputs: Sequence[Sequence[int]], rows: Floats | None = None) -> Floats:
         """One row of output for each input. `rows` replace the tokens' own embeddings."""
         self._batch.clear()

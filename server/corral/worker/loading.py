@@ -20,6 +20,7 @@ from corral.worker.tokenizer import Tokenizer
 
 _PROMPT_TOKENS_PER_STEP = 512
 _INPUTS_PER_PACK = 64
+_MOST_LANES = 4
 _LONGEST_ENCODER_INPUT = 8192
 """Unless `ctx_size` says more: an input takes one pass, whose memory grows as its square."""
 
@@ -98,11 +99,16 @@ class _Loader:
     def encoder(self, pooling: PoolingName) -> ServedEncoder:
         segments = self._reranker_segments() if pooling == "rank" else None
         size = min(self.spec.ctx_size or _LONGEST_ENCODER_INPUT, self.model.trained_ctx_size)
-        context = EncoderContext(
-            self.model, pooling, size=size, slots=_INPUTS_PER_PACK, threads=self.threads
+        # A generator's architecture brings a KV memory, too costly to have once for each lane.
+        several = self.on_cpu and not self.model.autoregressive
+        lanes = [
+            EncoderContext(self.model, pooling, size=size, slots=_INPUTS_PER_PACK, threads=1)
+            for _ in range(min(self.threads, _MOST_LANES) if several else 1)
+        ]
+        facts = self._facts(["rerank" if pooling == "rank" else "embed"], size, 0, _INPUTS_PER_PACK)
+        return ServedEncoder(
+            facts, self.tokenizer, Encoder(lanes, self.threads, segments, self.turn)
         )
-        facts = self._facts(["rerank" if pooling == "rank" else "embed"], size, 0, context.slots)
-        return ServedEncoder(facts, self.tokenizer, Encoder(context, segments, self.turn))
 
     def _reranker_segments(self) -> Segments | None:
         """Refuses a reranker whose scores would not be the original model's."""
