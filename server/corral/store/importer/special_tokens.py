@@ -1,5 +1,8 @@
 """The tokens that open, separate and end text."""
 
+from itertools import groupby
+from operator import itemgetter
+
 from gguf import GGUFWriter
 
 from corral.store.importer.checkpoint import Checkpoint, Unsupported
@@ -22,7 +25,7 @@ _ALWAYS_STOP = frozenset(
 def write_special_tokens(
     writer: GGUFWriter, tokenizer: ModelTokenizer, checkpoint: Checkpoint
 ) -> None:
-    before, after = _added_around(tokenizer, "single")
+    before, after = _added_around(tokenizer, "a")
     if len(before) > 1 or len(after) > 1:
         raise Unsupported("a model whose tokenizer adds several tokens before or after its input")
     writer.add_add_bos_token(bool(before))
@@ -37,7 +40,7 @@ def write_special_tokens(
     if before and after:
         writer.add_sep_token_id(after[0])
     # llama.cpp joins a pair with EOS, and then SEP if told to: RoBERTa has both, BERT one.
-    between = _added_around(tokenizer, "pair")[1]
+    between = _added_around(tokenizer, "a", "a")[1]
     writer.add_add_sep_token(bool(after) and between == after * 2)
     if not after:
         _write_other_ends(writer, tokenizer, ends)
@@ -51,15 +54,17 @@ def write_special_tokens(
             write(token_id)
 
 
-def _added_around(tokenizer: ModelTokenizer, template: str) -> list[list[int]]:
-    """The ids that the "single" or "pair" template puts before, between and after its texts."""
-    pieces = (tokenizer.spec["post_processor"] or {}).get(template) or [{"seq": "A"}]
+def _added_around(tokenizer: ModelTokenizer, text: str, pair: str | None = None) -> list[list[int]]:
+    """The ids that the tokenizer puts before, between and after one text or a pair."""
+    encoding = tokenizer.compiled.encode(text, pair)
     runs: list[list[int]] = [[]]
-    for piece in pieces:
-        if "seq" in piece:
-            runs.append([])
+    for added, tokens in groupby(
+        zip(encoding.special_tokens_mask, encoding.ids, strict=True), itemgetter(0)
+    ):
+        if added:
+            runs[-1] += [token for _, token in tokens]
         else:
-            runs[-1] += piece["ids"]
+            runs.append([])
     return runs
 
 

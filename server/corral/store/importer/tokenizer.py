@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass
 
-from tokenizers import AddedToken, CompiledTokenizer, Tokenizer
+from tokenizers import AddedToken, Tokenizer
 
 from corral.errors import ModelError
 from corral.store.importer.checkpoint import Checkpoint, Json, Unsupported
@@ -17,7 +17,7 @@ SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 class ModelTokenizer:
     spec: Json
     """tokenizer.json, in the form that the tokenizers library writes today."""
-    compiled: CompiledTokenizer
+    compiled: Tokenizer
     settings: Json
     """tokenizer_config.json."""
 
@@ -34,19 +34,14 @@ def read_tokenizer(checkpoint: Checkpoint, default_class: str, vocab_size: int) 
     if "added_tokens_decoder" not in settings:
         settings |= checkpoint.read_optional("special_tokens_map.json")
     try:
-        tokenizer = Tokenizer.from_file(checkpoint.path("tokenizer.json"))
-        _add_tokens(tokenizer, settings)
-        added = tokenizer.compile().added_tokens
-    except ValueError as error:
+        tokenizer = Tokenizer.from_file(str(checkpoint.path("tokenizer.json")))
+    except Exception as error:  # The library raises nothing narrower.
         raise ModelError(f"tokenizer.json is not valid: {error}.") from error
+    _add_tokens(tokenizer, settings)
 
     spec = json.loads(tokenizer.to_str()) | {"truncation": None, "padding": None}
     # Fine-tunes often add a padding token that has no embedding. Its text must stay text.
-    spec["added_tokens"] = [
-        token.__getstate__() | {"id": token_id}
-        for token_id, token in added.items()
-        if token_id < vocab_size
-    ]
+    spec["added_tokens"] = [token for token in spec["added_tokens"] if token["id"] < vocab_size]
     # transformers passes over the class named by a model that it has no class of its own for.
     if default_class != "TokenizersBackend":
         named_class = settings.get("tokenizer_class") or default_class
@@ -54,7 +49,7 @@ def read_tokenizer(checkpoint: Checkpoint, default_class: str, vocab_size: int) 
     if checkpoint.read_optional("sentence_bert_config.json").get("do_lower_case"):
         lowercase_first = [{"type": "Lowercase"}, *steps(spec["normalizer"])]
         spec["normalizer"] = {"type": "Sequence", "normalizers": lowercase_first}
-    return ModelTokenizer(spec, Tokenizer.from_str(json.dumps(spec)).compile(), settings)
+    return ModelTokenizer(spec, Tokenizer.from_str(json.dumps(spec)), settings)
 
 
 def steps(component: Json | None) -> list[Json]:
@@ -85,19 +80,19 @@ def _class_overrides(name: str, model: Json, settings: Json) -> Json:
             return {"normalizer": normalizer}
         case "LlamaTokenizer", {"type": "BPE", "byte_fallback": True}:
             prepend = "always" if settings.get("legacy") else "first"
-            metaspace = _metaspace(settings, prepend, "only_space")
-            return {"normalizer": None, "piece_normalizer": metaspace, "pre_tokenizer": None}
+            return {"normalizer": None, "pre_tokenizer": _metaspace(settings, prepend, split=False)}
         case "XLMRobertaTokenizer", {"type": "Unigram"}:
-            return {"piece_normalizer": _metaspace(settings, "always", "any_unicode")}
+            splits = [{"type": "WhitespaceSplit"}, _metaspace(settings, "always", split=True)]
+            return {"pre_tokenizer": {"type": "Sequence", "pretokenizers": splits}}
     return {}
 
 
-def _metaspace(settings: Json, prepend: str, whitespace: str) -> Json:
+def _metaspace(settings: Json, prepend: str, *, split: bool) -> Json:
     return {
         "type": "Metaspace",
         "replacement": SPACE,
-        "prepend": "never" if settings.get("add_prefix_space") is False else prepend,
-        "whitespace_match": whitespace,
+        "prepend_scheme": "never" if settings.get("add_prefix_space") is False else prepend,
+        "split": split,
     }
 
 

@@ -41,7 +41,7 @@ def write_vocabulary(writer: GGUFWriter, spec: Json, size: int) -> None:
     """Adds a serialised tokenizer, with its tokens padded to the embedding table's size."""
     tokens, types = _list_tokens(spec, size)
     match spec["model"]:
-        case {"type": "BPE", "byte_level": True}:
+        case {"type": "BPE"} if any(s["type"] == "ByteLevel" for s in steps(spec["pre_tokenizer"])):
             _describe_byte_level(writer, spec)
         case {"type": "BPE", "byte_fallback": True}:
             _describe_sentencepiece(writer, spec, tokens)
@@ -79,7 +79,7 @@ def _list_tokens(spec: Json, size: int) -> tuple[list[str], list[TokenType]]:
 
 
 def _describe_byte_level(writer: GGUFWriter, spec: Json) -> None:
-    splits = tuple(map(_split_rule, steps(spec["piece_normalizer"]) + steps(spec["pre_tokenizer"])))
+    splits = tuple(filter(None, map(_split_rule, steps(spec["pre_tokenizer"]))))
     if splits not in _PRE_TOKENIZERS:
         raise Unsupported(f"a model with the pre-tokenizer {' then '.join(splits) or 'none'}")
     normalizers = _only(spec, "normalizer", "NFC")
@@ -93,7 +93,9 @@ def _split_rule(step: Json) -> str:
     match step:
         case {"type": "Digits", "individual_digits": True}:
             return "Digits"
-        case {"type": "Split", "pattern": {"Regex": {"pattern": regex}}}:
+        case {"type": "ByteLevel", "add_prefix_space": False}:
+            return _GPT2 if step["use_regex"] else ""
+        case {"type": "Split", "pattern": {"Regex": regex}}:
             if step.get("behavior", "Isolated") == "Isolated" and not step.get("invert"):
                 return str(regex)
     return json.dumps(step)
@@ -101,7 +103,7 @@ def _split_rule(step: Json) -> str:
 
 def _describe_sentencepiece(writer: GGUFWriter, spec: Json, tokens: list[str]) -> None:
     normalizers = _only(spec, "normalizer", "Prepend", "Replace")
-    _only(spec, "pre_tokenizer")
+    _only(spec, "pre_tokenizer", "Metaspace")
     # llama.cpp joins the pair whose result scores highest, so a score is a merge's rank, negated.
     scores: dict[str, float] = {}
     for rank, pair in enumerate(spec["model"]["merges"]):
@@ -113,8 +115,7 @@ def _describe_sentencepiece(writer: GGUFWriter, spec: Json, tokens: list[str]) -
 
 def _describe_unigram(writer: GGUFWriter, spec: Json, size: int) -> None:
     normalizers = _only(spec, "normalizer", "Precompiled", "Replace", "Strip", "Lowercase")
-    _only(spec, "pre_tokenizer", "Split")
-    joins_spaces = (spec["piece_normalizer"] or {}).get("whitespace_match") == "any_unicode"
+    joins_spaces = "WhitespaceSplit" in _only(spec, "pre_tokenizer", "WhitespaceSplit", "Metaspace")
     scores = [float(score) for _, score in spec["model"]["vocab"]]
     writer.add_tokenizer_model("t5")
     writer.add_token_scores(scores + [0.0] * (size - len(scores)))
@@ -142,8 +143,8 @@ def _mark_word_start(token: str, kind: TokenType) -> str:
 
 
 def _prepends_space(spec: Json) -> bool:
-    metaspace = _only(spec, "piece_normalizer", "Metaspace").get("Metaspace")
-    return metaspace is not None and metaspace["prepend"] != "never"
+    metaspaces = (step for step in steps(spec["pre_tokenizer"]) if step["type"] == "Metaspace")
+    return any(metaspace["prepend_scheme"] != "never" for metaspace in metaspaces)
 
 
 def _only(spec: Json, component: str, *known: str) -> dict[str, Json]:
