@@ -11,6 +11,9 @@ from itertools import groupby
 ESCAPE = "\ufdd0"
 """A noncharacter, which Unicode sets aside for a program's own use."""
 
+TAG = "\ufdd1"
+"""In a model's output, comes before a marker that was written as its own token."""
+
 _ESCAPED = re.compile(f"{ESCAPE}({ESCAPE}?)")
 
 

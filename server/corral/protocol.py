@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from corral.errors import CorralError, InvalidRequest
 
-Ability: TypeAlias = Literal["chat", "complete", "embed", "rerank"]
+Ability: TypeAlias = Literal["chat", "complete", "infill", "embed", "rerank"]
 Pooling: TypeAlias = Literal["mean", "cls", "last"]
 SamplerName: TypeAlias = Literal[
     "penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"
@@ -66,10 +66,56 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
         return self.temperature < 1e-6
 
 
-class Rendered(Struct):
+class Rendered(Struct, tag=True):
     """A chat template's output, with the markers that a client wrote escaped (`corral.markers`)."""
 
     text: str
+
+
+class Infill(Struct, tag=True):
+    """Code to be written between `prefix` and `suffix`, with other files for context."""
+
+    prefix: str
+    suffix: str
+    files: list[tuple[str, str]] = []
+    """Each a name and a text."""
+
+
+Prompt: TypeAlias = Rendered | Infill | Text
+
+
+class Subgrammar(Struct, frozen=True):
+    kind: Literal["json", "gbnf", "regex"]
+    text: str
+    param: str
+    """The request field to blame."""
+    strict: bool
+    """If false, whatever cannot be enforced is left out."""
+
+
+class Grammar(Struct):
+    lark: str
+    """In llguidance's dialect. `@g0` is the first of the parts."""
+    parts: tuple[Subgrammar, ...]
+    opening: str = ""
+    """What the prompt already holds of the text that the grammar describes."""
+
+
+class ReasoningRules(Struct, kw_only=True):
+    open: str
+    close: str
+    opened: bool
+    """Whether the prompt ends inside the reasoning."""
+    budget: int | None
+    closing_words: str
+
+
+class Marker(Struct, frozen=True, array_like=True):
+    """A token that has a meaning in a prompt."""
+
+    token: int
+    control: bool
+    """False for one that a vocabulary also offers as text, as Qwen's does `<think>`."""
 
 
 # Front to worker
@@ -97,7 +143,7 @@ class Job(Struct, tag=True, kw_only=True):
 class Generate(Job):
     """Continue each prompt `n` times. Choice `p * n + k` is the k-th for prompt p."""
 
-    prompts: list[Rendered | str | list[int]]
+    prompts: list[Prompt]
     sampling: Sampling
     n: int = 1
     max_tokens: int | None = None
@@ -105,6 +151,10 @@ class Generate(Job):
     logprobs: int | None = None
     """How many alternatives to report beside each token's log probability."""
     echo: bool = False
+    grammar: Grammar | None = None
+    reasoning: ReasoningRules | None = None
+    tagged: frozenset[int] = frozenset()
+    """The marker tokens to tag in the text (`corral.markers.TAG`)."""
     cache_scope: str = ""
     """Only jobs of the same scope reuse each other's work."""
 
@@ -113,6 +163,8 @@ class Embed(Job):
     inputs: list[Text]
     dimensions: int | None = None
     normalize: int = 2
+    truncate: bool = False
+    """Cut an input that is too long, instead of refusing it."""
 
 
 class Rerank(Job):
@@ -122,10 +174,10 @@ class Rerank(Job):
 
 
 class Tokenize(Job):
-    text: str
-    add_special: bool
-    parse_special: bool
-    with_pieces: bool
+    text: Rendered | str
+    add_special: bool = False
+    parse_special: bool = True
+    with_pieces: bool = False
 
 
 class Detokenize(Job):
@@ -156,6 +208,7 @@ class Facts(Struct, kw_only=True):
 
     abilities: list[Ability]
     architecture: str
+    weight_type: str
     parameters: int
     size: int
     devices: list[str]
@@ -167,8 +220,7 @@ class Facts(Struct, kw_only=True):
     chat_template: str | None
     bos_token: str
     eos_token: str
-    markers: dict[str, bool]
-    """Each string that has a meaning in a prompt, and whether it is a control token."""
+    markers: dict[str, Marker]
     sampling: Sampling
 
 
@@ -209,6 +261,7 @@ class Ending(Struct, kw_only=True):
     word: str | None
     cached_tokens: int
     completion_tokens: int
+    reasoning_tokens: int
     queued_ms: float
     prompt_ms: float
     generation_ms: float

@@ -4,7 +4,9 @@ from corral.chat.conversation import Conversation, Message
 from corral.chat.template import ChatTemplate
 from corral.errors import InvalidRequest, ModelError
 from corral.markers import ESCAPE
+from corral.protocol import Marker
 
+MARKERS = {"<end>": Marker(0, control=True), "</think>": Marker(1, control=False)}
 OPENING = "{% if add_generation_prompt %}[assistant]{% endif %}"
 
 
@@ -16,8 +18,8 @@ PLAIN = each_message("[{{ m.role }}]{{ m.content }}<end>")
 
 
 def render(source, *turns, **options):
-    template = ChatTemplate(source, "<s>", "<end>", {"<end>": True, "</think>": False})
-    return template.render(Conversation([Message(*turn) for turn in turns], **options))
+    template = ChatTemplate(source, "<s>", "<end>", MARKERS)
+    return template.turn(Conversation([Message(*turn) for turn in turns], **options)).prompt
 
 
 def test_developer_becomes_system_unless_the_template_knows_it():

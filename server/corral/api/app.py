@@ -1,32 +1,40 @@
 """The FastAPI app."""
 
 from importlib.metadata import version
+from typing import Any
 
 from fastapi import FastAPI
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from corral.api import errors, rerank, status, tokens
+from corral.api.dialects import DIALECTS
+from corral.api.errors import handle_error
 from corral.api.guard import Guard
-from corral.api.openai import chat, completions, embeddings, models
+from corral.api.openai.errors import Error
 from corral.errors import CorralError
 from corral.service.service import Service
+from corral.settings import Settings
 
-_ROUTES = (chat, completions, embeddings, rerank, models, tokens, status)
+_FAILURES: dict[int | str, dict[str, Any]] = {
+    "4XX": {"model": Error, "description": "The request is at fault. Each API has its own shape."},
+    "5XX": {"model": Error, "description": "503 while a model loads or after its worker stopped."},
+}
 
 
-def create_app(service: Service, api_key: str | None) -> FastAPI:
+def create_app(service: Service, settings: Settings) -> FastAPI:
     app = FastAPI(
         title="corral",
         summary="An OpenAI-compatible inference server for local models",
         version=version("corral"),
         redoc_url=None,
-        responses=errors.DOCUMENTED,
+        responses=_FAILURES,
     )
     app.state.service = service
-    app.add_middleware(Guard, api_key=api_key)
-    for kind in (CorralError, RequestValidationError, HTTPException, Exception):
-        app.add_exception_handler(kind, errors.handle_error)
-    for module in _ROUTES:
-        app.include_router(module.router)
+    app.state.settings = settings
+    app.add_middleware(Guard, api_key=settings.api_key)
+    for kind in (CorralError, RequestValidationError, HTTPException, RecursionError, Exception):
+        app.add_exception_handler(kind, handle_error)
+    for dialect in reversed(DIALECTS):
+        for router in dialect.routers:
+            app.include_router(router)
     return app

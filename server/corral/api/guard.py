@@ -1,5 +1,6 @@
 """What a request passes before any route sees it, and its end when the client leaves."""
 
+import hashlib
 import secrets
 
 import anyio
@@ -16,6 +17,7 @@ class Guard:
     def __init__(self, app: ASGIApp, api_key: str | None) -> None:
         self._app = app
         self._api_key = api_key
+        self._caller = hashlib.sha256(api_key.encode()).hexdigest() if api_key else ""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
@@ -23,9 +25,10 @@ class Guard:
             _check_origin(headers)
             if scope["path"] != "/health":
                 self._check_key(headers)
+            scope["state"] = {"caller": self._caller}
             body = await _read_body(receive)
         except CorralError as error:
-            await error_response(error)(scope, receive, send)
+            await error_response(scope["path"], error)(scope, receive, send)
             return
         if body is None:
             return
@@ -49,9 +52,10 @@ class Guard:
     def _check_key(self, headers: Headers) -> None:
         if self._api_key is None:
             return
-        scheme, _, key = headers.get("authorization", "").partition(" ")
-        matches = secrets.compare_digest(key.strip().encode("latin-1"), self._api_key.encode())
-        if scheme.lower() != "bearer" or not matches:
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        sent = (bearer.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+        expected = self._api_key.encode()
+        if not any(secrets.compare_digest(key.encode("latin-1"), expected) for key in sent):
             raise Unauthorized(
                 "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'.",
                 code="invalid_api_key",

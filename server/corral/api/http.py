@@ -12,10 +12,19 @@ from fastapi.routing import APIRoute
 from pydantic import BaseModel, ConfigDict, model_validator
 from starlette.datastructures import MutableHeaders
 
-from corral.errors import InvalidRequest
+from corral import errors
+from corral.errors import CorralError, InvalidRequest
 from corral.service.service import Service
 
 _MOST_UNKNOWN_FIELDS = 256
+_STATUSES: dict[type[CorralError], int] = {
+    errors.InvalidRequest: 400,
+    errors.Unauthorized: 401,
+    errors.Forbidden: 403,
+    errors.NotFound: 404,
+    errors.TooLarge: 413,
+    errors.Unavailable: 503,
+}
 
 Unsupported: TypeAlias = Mapping[str, tuple[object, ...]]
 
@@ -98,9 +107,25 @@ def event(data: object) -> bytes:
     return b"data: %b\n\n" % msgspec.json.encode(data)
 
 
+def named_event(data: Mapping[str, Any]) -> bytes:
+    """An event that is named by its `type`."""
+    return b"event: %b\n%b" % (data["type"].encode(), event(data))
+
+
+def status_of(error: CorralError) -> int:
+    return _STATUSES.get(type(error), 500)
+
+
 async def _service(request: Request) -> Service:
     service: Service = request.app.state.service
     return service
 
 
+async def _caller(request: Request) -> str:
+    caller: str = request.state.caller
+    return caller
+
+
 TheService = Annotated[Service, Depends(_service)]
+Caller = Annotated[str, Depends(_caller)]
+"""Stands for the request's API key, and does not reveal it. Empty on a server without one."""

@@ -63,7 +63,7 @@ async def _serve(settings: Settings, listener: socket.socket) -> None:
         _log.warning("No API key is set, so anyone who can reach this address can use the models.")
     pool = Pool(settings)
     config = uvicorn.Config(
-        create_app(Service(pool), settings.api_key),
+        create_app(Service(pool), settings),
         http="httptools",
         ws="none",
         lifespan="off",

@@ -1,10 +1,36 @@
-"""A conversation, whichever API it came through."""
+"""A conversation and what is asked of its reply, whichever API they came through."""
 
+import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
-Role: TypeAlias = Literal["system", "developer", "user", "assistant"]
+from corral.errors import InvalidRequest
+
+Role: TypeAlias = Literal["system", "developer", "user", "assistant", "tool"]
+Effort: TypeAlias = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Schema: TypeAlias = Mapping[str, Any]
+
+NAME_CHARACTER = r"[\w.:/-]"
+_TOOL_NAME = re.compile(rf"{NAME_CHARACTER}{{1,256}}")
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: Mapping[str, Any]
+
+    @classmethod
+    def from_json(cls, call_id: str, name: str, arguments: str) -> "ToolCall":
+        """Agents replay calls that a limit cut short, so what is no object is kept as text."""
+        try:
+            decoded = json.loads(arguments or "{}")
+            json.dumps(decoded, ensure_ascii=False).encode()  # A lone surrogate is no text.
+        except (ValueError, RecursionError):
+            decoded = None
+        return cls(call_id, name, decoded if isinstance(decoded, dict) else {"text": arguments})
 
 
 @dataclass(frozen=True, slots=True)
@@ -12,13 +38,90 @@ class Message:
     role: Role
     content: str
     name: str | None = None
+    """The speaker's or, in a tool's result, the tool's. That is looked up if it is left out."""
+    reasoning: str = ""
+    calls: Sequence[ToolCall] = ()
+    call_id: str | None = None
+    """The call that a tool's result answers."""
+
+
+@dataclass(frozen=True, slots=True)
+class Tool:
+    name: str
+    description: str = ""
+    parameters: Schema = field(default_factory=dict)
+    strict: bool = False
+    """Refuse the request if any of the schema cannot be enforced, instead of enforcing the rest."""
+    param: str = "tools"
+    """The request field to blame."""
+
+    def __post_init__(self) -> None:
+        if not _TOOL_NAME.fullmatch(self.name):
+            raise InvalidRequest(
+                f"{self.param}: a tool's name is 1 to 256 letters, digits and any of _ . : / -",
+                param=self.param,
+            )
+
+
+@dataclass(frozen=True, slots=True)
+class ToolChoice:
+    mode: Literal["auto", "none", "required"] = "auto"
+    names: Sequence[str] | None = None
+    """The only tools that may be called. The others are still shown, which keeps the cache."""
+    parallel: bool = True
+
+    @classmethod
+    def named(cls, name: str) -> "ToolChoice":
+        return cls("required", [name], parallel=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Thinking:
+    enabled: bool | None = None
+    """None leaves it to the template."""
+    effort: Effort | None = None
+    budget: int | None = None
+    """The most tokens of reasoning."""
+    budget_message: str = ""
+    """Ends reasoning that has used up its budget."""
+    shown: Literal["apart", "inline", "both"] = "apart"
 
 
 @dataclass(frozen=True, slots=True)
 class Conversation:
     messages: Sequence[Message]
+    tools: Sequence[Tool] = ()
+    tool_choice: ToolChoice = ToolChoice()
+    thinking: Thinking = Thinking()
     continue_last: bool = False
     """The reply goes on from the end of the last message, and opens no turn of its own."""
     add_generation_prompt: bool = True
     variables: Mapping[str, Any] = field(default_factory=dict)
-    """More JSON values for the template, such as `enable_thinking`."""
+    """More JSON values for the template."""
+
+    def callable_tools(self) -> list[Tool]:
+        choice, known = self.tool_choice, {tool.name: tool for tool in self.tools}
+        if len(known) < len(self.tools):
+            raise InvalidRequest("Two tools have the same name.", param="tools")
+        names = known if choice.names is None else choice.names
+        if unknown := [name for name in names if name not in known]:
+            message = f"tool_choice names {unknown[0][:256]!r}, which is not among the tools."
+            raise InvalidRequest(message, param="tool_choice")
+        if choice.mode == "required" and not names:
+            raise InvalidRequest("tool_choice needs a call, but no tool is given.", param="tools")
+        return [] if choice.mode == "none" else [known[name] for name in dict.fromkeys(names)]
+
+
+@dataclass(frozen=True, slots=True)
+class OutputFormat:
+    """What the answer must be, after any reasoning."""
+
+    kind: Literal["json", "gbnf", "regex", "choice"]
+    value: Any
+    """A JSON schema, a grammar, a pattern, or a list of strings."""
+    param: str
+    """The request field to blame."""
+
+    @classmethod
+    def json_object(cls, param: str) -> "OutputFormat":
+        return cls("json", {"type": "object"}, param)

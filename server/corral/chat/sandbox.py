@@ -8,7 +8,7 @@ import jinja2
 from jinja2.ext import Extension
 from jinja2.nodes import Node
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.sandbox import SandboxedEnvironment
 
 
 class _GenerationTag(Extension):
@@ -30,7 +30,8 @@ def _raise_exception(message: str) -> NoReturn:
 
 
 def compile_template(source: str) -> jinja2.Template:
-    environment = ImmutableSandboxedEnvironment(
+    """Unlike there, a template may change lists, as Kimi's do: it is only ever given copies."""
+    environment = SandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, "jinja2.ext.loopcontrols"]
     )
     environment.filters |= {"tojson": _to_json, "from_json": json.loads}

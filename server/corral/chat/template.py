@@ -1,54 +1,98 @@
-"""Rendering a conversation with a model's own chat template."""
+"""From a conversation to a prompt, and to how its reply is to be held and read."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
-import jinja2
-
-from corral.chat.conversation import Conversation, Message
-from corral.chat.sandbox import compile_template
-from corral.errors import InvalidRequest, ModelError
+from corral.chat import schemas
+from corral.chat.adapt import adapt
+from corral.chat.conversation import Conversation, Message, OutputFormat, Thinking, ToolCall
+from corral.chat.grammar import reply_grammar
+from corral.chat.habits import probe
+from corral.chat.parser import ReplyParser, Syntax
+from corral.chat.renderer import Renderer, plain_tool
+from corral.chat.writer import write_tools
+from corral.errors import InvalidRequest
 from corral.markers import ESCAPE, Markers
+from corral.protocol import Grammar, Marker, ReasoningRules
 
 _CUT = f"{ESCAPE}cut{ESCAPE}here"
 """Escaped client text has no lone ESCAPE outside a marker, so it cannot spell this."""
-_PROBE = "probe words"
+
+_TEMPLATE_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
+_EFFORT_BUDGETS = {"minimal": 256, "low": 1024, "medium": 4096}
+"""Tokens of reasoning, for models that were not taught efforts."""
+
+
+@dataclass(frozen=True)
+class Turn:
+    """A rendered conversation, ready for its reply."""
+
+    prompt: str
+    syntax: Syntax
+    opening: str
+    """The start of the reply that the prompt already holds."""
+    grammar: Grammar | None
+    reasoning: ReasoningRules | None
+
+    @property
+    def tagged(self) -> frozenset[int]:
+        """The tokens that the parser must be able to tell from text."""
+        return frozenset(marker.token for marker in self.syntax.wire.markers.values())
+
+    def parser(self) -> ReplyParser:
+        return ReplyParser(self.syntax, self.opening)
 
 
 class ChatTemplate:
-    """Templates differ in what they accept, so each is probed and given what it understands."""
-
-    def __init__(self, source: str, bos: str, eos: str, markers: Mapping[str, bool]) -> None:
-        """`markers` says of each marker whether it is a control token."""
-        try:
-            self._template = compile_template(source)
-        except jinja2.TemplateSyntaxError as error:
-            raise ModelError(
-                f"Its chat template is broken at line {error.lineno}: {error}"
-            ) from None
-        self._tokens = {"bos_token": bos, "eos_token": eos}
+    def __init__(self, source: str, bos: str, eos: str, markers: Mapping[str, Marker]) -> None:
+        self._renderer = Renderer(source, bos, eos)
+        self.habits = probe(self._renderer, markers)
         self._markers = Markers(markers)
         # Templates look for the likes of </think> in earlier replies, so those stay markers there.
-        self._reply_markers = Markers(marker for marker, control in markers.items() if control)
+        self._reply_markers = Markers(text for text, marker in markers.items() if marker.control)
 
-        self._wants_parts = False
-        if _PROBE not in self._probe(Message("user", _PROBE)):
-            self._wants_parts = True
-        self._knows_system = self._knows(Message("system", _PROBE))
-        developer = Message("developer", _PROBE)
-        # Most templates print whatever role they are given, which is not the same as knowing it.
-        self._knows_developer = "developer" in source and self._knows(developer)
+    def turn(self, conversation: Conversation, output: OutputFormat | None = None) -> Turn:
+        wire, thinking = self.habits.wire, _settled(conversation)
+        tools = conversation.callable_tools()
+        prompt = self._prompt(conversation, thinking)
+        opening = self._opening(conversation, prompt)
+        reasoning = wire.reasoning
+        # Where words are wrapped, the marker that closes reasoning also begins every reply.
+        closed = reasoning and not wire.calls.anchored and prompt.rstrip().endswith(reasoning.close)
+        syntax = Syntax(
+            wire,
+            {tool.name: schemas.Node.of(schemas.parameters(tool.parameters)) for tool in tools},
+            may_think=not closed,
+            has_format=output is not None,
+            reasoning_shown=thinking.shown,
+        )
+        grammar = None
+        if output or conversation.tools:
+            grammar = reply_grammar(syntax, tools, conversation.tool_choice, output, opening)
+        rules = None
+        if reasoning and syntax.may_think:
+            rules = ReasoningRules(
+                open=reasoning.open,
+                close=reasoning.close,
+                opened=ReplyParser(syntax, opening).thinking,
+                budget=self._budget(thinking),
+                closing_words=thinking.budget_message,
+            )
+        return Turn(prompt, syntax, opening, grammar, rules)
 
-    def render(self, conversation: Conversation) -> str:
-        messages = self._adapt(map(self._escape_message, conversation.messages))
-        variables = self._escape(conversation.variables)
+    def _prompt(self, conversation: Conversation, thinking: Thinking) -> str:
+        messages = [self._escape_message(message) for message in conversation.messages]
+        variables = _thinking_variables(thinking) | self._escape(conversation.variables)
+        variables["add_generation_prompt"] = conversation.add_generation_prompt
+        tools = self._escape([plain_tool(tool) for tool in conversation.tools])
         if not conversation.continue_last:
-            return self._render(messages, variables, conversation.add_generation_prompt)
+            return self._render(messages, tools, variables, conversation)
 
         last = messages.pop()
         messages.append(replace(last, content=f"{last.content}{_CUT} "))
-        prompt, cut, rest = self._render(messages, variables, False).rpartition(_CUT)
+        variables["add_generation_prompt"] = False
+        prompt, cut, rest = self._render(messages, tools, variables, conversation).rpartition(_CUT)
         if not cut:
             raise InvalidRequest(
                 "This model's chat template drops the last message, so it cannot be continued.",
@@ -57,28 +101,57 @@ class ChatTemplate:
         trims = not rest.startswith(" ")
         return prompt.rstrip() if trims and last.content.strip() else prompt
 
-    def _adapt(self, messages: Iterable[Message]) -> list[Message]:
-        adapted: list[Message] = []
-        instructions: list[str] = []
-        for message in messages:
-            if message.role == "developer" and not self._knows_developer:
-                message = replace(message, role="system")
-            if message.role == "system" and not self._knows_system:
-                instructions.append(message.content)
-                continue
-            if instructions and message.role == "user":
-                message = replace(message, content="\n\n".join([*instructions, message.content]))
-            elif instructions:
-                adapted.append(Message("user", "\n\n".join(instructions)))
-            instructions = []
-            adapted.append(message)
-        return [*adapted, Message("user", "\n\n".join(instructions))] if instructions else adapted
+    def _render(
+        self,
+        messages: Sequence[Message],
+        tools: list[dict[str, Any]],
+        variables: dict[str, Any],
+        conversation: Conversation,
+    ) -> str:
+        habits, render = self.habits, self._renderer.render
+        if tools and habits.lists_tools:
+            try:
+                return render(adapt(messages, habits), variables | {"tools": tools})
+            except InvalidRequest:
+                pass  # Templates that walk a schema fail on kinds that their authors never met.
+        # A model that was not trained on tools imitates the example even when it may not call.
+        listed = tools and conversation.tool_choice.mode != "none"
+        instructions = write_tools(habits.wire.calls, tools) if listed else ""
+        return render(adapt(messages, habits, instructions), variables)
+
+    def _opening(self, conversation: Conversation, prompt: str) -> str:
+        wire, prefill = self.habits.wire, ""
+        if conversation.continue_last:
+            prefill = conversation.messages[-1].content
+            prefill = prefill if prompt[-1:].isspace() else prefill.rstrip()
+            prompt = prompt.removesuffix(self._reply_markers.escape(prefill))
+        starts = [wire.reasoning.open] if wire.reasoning else []
+        starts += wire.calls.wrapper.opens if wire.calls.wrapper else ()
+        return next(filter(prompt.rstrip().endswith, starts), "") + prefill
+
+    def _budget(self, thinking: Thinking) -> int | None:
+        if thinking.enabled is False:  # Some templates have no switch, and think regardless.
+            return 0
+        if thinking.budget is None and "reasoning_effort" not in self._renderer.source:
+            return _EFFORT_BUDGETS.get(thinking.effort or "")
+        return thinking.budget
 
     def _escape_message(self, message: Message) -> Message:
         markers = self._reply_markers if message.role == "assistant" else self._markers
-        return Message(message.role, markers.escape(message.content), self._escape(message.name))
+        return Message(
+            message.role,
+            markers.escape(message.content),
+            self._escape(message.name),
+            self._escape(message.reasoning),
+            [
+                ToolCall(c.id, self._escape(c.name), self._escape(c.arguments))
+                for c in message.calls
+            ],
+            message.call_id,
+        )
 
     def _escape(self, value: Any) -> Any:
+        """A copy of any JSON value, which a template may therefore change."""
         if isinstance(value, str):
             return self._markers.escape(value)
         if isinstance(value, list):
@@ -87,26 +160,19 @@ class ChatTemplate:
             return {self._escape(key): self._escape(item) for key, item in value.items()}
         return value
 
-    def _render(self, messages: Iterable[Message], variables: dict[str, Any], opens: bool) -> str:
-        given = {"messages": list(map(self._plain, messages)), "add_generation_prompt": opens}
-        try:
-            return self._template.render(variables | self._tokens | given)
-        except Exception as error:  # A template is a program, and can fail in any way.
-            raise InvalidRequest(
-                f"This model's chat template refused the messages: {error}", param="messages"
-            ) from error
 
-    def _plain(self, message: Message) -> dict[str, Any]:
-        text = message.content
-        content = [{"type": "text", "text": text}] if self._wants_parts else text
-        named = {"name": message.name} if message.name else {}
-        return {"role": message.role, "content": content, **named}
+def _settled(conversation: Conversation) -> Thinking:
+    """Thinking, with whether it is on taken from wherever the request says so."""
+    thinking = conversation.thinking
+    by_effort = None if thinking.effort is None else thinking.effort != "none"
+    said = (conversation.variables.get("enable_thinking"), thinking.enabled, by_effort)
+    return replace(thinking, enabled=next((each for each in said if isinstance(each, bool)), None))
 
-    def _knows(self, instruction: Message) -> bool:
-        return _PROBE in self._probe(instruction, Message("user", "Hello"))
 
-    def _probe(self, *messages: Message) -> str:
-        try:
-            return self._render(messages, {}, True)
-        except InvalidRequest:
-            return ""
+def _thinking_variables(thinking: Thinking) -> dict[str, Any]:
+    variables: dict[str, Any] = {}
+    if thinking.enabled is not None:
+        variables = dict.fromkeys(("enable_thinking", "thinking"), thinking.enabled)
+    if thinking.effort:
+        variables["reasoning_effort"] = _TEMPLATE_EFFORTS.get(thinking.effort, thinking.effort)
+    return variables

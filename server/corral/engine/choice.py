@@ -6,6 +6,8 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Literal
 
+from corral.engine.constraint import Constraint
+from corral.engine.reasoning import ReasoningWatch
 from corral.engine.sampling import Sampler, log_probabilities
 from corral.engine.scheduler import Sequence
 from corral.engine.text import TextStream
@@ -26,9 +28,18 @@ class Prompt:
     """Where each token starts in `echo`, if the prompt is to be scored."""
 
 
+@dataclass(frozen=True, slots=True)
+class Steering:
+    """What has a say in one sequence's tokens."""
+
+    sampler: Sampler
+    constraint: Constraint | None = None
+    reasoning: ReasoningWatch | None = None
+
+
 class Choice:
     def __init__(
-        self, job: Generate, index: int, prompt: Prompt, sampler: Sampler, vocab: Vocab, ctx: int
+        self, job: Generate, index: int, prompt: Prompt, steering: Steering, vocab: Vocab, ctx: int
     ) -> None:
         size = len(prompt.tokens)
         self.job = job
@@ -40,7 +51,7 @@ class Choice:
         )
         self._index = index
         self._prompt = prompt
-        self._sampler = sampler
+        self._steering = steering
         self._vocab = vocab
         self._text = TextStream(job.stop)
         self._unsent: deque[ScoredToken] = deque()
@@ -97,7 +108,7 @@ class Choice:
 
         top = self.job.logprobs
         scores = None if top is None else log_probabilities(logits, top)
-        token = self._sampler.choose(logits)
+        token = self._choose(logits)
         self.sequence.tokens.append(token)
         delta.tokens = [token]
         if token in self._vocab.endings:
@@ -105,14 +116,40 @@ class Choice:
 
         if scores:
             self._keep_score(token, len(self._prompt.echo) + self._text.length, *scores)
-        if token not in self._vocab.control:
-            delta.text += self._text.push(self._vocab.piece(token))
+        delta.text += self._read(token)
         if self._text.word is not None:
             return self._end(delta, "word")
+        if constraint := self._steering.constraint:
+            constraint.accept(token)
+            if constraint.complete:
+                return self._end(delta, "eos")
         if len(self.sequence.tokens) == self.sequence.max_length:
             return self._end(delta, "limit" if self.generated == self.job.max_tokens else "context")
         self._send_scores(delta)
         return delta
+
+    def _choose(self, logits: Floats) -> int:
+        constraint, reasoning = self._steering.constraint, self._steering.reasoning
+        if reasoning:
+            forced = reasoning.forced(between_characters=self._text.between_characters)
+            if forced is not None:
+                return forced
+        if constraint:
+            constraint.mask(logits)
+        return self._steering.sampler.choose(logits)
+
+    def _read(self, token: int) -> str:
+        """The text that a token makes certain."""
+        piece = self._vocab.piece(token)
+        if self._steering.reasoning:
+            self._steering.reasoning.see(piece)
+        if token in self.job.tagged:
+            return self._text.push_marker(piece.decode())
+        if token not in self._vocab.control:
+            return self._text.push(piece)
+        # A control token is no text, but clients do name them as stop strings.
+        marker = piece.decode(errors="replace")
+        return self._text.push_marker(marker) if marker in self.job.stop else ""
 
     def _keep_score(self, token: int, offset: int, logprobs: Floats, likeliest: list[int]) -> None:
         def candidate(token: int) -> Candidate:
@@ -137,6 +174,7 @@ class Choice:
             word=self._text.word,
             cached_tokens=self.sequence.reused or 0,
             completion_tokens=self.generated,
+            reasoning_tokens=self._steering.reasoning.tokens if self._steering.reasoning else 0,
             queued_ms=queued_ms,
             prompt_ms=prompt_ms,
             generation_ms=generation_ms,

@@ -96,7 +96,10 @@ class Sampler:
         tokens = self._candidates(logits)
         tokens = tokens[np.isfinite(logits[tokens])]
         if not len(tokens):
-            raise CorralError("The model gave no token a finite score. Its file may be damaged.")
+            raise CorralError(
+                "No token is left with a finite score: logit_bias or ignore_eos bans all that the "
+                "format allows, or the model's file is damaged."
+            )
         token = self._chain.choose(tokens, logits[tokens])
         if self._chosen is not None:
             self._chosen.add(token)

@@ -3,6 +3,9 @@
 import codecs
 from collections.abc import Sequence
 
+from corral.holdback import certain_length, first_complete
+from corral.markers import TAG
+
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
@@ -23,16 +26,26 @@ class TextStream:
         """Characters seen so far, held ones included."""
         return self.released + len(self._held)
 
+    @property
+    def between_characters(self) -> bool:
+        return not self._decoder.getstate()[0]
+
     def push(self, piece: bytes) -> str:
         """Add a token, and return the text that is now certain."""
-        self._held += self._decoder.decode(piece)
-        # The string that is complete first wins, as it would if tokens were single characters.
-        found = [(at + len(w), at, w) for w in self._stop if (at := self._held.find(w)) >= 0]
-        if found:
-            _, start, self.word = min(found)
+        self._held += self._decoder.decode(piece).replace(TAG, "\ufffd")
+        if found := first_complete(self._held, self._stop):
+            start, self.word = found
             self._held = self._held[:start]
             return self.flush()
-        return self._release(min(map(self._partial_start, self._stop), default=len(self._held)))
+        return self._release(certain_length(self._held, self._stop))
+
+    def push_marker(self, marker: str) -> str:
+        """Add a token whole and tagged. It stops the text only by being a stop string itself."""
+        if marker in self._stop:
+            self.word = marker
+        else:
+            self._held += TAG + marker
+        return self.flush()
 
     def flush(self) -> str:
         """End the text. A character that a limit cut in half is left out."""
@@ -42,10 +55,3 @@ class TextStream:
         text, self._held = self._held[:size], self._held[size:]
         self.released += size
         return text
-
-    def _partial_start(self, word: str) -> int:
-        """Where the longest ending of the held text that begins `word` starts."""
-        start = self._held.find(word[0])
-        while start >= 0 and not word.startswith(self._held[start:]):
-            start = self._held.find(word[0], start + 1)
-        return len(self._held) if start < 0 else start

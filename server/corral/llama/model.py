@@ -11,6 +11,12 @@ from corral.errors import ModelError
 from corral.llama.runtime import last_error, start
 from corral.llama.vocab import Vocab
 
+_WEIGHT_TYPES = {
+    str(number): name.removeprefix("LLAMA_FTYPE_").partition("_")[2]
+    for name, number in vars(llama_cpp).items()
+    if name.startswith("LLAMA_FTYPE_")
+}
+
 
 class Model:
     def __init__(self, path: Path) -> None:
@@ -26,6 +32,7 @@ class Model:
         self.vocab = Vocab(self)
         self.architecture = self.metadata("general.architecture") or ""
         self.parameters: int = llama_cpp.llama_model_n_params(handle)
+        self.weight_type = _WEIGHT_TYPES.get(self.metadata("general.file_type") or "", "unknown")
         self.size: int = llama_cpp.llama_model_size(handle)
         self.trained_ctx_size: int = llama_cpp.llama_model_n_ctx_train(handle)
         self.dimensions: int = llama_cpp.llama_model_n_embd_out(handle)

@@ -26,6 +26,10 @@ class Vocab:
         self.size: int = llama_cpp.llama_vocab_n_tokens(handle)
         self.bos = _optional(llama_cpp.llama_vocab_bos(handle))
         self.eos = _optional(llama_cpp.llama_vocab_eos(handle))
+        self.fim_prefix = _optional(llama_cpp.llama_vocab_fim_pre(handle))
+        self.fim_suffix = _optional(llama_cpp.llama_vocab_fim_suf(handle))
+        self.fim_middle = _optional(llama_cpp.llama_vocab_fim_mid(handle))
+        self.fim_file = _optional(llama_cpp.llama_vocab_fim_sep(handle))
         self.adds_bos: bool = llama_cpp.llama_vocab_get_add_bos(handle)
         self.word_pieces: bool = (
             llama_cpp.llama_vocab_type(handle) == llama_cpp.LLAMA_VOCAB_TYPE_WPM

@@ -9,7 +9,8 @@ from typing import Any
 from corral.errors import ModelError
 from corral.store.sources import Source
 
-_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1"}  # numpy's own threads would spin against ggml's.
+_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+"""These libraries' own thread pools would spin against ggml's."""
 
 
 async def spawn(module: str, *arguments: object, **options: Any) -> asyncio.subprocess.Process:

@@ -4,12 +4,13 @@ import asyncio
 import logging
 import tempfile
 import time
+from functools import cached_property
 from pathlib import Path
 
 from corral.errors import InvalidRequest, ModelError, NotFound, Unavailable
 from corral.pool.children import fetch
 from corral.pool.worker import Worker
-from corral.protocol import Ability, Facts, Load
+from corral.protocol import Ability, Facts, Load, Sampling
 from corral.settings import ModelSettings, Settings
 from corral.store.catalog import locate
 from corral.store.sources import parse_source
@@ -34,6 +35,11 @@ class Model:
     @property
     def facts(self) -> Facts:
         return self._last_worker().facts
+
+    @cached_property
+    def sampling(self) -> Sampling:
+        """The defaults for requests."""
+        return self.settings.over(self.facts.sampling)
 
     async def load(self, path: Path, turns_folder: str) -> None:
         self._spec = Load(
@@ -130,4 +136,4 @@ def _summary(facts: Facts) -> str:
     sizes = f"{facts.ctx_size} tokens of context"
     if facts.kv_size:
         sizes += f", {facts.kv_size} of KV memory, {facts.parallel} slots"
-    return f"{' and '.join(facts.abilities)} on {', '.join(facts.devices)}; {sizes}"
+    return f"{', '.join(facts.abilities)} on {', '.join(facts.devices)}; {sizes}"

@@ -1,20 +1,26 @@
-"""A request for text, and its reply as a stream of deltas."""
+"""A request for text, and its reply as a stream of updates. Every dialect speaks through these."""
 
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
+from typing import Literal, TypeAlias
 
-from corral.chat.conversation import Conversation
+from corral.chat.conversation import Conversation, OutputFormat
+from corral.chat.parser import Call, Part, ReplyParser, Thought, Words, join_parts
 from corral.pool.worker import Replies
-from corral.protocol import Delta, Ending, Text
+from corral.protocol import Delta, Ending, Infill, ScoredToken, Text
 from corral.sampling_options import SamplingOptions
+
+Finish: TypeAlias = Literal["eos", "calls", "word", "limit", "context"]
+"""`calls` is an end of the model's own after tool calls, all of which are then whole."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class GenerationRequest:
     model: str | None
-    prompt: Conversation | list[Text]
+    prompt: Conversation | Infill | list[Text]
     sampling: SamplingOptions
+    output: OutputFormat | None = None
     n: int = 1
     max_tokens: int | None = None
     stop: tuple[str, ...] = ()
@@ -28,6 +34,30 @@ class GenerationRequest:
         return f"salt:{self.cache_salt}" if self.cache_prompt else uuid.uuid4().hex
 
 
+@dataclass(slots=True)
+class Update:
+    """What is new in one choice."""
+
+    choice: int
+    parts: list[Part]
+    tokens: list[int]
+    scored: list[ScoredToken]
+    finish: Finish | None
+    stop_word: str | None
+
+    @property
+    def words(self) -> str:
+        return "".join([part.text for part in self.parts if type(part) is Words])
+
+    @property
+    def thoughts(self) -> str:
+        return "".join([part.text for part in self.parts if type(part) is Thought])
+
+    @property
+    def calls(self) -> list[Call]:
+        return [part for part in self.parts if type(part) is Call]
+
+
 @dataclass(frozen=True, slots=True)
 class Usage:
     """Each prompt is counted once. Times are those of the slowest choice."""
@@ -35,6 +65,7 @@ class Usage:
     prompt_tokens: int
     cached_tokens: int
     completion_tokens: int
+    reasoning_tokens: int
     prompt_ms: float
     generation_ms: float
     first_token_ms: float
@@ -44,44 +75,54 @@ class Usage:
 class Generation:
     """A job that the worker has accepted."""
 
-    def __init__(self, model: str, replies: Replies, prompts: int, n: int, tokens: int) -> None:
+    def __init__(
+        self,
+        model: str,
+        replies: Replies,
+        *,
+        prompts: int,
+        n: int,
+        prompt_tokens: int,
+        parser: Callable[[], ReplyParser] | None,
+    ) -> None:
+        """Without a parser, all of the text is words."""
         self.model = model
         self.choices = prompts * n
+        self.prompt_tokens = prompt_tokens
         self._replies = replies
         self._n = n
-        self._prompt_tokens = tokens
+        self._parsers = [parser() for _ in range(self.choices)] if parser else None
         self._endings: dict[int, Ending] = {}
 
-    async def __aiter__(self) -> AsyncIterator[list[Delta]]:
+    async def __aiter__(self) -> AsyncIterator[list[Update]]:
         """Each item is all that has arrived since the last, so a late reader catches up at once."""
         while not self.finished:
-            deltas = [await self._replies.next(Delta)]
+            updates = [self._update(await self._replies.next(Delta))]
             while self._replies.ready:
-                deltas.append(await self._replies.next(Delta))
-            self._endings |= {delta.choice: delta.ending for delta in deltas if delta.ending}
-            yield deltas
+                updates.append(self._update(await self._replies.next(Delta)))
+            yield updates
         self._replies.close()
 
     @property
     def finished(self) -> bool:
         return len(self._endings) == self.choices
 
-    async def fold(self) -> list[Delta]:
-        """The whole reply, as one delta for each choice."""
-        parts: list[list[Delta]] = [[] for _ in range(self.choices)]
-        async for deltas in self:
-            for delta in deltas:
-                parts[delta.choice].append(delta)
+    async def fold(self) -> list[Update]:
+        """The whole reply, as one update for each choice."""
+        by_choice: list[list[Update]] = [[] for _ in range(self.choices)]
+        async for updates in self:
+            for update in updates:
+                by_choice[update.choice].append(update)
         return [
-            Delta(
-                job=self._replies.job,
+            Update(
                 choice=choice,
-                text="".join(delta.text for delta in deltas),
-                tokens=[token for delta in deltas for token in delta.tokens],
-                scored=[scored for delta in deltas for scored in delta.scored],
-                ending=deltas[-1].ending,
+                parts=join_parts([part for update in updates for part in update.parts]),
+                tokens=[token for update in updates for token in update.tokens],
+                scored=[scored for update in updates for scored in update.scored],
+                finish=updates[-1].finish,
+                stop_word=updates[-1].stop_word,
             )
-            for choice, deltas in enumerate(parts)
+            for choice, updates in enumerate(by_choice)
         ]
 
     def usage(self) -> Usage:
@@ -89,12 +130,25 @@ class Generation:
         endings = [self._endings[choice] for choice in range(self.choices)]
         by_prompt = [endings[at : at + self._n] for at in range(0, self.choices, self._n)]
         return Usage(
-            prompt_tokens=self._prompt_tokens,
+            prompt_tokens=self.prompt_tokens,
             # What one choice takes from its sibling was computed for this request.
             cached_tokens=sum(min(e.cached_tokens for e in siblings) for siblings in by_prompt),
             completion_tokens=sum(e.completion_tokens for e in endings),
+            reasoning_tokens=sum(e.reasoning_tokens for e in endings),
             prompt_ms=max(e.prompt_ms for e in endings),
             generation_ms=max(e.generation_ms for e in endings),
             first_token_ms=max(e.queued_ms + e.prompt_ms for e in endings),
             total_ms=max(e.queued_ms + e.prompt_ms + e.generation_ms for e in endings),
         )
+
+    def _update(self, delta: Delta) -> Update:
+        parser, ending = self._parsers[delta.choice] if self._parsers else None, delta.ending
+        parts: list[Part] = [Words(delta.text)] if delta.text else []
+        if parser:
+            parts = parser.feed(delta.text, last=ending is not None)
+        update = Update(delta.choice, parts, delta.tokens, delta.scored, None, None)
+        if ending:
+            self._endings[delta.choice] = ending
+            called = parser and parser.calls and ending.reason == "eos"
+            update.finish, update.stop_word = "calls" if called else ending.reason, ending.word
+        return update

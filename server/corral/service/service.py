@@ -4,11 +4,13 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from corral.chat.conversation import Conversation
-from corral.chat.template import ChatTemplate
+from corral.chat.conversation import Conversation, OutputFormat
+from corral.chat.grammar import answer_grammar
+from corral.chat.template import ChatTemplate, Turn
 from corral.errors import InvalidRequest
 from corral.pool.models import Model, Pool
 from corral.protocol import (
+    Ability,
     Accepted,
     Detokenize,
     Detokenized,
@@ -16,6 +18,7 @@ from corral.protocol import (
     Devices,
     Embed,
     Generate,
+    Infill,
     ListDevices,
     Rendered,
     ReportStatus,
@@ -65,22 +68,11 @@ class Service:
 
     async def generate(self, request: GenerationRequest) -> Generation:
         """Returns once the request is known to be sound, before any token is generated."""
-        prompts: list[Rendered | Text]
-        if isinstance(request.prompt, Conversation):
-            model = self.pool.choose(request.model, "chat")
-            prompts = [Rendered(self._template(model).render(request.prompt))]
-        else:
-            model = self.pool.choose(request.model, "complete")
-            prompts = [*request.prompt]
-        if len(prompts) * request.n > MOST_CHOICES:
-            raise InvalidRequest(
-                f"{len(prompts)} prompts times n of {request.n} is over the limit of "
-                f"{MOST_CHOICES} choices in one request.",
-                param="n",
-            )
+        prompt, output = request.prompt, request.output
+        model = self.pool.choose(request.model, _ability_for(prompt))
         job = Generate(
-            prompts=prompts,
-            sampling=request.sampling.over(model.settings.over(model.facts.sampling)),
+            prompts=[],
+            sampling=request.sampling.over(model.sampling),
             n=request.n,
             max_tokens=request.max_tokens,
             stop=request.stop,
@@ -88,9 +80,41 @@ class Service:
             echo=request.echo,
             cache_scope=request.cache_scope(),
         )
+        parser = None
+        if isinstance(prompt, Conversation):
+            turn = self.template(model).turn(prompt, output)
+            job.prompts, parser = [Rendered(turn.prompt)], turn.parser
+            job.grammar, job.reasoning, job.tagged = turn.grammar, turn.reasoning, turn.tagged
+        else:
+            job.prompts = [*prompt] if isinstance(prompt, list) else [prompt]
+            job.grammar = answer_grammar(output) if output else None
+        if len(job.prompts) * job.n > MOST_CHOICES:
+            raise InvalidRequest(
+                f"{len(job.prompts)} prompts times n of {job.n} is over the limit of "
+                f"{MOST_CHOICES} choices in one request.",
+                param="n",
+            )
         replies = (await model.worker()).submit(job)
         accepted = await replies.next(Accepted)
-        return Generation(model.name, replies, len(prompts), request.n, accepted.prompt_tokens)
+        return Generation(
+            model.name,
+            replies,
+            prompts=len(job.prompts),
+            n=job.n,
+            prompt_tokens=accepted.prompt_tokens,
+            parser=parser,
+        )
+
+    def render(
+        self, name: str | None, conversation: Conversation, output: OutputFormat | None = None
+    ) -> Turn:
+        return self.template(self.pool.choose(name, "chat")).turn(conversation, output)
+
+    async def prompt_tokens(self, name: str | None, conversation: Conversation) -> list[int]:
+        """The tokens that a reply to the conversation would start from."""
+        model = self.pool.choose(name, "chat")
+        prompt = Rendered(self.template(model).turn(conversation).prompt)
+        return (await self.tokenize(model.name, Tokenize(prompt))).tokens
 
     async def embed(self, name: str | None, job: Embed) -> Embeddings:
         model = self.pool.choose(name, "embed")
@@ -123,7 +147,7 @@ class Service:
         model = max(self.pool.models.values(), key=lambda model: model.loaded)
         return (await (await model.worker()).submit(ListDevices()).last(Devices)).devices
 
-    def _template(self, model: Model) -> ChatTemplate:
+    def template(self, model: Model) -> ChatTemplate:
         if model not in self._templates:
             facts = model.facts
             assert facts.chat_template is not None
@@ -131,3 +155,9 @@ class Service:
                 facts.chat_template, facts.bos_token, facts.eos_token, facts.markers
             )
         return self._templates[model]
+
+
+def _ability_for(prompt: Conversation | Infill | list[Text]) -> Ability:
+    if isinstance(prompt, list):
+        return "complete"
+    return "infill" if isinstance(prompt, Infill) else "chat"

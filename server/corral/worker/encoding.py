@@ -34,10 +34,10 @@ class ServedEncoder:
             vectors = normalize(rows[:, : job.dimensions], job.normalize).astype("<f4")
             return Vectors(job.id, [vector.tobytes() for vector in vectors])
 
-        inputs = [self._whole(text, index) for index, text in enumerate(job.inputs)]
+        inputs = [self._input(text, index, job.truncate) for index, text in enumerate(job.inputs)]
         return Encoding(job.id, "embedding", inputs, result)
 
-    def _whole(self, text: Text, index: int) -> Input:
+    def _input(self, text: Text, index: int, truncate: bool) -> Input:
         tokenizer, limit = self.tokenizer, self.facts.ctx_size
         if isinstance(text, str):
             tokens = tokenizer.frame(tokenizer.encode(text, parse_special=False))
@@ -45,7 +45,9 @@ class ServedEncoder:
             tokens = tokenizer.frame(tokenizer.checked(text, "input"))
         if not tokens:
             raise InvalidRequest(f"Input {index} has no tokens.", param="input")
-        if len(tokens) > limit:
+        if len(tokens) > limit and truncate:
+            tokens = tokens[: limit - len(tokenizer.closing)] + tokenizer.closing
+        elif len(tokens) > limit:
             raise InvalidRequest(
                 f"Input {index} has {len(tokens)} tokens but the model's maximum context length "
                 f"is {limit} tokens. Split it into shorter passages.",

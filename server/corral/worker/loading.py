@@ -15,6 +15,7 @@ from corral.protocol import Ability, Facts, Load, Sampling
 from corral.worker import host, sizing
 from corral.worker.encoding import ServedEncoder
 from corral.worker.generation import ServedGenerator
+from corral.worker.grammars import Grammars
 from corral.worker.served import Served
 from corral.worker.tokenizer import Tokenizer
 
@@ -92,9 +93,11 @@ class _Loader:
             threads=self.threads,
         )
         abilities: list[Ability] = ["chat", "complete"] if self.template else ["complete"]
+        if None not in (model.vocab.fim_prefix, model.vocab.fim_suffix, model.vocab.fim_middle):
+            abilities.append("infill")
         facts = self._facts(abilities, sizes.ctx_size, sizes.kv_size, sizes.parallel)
         engine = Generator(context, sizes.parallel, self.threads, self.turn)
-        return ServedGenerator(facts, self.tokenizer, engine)
+        return ServedGenerator(facts, self.tokenizer, engine, Grammars(self.tokenizer))
 
     def encoder(self, pooling: PoolingName) -> ServedEncoder:
         segments = self._reranker_segments() if pooling == "rank" else None
@@ -138,6 +141,7 @@ class _Loader:
         return Facts(
             abilities=abilities,
             architecture=model.architecture,
+            weight_type=model.weight_type,
             parameters=model.parameters,
             size=model.size,
             devices=[device.name for device in self.devices],

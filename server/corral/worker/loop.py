@@ -27,6 +27,7 @@ from corral.protocol import (
     Load,
     LoadFailed,
     Ready,
+    Rendered,
     Report,
     ReportStatus,
     Tokenize,
@@ -101,8 +102,11 @@ class Worker:
         tokenizer, send = self._served.tokenizer, self._channel.send
         match job:
             case Tokenize():
-                tokens = tokenizer.encode(job.text, parse_special=job.parse_special)
-                tokens = tokenizer.frame(tokens) if job.add_special else tokens
+                if isinstance(job.text, Rendered):
+                    tokens = tokenizer.open(tokenizer.encode_rendered(job.text.text))
+                else:
+                    tokens = tokenizer.encode(job.text, parse_special=job.parse_special)
+                    tokens = tokenizer.frame(tokens) if job.add_special else tokens
                 pieces = list(map(tokenizer.vocab.piece, tokens)) if job.with_pieces else []
                 send([Tokenized(job.id, tokens, pieces)])
             case Detokenize():

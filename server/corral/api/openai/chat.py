@@ -1,100 +1,23 @@
 """`/v1/chat/completions`."""
 
-from typing import Any, ClassVar, Literal
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any, Literal, NotRequired
 
 from fastapi import APIRouter, Response
-from pydantic import Field
 from typing_extensions import TypedDict
 
-from corral.api.http import Body, EventStream, Json, JsonRoute, TheService, Unsupported
-from corral.api.openai.generation import (
-    ChoiceFrame,
-    GenerationBody,
-    Reply,
-    ReplyFrame,
-    TopLogprobs,
-    choice_frame,
-    token_text,
-)
-from corral.chat.conversation import Conversation, Message, Role
+from corral.api.http import EventStream, Json, JsonRoute, TheService
+from corral.api.openai.chat_request import ChatBody
+from corral.api.openai.generation import ChoiceFrame, Reply, ReplyFrame, choice_frame, token_text
+from corral.api.openai.tools import CustomTool
+from corral.chat.freeform import FreeformText
+from corral.chat.parser import Call
 from corral.errors import InvalidRequest
-from corral.protocol import Delta
+from corral.protocol import ScoredToken
+from corral.service.generation import Update
 
 router = APIRouter(route_class=JsonRoute, tags=["Generate"])
-
-
-class TextPart(Body):
-    inert = frozenset({"cache_control", "prompt_cache_breakpoint"})
-
-    type: Literal["text"]
-    text: str
-
-
-class ChatMessage(Body):
-    unsupported: ClassVar[Unsupported] = {"tool_calls": ([],), "function_call": (), "audio": ()}
-    inert = frozenset({"annotations", "refusal"})
-
-    role: Role
-    content: str | list[TextPart] | None = None
-    name: str | None = None
-
-    def message(self, index: int) -> Message:
-        if self.content is None and self.role != "assistant":
-            param = f"messages[{index}].content"
-            raise InvalidRequest(f"{param}: Field required.", param=param)
-        parts = self.content or ""
-        text = parts if isinstance(parts, str) else "\n".join(part.text for part in parts)
-        return Message(self.role, text, self.name)
-
-
-class ChatBody(GenerationBody):
-    unsupported = {
-        **GenerationBody.unsupported,
-        "tools": ([],),
-        "tool_choice": ("none", "auto"),
-        "functions": ([],),
-        "function_call": ("none", "auto"),
-        "reasoning_effort": (),
-        "verbosity": ("medium",),
-        "modalities": (["text"],),
-        "audio": (),
-        "moderation": (),
-        "web_search_options": (),
-        "store": (False,),
-        "chat_template": (),
-    }
-    inert = GenerationBody.inert | {
-        "metadata",
-        "parallel_tool_calls",
-        "prediction",
-        "prompt_cache_key",
-        "prompt_cache_options",
-        "prompt_cache_retention",
-        "safety_identifier",
-        "service_tier",
-    }
-
-    messages: list[ChatMessage] = Field(
-        min_length=1, max_length=16_384, description="A last message by the assistant is continued."
-    )
-    logprobs: bool = False
-    top_logprobs: TopLogprobs = 0
-    add_generation_prompt: bool = True
-    continue_final_message: bool | None = None
-    enable_thinking: bool | None = None
-    chat_template_kwargs: dict[str, Any] = Field({}, description="More variables for the template.")
-
-    def conversation(self) -> Conversation:
-        continues = self.continue_final_message
-        if continues is None:
-            continues = self.add_generation_prompt and self.messages[-1].role == "assistant"
-        thinking = {} if self.enable_thinking is None else {"enable_thinking": self.enable_thinking}
-        return Conversation(
-            messages=[each.message(index) for index, each in enumerate(self.messages)],
-            continue_last=continues,
-            add_generation_prompt=self.add_generation_prompt,
-            variables=thinking | self.chat_template_kwargs,
-        )
 
 
 class Alternative(TypedDict):
@@ -114,8 +37,11 @@ class ChatLogprobs(TypedDict):
 
 class AssistantMessage(TypedDict):
     role: Literal["assistant"]
-    content: str
+    content: str | None
     refusal: None
+    reasoning_content: NotRequired[str]
+    tool_calls: NotRequired[list[dict[str, Any]]]
+    function_call: NotRequired[dict[str, str]]
 
 
 class ChatChoice(ChoiceFrame):
@@ -140,38 +66,72 @@ async def create_chat_completion(body: ChatBody, service: TheService) -> Respons
         raise InvalidRequest("top_logprobs needs logprobs to be true.", param="top_logprobs")
     logprobs = body.top_logprobs if body.logprobs else None
     generation = await service.generate(body.request(body.conversation(), logprobs=logprobs))
-
-    def whole(delta: Delta) -> ChatChoice:
-        return {
-            **choice_frame(delta, body),
-            "message": {"role": "assistant", "content": delta.text, "refusal": None},
-            "logprobs": _logprobs(delta) if body.logprobs else None,
-        }
-
-    def part(delta: Delta) -> dict[str, object]:
-        return {
-            **choice_frame(delta, body),
-            "delta": {"content": delta.text} if delta.text else {},
-            "logprobs": _logprobs(delta) if delta.scored else None,
-        }
-
+    wording = _Wording(body)
     if not body.stream:
-        return Json(await Reply(generation, body, "chatcmpl", "chat.completion").whole(whole))
+        reply = Reply(generation, body, "chatcmpl", "chat.completion")
+        return Json(await reply.whole(wording.whole))
     role = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
     opening = [{"index": index, **role} for index in range(generation.choices)]
     reply = Reply(generation, body, "chatcmpl", "chat.completion.chunk")
-    return EventStream(reply.stream(part, opening))
+    return EventStream(reply.stream(wording.part, opening))
 
 
-def _logprobs(delta: Delta) -> ChatLogprobs:
+class _Wording:
+    """Updates as OpenAI's choices."""
+
+    def __init__(self, body: ChatBody) -> None:
+        self._body = body
+        self._custom = {t.custom.name for t in body.given_tools if isinstance(t, CustomTool)}
+        self._freeform: defaultdict[str, FreeformText] = defaultdict(FreeformText)
+
+    def whole(self, update: Update) -> dict[str, object]:
+        blank = {"role": "assistant", "content": None if update.calls else "", "refusal": None}
+        logprobs = _logprobs(update) if self._body.logprobs else None
+        return {**self._frame(update), "message": blank | self._said(update), "logprobs": logprobs}
+
+    def part(self, update: Update) -> dict[str, object]:
+        logprobs = _logprobs(update) if update.scored else None
+        return {**self._frame(update), "delta": self._said(update), "logprobs": logprobs}
+
+    def _frame(self, update: Update) -> ChoiceFrame:
+        frame = choice_frame(update, self._body)
+        if update.finish == "calls" and self._body.functions:
+            frame["finish_reason"] = "function_call"
+        return frame
+
+    def _said(self, update: Update) -> dict[str, object]:
+        said: dict[str, object] = {}
+        if thoughts := update.thoughts:
+            said["reasoning_content"] = thoughts
+        if words := update.words:
+            said["content"] = words
+        if calls := list(map(self._call, update.calls)):
+            old = self._body.functions
+            said |= {"function_call": calls[0].get("function")} if old else {"tool_calls": calls}
+        return said
+
+    def _call(self, call: Call) -> dict[str, object]:
+        kind, detail = "function", {"arguments": call.text}
+        if call.name in self._custom:
+            kind, detail = "custom", {"input": self._freeform[call.id].feed(call.text)}
+        place = {"index": call.index} if self._body.stream else {}
+        if call.opens:
+            return {**place, "id": call.id, "type": kind, kind: {"name": call.name, **detail}}
+        return {**place, kind: detail}
+
+
+def _logprobs(update: Update) -> ChatLogprobs:
+    return {"content": token_logprobs(update.scored), "refusal": None}
+
+
+def token_logprobs(scored: Iterable[ScoredToken]) -> list[TokenLogprob]:
     def described(piece: bytes, logprob: float | None) -> Alternative:
         return {"token": token_text(piece), "bytes": list(piece), "logprob": logprob}
 
-    content: list[TokenLogprob] = [
+    return [
         {
             **described(token.piece, token.logprob),
             "top_logprobs": [described(other.piece, other.logprob) for other in token.alternatives],
         }
-        for token in delta.scored
+        for token in scored
     ]
-    return {"content": content, "refusal": None}

@@ -16,7 +16,8 @@ from corral.api.openai.generation import (
 )
 from corral.api.openai.inputs import Texts, as_list
 from corral.errors import InvalidRequest
-from corral.protocol import Delta, ScoredToken
+from corral.protocol import Infill, ScoredToken, Text
+from corral.service.generation import Update
 
 _DEFAULT_MAX_TOKENS = 16
 
@@ -24,12 +25,19 @@ router = APIRouter(route_class=JsonRoute, tags=["Generate"])
 
 
 class CompletionBody(GenerationBody):
-    unsupported = {**GenerationBody.unsupported, "suffix": ("",)}
-
     prompt: Texts = Field(description="Control tokens that are spelt out here count as such.")
+    suffix: str = Field("", description="What follows, for a model that can fill in the middle.")
     logprobs: TopLogprobs | None = None
     echo: bool = Field(False, description="Starts with the prompt, scored if `logprobs` is set.")
     best_of: int | None = Field(None, description="Only 1, or the same as `n`.")
+
+    def prompts(self) -> Infill | list[Text]:
+        prompts = as_list(self.prompt)
+        if not self.suffix:
+            return prompts
+        if len(prompts) > 1 or not isinstance(prompts[0], str) or self.echo:
+            raise InvalidRequest("suffix needs one prompt, as text, and no echo.", param="suffix")
+        return Infill(prompts[0], self.suffix)
 
 
 class CompletionLogprobs(TypedDict):
@@ -65,12 +73,12 @@ async def create_completion(body: CompletionBody, service: TheService) -> Respon
         )
     if body.max_tokens is None:
         body.max_tokens = _DEFAULT_MAX_TOKENS
-    request = body.request(as_list(body.prompt), logprobs=body.logprobs, echo=body.echo)
+    request = body.request(body.prompts(), logprobs=body.logprobs, echo=body.echo)
     reply = Reply(await service.generate(request), body, "cmpl", "text_completion")
 
-    def choice(delta: Delta) -> CompletionChoice:
-        logprobs = None if body.logprobs is None else _logprobs(delta.scored)
-        return {**choice_frame(delta, body), "text": delta.text, "logprobs": logprobs}
+    def choice(update: Update) -> CompletionChoice:
+        logprobs = None if body.logprobs is None else _logprobs(update.scored)
+        return {**choice_frame(update, body), "text": update.words, "logprobs": logprobs}
 
     return EventStream(reply.stream(choice)) if body.stream else Json(await reply.whole(choice))
 

@@ -8,16 +8,27 @@ from typing import Annotated, Any, Literal, NotRequired
 from pydantic import AliasChoices, Field
 from typing_extensions import TypedDict
 
-from corral.api.errors import error_body
-from corral.api.http import Body, event
-from corral.chat.conversation import Conversation
-from corral.errors import CorralError
-from corral.protocol import Delta, Text
+from corral.api.http import Body, event, status_of
+from corral.api.openai.errors import error_body
+from corral.api.openai.tools import ResponseFormat, Schema
+from corral.chat.conversation import Conversation, OutputFormat
+from corral.errors import CorralError, InvalidRequest
+from corral.protocol import Infill, Text
 from corral.sampling_options import INT32_MAX, SamplingOptions
-from corral.service.generation import Generation, GenerationRequest
+from corral.service.generation import Finish, Generation, GenerationRequest, Update
 
-_StopString = Annotated[str, Field(max_length=1024)]
+StopString = Annotated[str, Field(max_length=1024)]
 TopLogprobs = Annotated[int, Field(ge=0, le=100)]
+FinishReason = Literal["stop", "length", "tool_calls", "function_call"]
+StopType = Literal["eos", "word", "limit"]
+
+_ENDINGS: dict[Finish, tuple[FinishReason, StopType]] = {
+    "eos": ("stop", "eos"),
+    "calls": ("tool_calls", "eos"),
+    "word": ("stop", "word"),
+    "limit": ("length", "limit"),
+    "context": ("length", "limit"),
+}
 
 
 class StreamOptions(Body):
@@ -28,10 +39,12 @@ class StreamOptions(Body):
 
 class GenerationBody(Body, SamplingOptions):
     unsupported = {
-        "response_format": ({"type": "text"},),
-        "grammar": ("",),
-        "json_schema": (),
-        "regex": ("",),
+        "grammar_lazy": (False,),
+        "structured_outputs": (),
+        "guided_json": (),
+        "guided_regex": (),
+        "guided_choice": (),
+        "guided_grammar": (),
         "lora": ([],),
         "n_probs": (0,),
         "post_sampling_probs": (False,),
@@ -51,7 +64,7 @@ class GenerationBody(Body, SamplingOptions):
         description="Also `max_tokens`. -1 is no limit; 0 only fills the cache.",
     )
     n: int = Field(1, ge=1, le=128)
-    stop: _StopString | Annotated[list[_StopString], Field(max_length=64)] = []
+    stop: StopString | Annotated[list[StopString], Field(max_length=64)] = []
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     cache_prompt: bool = Field(True, description="false computes the prompt afresh.")
@@ -59,15 +72,43 @@ class GenerationBody(Body, SamplingOptions):
         "", max_length=1024, description="Only requests with the same salt share cached prefixes."
     )
     return_tokens: bool = Field(False, description="Adds the generated token ids to each choice.")
+    response_format: ResponseFormat | None = None
+    json_schema: Schema | None = Field(None, description="The same as a `response_format`.")
+    grammar: str = Field("", description="GBNF, or llguidance's Lark.")
+    regex: str = Field("", description="The whole answer must match it.")
+    choices: Annotated[list[str], Field(min_length=1, max_length=10_000)] | None = Field(
+        None, description="The answer must be one of these."
+    )
+
+    def output(self) -> OutputFormat | None:
+        asked = [
+            self.response_format.output() if self.response_format else None,
+            None
+            if self.json_schema is None
+            else OutputFormat("json", self.json_schema, "json_schema"),
+            OutputFormat("gbnf", self.grammar, "grammar") if self.grammar else None,
+            OutputFormat("regex", self.regex, "regex") if self.regex else None,
+            OutputFormat("choice", self.choices, "choices") if self.choices else None,
+        ]
+        first, second, *_ = *filter(None, asked), None, None
+        if first and second:
+            message = f"{first.param} and {second.param} cannot both be enforced. Give one."
+            raise InvalidRequest(message, param=second.param)
+        return first
 
     def request(
-        self, prompt: Conversation | list[Text], *, logprobs: int | None, echo: bool = False
+        self,
+        prompt: Conversation | Infill | list[Text],
+        *,
+        logprobs: int | None,
+        echo: bool = False,
     ) -> GenerationRequest:
         stop = [self.stop] if isinstance(self.stop, str) else self.stop
         return GenerationRequest(
             model=self.model,
             prompt=prompt,
             sampling=self,
+            output=self.output(),
             n=self.n,
             max_tokens=None if self.max_tokens == -1 else self.max_tokens,
             stop=tuple(word for word in stop if word),
@@ -82,11 +123,16 @@ class PromptTokensDetails(TypedDict):
     cached_tokens: int
 
 
+class CompletionTokensDetails(TypedDict):
+    reasoning_tokens: int
+
+
 class Usage(TypedDict):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
     prompt_tokens_details: PromptTokensDetails
+    completion_tokens_details: CompletionTokensDetails
 
 
 class Timings(TypedDict):
@@ -105,8 +151,8 @@ class Timings(TypedDict):
 
 class ChoiceFrame(TypedDict):
     index: int
-    finish_reason: Literal["stop", "length"] | None
-    stop_type: NotRequired[Literal["eos", "word", "limit"]]
+    finish_reason: FinishReason | None
+    stop_type: NotRequired[StopType]
     stopping_word: NotRequired[str]
     context_full: NotRequired[bool]
     tokens: NotRequired[list[int]]
@@ -121,16 +167,15 @@ class ReplyFrame(TypedDict):
     timings: Timings
 
 
-def choice_frame(delta: Delta, body: GenerationBody) -> ChoiceFrame:
-    frame: ChoiceFrame = {"index": delta.choice, "finish_reason": None}
+def choice_frame(update: Update, body: GenerationBody) -> ChoiceFrame:
+    frame: ChoiceFrame = {"index": update.choice, "finish_reason": None}
     if body.return_tokens:
-        frame["tokens"] = delta.tokens
-    if ending := delta.ending:
-        frame["finish_reason"] = "stop" if ending.reason in ("eos", "word") else "length"
-        frame["stop_type"] = "limit" if ending.reason == "context" else ending.reason
-        if ending.word is not None:
-            frame["stopping_word"] = ending.word
-        if ending.reason == "context":
+        frame["tokens"] = update.tokens
+    if update.finish:
+        frame["finish_reason"], frame["stop_type"] = _ENDINGS[update.finish]
+        if update.stop_word is not None:
+            frame["stopping_word"] = update.stop_word
+        if update.finish == "context":
             frame["context_full"] = True
     return frame
 
@@ -158,37 +203,37 @@ class Reply:
             "model": generation.model,
         }
 
-    async def whole(self, choice: Callable[[Delta], object]) -> dict[str, Any]:
+    async def whole(self, choice: Callable[[Update], object]) -> dict[str, Any]:
         choices = list(map(choice, await self._generation.fold()))
         return {
             **self._head,
             "choices": choices,
             "usage": self._usage(),
-            "timings": self._timings(),
+            "timings": timings(self._generation),
         }
 
     async def stream(
-        self, choice: Callable[[Delta], object], opening: Iterable[object] = ()
+        self, choice: Callable[[Update], object], opening: Iterable[object] = ()
     ) -> AsyncIterator[bytes]:
         with_usage = self._body.stream_options.include_usage
         head = {**self._head, "usage": None} if with_usage else self._head
         if first := b"".join(event({**head, "choices": [each]}) for each in opening):
             yield first
         try:
-            async for deltas in self._generation:
-                chunks = [{**head, "choices": [choice(d)]} for d in deltas if self._shows(d)]
+            async for updates in self._generation:
+                chunks = [{**head, "choices": [choice(u)]} for u in updates if self._shows(u)]
                 if self._generation.finished:
                     if with_usage:
                         chunks.append({**head, "choices": [], "usage": self._usage()})
-                    chunks[-1]["timings"] = self._timings()
+                    chunks[-1]["timings"] = timings(self._generation)
                 yield b"".join(map(event, chunks))
         except CorralError as error:
-            yield event(error_body(error))
+            yield event(error_body(error, status_of(error)))
         else:
             yield b"data: [DONE]\n\n"
 
-    def _shows(self, delta: Delta) -> bool:
-        return bool(delta.text or delta.scored or delta.ending or self._body.return_tokens)
+    def _shows(self, update: Update) -> bool:
+        return bool(update.parts or update.scored or update.finish or self._body.return_tokens)
 
     def _usage(self) -> Usage:
         usage = self._generation.usage()
@@ -197,23 +242,25 @@ class Reply:
             "completion_tokens": usage.completion_tokens,
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
             "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
         }
 
-    def _timings(self) -> Timings:
-        usage = self._generation.usage()
-        computed = usage.prompt_tokens - usage.cached_tokens
-        # A choice's first token comes from its prompt's last step, and is timed with the prompt.
-        stepped = usage.completion_tokens - self._generation.choices
-        return {
-            "cache_n": usage.cached_tokens,
-            "prompt_n": computed,
-            "prompt_ms": usage.prompt_ms,
-            "prompt_per_token_ms": usage.prompt_ms / computed,
-            "prompt_per_second": 1e3 * computed / usage.prompt_ms,
-            "predicted_n": usage.completion_tokens,
-            "predicted_ms": usage.generation_ms,
-            "predicted_per_token_ms": usage.generation_ms / stepped if stepped > 0 else 0.0,
-            "predicted_per_second": 1e3 * stepped / usage.generation_ms if stepped > 0 else 0.0,
-            "time_to_first_token_ms": usage.first_token_ms,
-            "total_time_ms": usage.total_ms,
-        }
+
+def timings(generation: Generation) -> Timings:
+    usage = generation.usage()
+    computed = usage.prompt_tokens - usage.cached_tokens
+    # A choice's first token comes from its prompt's last step, and is timed with the prompt.
+    stepped = usage.completion_tokens - generation.choices
+    return {
+        "cache_n": usage.cached_tokens,
+        "prompt_n": computed,
+        "prompt_ms": usage.prompt_ms,
+        "prompt_per_token_ms": usage.prompt_ms / computed,
+        "prompt_per_second": 1e3 * computed / usage.prompt_ms,
+        "predicted_n": usage.completion_tokens,
+        "predicted_ms": usage.generation_ms,
+        "predicted_per_token_ms": usage.generation_ms / stepped if stepped > 0 else 0.0,
+        "predicted_per_second": 1e3 * stepped / usage.generation_ms if stepped > 0 else 0.0,
+        "time_to_first_token_ms": usage.first_token_ms,
+        "total_time_ms": usage.total_ms,
+    }

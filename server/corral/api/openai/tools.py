@@ -1,0 +1,157 @@
+"""Tools and output formats, as chat completions and text completions ask for them."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from corral.api.http import Body
+from corral.chat.conversation import OutputFormat, Tool, ToolCall, ToolChoice
+from corral.chat.freeform import freeform_call, freeform_tool
+
+MOST_TOOLS = 1024
+
+
+class Named(Body):
+    name: str
+
+
+class Function(Named):
+    description: str = ""
+    parameters: dict[str, Any] = {}
+    strict: bool = Field(False, description="Refuses a schema that cannot be enforced whole.")
+
+    def tool(self, param: str) -> Tool:
+        return Tool(self.name, self.description, self.parameters, self.strict, param)
+
+
+class FunctionTool(Body):
+    inert = frozenset({"cache_control"})
+
+    type: Literal["function"] = "function"
+    function: Function
+
+    def tool(self, param: str) -> Tool:
+        return self.function.tool(f"{param}.function")
+
+
+class CustomGrammar(Body):
+    syntax: Literal["lark", "regex"]
+    definition: str
+
+
+class CustomFormat(Body):
+    type: Literal["text", "grammar"]
+    grammar: CustomGrammar | None = None
+
+
+class Custom(Named):
+    description: str = ""
+    format: CustomFormat | None = None
+
+
+class CustomTool(Body):
+    type: Literal["custom"]
+    custom: Custom
+
+    def tool(self, param: str) -> Tool:
+        given = self.custom.format and self.custom.format.grammar
+        grammar = (given.syntax, given.definition) if given else None
+        return freeform_tool(self.custom.name, self.custom.description, grammar, f"{param}.custom")
+
+
+class NamedFunction(Body):
+    type: Literal["function"] = "function"
+    function: Named
+
+    @property
+    def name(self) -> str:
+        return self.function.name
+
+
+class NamedCustom(Body):
+    type: Literal["custom"]
+    custom: Named
+
+    @property
+    def name(self) -> str:
+        return self.custom.name
+
+
+class AllowedTools(Body):
+    mode: Literal["auto", "required"]
+    tools: list[NamedFunction | NamedCustom]
+
+
+class AllowedChoice(Body):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
+
+
+GivenChoice = Literal["auto", "none", "required"] | NamedFunction | NamedCustom | AllowedChoice
+
+
+def tool_choice(given: GivenChoice, parallel: bool) -> ToolChoice:
+    if isinstance(given, str):
+        return ToolChoice(given, parallel=parallel)
+    if isinstance(given, AllowedChoice):
+        allowed = given.allowed_tools
+        return ToolChoice(allowed.mode, [tool.name for tool in allowed.tools], parallel)
+    return ToolChoice.named(given.name)
+
+
+class FunctionCall(Named):
+    inert = frozenset({"parsed_arguments"})
+
+    arguments: str | dict[str, Any] = ""
+
+    def call(self, call_id: str) -> ToolCall:
+        if isinstance(self.arguments, dict):
+            return ToolCall(call_id, self.name, self.arguments)
+        return ToolCall.from_json(call_id, self.name, self.arguments)
+
+
+class EarlierFunctionCall(Body):
+    inert = frozenset({"index"})
+
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: FunctionCall
+
+    def call(self) -> ToolCall:
+        return self.function.call(self.id)
+
+
+class CustomCall(Named):
+    input: str
+
+
+class EarlierCustomCall(Body):
+    id: str = ""
+    type: Literal["custom"]
+    custom: CustomCall
+
+    def call(self) -> ToolCall:
+        return freeform_call(self.id, self.custom.name, self.custom.input)
+
+
+Schema = Annotated[dict[str, Any], Field(description="A JSON schema.")]
+
+
+class NamedSchema(Body):
+    inert = frozenset({"name", "description", "strict"})
+
+    json_schema: Schema = Field({}, alias="schema")
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+    bare_schema: Schema | None = Field(None, alias="schema", description="As llama.cpp takes it.")
+
+    def output(self) -> OutputFormat | None:
+        if self.type == "text":
+            return None
+        schema = self.json_schema.json_schema if self.json_schema else self.bare_schema
+        if schema:
+            return OutputFormat("json", schema, "response_format")
+        return OutputFormat.json_object("response_format")

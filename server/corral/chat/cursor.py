@@ -1,0 +1,90 @@
+"""Reading text as it arrives, in straight-line code.
+
+Each method is a generator that yields whenever it must wait for more text.
+"""
+
+import re
+from collections.abc import Callable, Generator, Sequence
+from typing import TypeAlias, TypeVar
+
+from corral.holdback import certain_length, first_complete
+
+T = TypeVar("T")
+Waiting: TypeAlias = Generator[None, None, T]
+
+
+class EndOfText(Exception):
+    """The text ended before what was waited for."""
+
+
+class Cursor:
+    def __init__(self) -> None:
+        self.unread = ""
+        self.ended = False
+
+    def peek(self, options: Sequence[str]) -> Waiting[str | None]:
+        """Which option comes next, after any white space. That is dropped only if one does."""
+        while options:
+            text = self.unread.lstrip()
+            for option in options:
+                if text.startswith(option):
+                    self.unread = text
+                    return option
+            if self.ended or not any(option.startswith(text) for option in options):
+                break
+            yield
+        return None
+
+    def accept(self, options: Sequence[str]) -> Waiting[str | None]:
+        if option := (yield from self.peek(options)):
+            self.drop(option)
+        return option
+
+    def drop(self, literal: str) -> None:
+        self.unread = self.unread.removeprefix(literal)
+
+    def skip(self, characters: str) -> Waiting[None]:
+        while not (rest := self.unread.lstrip(characters)) and not self.ended:
+            yield
+        self.unread = rest
+
+    def match(self, *patterns: re.Pattern[str]) -> Waiting[re.Match[str]]:
+        """Read whichever pattern comes next, after any white space. One of them must."""
+        while True:
+            text = self.unread.lstrip()
+            for pattern in patterns:
+                if found := pattern.match(text):
+                    self.unread = text[found.end() :]
+                    return found
+            yield from self._more()
+
+    def take(self, size: int) -> Waiting[str]:
+        while len(self.unread) < size:
+            yield from self._more()
+        text, self.unread = self.unread[:size], self.unread[size:]
+        return text
+
+    def until(
+        self, ends: Sequence[str], emit: Callable[[str], None], *, trim: bool = False
+    ) -> Waiting[str]:
+        """Emit the text up to the first of `ends`, which is returned and left unread.
+
+        With `trim`, white space just before that end is dropped.
+        """
+        while not (found := first_complete(self.unread, ends)):
+            text = self.unread
+            if not self.ended:
+                text = text[: certain_length(text, ends)]
+                text = text.rstrip() if trim and ends else text
+            self.drop(text)
+            emit(text)
+            yield from self._more()
+        start, end = found
+        text, self.unread = self.unread[:start], self.unread[start:]
+        emit(text.rstrip() if trim else text)
+        return end
+
+    def _more(self) -> Waiting[None]:
+        if self.ended:
+            raise EndOfText
+        yield

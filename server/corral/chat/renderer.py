@@ -1,0 +1,57 @@
+"""Calling a chat template with messages as they are."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import jinja2
+
+from corral.chat.conversation import Message, Tool
+from corral.chat.sandbox import compile_template
+from corral.errors import InvalidRequest, ModelError
+
+
+def plain_tool(tool: Tool) -> dict[str, Any]:
+    parameters = {"type": "object", "properties": {}} | {**tool.parameters}
+    function = {"name": tool.name, "description": tool.description, "parameters": parameters}
+    return {"type": "function", "function": function}
+
+
+class Renderer:
+    def __init__(self, source: str, bos: str, eos: str) -> None:
+        try:
+            self._template = compile_template(source)
+        except jinja2.TemplateSyntaxError as error:
+            message = f"The model's chat template is broken at line {error.lineno}: {error}"
+            raise ModelError(message) from None
+        self.source = source
+        self.wants_parts = False
+        """Whether a message's content must be a list of parts."""
+        self._tokens = {"bos_token": bos, "eos_token": eos}
+
+    def render(self, messages: Iterable[Message], variables: Mapping[str, Any]) -> str:
+        given = {"messages": list(map(self._plain, messages)), **self._tokens}
+        try:
+            return self._template.render({"add_generation_prompt": True, **variables, **given})
+        except Exception as error:  # A template is a program, and can fail in any way.
+            raise InvalidRequest(
+                f"This model's chat template refused the messages: {error}", param="messages"
+            ) from error
+
+    def _plain(self, message: Message) -> dict[str, Any]:
+        text = message.content
+        plain: dict[str, Any] = {
+            "name": message.name,
+            "reasoning_content": message.reasoning,
+            "thinking": message.reasoning,
+            "tool_call_id": message.call_id,
+            "tool_calls": [
+                {
+                    "id": call.id,
+                    "type": "function",
+                    "function": {"name": call.name, "arguments": call.arguments},
+                }
+                for call in message.calls
+            ],
+        }
+        content = [{"type": "text", "text": text}] if self.wants_parts else text
+        return {"role": message.role, "content": content} | {k: v for k, v in plain.items() if v}

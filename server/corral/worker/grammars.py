@@ -1,0 +1,147 @@
+"""Compiling grammars with llguidance, off the engine's thread."""
+
+import functools
+import json
+import re
+from typing import Any
+
+import llguidance
+from llguidance import LLMatcher, LLParserLimits
+from llguidance.gbnf_to_lark import any_to_lark
+
+from corral.errors import InvalidRequest
+from corral.protocol import Grammar, Subgrammar
+from corral.schema_tree import rewrite
+from corral.worker.tokenizer import Tokenizer
+
+_LIMITS = LLParserLimits(verbose_errors=False, max_items_in_row=20_000, step_max_items=500_000)
+_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+"""One way to write each value: with free white space, a model can go on writing it for ever."""
+_BY_TYPE_ALONE = {"type", "properties", "required", "items", "enum", "anyOf"}
+
+
+class _Vocabulary:
+    """A vocabulary as llguidance asks for it."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        vocab = tokenizer.vocab
+        self._tokenizer = tokenizer
+        self.tokens = [vocab.piece(token) for token in range(vocab.size)]
+        self.eos_token_id = min(vocab.endings)
+        self.special_token_ids = sorted(tokenizer.marker_tokens | vocab.unknown | vocab.endings)
+
+    def __call__(self, text: bytes) -> list[int]:
+        return self._tokenizer.encode_exactly(text)
+
+
+class Grammars:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._compile = functools.lru_cache(maxsize=64)(self._compile_afresh)
+
+    def matcher(self, grammar: Grammar) -> LLMatcher:
+        """A matcher that has read the grammar's opening. Copy it for each sequence."""
+        matcher = self._compile(grammar.lark, grammar.parts).deep_copy()
+        opening = self._tokenizer.encode_reply(grammar.opening)
+        if matcher.try_consume_tokens(opening) < len(opening):
+            raise InvalidRequest(
+                "The assistant's message that is to be continued does not fit the format or the "
+                "tool call that is asked for.",
+                param="messages",
+            )
+        return matcher
+
+    @functools.cached_property
+    def _vocabulary(self) -> llguidance.LLTokenizer:
+        wrapper = llguidance.TokenizerWrapper(_Vocabulary(self._tokenizer))
+        return llguidance.LLTokenizer(wrapper, eos_token=sorted(self._tokenizer.vocab.endings))
+
+    def _compile_afresh(self, lark: str, parts: tuple[Subgrammar, ...]) -> LLMatcher:
+        matcher = self._build(lark, [_definition(part) for part in parts])
+        if matcher.is_error():
+            matcher = self._build(lark, [_enforceable(part) for part in parts])
+        if matcher.is_error():
+            raise _refusal(parts[0].param if parts else "tools", matcher.get_error())
+        return matcher
+
+    def _build(self, lark: str, definitions: list[dict[str, Any]]) -> LLMatcher:
+        named = [{"name": f"g{number}", **each} for number, each in enumerate(definitions)]
+        grammar = json.dumps({"grammars": [{"lark_grammar": lark}, *named]})
+        return LLMatcher(self._vocabulary, grammar, log_level=0, limits=_LIMITS)
+
+
+def _definition(part: Subgrammar) -> dict[str, Any]:
+    if part.kind == "json":
+        schema = json.loads(part.text)
+        if part.strict:
+            rewrite(schema, functools.partial(_refuse_loopholes, part.param))
+        return _json_definition(schema, lenient=not part.strict)
+    if part.kind == "regex":
+        (definition,) = json.loads(LLMatcher.grammar_from_regex(part.text))["grammars"]
+        return {"lark_grammar": definition["lark_grammar"]}
+    try:
+        return {"lark_grammar": any_to_lark(part.text)}
+    except Exception as error:  # The converter raises plain exceptions.
+        raise _refusal(part.param, str(error)) from error
+
+
+def _json_definition(schema: Any, *, lenient: bool) -> dict[str, Any]:
+    schema = {} if schema is True else schema
+    if not isinstance(schema, dict):
+        return {"json_schema": schema}
+    return {"json_schema": schema | {"x-guidance": _JSON_STYLE | {"lenient": lenient}}}
+
+
+def _refuse_loopholes(param: str, node: dict[str, Any]) -> None:
+    # llguidance would count a key that is written twice as two.
+    least = node.get("minProperties")
+    if isinstance(least, int) and least > max(1, len(node.get("required") or ())):
+        raise _refusal(param, "minProperties cannot be enforced beyond the required properties")
+
+
+def _enforceable(part: Subgrammar) -> dict[str, Any]:
+    """The part if it compiles. If it does not and need not be strict, as much of it as does."""
+    definition = _definition(part)
+    if not (problem := _problem(definition)):
+        return definition
+    if part.strict:
+        raise _refusal(part.param, problem)
+    schema = json.loads(part.text)
+    for loosen in (_drop_broken_keywords, _keep_only_shape):
+        schema = rewrite(schema, loosen)
+        if not _problem(definition := _json_definition(schema, lenient=True)):
+            return definition
+    return _json_definition({"type": "object"} if _is_object(schema) else {}, lenient=True)
+
+
+def _drop_broken_keywords(node: dict[str, Any]) -> None:
+    """Such as a pattern with a look-ahead, or a `required` that is no list."""
+    for keyword, value in list(node.items()):
+        local = keyword == "$ref" and str(value).startswith(("#", "corral:"))
+        nested = isinstance(value, dict) or keyword in ("anyOf", "oneOf", "allOf", "prefixItems")
+        if not (local or nested) and _problem(_json_definition({keyword: value}, lenient=True)):
+            del node[keyword]
+
+
+def _keep_only_shape(node: dict[str, Any]) -> None:
+    for keyword in node.keys() - _BY_TYPE_ALONE:
+        del node[keyword]
+    if node.get("properties"):
+        node["additionalProperties"] = False
+
+
+def _is_object(schema: Any) -> bool:
+    return isinstance(schema, dict) and schema.get("type") == "object"
+
+
+def _problem(definition: dict[str, Any]) -> str:
+    return LLMatcher.validate_grammar(json.dumps({"grammars": [definition]}), limits=_LIMITS)
+
+
+def _refusal(param: str, problem: str) -> InvalidRequest:
+    cause = re.sub(r"\s+", " ", problem.replace("<non-verbose>", "")).strip()[:500]
+    return InvalidRequest(
+        f"{param} cannot be enforced: {cause}", param=param, code="invalid_format"
+    )
