@@ -1,5 +1,6 @@
 import math
 
+import cohere
 import pytest
 
 PATH = "/v1/rerank"
@@ -48,3 +49,82 @@ def test_a_long_query_leaves_room_for_the_document(starters):
 def test_documents_can_be_cut_shorter(starters):
     reply = starters.post(PATH, query=QUERY, documents=DOCUMENTS[:1], max_tokens_per_doc=2)
     assert reply["usage"]["prompt_tokens"] == 7 + 2
+
+
+def cohere_client(kind, server):
+    return kind(api_key="none", base_url=str(server.http.base_url), httpx_client=server.http)
+
+
+def test_coheres_second_version(starters):
+    client = cohere_client(cohere.ClientV2, starters)
+    reply = client.rerank(model="rerank", query=QUERY, documents=DOCUMENTS, top_n=2, priority=1)
+    assert {result.index for result in reply.results} == {1, 3}
+    assert not hasattr(reply.results[0], "document")
+    assert reply.id
+    assert reply.meta.tokens.input_tokens > 6 * 7
+    with pytest.raises(cohere.BadRequestError, match="relevant_spans"):
+        client.rerank(
+            model="rerank", query=QUERY, documents=[""], relevant_spans={"mode": "enabled"}
+        )
+    with pytest.raises(cohere.NotFoundError):
+        client.rerank(model="rerank-v3.5", query=QUERY, documents=DOCUMENTS)
+
+
+def test_coheres_first_version_ranks_the_named_fields_and_keeps_the_rest(starters):
+    documents = [
+        {"text": DOCUMENTS[1], "id": "a"},
+        {"title": DOCUMENTS[3], "text": DOCUMENTS[2], "id": "b"},
+    ]
+
+    def best(**options):
+        client = cohere_client(cohere.Client, starters)
+        reply = client.rerank(query=QUERY, documents=documents, return_documents=True, **options)
+        return [(r.document.id, r.relevance_score > 0.5) for r in reply.results]
+
+    assert best() == [("a", True), ("b", False)]
+    assert sorted(best(rank_fields=["title", "text"])) == [("a", True), ("b", True)]
+
+
+@pytest.mark.parametrize("path", ["/rerank", "/reranking", "/v1/reranking"])
+def test_jinas_shape_on_llama_servers_paths(starters, path):
+    documents = [{"text": DOCUMENTS[2]}, DOCUMENTS[1]]
+    reply = starters.post(path, query={"text": QUERY}, documents=documents, top_n=1)
+    assert [(r["index"], r["document"]) for r in reply["results"]] == [(1, {"text": DOCUMENTS[1]})]
+    assert reply["usage"]["total_tokens"] > 0
+
+
+def test_teis_shape_is_answered_with_a_bare_list(starters):
+    plain = starters.post("/rerank", query=QUERY, texts=DOCUMENTS[1:3], truncate=False)
+    assert [set(rank) for rank in plain] == [{"index", "score"}] * 2
+    raw = starters.post(
+        "/rerank", query=QUERY, texts=DOCUMENTS[1:3], raw_scores=True, return_text=True
+    )
+    assert [rank["text"] for rank in raw] == DOCUMENTS[1:3]
+    assert raw[0]["score"] > 1 > plain[0]["score"] > plain[1]["score"] > 0 > raw[1]["score"]
+
+
+def test_without_truncate_a_long_pair_is_refused(starters):
+    texts = ["tea", "tea " * 600]
+    error = starters.refusal("/rerank", query=QUERY, texts=texts, truncate=False)
+    assert (error["code"], error["param"]) == ("context_length_exceeded", "texts")
+    assert len(starters.post("/rerank", query=QUERY, texts=texts, truncate=True)) == 2
+
+
+@pytest.mark.parametrize(
+    ("fault", "param"),
+    [
+        ({"documents": None}, "documents"),
+        ({"documents": []}, "documents"),
+        ({"texts": ["a"]}, "documents"),
+        ({"documents": [7]}, "documents[0]"),
+        ({"documents": [{"title": "a"}]}, "documents[0].text"),
+        ({"documents": [{"text": 7}]}, "documents[0].text"),
+        ({"documents": [{"image": "data:,"}]}, "documents[0].image"),
+        ({"query": ""}, "query"),
+        ({"truncation_direction": "Left"}, "truncation_direction"),
+        ({"max_chunks_per_doc": 4}, "max_chunks_per_doc"),
+    ],
+    ids=str,
+)
+def test_what_cannot_be_honoured_is_named(starters, fault, param):
+    assert starters.refusal(PATH, **{"query": QUERY, "documents": ["a"]} | fault)["param"] == param

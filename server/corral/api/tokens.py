@@ -1,22 +1,44 @@
 """`/tokenize` and `/detokenize`, in llama.cpp's shapes."""
 
+from typing import Annotated
+
 from fastapi import APIRouter, Response
-from pydantic import Field
+from pydantic import AliasChoices, Discriminator, Field, RootModel, Tag
 from typing_extensions import TypedDict
 
 from corral.api.http import Body, Json, JsonRoute, TheService
+from corral.api.openai.chat_request import ChatBody
 from corral.protocol import Detokenize, Tokenize
 from corral.sampling_options import TokenId
 
 router = APIRouter(route_class=JsonRoute, tags=["Tokens"])
 
 
-class TokenizeBody(Body):
+class TokenizeText(Body):
     model: str | None = None
-    content: str
-    add_special: bool = Field(False, description="Adds the model's start and end tokens.")
+    content: str = Field(validation_alias=AliasChoices("content", "prompt"))
+    add_special: bool = Field(
+        False,
+        validation_alias=AliasChoices("add_special", "add_special_tokens"),
+        description="Adds the model's start and end tokens.",
+    )
     parse_special: bool = Field(True, description="Reads spelt-out control tokens as such.")
     with_pieces: bool = False
+
+
+class TokenizeChat(ChatBody):
+    unsupported = {**ChatBody.unsupported, "with_pieces": (False,), "content": ("",)}
+
+
+def _form(body: object) -> str:
+    return "(chat)" if isinstance(body, dict) and body.get("messages") is not None else "(text)"
+
+
+class TokenizeBody(RootModel[TokenizeText | TokenizeChat]):
+    root: Annotated[
+        Annotated[TokenizeText, Tag("(text)")] | Annotated[TokenizeChat, Tag("(chat)")],
+        Discriminator(_form),
+    ]
 
 
 class DetokenizeBody(Body):
@@ -38,8 +60,14 @@ class Content(TypedDict):
 
 
 @router.post("/tokenize", response_model=Tokens)
-async def tokenize(body: TokenizeBody, service: TheService) -> Response:
-    """A text's token ids. A piece that is only part of a character is given as its bytes."""
+async def tokenize(given: TokenizeBody, service: TheService) -> Response:
+    """The token ids of a text, or of the prompt that a chat request makes.
+
+    A piece that is only part of a character is given as its bytes.
+    """
+    body = given.root
+    if isinstance(body, TokenizeChat):
+        return Json(Tokens(tokens=await service.prompt_tokens(body.model, body.conversation())))
     job = Tokenize(body.content, body.add_special, body.parse_special, body.with_pieces)
     result = await service.tokenize(body.model, job)
     if not body.with_pieces:

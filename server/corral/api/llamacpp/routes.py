@@ -1,5 +1,17 @@
-"""The routes."""
+"""Every route that llama-server has of its own, and its other names for OpenAI's."""
 
 from fastapi import APIRouter
 
-router = APIRouter()
+from corral.api import status
+from corral.api.http import JsonRoute
+from corral.api.llamacpp import completion, embedding, props, template
+from corral.api.openai import chat, models
+
+router = APIRouter(route_class=JsonRoute)
+
+for module in (completion, embedding, template, props):
+    router.include_router(module.router)
+
+router.post("/chat/completions", include_in_schema=False)(chat.create_chat_completion)
+router.get("/models", include_in_schema=False)(models.list_models)
+router.get("/v1/health", include_in_schema=False)(status.health)

@@ -1,0 +1,152 @@
+"""A generation in llama-server's words."""
+
+from collections.abc import AsyncIterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NotRequired
+
+from typing_extensions import TypedDict
+
+from corral.api.llamacpp.completion_request import ContinuationBody
+from corral.api.llamacpp.lines import LineLimits
+from corral.api.openai.chat import TokenLogprob, token_logprobs
+from corral.api.openai.generation import StopType, Timings, timings
+from corral.protocol import Sampling
+from corral.service.generation import Finish, Generation, Update
+
+_STOP_TYPES: dict[Finish | None, StopType] = {"eos": "eos", "word": "word"}
+_NO_SLOT = -1
+
+
+class Chunk(TypedDict):
+    index: int
+    content: str
+    tokens: list[int]
+    stop: bool
+    id_slot: int
+    tokens_predicted: int
+    tokens_evaluated: int
+    completion_probabilities: NotRequired[list[TokenLogprob]]
+
+
+class Continuation(Chunk):
+    """The cost is unknown, and left out, if a line limit ended the work."""
+
+    model: str
+    generation_settings: dict[str, Any]
+    has_new_line: bool
+    truncated: bool
+    stop_type: StopType
+    stopping_word: str
+    tokens_cached: NotRequired[int]
+    timings: NotRequired[Timings]
+
+
+@dataclass(slots=True)
+class _Choice:
+    index: int
+    limits: LineLimits
+    predicted: int = 0
+    has_new_line: bool = False
+    finish: Finish | None = None
+    stop_word: str | None = None
+    kept: list[Chunk] = field(default_factory=list)
+
+
+class PromptReply:
+    """The choices for one prompt, which llama-server counts and times apart from other prompts."""
+
+    def __init__(
+        self, generation: Generation, body: ContinuationBody, defaults: Sampling, first_index: int
+    ) -> None:
+        self._generation = generation
+        self._body = body
+        self._settings = body.settings(defaults)
+        self._choices = [
+            _Choice(first_index + at, LineLimits(body.n_indent, body.t_max_predict_ms))
+            for at in range(generation.choices)
+        ]
+
+    async def stream(self) -> AsyncIterator[list[Mapping[str, object]]]:
+        async for chunks in self._chunks():
+            yield [chunk for _, chunk in chunks]
+        yield [self._ending(choice, self._chunk(choice, "", [])) for choice in self._choices]
+
+    async def whole(self) -> list[Mapping[str, object]]:
+        async for chunks in self._chunks():
+            for choice, chunk in chunks:
+                choice.kept.append(chunk)
+        return [self._ending(choice, self._joined(choice)) for choice in self._choices]
+
+    async def _chunks(self) -> AsyncIterator[list[tuple[_Choice, Chunk]]]:
+        async for updates in self._generation:
+            yield [
+                (choice, self._advance(choice, update))
+                for update in updates
+                if not (choice := self._choices[update.choice]).finish
+            ]
+            # What a line limit has cut short is cancelled when the request ends.
+            if not self._generation.finished and all(choice.finish for choice in self._choices):
+                return
+
+    def _advance(self, choice: _Choice, update: Update) -> Chunk:
+        text = choice.limits.allowed(update.words)
+        choice.predicted += len(update.tokens)
+        choice.has_new_line |= "\n" in text
+        if choice.limits.reached:
+            choice.finish = "limit"
+        else:
+            choice.finish, choice.stop_word = update.finish, update.stop_word
+        chunk = self._chunk(choice, text, update.tokens)
+        if update.scored:
+            chunk["completion_probabilities"] = token_logprobs(update.scored)
+        return chunk
+
+    def _chunk(self, choice: _Choice, text: str, tokens: list[int]) -> Chunk:
+        return {
+            "index": choice.index,
+            "content": text,
+            "tokens": tokens,
+            "stop": False,
+            "id_slot": _NO_SLOT,
+            "tokens_predicted": choice.predicted,
+            "tokens_evaluated": self._generation.prompt_tokens,
+        }
+
+    def _joined(self, choice: _Choice) -> Chunk:
+        joined = self._chunk(choice, "".join(chunk["content"] for chunk in choice.kept), [])
+        if self._body.return_tokens:
+            joined["tokens"] = [token for chunk in choice.kept for token in chunk["tokens"]]
+        if self._body.n_probs:
+            joined["completion_probabilities"] = [
+                each for chunk in choice.kept for each in chunk.get("completion_probabilities", ())
+            ]
+        return joined
+
+    def _ending(self, choice: _Choice, chunk: Chunk) -> Mapping[str, object]:
+        ending: dict[str, object] = {
+            **chunk,
+            "stop": True,
+            "model": self._generation.model,
+            "generation_settings": self._settings,
+            "has_new_line": choice.has_new_line,
+            "truncated": choice.finish == "context",
+            "stop_type": _STOP_TYPES.get(choice.finish, "limit"),
+            "stopping_word": choice.stop_word or "",
+        }
+        if self._generation.finished:
+            ending["tokens_cached"] = self._generation.usage().cached_tokens
+            ending["timings"] = timings(self._generation)
+        paths = self._body.response_fields
+        return _select(ending, paths) if paths else ending
+
+
+def _select(reply: Mapping[str, object], paths: list[str]) -> dict[str, object]:
+    """The values at paths such as `timings/prompt_n`, each under its whole path."""
+    selected = {}
+    for path in paths:
+        value: object = reply
+        for key in path.split("/"):
+            value = value.get(key) if isinstance(value, Mapping) else None
+        if value is not None:
+            selected[path] = value
+    return selected

@@ -1,0 +1,159 @@
+"""The bodies of `/completion` and `/infill`."""
+
+from typing import Annotated, Any, ClassVar, TypeAlias
+
+from msgspec.structs import asdict
+from pydantic import AliasChoices, Field, field_validator
+
+from corral.api.http import Body, Unsupported
+from corral.api.openai.generation import GenerationBody, TopLogprobs
+from corral.api.openai.inputs import MOST_TEXTS
+from corral.protocol import Infill, Sampling
+from corral.sampling_options import INT32_MAX, TokenId
+
+_RANDOM_SEED = 2**32 - 1
+_UNTIL_CONTEXT_IS_FULL = -2
+
+_SAMPLER_LETTERS = {
+    "e": "penalties",
+    "d": "dry",
+    "s": "top_n_sigma",
+    "k": "top_k",
+    "y": "typ_p",
+    "p": "top_p",
+    "m": "min_p",
+    "x": "xtc",
+    "t": "temperature",
+}
+_SAMPLER_ALIASES = {
+    "typical_p": "typ_p",
+    "typical": "typ_p",
+    "nucleus": "top_p",
+    "temp": "temperature",
+}
+_SKIPPED_SAMPLERS = ("tfs_z", "adaptive_p", "infill")
+"""The first two do nothing at the only settings allowed. llama.vim always asks for the third."""
+
+
+class ContinuationBody(GenerationBody):
+    unsupported = {
+        **GenerationBody.unsupported,
+        "adaptive_target": (-1,),
+        "echo": (False,),
+        "grammar_triggers": ([],),
+        "image_data": ([],),
+        "preserved_tokens": ([],),
+        "reasoning_budget_tokens": (-1,),
+        "return_progress": (False,),
+        "tfs_z": (1,),
+        "timings_per_token": (False,),
+    }
+    inert = GenerationBody.inert | {
+        "adaptive_decay",
+        "backend_sampling",
+        "dynatemp_exponent",
+        "id_slot",
+        "n_cache_reuse",
+        "n_discard",
+        "n_keep",
+        "penalize_nl",
+        "slot_id",
+        "sse_ping_interval",
+        "t_max_prompt_ms",
+        "verbose",
+    }
+
+    max_tokens: int = Field(
+        -1,
+        ge=-1,
+        le=INT32_MAX,
+        validation_alias=AliasChoices("n_predict", "max_completion_tokens", "max_tokens"),
+        description="-1 is no limit; 0 only fills the cache.",
+    )
+    n: int = Field(1, ge=1, le=128, validation_alias=AliasChoices("n_cmpl", "n"))
+    n_probs: TopLogprobs = Field(0, validation_alias=AliasChoices("n_probs", "logprobs"))
+    n_indent: int = Field(0, ge=0, description="Ends before a line that is indented less.")
+    t_max_predict_ms: int = Field(
+        0, ge=-1, le=INT32_MAX, description="Ends with the line on which this time runs out."
+    )
+    response_fields: list[str] = Field(
+        [], max_length=256, description="Keeps only these, such as `timings/prompt_n`."
+    )
+
+    @field_validator("max_tokens", mode="before")
+    @classmethod
+    def _read_limit(cls, limit: object) -> object:
+        return -1 if limit == _UNTIL_CONTEXT_IS_FULL else limit
+
+    @field_validator("seed", mode="before")
+    @classmethod
+    def _read_seed(cls, seed: object) -> object:
+        return -1 if seed == _RANDOM_SEED else seed
+
+    @field_validator("temperature", mode="before")
+    @classmethod
+    def _read_temperature(cls, temperature: object) -> object:
+        return max(temperature, 0) if isinstance(temperature, int | float) else temperature
+
+    @field_validator("samplers", mode="before")
+    @classmethod
+    def _read_samplers(cls, samplers: object) -> object:
+        if isinstance(samplers, str):
+            return [_SAMPLER_LETTERS.get(letter, letter) for letter in samplers]
+        if not isinstance(samplers, list):
+            return samplers
+        names = (str(name).replace("-", "_") for name in samplers)
+        return [_SAMPLER_ALIASES.get(name, name) for name in names if name not in _SKIPPED_SAMPLERS]
+
+    def settings(self, defaults: Sampling) -> dict[str, Any]:
+        """What is in force for this request, under llama-server's names."""
+        return asdict(self.over(defaults)) | {
+            "n_predict": self.max_tokens,
+            "n_probs": self.n_probs,
+            "stop": [self.stop] if isinstance(self.stop, str) else self.stop,
+            "stream": self.stream,
+            "grammar": self.grammar,
+        }
+
+
+class PromptObject(Body):
+    unsupported: ClassVar[Unsupported] = {"multimodal_data": ([],)}
+
+    prompt_string: str
+
+
+Pieces: TypeAlias = Annotated[list[TokenId | str], Field(min_length=1, fail_fast=True)]
+_Prompt: TypeAlias = str | Pieces | PromptObject
+_Prompts: TypeAlias = Annotated[
+    list[_Prompt], Field(min_length=1, max_length=MOST_TEXTS, fail_fast=True)
+]
+
+
+class PromptBody(ContinuationBody):
+    prompt: _Prompt | _Prompts = Field(
+        description="A list with a token id in it is one prompt. Any other list is several."
+    )
+
+    def prompts(self) -> list[str | Pieces]:
+        given: Any = self.prompt
+        several = isinstance(given, list) and not any(isinstance(each, int) for each in given)
+        prompts = given if several else [given]
+        return [each.prompt_string if isinstance(each, PromptObject) else each for each in prompts]
+
+
+class ExtraFile(Body):
+    inert = frozenset({"time"})
+
+    filename: str = "tmp"
+    text: str
+
+
+class InfillBody(ContinuationBody):
+    input_prefix: str
+    input_suffix: str
+    input_extra: list[ExtraFile] = Field([], max_length=MOST_TEXTS)
+    prompt: str = Field("", description="Follows `input_prefix`: the line so far.")
+
+    def infill(self) -> Infill:
+        files = [(extra.filename, extra.text) for extra in self.input_extra]
+        return Infill(self.input_prefix + self.prompt, self.input_suffix, files)

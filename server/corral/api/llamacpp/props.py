@@ -1,0 +1,87 @@
+"""`/props`."""
+
+from importlib.metadata import version
+from typing import Any
+
+from fastapi import APIRouter, Response
+from typing_extensions import TypedDict
+
+from corral.api.http import Json, TheService
+from corral.api.llamacpp.completion_request import ContinuationBody
+from corral.chat.habits import Habits
+from corral.protocol import Ability
+
+_BUILD = f"corral-{version('corral')}"
+
+router = APIRouter(tags=["llama-server"])
+
+
+class DefaultSettings(TypedDict):
+    n_ctx: int
+    params: dict[str, Any]
+
+
+class Modalities(TypedDict):
+    vision: bool
+    audio: bool
+
+
+class Props(TypedDict):
+    model_alias: str
+    capabilities: list[Ability]
+    architecture: str
+    weight_type: str
+    n_params: int
+    size: int
+    devices: list[str]
+    modalities: Modalities
+    total_slots: int
+    default_generation_settings: DefaultSettings
+    chat_template: str
+    chat_template_caps: dict[str, bool]
+    bos_token: str
+    eos_token: str
+    build_info: str
+    is_sleeping: bool
+
+
+@router.get("/props", response_model=Props)
+async def props(service: TheService, model: str | None = None) -> Response:
+    """What a model is and how it is served, the first model's by default."""
+    chosen = service.pool.choose(model)
+    facts = chosen.facts
+    reply: Props = {
+        "model_alias": chosen.name,
+        "capabilities": facts.abilities,
+        "architecture": facts.architecture,
+        "weight_type": facts.weight_type,
+        "n_params": facts.parameters,
+        "size": facts.size,
+        "devices": facts.devices,
+        "modalities": {"vision": False, "audio": False},
+        "total_slots": facts.parallel,
+        "default_generation_settings": {
+            "n_ctx": facts.ctx_size,
+            "params": ContinuationBody.model_validate({}).settings(chosen.sampling),
+        },
+        "chat_template": facts.chat_template or "",
+        "chat_template_caps": (
+            _template_caps(service.template(chosen).habits) if "chat" in facts.abilities else {}
+        ),
+        "bos_token": facts.bos_token,
+        "eos_token": facts.eos_token,
+        "build_info": _BUILD,
+        "is_sleeping": False,
+    }
+    return Json(reply)
+
+
+def _template_caps(habits: Habits) -> dict[str, bool]:
+    """What the template does by itself. corral makes up for whatever it lacks."""
+    return {
+        "supports_system_role": habits.knows_system,
+        "supports_tools": habits.lists_tools,
+        "supports_tool_calls": habits.writes_calls,
+        "supports_parallel_tool_calls": habits.writes_several_calls,
+        "supports_reasoning": habits.wire.reasoning is not None,
+    }

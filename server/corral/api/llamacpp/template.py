@@ -1,0 +1,44 @@
+"""`/apply-template`."""
+
+from fastapi import APIRouter, Response
+from typing_extensions import TypedDict
+
+from corral.api.http import Json, JsonRoute, TheService
+from corral.api.openai.chat_request import ChatBody
+from corral.markers import unescape
+
+router = APIRouter(route_class=JsonRoute, tags=["llama-server"])
+
+
+class GrammarPart(TypedDict):
+    kind: str
+    text: str
+
+
+class ReplyGrammar(TypedDict):
+    """In llguidance's Lark, where `@g0` is the first part. The prompt ends with `opening`."""
+
+    lark: str
+    parts: list[GrammarPart]
+    opening: str
+
+
+class AppliedTemplate(TypedDict):
+    prompt: str
+    grammar: ReplyGrammar | None
+    thinking_forced_open: bool
+
+
+@router.post("/apply-template", response_model=AppliedTemplate)
+async def apply_template(body: ChatBody, service: TheService) -> Response:
+    """The prompt that a chat request makes, and the grammar that its reply would be held to."""
+    turn = service.render(body.model, body.conversation(), body.output())
+    reply: AppliedTemplate = {
+        "prompt": unescape(turn.prompt),
+        "grammar": None,
+        "thinking_forced_open": turn.reasoning is not None and turn.reasoning.opened,
+    }
+    if grammar := turn.grammar:
+        parts = [GrammarPart(kind=part.kind, text=part.text) for part in grammar.parts]
+        reply["grammar"] = {"lark": grammar.lark, "parts": parts, "opening": grammar.opening}
+    return Json(reply)
