@@ -1,0 +1,118 @@
+"""One generation as a response: whole, or as a stream of events."""
+
+import logging
+import time
+from collections.abc import AsyncIterator, Iterable
+from itertools import count
+
+from corral.api.http import named_event, status_of
+from corral.api.openai.errors import error_body
+from corral.api.openai.responses.forms import Object
+from corral.api.openai.responses.history import History
+from corral.api.openai.responses.items import new_id
+from corral.api.openai.responses.output import ItemStatus, Output
+from corral.api.openai.responses.request import ResponseBody
+from corral.api.openai.responses.shapes import Usage
+from corral.api.openai.responses.tools import Toolbox
+from corral.errors import CorralError, Unavailable
+from corral.service.generation import Generation, Update
+
+_log = logging.getLogger(__name__)
+
+
+class Reply:
+    def __init__(
+        self, generation: Generation, body: ResponseBody, toolbox: Toolbox, history: History
+    ) -> None:
+        self._generation = generation
+        self._body = body
+        self._history = history
+        self._output = Output(
+            toolbox.offers,
+            summarized=body.reasoning.summarized,
+            packed="reasoning.encrypted_content" in body.include,
+        )
+        self._status: ItemStatus = "in_progress"
+        self._numbers = count()
+        self._begun: Object = {
+            "id": new_id("resp"),
+            "object": "response",
+            "created_at": int(time.time()),
+            "completed_at": None,
+            "model": generation.model,
+            "status": "in_progress",
+            "error": None,
+            "incomplete_details": None,
+            "output": [],
+            "usage": None,
+            **body.echo(),
+        }
+
+    async def whole(self) -> Object:
+        async for updates in self._generation:
+            self._advance(updates)
+        return await self._conclude()
+
+    async def stream(self) -> AsyncIterator[bytes]:
+        opening = ("response.created", "response.in_progress")
+        yield self._encode({"type": kind, "response": self._begun} for kind in opening)
+        try:
+            async for updates in self._generation:
+                if events := self._advance(updates):
+                    yield self._encode(events)
+        except CorralError as error:
+            yield self._encode(self._failure(error))
+        else:
+            response = await self._conclude()
+            yield self._encode([{"type": f"response.{self._status}", "response": response}])
+
+    def _advance(self, updates: list[Update]) -> list[Object]:
+        events = [event for update in updates for event in self._output.add(update)]
+        if finish := updates[-1].finish:
+            self._status = "incomplete" if finish in ("limit", "context") else "completed"
+            events += self._output.close(self._status)
+        return events
+
+    async def _conclude(self) -> Object:
+        """Stores the response first, so that a client which has seen it can build on it."""
+        response = self._ended(self._status) | {"usage": self._usage()}
+        if self._status == "completed":
+            response["completed_at"] = int(time.time())
+        else:
+            response["incomplete_details"] = {"reason": "max_output_tokens"}
+        if self._body.store:
+            try:
+                await self._history.record(response, self._body.items())
+            except Unavailable:
+                _log.error("Sending %s with store: false, as it was not stored", response["id"])
+                response["store"] = False
+        return response
+
+    def _failure(self, error: CorralError) -> list[Object]:
+        # No event says that the open item is done: an agent would run half a call.
+        self._output.close("incomplete")
+        detail = error_body(error, status_of(error))["error"]
+        cause = {"code": "server_error", "message": error.message}
+        failed = self._ended("failed") | {"error": cause, "store": False}
+        return [
+            # The reference has the fields flat, but the SDKs raise only if they find `error`.
+            {**detail, "type": "error", "error": detail},
+            {"type": "response.failed", "response": failed},
+        ]
+
+    def _ended(self, status: str) -> Object:
+        return {**self._begun, "status": status, "output": self._output.items}
+
+    def _usage(self) -> Usage:
+        usage = self._generation.usage()
+        return {
+            "input_tokens": usage.prompt_tokens,
+            "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+            "output_tokens": usage.completion_tokens,
+            "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+            "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        }
+
+    def _encode(self, events: Iterable[Object]) -> bytes:
+        numbered = ({**event, "sequence_number": next(self._numbers)} for event in events)
+        return b"".join(map(named_event, numbered))

@@ -1,0 +1,203 @@
+"""The body of a request for a response."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field
+
+from corral.api.http import Body, Unsupported
+from corral.api.openai.chat_request import MOST_MESSAGES
+from corral.api.openai.generation import GenerationBody, TopLogprobs
+from corral.api.openai.responses.forms import Object, written
+from corral.api.openai.responses.items import Item, MessageItem, ToolsItem, messages_of
+from corral.api.openai.responses.tools import GivenChoice, GivenTools, HostedTool, Toolbox
+from corral.api.openai.tools import Schema
+from corral.chat.conversation import Conversation, Effort, Message, OutputFormat, Thinking
+from corral.errors import InvalidRequest
+from corral.sampling_options import INT32_MAX, SamplingOptions
+from corral.service.generation import GenerationRequest
+
+_VERBOSITY = {"low": "Keep your answers brief.", "high": "Give thorough, detailed answers."}
+_OF_CHAT_COMPLETIONS = (
+    "choices",
+    "grammar",
+    "json_schema",
+    "max_completion_tokens",
+    "max_tokens",
+    "messages",
+    "reasoning_effort",
+    "regex",
+    "response_format",
+)
+
+_Summary = Literal["auto", "concise", "detailed", "none"]
+_Metadata = dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]]
+
+
+class Reasoning(Body):
+    unsupported: ClassVar[Unsupported] = {
+        "context": ("auto", "all_turns"),
+        "experimental": ({},),
+        "mode": ("standard",),
+    }
+
+    effort: Effort | None = None
+    summary: _Summary | None = Field(default=None, description="It is the whole reasoning.")
+    generate_summary: _Summary | None = None
+
+    @property
+    def summarized(self) -> bool:
+        return (self.summary or self.generate_summary or "none") != "none"
+
+
+class PlainFormat(Body):
+    type: Literal["text", "json_object"]
+
+    def output(self) -> OutputFormat | None:
+        return None if self.type == "text" else OutputFormat.json_object("text.format")
+
+
+class SchemaFormat(Body):
+    type: Literal["json_schema"]
+    json_schema: Schema = Field(alias="schema")
+    name: str = "response"
+    description: str | None = None
+    strict: bool | None = Field(None, description="The schema is enforced either way.")
+
+    def output(self) -> OutputFormat:
+        return OutputFormat("json", self.json_schema, "text.format")
+
+
+class TextOptions(Body):
+    format: SchemaFormat | PlainFormat = Field(
+        default=PlainFormat(type="text"), discriminator="type"
+    )
+    verbosity: Literal["low", "medium", "high"] = "medium"
+
+
+class CacheOptions(Body):
+    unsupported: ClassVar[Unsupported] = {"prewarm": (False,)}
+    inert = frozenset({"comparison_response_id", "mode", "ttl"})
+
+
+class PromptBody(Body):
+    """All that decides the prompt."""
+
+    unsupported: ClassVar[Unsupported] = {
+        "chat_template": (),
+        "conversation": (),
+        "personality": (),
+        "prompt": (),
+    }
+    inert = frozenset({"access_programs"})
+
+    model: str | None = Field(None, description="Left out, it is the first that can chat.")
+    input: str | Annotated[list[Item], Field(max_length=MOST_MESSAGES)] = []
+    instructions: str | None = Field(None, description="Not carried over to the next response.")
+    previous_response_id: str | None = Field(None, max_length=512)
+    tools: GivenTools = []
+    tool_choice: GivenChoice = "auto"
+    parallel_tool_calls: bool = True
+    text: TextOptions = TextOptions()
+    reasoning: Reasoning = Reasoning()
+    reasoning_budget_tokens: int = Field(-1, ge=-1, le=INT32_MAX)
+    truncation: Literal["auto", "disabled"] = Field(
+        "disabled", description="`auto` drops the oldest turns of a conversation that is too long."
+    )
+    chat_template_kwargs: dict[str, Any] = Field({}, description="More variables for the template.")
+
+    def items(self) -> list[Item]:
+        if isinstance(self.input, str):
+            return [MessageItem(role="user", content=self.input)]
+        return self.input
+
+    def toolbox(self, items: Sequence[Item]) -> Toolbox:
+        return Toolbox(self.tools, [item.tools for item in items if isinstance(item, ToolsItem)])
+
+    def conversation_of(self, items: Sequence[Item], toolbox: Toolbox) -> Conversation:
+        """`items` are all that the reply follows, stored ones included."""
+        messages = list(messages_of(items))
+        if not messages and not self.instructions:
+            raise InvalidRequest("input holds no message to reply to.", param="input")
+        said = (self.instructions, _VERBOSITY.get(self.text.verbosity))
+        if instructions := "\n\n".join(filter(None, said)):
+            messages.insert(0, Message("system", instructions))
+        budget = self.reasoning_budget_tokens
+        return Conversation(
+            messages=messages,
+            tools=toolbox.tools(),
+            tool_choice=toolbox.choice(self.tool_choice, self.parallel_tool_calls),
+            thinking=Thinking(effort=self.reasoning.effort, budget=None if budget < 0 else budget),
+            variables=self.chat_template_kwargs,
+        )
+
+
+class ResponseBody(PromptBody, SamplingOptions):
+    unsupported = {
+        **GenerationBody.unsupported,
+        **PromptBody.unsupported,
+        **dict.fromkeys(_OF_CHAT_COMPLETIONS, ()),
+        "background": (False,),
+        "context_management": ([],),
+        "moderation": (),
+        "n": (1,),
+        "stop": ([],),
+    }
+    inert = PromptBody.inert | {
+        "background_options",
+        "client_metadata",
+        "image",
+        "max_tool_calls",  # It counts only calls of hosted tools.
+        "prompt_cache_key",
+        "prompt_cache_retention",
+        "safety_identifier",
+        "service_tier",
+        "storage_routing",
+        "stream_options",
+        "user",
+    }
+
+    max_output_tokens: int | None = Field(None, ge=1, le=INT32_MAX)
+    stream: bool = False
+    store: bool = True
+    include: list[str] = []
+    top_logprobs: TopLogprobs = 0
+    metadata: _Metadata = Field({}, max_length=16)
+    prompt_cache_options: CacheOptions | None = None
+    cache_prompt: bool = Field(True, description="false computes the prompt afresh.")
+    cache_salt: str = Field(
+        "", max_length=1024, description="Only requests with the same salt share cached prefixes."
+    )
+
+    def request(self, conversation: Conversation) -> GenerationRequest:
+        scored = self.top_logprobs or "message.output_text.logprobs" in self.include
+        return GenerationRequest(
+            model=self.model,
+            prompt=conversation,
+            sampling=self,
+            output=self.text.format.output(),
+            max_tokens=self.max_output_tokens,
+            logprobs=self.top_logprobs if scored else None,
+            cache_prompt=self.cache_prompt,
+            cache_salt=self.cache_salt,
+        )
+
+    def echo(self) -> Object:
+        """The settings that a response repeats."""
+        return {
+            "background": False,
+            "instructions": self.instructions,
+            "max_output_tokens": self.max_output_tokens,
+            "metadata": self.metadata,
+            "parallel_tool_calls": self.parallel_tool_calls,
+            "previous_response_id": self.previous_response_id,
+            "reasoning": {"effort": self.reasoning.effort, "summary": self.reasoning.summary},
+            "store": self.store,
+            "temperature": self.temperature,
+            "text": written(self.text),
+            "tool_choice": written(self.tool_choice),
+            "tools": written([tool for tool in self.tools if not isinstance(tool, HostedTool)]),
+            "top_logprobs": self.top_logprobs,
+            "top_p": self.top_p,
+            "truncation": self.truncation,
+        }
