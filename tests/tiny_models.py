@@ -84,7 +84,7 @@ def _bert(writer):
 _ARCHITECTURES = {"llama": _llama, "gemma3": _gemma3, "lfm2": _lfm2, "mamba": _mamba, "bert": _bert}
 
 
-def _add_vocabulary(writer, size):
+def _add_vocabulary(writer, size, markers):
     """SentencePiece, with control tokens, an added marker, bytes and single characters."""
     kind = gguf.TokenType
     tokens = {"<unk>": kind.UNKNOWN, "<think>": kind.USER_DEFINED, "<b>": kind.USER_DEFINED}
@@ -92,15 +92,18 @@ def _add_vocabulary(writer, size):
     tokens |= {f"<0x{byte:02X}>": kind.BYTE for byte in range(256)}
     tokens |= dict.fromkeys(["▁", *map(chr, range(33, 127))], kind.NORMAL)
     tokens |= {f"▁w{n}": kind.NORMAL for n in range(size - len(tokens))}
+    tokens |= {marker: kind.CONTROL for marker in markers if marker not in tokens}
     writer.add_tokenizer_model("llama")
     writer.add_token_list(list(tokens))
     writer.add_token_types(list(tokens.values()))
     writer.add_bos_token_id(list(tokens).index("<s>"))
     writer.add_eos_token_id(list(tokens).index("</s>"))
-    writer.add_chat_template(TEMPLATE)
+    return len(tokens)
 
 
-def write_model(folder, architecture, vocab_size=400, extend=lambda writer: None):
+def write_model(
+    folder, architecture, vocab_size=400, extend=lambda writer: None, markers=(), template=TEMPLATE
+):
     path = folder / f"{architecture}.gguf"
     writer = gguf.GGUFWriter(path, architecture)
     writer.add_context_length(1024)
@@ -109,7 +112,8 @@ def write_model(folder, architecture, vocab_size=400, extend=lambda writer: None
     writer.add_block_count(LAYERS)
     writer.add_head_count(HEADS)
     writer.add_layer_norm_rms_eps(1e-5)
-    _add_vocabulary(writer, vocab_size)
+    writer.add_chat_template(template)
+    vocab_size = _add_vocabulary(writer, vocab_size, markers)
     extend(writer)
     shapes = {"token_embd.weight": (vocab_size, WIDTH)} | _ARCHITECTURES[architecture](writer)
     generator = np.random.default_rng(0)

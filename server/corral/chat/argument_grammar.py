@@ -59,10 +59,9 @@ class ArgumentGrammar:
     def _tagged(self, tags: Tagged, key: str | None) -> str:
         node = self._parameters.argument(key or "")
         text = node.text()
-        gaps = {
-            "$key": quoted(key) if key else _FREE_KEY,
-            "$is_text": f'"{text is not None}"'.lower(),
-        }
+        gaps = {"$key": quoted(key) if key else _FREE_KEY}
+        if not (text and text.nullable):
+            gaps["$is_text"] = '"true"' if text else '"false"'
         if text:
             value = self._text(text, tags.close, NULLS if text.nullable else ())
         else:
@@ -72,11 +71,13 @@ class ArgumentGrammar:
 
     def _keyword(self, key: str | None) -> str:
         node = self._parameters.argument(key or "")
-        pair = f'{quoted(key) if key else _FREE_KEY} "=" {either(self._python(node))}'
+        pair = f'{quoted(key) if key else _FREE_KEY} "=" {self._python(node)}'
         return pair if key else f'{pair} (", " {pair})*'
 
-    def _python(self, node: Node) -> list[str]:
+    def _python(self, node: Node) -> str:
         """JSON, and Python's own spellings where the schema is simple enough to be sure of them."""
+        if (item := node.item()) and item.text():
+            return self._array(self._python(item), '", "')
         options, schema = [self._json(node)], node.schema
         if text := node.text():
             options += ['"None"'] * text.nullable
@@ -86,7 +87,7 @@ class ArgumentGrammar:
                 options.append(_PYTHON_TEXT)
         elif schema.get("type") == "boolean" and schemas.constraints(schema) == {"type"}:
             options += ['"True"', '"False"']
-        return options
+        return either(options)
 
     def _quoted(self, node: Node, quote: str) -> str:
         """The model's own syntax as far as the schema is simple, and JSON from there on."""
@@ -104,10 +105,9 @@ class ArgumentGrammar:
         # The lexer cannot follow two branches that begin alike, one of them as JSON.
         if len(branches) == 2 and any(b.schema.get("type") == "null" for b in branches):
             return either(self._quoted(branch, quote) for branch in branches)
+        if item := node.item():
+            return self._array(self._quoted(item, quote), '","')
         kind = schema.get("type")
-        if kind == "array" and keywords == {"type", "items"} and isinstance(schema["items"], dict):
-            item = self._quoted(node.child("items"), quote)
-            return f'"[" ({item} ("," {item})*)? "]"'
         listed, needed = schemas.properties(schema), schemas.required(schema)
         closed = schema.get("additionalProperties") is False and needed <= listed.keys()
         if kind == "object" and keywords <= _PAIRS and closed and False not in listed.values():
@@ -122,14 +122,14 @@ class ArgumentGrammar:
 
     def _text(self, text: Text, close: str, also: Sequence[str] = ()) -> str:
         """Unescaped text, and the `close` that ends it."""
-        longest = "" if text.longest is None else text.longest
-        options = (
-            map(quoted, text.choices)
-            if text.choices
-            else [f"/(?s:.{{{text.shortest},{longest}}})/"]
+        if not text.choices:
+            return self._lark.sized(text.shortest, text.longest, close, also)
+        return self._lark.up_to(
+            self._lark.terminal(either(map(quoted, [*text.choices, *also]))), close
         )
-        body = self._lark.without(either([*options, *map(quoted, also)]), [close])
-        return self._lark.up_to(body, close)
+
+    def _array(self, item: str, separator: str) -> str:
+        return f'"[" ({item} ({separator} {item})*)? "]"'
 
     def _list(self, pairs: Sequence[tuple[str, bool]], separator: str) -> str:
         """The pairs in order, each left out at will unless it is required."""

@@ -6,7 +6,7 @@ from corral.chat import schemas
 from corral.chat.argument_grammar import ArgumentGrammar
 from corral.chat.conversation import OutputFormat, Tool, ToolChoice
 from corral.chat.formats import GENERIC
-from corral.chat.lark import ANY, SPACE, Lark, either, escape_regex, quoted
+from corral.chat.lark import SPACE, Lark, either, escape_regex, quoted
 from corral.chat.parser import Syntax
 from corral.chat.wire import Wire
 from corral.protocol import Grammar
@@ -43,11 +43,11 @@ class _ReplyGrammar:
     def build(self, opening: str) -> Grammar:
         lark = self.lark
         rests = self._calls_after_triggers() if self.tools else {}
-        calls = either(f"{lark.literal(trigger)} {rest}" for trigger, rest in rests.items())
+        calls = either(f"{lark.spaced(trigger)} {rest}" for trigger, rest in rests.items())
         if self.choice.mode == "required":
-            body = [f"{SPACE} {calls}"]
+            body = [calls]
         elif self.output:
-            body = [self._wrapped(self._answer(self.output)), *[f"{SPACE} {calls}"] * bool(rests)]
+            body = [f"{self._opened()} {self._answer(self.output)}", *[calls] * bool(rests)]
         else:
             body = self._words_or_calls(rests, calls)
         return lark.grammar(f"{self._reasoning()} {either(body)}", opening)
@@ -56,32 +56,26 @@ class _ReplyGrammar:
         if not self.reasoning:
             return ""
         lark, close = self.lark, self.reasoning.close
-        opening = lark.up_to(lark.terminal(r"/[ \n]{0,8}/"), self.reasoning.open)
+        opening = lark.spaced(self.reasoning.open)
         # Free words take newlines in themselves; the lexer could not tell who is to have them.
         gap = r"/\n{1,4}/?" if self.output and not self.tools else ""
-        return f"({opening} {lark.up_to(lark.without(ANY, [close]), close)} {gap})?"
+        return f"({opening} {lark.up_to(lark.without([close]), close)} {gap})?"
 
     def _words_or_calls(self, rests: dict[str, str], calls: str) -> list[str]:
         lark, triggers, wrapper = self.lark, self.syntax.triggers, self.wire.calls.wrapper
         if wrapper and wrapper.required:
-            words = lark.without(ANY, [wrapper.close])
-            before_calls = f"({self._opened()} {lark.up_to(words, wrapper.close)})?"
-            return [self._wrapped(words), *[f"{before_calls} {SPACE} {calls}"] * bool(rests)]
+            words = lark.without([wrapper.close])
+            closed = f"{self._opened()} {lark.up_to(words, wrapper.close)}"
+            return [f"{self._opened()} {words}", closed, *[f"({closed})? {calls}"] * bool(rests)]
         starts = [self.reasoning.open] if self.reasoning else []
         if self.syntax.anchored:
-            return [lark.without(ANY, [], starts + triggers), *[f"{SPACE} {calls}"] * bool(rests)]
-        words = lark.without(ANY, triggers, starts)
+            return [lark.without([], starts + triggers), *[calls] * bool(rests)]
+        words = lark.without(triggers, starts)
         return [words, *(f"{lark.up_to(words, trigger)} {rest}" for trigger, rest in rests.items())]
 
-    def _wrapped(self, expression: str) -> str:
-        wrapper = self.wire.calls.wrapper
-        if not (wrapper and wrapper.required):
-            return expression
-        return f"{self._opened()} {expression} ({self.lark.literal(wrapper.close)})?"
-
     def _opened(self) -> str:
-        assert self.wire.calls.wrapper is not None
-        return f"{SPACE} {either(map(self.lark.literal, self.wire.calls.wrapper.opens))}"
+        wrapper = self.wire.calls.wrapper
+        return either(map(self.lark.spaced, wrapper.opens)) if wrapper and wrapper.required else ""
 
     def _answer(self, output: OutputFormat) -> str:
         kind, value = output.kind, output.value
@@ -115,6 +109,8 @@ class _ReplyGrammar:
         if self.choice.parallel and calls.separator is not None:
             more = f"{call([calls.separator + head for head in heads])}{{0,{MOST_CALLS - 1}}}"
         ending = f"{more} {lark.template(calls.closing)}"
+        if more and not calls.closing and calls.separator == "~":
+            ending += SPACE  # or a model that ends its last call with a newline must make another
         rests: dict[str, list[str]] = {}
         for head in heads:
             trigger = self.wire.trigger(head)

@@ -63,12 +63,15 @@ def probe(renderer: Renderer, markers: Mapping[str, Marker]) -> Habits:
 
     if _ASKED not in render(_USER):
         renderer.wants_parts = True
+    if not render(_USER, _REPLY, _USER):
+        renderer.wants_reasoning = True
     source, system = renderer.source, Message("system", _WORDS)
     lists = _DESCRIBED in render(_USER, tools=_TOOLS)
     replays = {each.history_id: each for each in CALL_FORMATS}
     replayed = {history_id: replay(each, 1) for history_id, each in replays.items()}
     written = next((c for c in CALL_FORMATS if _reads(c, replayed[c.history_id], 1)), None)
-    calls = written or (_hinted(source, markers) if lists else None)
+    silent = _CALLS[0].arguments["place"] not in "".join(replayed.values())
+    calls = written or (_hinted(source, markers) if lists and silent else None)
     thinker = replace(_REPLY, reasoning=_WORDS)
     return Habits(
         wire=Wire(calls or GENERIC, _reasoning(source), markers),

@@ -46,8 +46,8 @@ class Lark:
         self._lines.append("")
         return f"r{len(self._lines) - 1}"
 
-    def define(self, name: str, expression: str) -> str:
-        self._lines[int(name[1:])] = f"{name}: {expression or quoted('')}"
+    def define(self, name: str, expression: str, *, lazy: bool = False) -> str:
+        self._lines[int(name[1:])] = f"{name}{'[lazy]' * lazy}: {expression or quoted('')}"
         return name
 
     def rule(self, expression: str) -> str:
@@ -81,20 +81,35 @@ class Lark:
         parts = enumerate(GAPS.split(template))
         return " ".join(gaps[part] if at % 2 else self.literal(part) for at, part in parts if part)
 
-    def without(self, text: str, inside: Sequence[str], starts: Sequence[str] = ()) -> str:
-        """The terminal `text`, less what holds one of `inside` or begins with one of `starts`.
+    def without(self, inside: Sequence[str], starts: Sequence[str] = ()) -> str:
+        """Any text that neither holds one of `inside` nor begins with one of `starts`.
 
         No text can spell a literal that has a special token, so those need no excluding.
         """
         banned = [f"{ANY} {quoted(each)} {ANY}" for each in inside if self._is_text(each)]
         banned += [rf"/\s*/ {quoted(each)} {ANY}" for each in starts if self._is_text(each)]
-        return self.terminal(" & ".join([f"({text})", *(f"~({each})" for each in banned)]))
+        return self.terminal(" & ".join([ANY, *(f"~({each})" for each in banned)]))
 
     def up_to(self, text: str, end: str) -> str:
         """The terminal `text`, then `end`. The lexer is greedy, so it must see both as one."""
         lead = self.wire.split(end)[0]
         first = self.terminal(f"{text} {quoted(lead)}") if lead else text
         return f"{first} {self.literal(end[len(lead) :])}"
+
+    def spaced(self, literal: str) -> str:
+        """`literal`, after any white space."""
+        return self.up_to(self.terminal(r"/[ \n]{0,8}/"), literal)
+
+    def sized(self, shortest: int, longest: int | None, end: str, also: Sequence[str]) -> str:
+        """Text of such a length, or one of `also`, and then the first `end`."""
+        text = f"/(?s:.{{{shortest},{'' if longest is None else longest}}})/"
+        if not self._is_text(end):
+            return self.up_to(self.terminal(either([text, *map(quoted, also)])), end)
+        # Barring `end` from the whole of a long bounded text is too much for the lexer.
+        if shortest:
+            text += f" & ~(/(?s:.{{0,{shortest - 1}}})/ {quoted(end)} {ANY})"
+        rule, body = self.declare(), self.terminal(either([text, *map(quoted, also)]))
+        return self.define(rule, f"{body} {quoted(end)}", lazy=True)
 
     def _is_text(self, literal: str) -> bool:
         return len(self.wire.split(literal)) == 1

@@ -79,9 +79,7 @@ class Syntax:
         return self.has_format or self.wire.calls.anchored
 
     def call_patterns(self, before: str) -> list[re.Pattern[str]]:
-        return [
-            re.compile(self.wire.pattern((before + h).lstrip("~"), self.tools)) for h in self.heads
-        ]
+        return [re.compile(self.wire.pattern(before + h, self.tools)) for h in self.heads]
 
 
 class ReplyParser:
@@ -119,7 +117,7 @@ class ReplyParser:
         wrapper = wire.calls.wrapper
         opens = list(map(wire.tag, wrapper.opens)) if wrapper else []
         ends = [] if syntax.anchored else list(triggers)
-        if wrapper and (wrapper.required or not syntax.has_format):
+        if wrapper and not syntax.has_format:
             ends.append(wire.tag(wrapper.close))
         while True:
             if (yield from cursor.accept(thinks)):

@@ -26,6 +26,8 @@ class Renderer:
         self.source = source
         self.wants_parts = False
         """Whether a message's content must be a list of parts."""
+        self.wants_reasoning = False
+        """Whether a message must have reasoning, if only an empty one."""
         self._tokens = {"bos_token": bos, "eos_token": eos}
 
     def render(self, messages: Iterable[Message], variables: Mapping[str, Any]) -> str:
@@ -54,4 +56,7 @@ class Renderer:
             ],
         }
         content = [{"type": "text", "text": text}] if self.wants_parts else text
-        return {"role": message.role, "content": content} | {k: v for k, v in plain.items() if v}
+        always = {"role": message.role, "content": content}
+        if self.wants_reasoning:
+            always["reasoning_content"] = ""
+        return always | {name: value for name, value in plain.items() if value}

@@ -20,7 +20,7 @@ _CONSTRAINING = (
         *("dependencies", "dependentRequired", "dependentSchemas", "$dynamicRef", "$recursiveRef"),
     }
 )
-_ROOT_ID = "corral:///root"
+_MOVED_ROOT = "#/$defs/root"
 _MOST_HOPS = 32
 
 
@@ -64,6 +64,12 @@ def parameters(schema: Schema) -> dict[str, Any]:
     if constraints(tidied) <= {"type", "properties", "required"} and not required(tidied):
         tidied.setdefault("additionalProperties", False)
     return tidied
+
+
+def _move_reference(node: dict[str, Any]) -> None:
+    node.pop("$id", None)
+    if str(node.get("$ref")).partition("/")[0] == "#":
+        node["$ref"] = _MOVED_ROOT + node["$ref"][1:]
 
 
 def properties(schema: Schema) -> Mapping[str, Any]:
@@ -124,8 +130,10 @@ class Node:
         """This place as a schema of its own, whose references still lead where they did."""
         if "$ref" not in repr(self.value):
             return self.value
-        root = {**self.root, "$id": _ROOT_ID}
-        return {"$defs": {"root": root}, "$ref": f"{_ROOT_ID}#{quote(self.pointer)}"}
+        if self.value is self.root:
+            return self.root
+        root = rewrite(self.root, _move_reference)
+        return {"$defs": {"root": root}, "$ref": _MOVED_ROOT + quote(self.pointer)}
 
     def alternatives(self) -> list["Node"] | None:
         """The branches of an `anyOf` that stands alone."""
@@ -133,6 +141,12 @@ class Node:
         if constraints(self.schema) != {"anyOf"} or not isinstance(branches, list):
             return None
         return [self.child("anyOf", at) for at in range(len(branches))]
+
+    def item(self) -> "Node | None":
+        """The schema of every item, if this is an array with no other constraint."""
+        schema = self.schema
+        plain = schema.get("type") == "array" and constraints(schema) == {"type", "items"}
+        return self.child("items") if plain and isinstance(schema["items"], Mapping) else None
 
     def text(self) -> Text | None:
         schema, nullable = self.schema, False

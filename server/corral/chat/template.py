@@ -58,8 +58,9 @@ class ChatTemplate:
         prompt = self._prompt(conversation, thinking)
         opening = self._opening(conversation, prompt)
         reasoning = wire.reasoning
-        # Where words are wrapped, the marker that closes reasoning also begins every reply.
-        closed = reasoning and not wire.calls.anchored and prompt.rstrip().endswith(reasoning.close)
+        # In one format, the marker that closes reasoning also begins every reply.
+        ambiguous = reasoning and wire.calls.wrapper and wire.calls.wrapper.close == reasoning.close
+        closed = reasoning and not ambiguous and prompt.rstrip().endswith(reasoning.close)
         syntax = Syntax(
             wire,
             {tool.name: schemas.Node.of(schemas.parameters(tool.parameters)) for tool in tools},

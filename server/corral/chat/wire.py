@@ -54,7 +54,7 @@ class Wire:
 
     def pattern(self, template: str, names: Collection[str] = ()) -> str:
         """A regular expression for a row's string, capturing its `$name` or `$key`."""
-        parts = GAPS.split(template.rstrip("~"))
+        parts = GAPS.split(template.rstrip("~").lstrip("~\n"))  # The cursor skips white space.
         name = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
         # With no literal after it, only the next character says that a name is whole.
         whole = f"(?={NAME_CHARACTER.replace('[', '[^')})" if parts[-1] == "" else ""

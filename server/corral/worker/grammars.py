@@ -119,7 +119,7 @@ def _enforceable(part: Subgrammar) -> dict[str, Any]:
 def _drop_broken_keywords(node: dict[str, Any]) -> None:
     """Such as a pattern with a look-ahead, or a `required` that is no list."""
     for keyword, value in list(node.items()):
-        local = keyword == "$ref" and str(value).startswith(("#", "corral:"))
+        local = keyword == "$ref" and str(value).startswith("#")
         nested = isinstance(value, dict) or keyword in ("anyOf", "oneOf", "allOf", "prefixItems")
         if not (local or nested) and _problem(_json_definition({keyword: value}, lenient=True)):
             del node[keyword]
