@@ -11,6 +11,6 @@ _TYPES = {
 }
 
 
-def error_body(error: CorralError, status: int) -> object:
+def error_body(error: CorralError, status: int) -> dict[str, object]:
     kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
     return {"type": "error", "error": {"type": kind, "message": error.message}}

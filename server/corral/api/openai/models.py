@@ -1,8 +1,9 @@
-"""`/v1/models`."""
+"""`/v1/models`. Anthropic's clients use the same paths, so replies have their fields too."""
 
-from typing import Literal, NotRequired
+from datetime import UTC, datetime
+from typing import Annotated, Literal, NotRequired
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Header
 from typing_extensions import TypedDict
 
 from corral.api.http import TheService
@@ -10,6 +11,11 @@ from corral.pool.models import Model
 from corral.protocol import Ability
 
 router = APIRouter(tags=["Inspect"])
+
+AnthropicVersion = Annotated[
+    str | None,
+    Header(description="Leaves out `capabilities`, which Anthropic's clients read as an object."),
+]
 
 
 class ModelMeta(TypedDict):
@@ -29,36 +35,59 @@ class ModelCard(TypedDict):
     status: Literal["loading", "ready"]
     capabilities: NotRequired[list[Ability]]
     meta: NotRequired[ModelMeta]
+    type: Literal["model"]
+    display_name: str
+    created_at: datetime
+    lifecycle: Literal["active"]
+    max_input_tokens: NotRequired[int]
 
 
 class ModelList(TypedDict):
     object: Literal["list"]
     data: list[ModelCard]
+    has_more: Literal[False]
+    first_id: str
+    last_id: str
 
 
 @router.get("/v1/models")
-async def list_models(service: TheService) -> ModelList:
+async def list_models(service: TheService, anthropic_version: AnthropicVersion = None) -> ModelList:
     """Every model that this server has."""
-    return {"object": "list", "data": list(map(_card, service.pool.models.values()))}
+    cards = [_card(model, anthropic_version) for model in service.pool.models.values()]
+    return {
+        "object": "list",
+        "data": cards,
+        "has_more": False,
+        "first_id": cards[0]["id"],
+        "last_id": cards[-1]["id"],
+    }
 
 
 @router.get("/v1/models/{model:path}")
-async def retrieve_model(model: str, service: TheService) -> ModelCard:
+async def retrieve_model(
+    model: str, service: TheService, anthropic_version: AnthropicVersion = None
+) -> ModelCard:
     """One model, by its name."""
-    return _card(service.pool.named(model))
+    return _card(service.pool.named(model), anthropic_version)
 
 
-def _card(model: Model) -> ModelCard:
+def _card(model: Model, anthropic_version: str | None) -> ModelCard:
     card: ModelCard = {
         "id": model.name,
         "object": "model",
         "created": model.created,
         "owned_by": "corral",
         "status": "ready" if model.loaded else "loading",
+        "type": "model",
+        "display_name": model.name,
+        "created_at": datetime.fromtimestamp(model.created, UTC),
+        "lifecycle": "active",
     }
     if model.loaded:
         facts = model.facts
-        card["capabilities"] = facts.abilities
+        if not anthropic_version:
+            card["capabilities"] = facts.abilities
+        card["max_input_tokens"] = facts.ctx_size
         card["meta"] = {
             "architecture": facts.architecture,
             "n_params": facts.parameters,
