@@ -1,5 +1,10 @@
-"""The routes."""
+"""Everything under `/api/`."""
 
 from fastapi import APIRouter
 
-router = APIRouter()
+from corral.api.ollama import embedding, generation, models
+
+router = APIRouter(prefix="/api", tags=["Ollama"])
+router.include_router(generation.router)
+router.include_router(embedding.router)
+router.include_router(models.router)

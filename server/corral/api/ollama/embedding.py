@@ -1,0 +1,78 @@
+"""`/api/embed`, and the older `/api/embeddings`."""
+
+import struct
+import time
+from collections.abc import Sequence
+from typing import Annotated
+
+from fastapi import APIRouter, Response
+from pydantic import Field
+from typing_extensions import TypedDict
+
+from corral.api.http import Json, JsonRoute, TheService
+from corral.api.ollama.names import served_name
+from corral.api.ollama.request import ModelBody
+from corral.api.openai.inputs import MOST_TEXTS, as_list
+from corral.protocol import Embed
+from corral.sampling_options import INT32_MAX
+from corral.service.service import Embeddings, Service
+
+router = APIRouter(route_class=JsonRoute)
+
+
+class EmbedBody(ModelBody):
+    input: str | Annotated[list[str], Field(max_length=MOST_TEXTS, fail_fast=True)] = Field(
+        "", description="With none, nothing is embedded."
+    )
+    truncate: bool = Field(True, description="false refuses an input that is too long.")
+    dimensions: int = Field(0, ge=0, le=INT32_MAX, description="0 keeps them all.")
+
+
+class EmbedResponse(TypedDict):
+    model: str
+    embeddings: list[Sequence[float]]
+    total_duration: int
+    load_duration: int
+    prompt_eval_count: int
+
+
+class PromptEmbeddingBody(ModelBody):
+    prompt: str = ""
+
+
+class PromptEmbedding(TypedDict):
+    embedding: Sequence[float]
+
+
+@router.post("/embed", response_model=EmbedResponse)
+async def embed(body: EmbedBody, service: TheService) -> Response:
+    """A unit vector for each input."""
+    started = time.perf_counter_ns()
+    inputs = as_list(body.input) if body.input else []
+    job = Embed(inputs, body.dimensions or None, truncate=body.truncate)
+    result = await _embed(service, body.model, job)
+    reply: EmbedResponse = {
+        "model": body.model or result.model,
+        "embeddings": list(map(_floats, result.vectors)),
+        "total_duration": time.perf_counter_ns() - started,
+        "load_duration": 0,
+        "prompt_eval_count": result.prompt_tokens,
+    }
+    return Json(reply)
+
+
+@router.post("/embeddings", response_model=PromptEmbedding)
+async def embed_prompt(body: PromptEmbeddingBody, service: TheService) -> Response:
+    """One vector, not normalised. A prompt that is too long is cut."""
+    job = Embed([body.prompt] if body.prompt else [], normalize=-1, truncate=True)
+    vectors = (await _embed(service, body.model, job)).vectors
+    return Json({"embedding": _floats(vectors[0]) if vectors else []})
+
+
+async def _embed(service: Service, asked: str, job: Embed) -> Embeddings:
+    model = service.pool.choose(served_name(service.pool, asked), "embed")
+    return await service.embed(model.name, job) if job.inputs else Embeddings(model.name, [], 0)
+
+
+def _floats(vector: bytes) -> Sequence[float]:
+    return struct.unpack(f"<{len(vector) // 4}f", vector)

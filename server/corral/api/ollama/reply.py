@@ -1,0 +1,149 @@
+"""A generation as one of Ollama's responses, or as a line for each piece of it."""
+
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Any, Literal, NotRequired, TypeAlias
+
+import msgspec
+from typing_extensions import TypedDict
+
+from corral.api.http import status_of
+from corral.api.ollama.errors import error_body
+from corral.api.openai.chat import TokenLogprob, token_logprobs
+from corral.chat.parser import Call, join_parts
+from corral.errors import CorralError
+from corral.service.generation import Generation, Update
+
+Fields: TypeAlias = dict[str, object]
+Wording: TypeAlias = Callable[[str, Fields], Fields]
+"""Where a route puts the words, and any thinking and tool calls."""
+
+_NS_IN_MS = 1_000_000
+_encode_lines = msgspec.json.Encoder().encode_lines
+
+
+class ResponseFrame(TypedDict):
+    model: str
+    created_at: datetime
+    done: bool
+    done_reason: NotRequired[Literal["stop", "length", "load"]]
+    logprobs: NotRequired[list[TokenLogprob]]
+    total_duration: NotRequired[int]
+    load_duration: NotRequired[int]
+    prompt_eval_count: NotRequired[int]
+    prompt_eval_cached_count: NotRequired[int]
+    prompt_eval_duration: NotRequired[int]
+    eval_count: NotRequired[int]
+    eval_duration: NotRequired[int]
+
+
+class OllamaReplyMessage(TypedDict):
+    role: Literal["assistant"]
+    content: str
+    thinking: NotRequired[str]
+    tool_calls: NotRequired[list[dict[str, Any]]]
+
+
+class ChatResponse(ResponseFrame):
+    """With `stream`, a line for each piece. The last is `done`, and has the counts."""
+
+    message: OllamaReplyMessage
+
+
+class GenerateResponse(ResponseFrame):
+    """With `stream`, a line for each piece. The last is `done`, and has the counts."""
+
+    response: str
+    thinking: NotRequired[str]
+
+
+def as_message(words: str, more: Fields) -> Fields:
+    return {"message": {"role": "assistant", "content": words, **more}}
+
+
+def as_response(words: str, more: Fields) -> Fields:
+    return {"response": words, **more}
+
+
+def loaded(model: str, wording: Wording) -> Fields:
+    """The answer to a request that asks for no text."""
+    return _frame(model, wording("", {})) | {"done": True, "done_reason": "load"}
+
+
+class Reply:
+    def __init__(self, generation: Generation, model: str, wording: Wording) -> None:
+        self._generation = generation
+        self._model = model
+        self._wording = wording
+        self._call: list[Call] = []
+        """The parts so far of the call in progress. Ollama's clients take only whole ones."""
+
+    async def whole(self) -> Fields:
+        (update,) = await self._generation.fold()
+        return (self._piece(update) or self._blank()) | self._ending(update)
+
+    async def stream(self) -> AsyncIterator[bytes]:
+        try:
+            async for updates in self._generation:
+                lines = list(filter(None, map(self._piece, updates)))
+                if updates[-1].finish:
+                    # Some clients read nothing but the counts from the last line.
+                    lines.append(self._blank() | self._ending(updates[-1]))
+                if lines:
+                    yield _encode_lines(lines)
+        except CorralError as error:
+            yield _encode_lines([error_body(error, status_of(error))])
+
+    def _blank(self) -> Fields:
+        return _frame(self._model, self._wording("", {}))
+
+    def _piece(self, update: Update) -> Fields | None:
+        words = update.words
+        more: Fields = {}
+        if thoughts := update.thoughts:
+            more["thinking"] = thoughts
+        if calls := list(self._whole_calls(update)):
+            more["tool_calls"] = calls
+        if not (words or more or update.scored):
+            return None
+        piece = _frame(self._model, self._wording(words, more))
+        if update.scored:
+            piece["logprobs"] = token_logprobs(update.scored)
+        return piece
+
+    def _whole_calls(self, update: Update) -> Iterator[Fields]:
+        for part in update.calls:
+            if part.opens:
+                yield from self._end_call()
+            self._call.append(part)
+        if update.finish:
+            yield from self._end_call()
+
+    def _end_call(self) -> Iterator[Fields]:
+        parts, self._call = self._call, []
+        for call in join_parts(parts):
+            assert isinstance(call, Call)
+            # Clients run every call that they are given, so one that was cut short is left out.
+            with suppress(msgspec.DecodeError, RecursionError):
+                arguments = msgspec.json.decode(call.text, type=msgspec.Raw)
+                function = {"index": call.index, "name": call.name, "arguments": arguments}
+                yield {"id": call.id, "function": function}
+
+    def _ending(self, update: Update) -> Fields:
+        usage = self._generation.usage()
+        return {
+            "done": True,
+            "done_reason": "length" if update.finish in ("limit", "context") else "stop",
+            "total_duration": round(usage.total_ms * _NS_IN_MS),
+            "load_duration": 0,
+            "prompt_eval_count": usage.prompt_tokens,
+            "prompt_eval_cached_count": usage.cached_tokens,
+            "prompt_eval_duration": round(usage.prompt_ms * _NS_IN_MS),
+            "eval_count": usage.completion_tokens,
+            "eval_duration": round(usage.generation_ms * _NS_IN_MS),
+        }
+
+
+def _frame(model: str, said: Fields) -> Fields:
+    return {"model": model, "created_at": datetime.now(UTC), **said, "done": False}
