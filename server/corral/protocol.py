@@ -171,6 +171,8 @@ class Rerank(Job):
     query: str
     documents: list[str]
     max_document_tokens: int | None = None
+    truncate: bool = True
+    """Cut a pair that is too long, instead of refusing it."""
 
 
 class Tokenize(Job):
@@ -241,11 +243,13 @@ class Accepted(Event):
 
 
 class Candidate(Struct, array_like=True):
+    token: int
     piece: bytes
     logprob: float
 
 
 class ScoredToken(Struct, array_like=True):
+    token: int
     piece: bytes
     offset: int
     """Where the token starts in its choice's text, in characters."""

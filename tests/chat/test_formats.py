@@ -8,7 +8,7 @@ import pytest
 
 from corral.chat import schemas
 from corral.chat.conversation import OutputFormat, Tool, ToolCall, ToolChoice
-from corral.chat.formats import CALL_FORMATS, REASONING
+from corral.chat.formats import CALL_FORMATS, GENERIC, REASONING
 from corral.chat.grammar import reply_grammar
 from corral.chat.parser import Call, ReplyParser, Syntax, Thought, Words
 from corral.chat.writer import write_calls
@@ -19,7 +19,7 @@ NAMES = ["get", "get_weather", "files.read"]
 THINK = REASONING[-1]
 ROUNDS = 12
 
-pytestmark = pytest.mark.parametrize("calls", CALL_FORMATS, ids=lambda calls: calls.name)
+every_format = pytest.mark.parametrize("calls", CALL_FORMATS, ids=lambda calls: calls.name)
 
 
 def syntax_for(wire, tools, **options):
@@ -31,6 +31,7 @@ def reasoning_for(calls):
     return REASONING[0] if calls.name == "harmony" else THINK
 
 
+@every_format
 def test_a_written_call_is_allowed_and_read_back_however_it_is_cut(speaker, calls):
     reasoning = reasoning_for(calls)
     wire = speaker.wire(calls, reasoning)
@@ -57,6 +58,7 @@ def test_a_written_call_is_allowed_and_read_back_however_it_is_cut(speaker, call
         assert parser.calls == len(made)
 
 
+@every_format
 @pytest.mark.parametrize("mode", ["auto", "required", "with a format"])
 def test_whatever_the_grammar_allows_is_read_as_valid(speaker, calls, mode):
     wire, finished = speaker.wire(calls, reasoning_for(calls)), 0
@@ -84,3 +86,11 @@ def test_whatever_the_grammar_allows_is_read_as_valid(speaker, calls, mode):
         if finished == ROUNDS // 3:
             return
     pytest.fail("too few replies came to an end")
+
+
+def test_json_may_be_indented_but_white_space_cannot_go_on_for_ever(speaker):
+    output = OutputFormat.json_object("response_format")
+    grammar = reply_grammar(syntax_for(speaker.wire(GENERIC), [], has_format=True), output=output)
+    for indent in (None, 2, "\t"):
+        assert speaker.allows(grammar, json.dumps({"a": [1, {"b": {}}]}, indent=indent))
+    assert not speaker.allows(grammar, "{\n\n\n\n}")

@@ -1,6 +1,6 @@
 import pytest
 
-from corral.chat.conversation import Conversation, Message
+from corral.chat.conversation import Conversation, Message, Tool, ToolCall
 from corral.chat.template import ChatTemplate
 from corral.errors import InvalidRequest, ModelError
 from corral.markers import ESCAPE
@@ -85,3 +85,61 @@ def test_a_template_that_fails_refuses_the_request(source):
 def test_a_broken_template_is_named():
     with pytest.raises(ModelError, match="line 1"):
         render("{% if %}")
+
+
+CALLS = [ToolCall("one", "f", {"k": "first"}), ToolCall("two", "g", {"k": "second"})]
+HISTORY = [
+    Message("user", "Go"),
+    Message("assistant", "", calls=CALLS),
+    Message("tool", "result 2", call_id="two"),
+    Message("tool", "result 1", call_id="one"),
+]
+LISTING = "{{ tools | tojson if tools }}"
+
+
+def tool_template(each_call, listing=LISTING):
+    calls = f"{{% for c in m.tool_calls %}}{each_call}{{% endfor %}}"
+    return ChatTemplate(listing + each_message("[{{ m.name }}]{{ m.content }}" + calls), "", "", {})
+
+
+def with_tools(template, messages=HISTORY):
+    return template.turn(Conversation(messages, [Tool("f", "Does f"), Tool("g")])).prompt
+
+
+@pytest.mark.parametrize(
+    ("each_call", "name"),
+    [
+        ("<tool_call>{{ c.function | tojson }}</tool_call>", "hermes"),
+        ("[TOOL_CALLS]{{ c.function.name }}[ARGS]{{ c.function.arguments | tojson }}", "ministral"),
+        (
+            "<tool_call>{{ c.function.name }}{% for k, v in c.function.arguments.items() %}"
+            "<arg_key>{{ k }}</arg_key><arg_value>{{ v }}</arg_value>{% endfor %}</tool_call>",
+            "glm",
+        ),
+    ],
+)
+def test_the_format_is_the_one_that_reads_the_templates_own_call(each_call, name):
+    template = tool_template(each_call)
+    assert (template.habits.wire.calls.name, template.habits.writes_calls) == (name, True)
+    assert "following tools" not in with_tools(template)
+    assert "Does f" in with_tools(tool_template(each_call, listing=""))
+
+
+def test_a_template_that_takes_one_call_a_turn_gets_each_with_its_result():
+    call = '{"name": "{{ c.function.name }}", "parameters": {{ c.function.arguments | tojson }}}'
+    prompt = with_tools(tool_template("{{ raise_exception('One!') if loop.index > 1 }}" + call))
+    order = [prompt.index(text) for text in ("first", "[f]result 1", "second", "[g]result 2")]
+    assert order == sorted(order)
+
+
+@pytest.mark.parametrize("each_call", ["", "<call {{ c.function | tojson }} />"])
+def test_a_template_with_no_known_format_loses_nothing(each_call):
+    prompt = with_tools(tool_template(each_call))
+    assert '<tool_call>\n{"name": "g", "arguments": {"k": "second"}}' in prompt
+    assert all(text in prompt for text in ("Does f", "result 1", "result 2"))
+
+
+def test_a_strict_template_takes_late_instructions_and_repeats_where_they_stand():
+    check = "{{ raise_exception('Alternate') if (m.role == 'user') != (loop.index is odd) }}"
+    turns = [("user", "A"), ("user", "B"), ("assistant", "C"), ("system", "D"), ("user", "E")]
+    assert render(each_message(check + "{{ m.content }}|"), *turns) == "A\n\nB|C|D\n\nE|[assistant]"

@@ -31,7 +31,10 @@ async def handle_error(request: Request, error: Exception) -> Json:
             return error_response(path, error)
         case RequestValidationError():
             located = [{**found, "loc": found["loc"][1:] or ("body",)} for found in error.errors()]
-            param, problem = first_problem(located, error.body)
+            in_body = error.errors()[0]["loc"][0] == "body"
+            param, problem = first_problem(
+                located, error.body if in_body else {**request.query_params}
+            )
             message = f"{param or 'body'}: {problem}."
             return error_response(path, InvalidRequest(message, param=param or None))
         case HTTPException(status_code=404 | 405):

@@ -10,8 +10,8 @@ from typing_extensions import TypedDict
 from corral.api.http import Body, Json, JsonRoute, TheService, Unsupported
 from corral.api.openai.embeddings import InputUsage
 from corral.errors import InvalidRequest
-from corral.protocol import Rerank, Tokenize
-from corral.service.service import Ranking, Service
+from corral.protocol import Rerank
+from corral.service.service import Ranking
 
 _Some = Field(min_length=1, max_length=10_000)
 
@@ -56,7 +56,7 @@ class RerankBody(Body):
             raise InvalidRequest("Give either documents or texts.", param="documents")
         query = self.query if isinstance(self.query, str) else self.query.text
         texts = self.texts or [self._text(*each) for each in enumerate(self.documents or ())]
-        return Rerank(query, texts, self.max_tokens_per_doc)
+        return Rerank(query, texts, self.max_tokens_per_doc, self.truncate)
 
     def best(self, ranking: Ranking) -> list[tuple[int, float]]:
         """The index and the score of each document that was asked for."""
@@ -114,10 +114,7 @@ class RerankReply(RootModel[RerankList | list[TextRank]]):
 @router.post("/reranking", include_in_schema=False)
 async def rerank(body: RerankBody, service: TheService) -> Response:
     """The documents, best first. One that is too long for the model is scored by its start."""
-    job = body.job()
-    if not body.truncate:
-        await _check_fit(service, body, job)
-    ranking = await service.rerank(body.model, job)
+    ranking = await service.rerank(body.model, body.job())
     return Json(_text_ranks(body, ranking) if body.texts else _rerank_list(body, ranking))
 
 
@@ -127,24 +124,6 @@ async def rerank_v2(body: RerankBody, service: TheService) -> Response:
     if "return_documents" not in body.model_fields_set:
         body.return_documents = False
     return await rerank(body, service)
-
-
-async def _check_fit(service: Service, body: RerankBody, job: Rerank) -> None:
-    model = service.pool.choose(body.model, "rerank")
-
-    async def length(text: str) -> int:
-        framed = Tokenize(text, add_special=True, parse_special=False)
-        return len((await service.tokenize(model.name, framed)).tokens)
-
-    limit, query = model.facts.ctx_size, await length(job.query)
-    for index, text in enumerate(job.documents):
-        if (pair := query + await length(text)) > limit:
-            raise InvalidRequest(
-                f"The query and document {index} have {pair} tokens but the model's maximum "
-                f"context length is {limit} tokens. Shorten them, or set truncate to true.",
-                param="texts" if body.texts else "documents",
-                code="context_length_exceeded",
-            )
 
 
 def _rerank_list(body: RerankBody, ranking: Ranking) -> RerankList:

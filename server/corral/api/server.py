@@ -1,6 +1,7 @@
 """Running the app and its pool of models until a signal says to stop."""
 
 import asyncio
+import gc
 import ipaddress
 import logging
 import os
@@ -46,6 +47,7 @@ class _Server(uvicorn.Server):
 
     async def _live(self) -> None:
         await self._pool.start()
+        gc.freeze()  # Scanning all that was imported would stall a stream for tens of milliseconds.
         _log.info("Ready at %s", self._url)
         await asyncio.Future()
 

@@ -10,7 +10,7 @@ from itertools import count, groupby
 from corral.chat.conversation import Message, ToolCall
 from corral.chat.habits import Habits
 from corral.chat.wire import fill
-from corral.chat.writer import write_calls, write_result
+from corral.chat.writer import write_calls, write_results
 
 
 def adapt(messages: Iterable[Message], habits: Habits, instructions: str = "") -> list[Message]:
@@ -39,7 +39,7 @@ def _link_results(messages: Iterable[Message], history_id: str) -> Iterator[Mess
             call = unanswered.pop(_answered(message, unanswered))[1]
             message = replace(message, call_id=call.id, name=call.name)
         elif message.role == "tool":  # Its call was trimmed from the history.
-            message = Message("user", write_result(message.content))
+            message = Message("user", write_results([message.content]))
         yield message
 
 
@@ -66,7 +66,7 @@ def _write_what_the_template_cannot(
 ) -> Iterator[Message]:
     for is_result, run in groupby(messages, key=lambda message: message.role == "tool"):
         if is_result and not habits.writes_results:
-            yield Message("user", "\n".join(write_result(message.content) for message in run))
+            yield Message("user", write_results(message.content for message in run))
             continue
         for message in run:
             if message.calls and not habits.writes_calls:

@@ -63,7 +63,7 @@ class ArgumentReader:
         cursor = self._cursor
         if not (text := schema.text()):
             yield from self._value()
-            yield from cursor.take(len(close))
+            yield from cursor.match(re.compile(re.escape(close.lstrip())))
             return
         nulls = [null + close for null in NULLS] if text.nullable else []
         while any(null.startswith(cursor.unread) and null != cursor.unread for null in nulls):

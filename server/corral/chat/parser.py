@@ -95,7 +95,8 @@ class ReplyParser:
         self._parts: list[Part] = []
         self._not_ours = 0
         self._reading = self._reply()
-        self.feed(self._wire.tag(opening))
+        opened = self.feed(self._wire.tag(opening))
+        self._parts += [part for part in opened if isinstance(part, Call)]  # Half a call is no use.
         self._not_ours = len(self._cursor.unread)
         """Text of the opening that is held back, and must not come out as part of the reply."""
         if self.thinking and syntax.reasoning_shown != "apart":

@@ -1,7 +1,7 @@
 """Writing tools and calls as text, for templates that do not."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from corral.chat.argument_grammar import BARE_KEY
@@ -17,14 +17,16 @@ def write_tools(calls: CallFormat, tools: Sequence[Mapping[str, Any]]) -> str:
     listed = "\n".join(_json(tool["function"]) for tool in tools)
     return (
         f"You have access to the following tools:\n<tools>\n{listed}\n</tools>\n\n"
-        "When a tool can help, call it by replying in exactly this format:\n"
+        "When one of them can help, call it by replying in exactly this format:\n"
         f"{write_calls(calls, [_EXAMPLE])}\n"
-        "Once you have a tool's response, use it to answer in plain words."
+        "Otherwise, and once you have a tool's response, answer in plain words."
     )
 
 
-def write_result(result: str) -> str:
-    return f"<tool_response>\n{result}\n</tool_response>"
+def write_results(results: Iterable[str]) -> str:
+    written = "".join(f"<tool_response>\n{result}\n</tool_response>\n" for result in results)
+    # Without the hint, a small model often answers a result by making the same call again.
+    return written + "If that is all you need, give me your answer in plain words."
 
 
 def write_calls(calls: CallFormat, made: Sequence[ToolCall]) -> str:

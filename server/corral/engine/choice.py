@@ -60,7 +60,8 @@ class Choice:
         self._started: float | None = None
         self._first_token: float | None = None
         if prompt.offsets:
-            self._unsent.append(ScoredToken(vocab.piece(prompt.tokens[0]), 0, None, []))
+            first = prompt.tokens[0]
+            self._unsent.append(ScoredToken(first, vocab.piece(first), 0, None, []))
 
     @property
     def generated(self) -> int:
@@ -153,10 +154,12 @@ class Choice:
 
     def _keep_score(self, token: int, offset: int, logprobs: Floats, likeliest: list[int]) -> None:
         def candidate(token: int) -> Candidate:
-            return Candidate(self._vocab.piece(token), max(float(logprobs[token]), _LOWEST_LOGPROB))
+            return Candidate(
+                token, self._vocab.piece(token), max(float(logprobs[token]), _LOWEST_LOGPROB)
+            )
 
         own, alternatives = candidate(token), [candidate(other) for other in likeliest]
-        self._unsent.append(ScoredToken(own.piece, offset, own.logprob, alternatives))
+        self._unsent.append(ScoredToken(token, own.piece, offset, own.logprob, alternatives))
 
     def _send_scores(self, delta: Delta) -> None:
         released = len(self._prompt.echo) + self._text.released

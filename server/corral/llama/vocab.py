@@ -29,6 +29,7 @@ class Vocab:
         self.fim_prefix = _optional(llama_cpp.llama_vocab_fim_pre(handle))
         self.fim_suffix = _optional(llama_cpp.llama_vocab_fim_suf(handle))
         self.fim_middle = _optional(llama_cpp.llama_vocab_fim_mid(handle))
+        self.fim_project = _optional(llama_cpp.llama_vocab_fim_rep(handle))
         self.fim_file = _optional(llama_cpp.llama_vocab_fim_sep(handle))
         self.adds_bos: bool = llama_cpp.llama_vocab_get_add_bos(handle)
         self.word_pieces: bool = (

@@ -1,6 +1,7 @@
 """One method for each thing that a client can ask."""
 
 import math
+import struct
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -41,6 +42,9 @@ class Embeddings:
     vectors: list[bytes]
     """Little-endian float32."""
     prompt_tokens: int
+
+    def floats(self) -> list[tuple[float, ...]]:
+        return [struct.unpack(f"<{len(vector) // 4}f", vector) for vector in self.vectors]
 
 
 class Ranked(NamedTuple):

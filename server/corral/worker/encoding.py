@@ -57,21 +57,23 @@ class ServedEncoder:
         return Input(tokens)
 
     def _reranking(self, job: Rerank) -> Encoding:
-        query = self.tokenizer.encode(job.query, parse_special=False)
-        documents = (self.tokenizer.encode(text, parse_special=False) for text in job.documents)
-        inputs = [self._pair(query, document[: job.max_document_tokens]) for document in documents]
-        return Encoding(job.id, "rerank", inputs, lambda rows: Scores(job.id, rows[:, 0].tolist()))
-
-    def _pair(self, query: list[int], document: list[int]) -> Input:
-        """Cut to fit: the document first, and the query only down to half of the room."""
-        opening, closing, vocab = (
-            self.tokenizer.opening,
-            self.tokenizer.closing,
-            self.tokenizer.vocab,
-        )
+        tokenizer, limit = self.tokenizer, self.facts.ctx_size
+        opening, closing = tokenizer.opening, tokenizer.closing
         # BERT has one separator between the two, and RoBERTa has two.
-        between = closing if vocab.word_pieces else closing * 2
-        room = self.facts.ctx_size - len(opening + between + closing)
-        query = query[: max(room // 2, room - len(document))]
-        second = document[: room - len(query)] + closing
-        return Input(opening + query + between + second, len(second))
+        between = closing if tokenizer.vocab.word_pieces else closing * 2
+        room = limit - len(opening + between + closing)
+        query, inputs = tokenizer.encode(job.query, parse_special=False), []
+        for index, text in enumerate(job.documents):
+            document = tokenizer.encode(text, parse_special=False)[: job.max_document_tokens]
+            if (excess := len(query) + len(document) - room) > 0 and not job.truncate:
+                raise InvalidRequest(
+                    f"The query and document {index} have {limit + excess} tokens but the model's "
+                    f"maximum context length is {limit} tokens. Shorten them, or set truncate.",
+                    param="documents",
+                    code="context_length_exceeded",
+                )
+            # The document is cut first, and the query only down to half of the room.
+            first = query[: max(room // 2, room - len(document))]
+            second = document[: room - len(first)] + closing
+            inputs.append(Input(opening + first + between + second, len(second)))
+        return Encoding(job.id, "rerank", inputs, lambda rows: Scores(job.id, rows[:, 0].tolist()))

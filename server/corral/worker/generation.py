@@ -97,7 +97,12 @@ class ServedGenerator:
 
         files = [marked(vocab.fim_file, f"{name}\n{text}\n") for name, text in source.files]
         if files:
-            files.append(marked(vocab.fim_file, "\n"))  # begins the file that is being written
+            # Models were trained on a project's name, then named files, the unfinished one last.
+            files = [
+                marked(vocab.fim_project, "project\n"),
+                *files,
+                marked(vocab.fim_file, "file\n"),
+            ]
         return [
             *chain.from_iterable(files),
             *marked(vocab.fim_prefix, source.prefix),

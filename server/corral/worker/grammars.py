@@ -3,6 +3,7 @@
 import functools
 import json
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import llguidance
@@ -15,8 +16,8 @@ from corral.schema_tree import rewrite
 from corral.worker.tokenizer import Tokenizer
 
 _LIMITS = LLParserLimits(verbose_errors=False, max_items_in_row=20_000, step_max_items=500_000)
-_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-"""One way to write each value: with free white space, a model can go on writing it for ever."""
+_JSON_SPACE = r" |\n[ \t]{0,64}"
+"""Bounded, or a model can write it for ever. With none, one that would indent invents odd keys."""
 _BY_TYPE_ALONE = {"type", "properties", "required", "items", "enum", "anyOf"}
 
 
@@ -91,7 +92,10 @@ def _json_definition(schema: Any, *, lenient: bool) -> dict[str, Any]:
     schema = {} if schema is True else schema
     if not isinstance(schema, dict):
         return {"json_schema": schema}
-    return {"json_schema": schema | {"x-guidance": _JSON_STYLE | {"lenient": lenient}}}
+    return {
+        "json_schema": schema
+        | {"x-guidance": {"whitespace_pattern": _JSON_SPACE, "lenient": lenient}}
+    }
 
 
 def _refuse_loopholes(param: str, node: dict[str, Any]) -> None:
@@ -107,7 +111,10 @@ def _enforceable(part: Subgrammar) -> dict[str, Any]:
     if not (problem := _problem(definition)):
         return definition
     if part.strict:
-        raise _refusal(part.param, problem)
+        broken: list[str] = []
+        if part.kind == "json":
+            rewrite(json.loads(part.text), lambda node: broken.extend(_broken_keywords(node)))
+        raise _refusal(part.param, ": ".join([*broken[:1], problem]))
     schema = json.loads(part.text)
     for loosen in (_drop_broken_keywords, _keep_only_shape):
         schema = rewrite(schema, loosen)
@@ -117,12 +124,17 @@ def _enforceable(part: Subgrammar) -> dict[str, Any]:
 
 
 def _drop_broken_keywords(node: dict[str, Any]) -> None:
+    for keyword in list(_broken_keywords(node)):
+        del node[keyword]
+
+
+def _broken_keywords(node: dict[str, Any]) -> Iterator[str]:
     """Such as a pattern with a look-ahead, or a `required` that is no list."""
-    for keyword, value in list(node.items()):
+    for keyword, value in node.items():
         local = keyword == "$ref" and str(value).startswith("#")
         nested = isinstance(value, dict) or keyword in ("anyOf", "oneOf", "allOf", "prefixItems")
         if not (local or nested) and _problem(_json_definition({keyword: value}, lenient=True)):
-            del node[keyword]
+            yield keyword
 
 
 def _keep_only_shape(node: dict[str, Any]) -> None:

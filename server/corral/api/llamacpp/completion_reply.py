@@ -98,7 +98,7 @@ class PromptReply:
             choice.finish, choice.stop_word = update.finish, update.stop_word
         chunk = self._chunk(choice, text, update.tokens)
         if update.scored:
-            chunk["completion_probabilities"] = token_logprobs(update.scored)
+            chunk["completion_probabilities"] = token_logprobs(update.scored, with_ids=True)
         return chunk
 
     def _chunk(self, choice: _Choice, text: str, tokens: list[int]) -> Chunk:

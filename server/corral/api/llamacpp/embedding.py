@@ -1,6 +1,5 @@
 """`/embedding`."""
 
-from array import array
 from typing import Literal
 
 from fastapi import APIRouter, Response
@@ -36,6 +35,5 @@ class RowsList(RootModel[list[Rows]]):
 async def embed(body: ContentBody, service: TheService) -> Response:
     """A vector for each input, in a bare list."""
     job = Embed(as_list(body.input), body.dimensions, body.embd_normalize)
-    vectors = (await service.embed(body.model, job)).vectors
-    rows = (array("f", vector).tolist() for vector in vectors)
+    rows = map(list, (await service.embed(body.model, job)).floats())
     return Json([Rows(index=index, embedding=[row]) for index, row in enumerate(rows)])

@@ -6,6 +6,7 @@ from corral.api import status
 from corral.api.http import JsonRoute
 from corral.api.llamacpp import completion, embedding, props, template
 from corral.api.openai import chat, models
+from corral.api.openai.responses import routes as responses
 
 router = APIRouter(route_class=JsonRoute)
 
@@ -13,5 +14,6 @@ for module in (completion, embedding, template, props):
     router.include_router(module.router)
 
 router.post("/chat/completions", include_in_schema=False)(chat.create_chat_completion)
+router.post("/responses", include_in_schema=False)(responses.create_response)
 router.get("/models", include_in_schema=False)(models.list_models)
 router.get("/v1/health", include_in_schema=False)(status.health)

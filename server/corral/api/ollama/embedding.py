@@ -1,6 +1,5 @@
 """`/api/embed`, and the older `/api/embeddings`."""
 
-import struct
 import time
 from collections.abc import Sequence
 from typing import Annotated
@@ -53,7 +52,7 @@ async def embed(body: EmbedBody, service: TheService) -> Response:
     result = await _embed(service, body.model, job)
     reply: EmbedResponse = {
         "model": body.model or result.model,
-        "embeddings": list(map(_floats, result.vectors)),
+        "embeddings": list(result.floats()),
         "total_duration": time.perf_counter_ns() - started,
         "load_duration": 0,
         "prompt_eval_count": result.prompt_tokens,
@@ -65,14 +64,10 @@ async def embed(body: EmbedBody, service: TheService) -> Response:
 async def embed_prompt(body: PromptEmbeddingBody, service: TheService) -> Response:
     """One vector, not normalised. A prompt that is too long is cut."""
     job = Embed([body.prompt] if body.prompt else [], normalize=-1, truncate=True)
-    vectors = (await _embed(service, body.model, job)).vectors
-    return Json({"embedding": _floats(vectors[0]) if vectors else []})
+    vectors = (await _embed(service, body.model, job)).floats()
+    return Json({"embedding": vectors[0] if vectors else []})
 
 
 async def _embed(service: Service, asked: str, job: Embed) -> Embeddings:
     model = service.pool.choose(served_name(service.pool, asked), "embed")
     return await service.embed(model.name, job) if job.inputs else Embeddings(model.name, [], 0)
-
-
-def _floats(vector: bytes) -> Sequence[float]:
-    return struct.unpack(f"<{len(vector) // 4}f", vector)

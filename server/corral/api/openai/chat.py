@@ -14,13 +14,14 @@ from corral.api.openai.tools import CustomTool
 from corral.chat.freeform import FreeformText
 from corral.chat.parser import Call
 from corral.errors import InvalidRequest
-from corral.protocol import ScoredToken
+from corral.protocol import Candidate, ScoredToken
 from corral.service.generation import Update
 
 router = APIRouter(route_class=JsonRoute, tags=["Generate"])
 
 
 class Alternative(TypedDict):
+    id: NotRequired[int]
     token: str
     bytes: list[int]
     logprob: float | None
@@ -124,14 +125,16 @@ def _logprobs(update: Update) -> ChatLogprobs:
     return {"content": token_logprobs(update.scored), "refusal": None}
 
 
-def token_logprobs(scored: Iterable[ScoredToken]) -> list[TokenLogprob]:
-    def described(piece: bytes, logprob: float | None) -> Alternative:
-        return {"token": token_text(piece), "bytes": list(piece), "logprob": logprob}
+def token_logprobs(scored: Iterable[ScoredToken], *, with_ids: bool = False) -> list[TokenLogprob]:
+    def described(token: ScoredToken | Candidate) -> Alternative:
+        piece = token.piece
+        entry = Alternative(token=token_text(piece), bytes=list(piece), logprob=token.logprob)
+        return {"id": token.token, **entry} if with_ids else entry
 
     return [
         {
-            **described(token.piece, token.logprob),
-            "top_logprobs": [described(other.piece, other.logprob) for other in token.alternatives],
+            **described(token),
+            "top_logprobs": list(map(described, token.alternatives)),
         }
         for token in scored
     ]

@@ -1,8 +1,7 @@
 """`/v1/embeddings`."""
 
 import base64
-import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import ClassVar, Literal
 
 from fastapi import APIRouter, Response
@@ -58,13 +57,14 @@ async def create_embeddings(body: EmbeddingBody, service: TheService) -> Respons
     if "" in inputs:
         raise InvalidRequest(f"Input {inputs.index('')} is an empty string.", param="input")
     result = await service.embed(body.model, Embed(inputs, body.dimensions, body.embd_normalize))
-    encode = _base64 if body.encoding_format == "base64" else _floats
+    vectors: Iterable[Sequence[float] | str]
+    vectors = map(_base64, result.vectors) if body.encoding_format == "base64" else result.floats()
     reply: EmbeddingList = {
         "object": "list",
         "model": result.model,
         "data": [
-            {"object": "embedding", "index": index, "embedding": encode(vector)}
-            for index, vector in enumerate(result.vectors)
+            {"object": "embedding", "index": index, "embedding": vector}
+            for index, vector in enumerate(vectors)
         ],
         "usage": {"prompt_tokens": result.prompt_tokens, "total_tokens": result.prompt_tokens},
     }
@@ -73,7 +73,3 @@ async def create_embeddings(body: EmbeddingBody, service: TheService) -> Respons
 
 def _base64(vector: bytes) -> str:
     return base64.b64encode(vector).decode()
-
-
-def _floats(vector: bytes) -> Sequence[float]:
-    return struct.unpack(f"<{len(vector) // 4}f", vector)

@@ -7,6 +7,7 @@ from pydantic import Field
 from corral.api.http import Body
 from corral.chat.conversation import OutputFormat, Tool, ToolCall, ToolChoice
 from corral.chat.freeform import freeform_call, freeform_tool
+from corral.errors import InvalidRequest
 
 MOST_TOOLS = 1024
 
@@ -151,6 +152,8 @@ class ResponseFormat(Body):
     def output(self) -> OutputFormat | None:
         if self.type == "text":
             return None
+        if self.type == "json_schema" and not (self.json_schema or self.bare_schema):
+            raise InvalidRequest("response_format lacks its json_schema.", param="response_format")
         schema = self.json_schema.json_schema if self.json_schema else self.bare_schema
         if schema:
             return OutputFormat("json", schema, "response_format")

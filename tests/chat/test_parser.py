@@ -1,0 +1,74 @@
+import json
+from random import Random
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from corral.chat.formats import CALL_FORMATS, GENERIC, REASONING
+from corral.chat.freeform import FreeformText
+from corral.chat.parser import Call, ReplyParser, Syntax, Thought, Words
+from corral.chat.schemas import Node
+from corral.chat.wire import Wire
+from corral.protocol import Marker
+from tests.chat.speaker import read
+
+FORMATS = {calls.name: calls for calls in CALL_FORMATS}
+TOOLS = {"f": Node.of({"properties": {"k": {"type": "string"}}})}
+
+
+def parts(text, calls=GENERIC, reasoning=REASONING[-1], markers=None, opening=""):
+    parser = ReplyParser(Syntax(Wire(calls, reasoning, markers or {}), TOOLS), opening)
+    found = read(parser, text, Random(0))
+    return [(part.name, part.text) if isinstance(part, Call) else part for part in found]
+
+
+@given(st.text("<tool_cal> \n/think"))
+def test_words_that_hold_no_whole_marker_come_out_unchanged(text):
+    if "<tool_call>" not in text and "<think>" not in text:
+        assert parts(text) == [Words(text)] * bool(text)
+
+
+def test_a_marker_that_has_a_token_counts_only_as_that_token():
+    text = '<think>a</think><tool_call>{"name": "f", "arguments": {}}</tool_call>'
+    markers = {name: Marker(0, control=False) for name in ("<think>", "<tool_call>")}
+    assert parts(text, markers=markers) == [Words(text)]
+
+
+def test_the_prompt_can_open_the_reasoning_or_begin_the_words():
+    assert parts("hm</think>\n\nYes", opening="<think>") == [Thought("hm"), Words("Yes")]
+    assert parts("b>", opening="So: <") == [Words("b>")]
+    assert parts("two", opening="one ") == [Words("two")]
+
+
+def test_a_cut_call_gives_what_arrived():
+    assert parts('<tool_call>{"name": "f", "arguments": {"k": "ab') == [("f", '{"k": "ab')]
+    assert parts('Hm. <tool_call>{"na') == [Words("Hm.")]
+
+
+@pytest.mark.parametrize("head", FORMATS["harmony"].heads)
+def test_harmonys_channels(head):
+    turn = "<|end|><|start|>assistant"
+    text = f"<|channel|>analysis<|message|>hm{turn}<|channel|>commentary<|message|>Wait{turn} "
+    text += head.replace("$name", "f").replace("~", " ") + '{"k": "v"}'
+    expected = [Thought("hm"), Words("Wait"), ("f", '{"k": "v"}')]
+    assert parts(text, FORMATS["harmony"], REASONING[0]) == expected
+
+
+def test_python_values_become_json():
+    text = r"<|tool_call_start|>[f(k='it\'s \"a\"\n', b=True, n=None, l=['x', 'y'])]"
+    arguments = r"""{"k": "it's \"a\"\n", "b": true, "n": null, "l": ["x", "y"]}"""
+    assert parts(text, FORMATS["lfm2"]) == [("f", arguments)]
+
+
+@given(st.text(), st.integers(1, 7), st.booleans())
+def test_free_text_survives_any_cut_of_its_json(text, size, ensure_ascii):
+    arguments, reader = json.dumps({"input": text}, ensure_ascii=ensure_ascii), FreeformText()
+    cuts = range(0, len(arguments), size)
+    assert "".join(reader.feed(arguments[at : at + size]) for at in cuts) == text
+
+
+def test_a_call_that_the_prompt_began_comes_out_whole():
+    assert parts("1}}</tool_call>", opening='<tool_call>{"name": "f", "arguments": {"k": ') == [
+        ("f", '{"k": 1}')
+    ]
