@@ -7,8 +7,8 @@ from pathlib import Path
 import msgspec
 
 from corral.errors import ModelError
-from corral.store import weight_types
-from corral.store.files import LocalFiles, ready_made
+from corral.store import gguf_names, weight_types
+from corral.store.files import LocalFiles, ready_made, ready_made_adapter
 from corral.store.sources import Folder, GgufFile, Repository, Source
 
 # Raise it when a record changes shape, or when imports made before would now come out differently.
@@ -31,39 +31,80 @@ def locate(source: Source, home: Path) -> Path | None:
     return Entry(source, home).read()
 
 
+def locate_projector(source: Source, home: Path) -> Path | None:
+    """The `mmproj` GGUF of a model that `locate` finds, if it has one."""
+    if isinstance(source, GgufFile):
+        return None
+    if isinstance(source, Folder):
+        files = LocalFiles(source.path)
+        if parts := ready_made(files, source.tag):
+            name = gguf_names.projector(files.names, parts[0])
+            return files.get(name) if name else None
+    return Entry(source, home).read_projector()
+
+
+def locate_adapter(source: Source, base: Path, home: Path) -> Path | None:
+    """The GGUF adapter to load onto the GGUF `base`, or None if the source must be fetched."""
+    if isinstance(source, GgufFile):
+        return locate(source, home)
+    if isinstance(source, Folder):
+        files = LocalFiles(source.path)
+        try:
+            if name := ready_made_adapter(files, source.tag):
+                return files.get(name)
+        except ModelError:
+            return None  # Fetching it tells the user why.
+    return Entry(source, home, base).read()
+
+
 class _Record(msgspec.Struct):
     format: int
     source: str
     fingerprint: str
     parts: list[str]
+    projector: str | None = None
 
 
 class Entry:
     """One source's folder in the store: a record of its files and, if it is imported, the GGUF."""
 
-    def __init__(self, source: Folder | Repository, home: Path) -> None:
+    def __init__(self, source: Folder | Repository, home: Path, base: Path | None = None) -> None:
+        """An adapter has an entry for each `base`, since its import depends on the model."""
         self._source = source
         # Taken before any import, so that a folder which changes meanwhile is imported again.
-        self._fingerprint = _fingerprint(source)
-        self.folder = home.absolute() / "models" / _folder_name(source)
+        self._fingerprint = _fingerprint(source, base)
+        self.folder = home.absolute() / "models" / _folder_name(source, base)
         self.imported = self.folder / "model.gguf"
+        self.imported_projector = self.folder / "mmproj.gguf"
         self._record = self.folder / "record.json"
 
     def read(self) -> Path | None:
         """The recorded GGUF, if it is up to date and all of it is still there."""
+        record = self._current()
+        return self.folder / record.parts[0] if record else None
+
+    def read_projector(self) -> Path | None:
+        record = self._current()
+        return self.folder / record.projector if record and record.projector else None
+
+    def _current(self) -> _Record | None:
         try:
             record = msgspec.json.decode(self._record.read_bytes(), type=_Record)
         except (OSError, msgspec.DecodeError):
             return None
         if (record.format, record.fingerprint) != (FORMAT_VERSION, self._fingerprint):
             return None
-        parts = [self.folder / part for part in record.parts]
-        return parts[0] if parts and all(part.is_file() for part in parts) else None
+        paths = [self.folder / name for name in (*record.parts, record.projector) if name]
+        return record if record.parts and all(path.is_file() for path in paths) else None
 
-    def write(self, parts: list[Path]) -> None:
-        # An import is named relative to its record, so that the store can be moved.
-        names = [part.name if part == self.imported else str(part) for part in parts]
+    def write(self, parts: list[Path], projector: Path | None = None) -> None:
+        def name(path: Path) -> str:
+            # An import is named relative to its record, so that the store can be moved.
+            return path.name if path.parent == self.folder else str(path)
+
+        names = [name(part) for part in parts]
         record = _Record(FORMAT_VERSION, str(self._source), self._fingerprint, names)
+        record.projector = name(projector) if projector else None
         draft = self._record.with_suffix(".draft")
         try:
             draft.write_bytes(msgspec.json.encode(record))
@@ -72,14 +113,15 @@ class Entry:
             draft.unlink(missing_ok=True)
 
 
-def _folder_name(source: Folder | Repository) -> str:
+def _folder_name(source: Folder | Repository, base: Path | None) -> str:
     location = source.id if isinstance(source, Repository) else str(source.path)
     tag = (source.tag or "").upper()
     readable = re.sub(r"[^\w.-]", "_", f"{Path(location).name}-{tag}", flags=re.ASCII)
-    return f"{readable[:80].strip('.-')}-{_digest((location, tag))}"
+    identity = (location, tag, str(base.resolve())) if base else (location, tag)
+    return f"{readable[:80].strip('.-')}-{_digest(identity)}"
 
 
-def _fingerprint(source: Folder | Repository) -> str:
+def _fingerprint(source: Folder | Repository, base: Path | None) -> str:
     """Changes when the same source would give another import."""
     inputs: list[object] = []
     if source.tag is None:
@@ -90,6 +132,8 @@ def _fingerprint(source: Folder | Repository) -> str:
             if name.endswith(_IMPORT_INPUTS):
                 status = files.get(name).stat()
                 inputs.append((name, status.st_size, status.st_mtime_ns))
+    if base:
+        inputs.append((base.stat().st_size, base.stat().st_mtime_ns))
     return _digest(inputs)
 
 

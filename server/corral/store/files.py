@@ -36,12 +36,30 @@ def has_checkpoint(files: Files) -> bool:
     )
 
 
+def has_peft_adapter(files: Files) -> bool:
+    return "adapter_config.json" in files.names
+
+
+def ready_made_adapter(files: Files, tag: str | None) -> str | None:
+    """The GGUF adapter that the tag picks, or None where a PEFT one must be imported."""
+    # Beside a PEFT adapter, a GGUF file is as often the merged model, so it has to be asked for.
+    if has_peft_adapter(files) and not tag:
+        return None
+    if not (candidates := gguf_names.models(files.names)):
+        if has_peft_adapter(files):
+            raise ModelError(f"A PEFT adapter is imported as it is. Leave out ':{tag}'.")
+        raise ModelError("Found no GGUF adapter, and no adapter_config.json.")
+    return gguf_names.choose(candidates, tag)
+
+
 def ready_made(files: Files, tag: str | None) -> list[str] | None:
     """The parts of the GGUF that the tag picks, or None where safetensors must be imported."""
     candidates = gguf_names.models(files.names)
     offered = gguf_names.matching(candidates, tag) if tag else candidates
     if not offered and has_checkpoint(files):
         return None
+    if not candidates and has_peft_adapter(files):
+        raise ModelError("This is a LoRA adapter. Serve its base model, with it in lora_list.")
     if not candidates:
         raise ModelError("Found no GGUF model, and no safetensors with a config.json.")
 

@@ -11,6 +11,8 @@ _PREFERRED = (
     *("Q4_K_M", "Q4_K", "Q4_K_XL", "Q4_K_S", "Q4_0", "IQ4_XS", "MXFP4"),
     *("Q5_K_M", "Q6_K", "Q8_0", "BF16", "F16", "F32"),
 )
+# A projector is small and sensitive to rounding, and F16 is the type that every device is fast in.
+_PREFERRED_FOR_PROJECTORS = ("F16", "BF16", "F32", "Q8_0")
 
 _SPLIT = re.compile(r"-\d{5}-of-(?P<count>\d{5})(?=\.gguf$)", re.IGNORECASE)
 _NOT_A_MODEL = re.compile(r"mmproj|^imatrix|imatrix$", re.IGNORECASE)
@@ -69,6 +71,33 @@ def choose(candidates: list[str], tag: str | None) -> str:
     if len(found) > 1:
         raise ModelError(f"Several files fit. Name one after a colon: {', '.join(found)}.")
     return found[0]
+
+
+def projector(names: Iterable[str], model: str) -> str | None:
+    """The `mmproj` file that goes with a model, in the best precision on offer."""
+    folder = PurePosixPath(model).parent
+
+    def misfit(name: str) -> tuple[bool, bool, int, str]:
+        precisions = (*_PREFERRED_FOR_PROJECTORS, _quantisation(name))
+        elsewhere = PurePosixPath(name).parent != folder
+        return _family(name) != _family(model), elsewhere, precisions.index(precisions[-1]), name
+
+    files = [name for name in names if name.lower().endswith(".gguf")]
+    candidates = [
+        name
+        for name in files
+        if "mmproj" in stem(name).lower() and PurePosixPath(name).parent in (folder, folder.parent)
+    ]
+    # Among several models, one that is named after another is not this one's.
+    others = {_family(name) for name in models(files)} - {_family(model), ""}
+    return min(
+        (name for name in candidates if _family(name) not in others), key=misfit, default=None
+    )
+
+
+def _family(name: str) -> str:
+    """What is left of a name without its quantisation, its punctuation and `mmproj`."""
+    return re.sub(r"MMPROJ|[\W_]", "", _QUANTISATION.sub("", stem(name).upper()))
 
 
 def _quantisation(name: str) -> str | None:
