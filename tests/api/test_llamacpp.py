@@ -165,7 +165,7 @@ def test_infill_lays_out_the_files_the_prefix_and_the_suffix(coder):
 
     start = coder.post("/tokenize", content="", add_special=True)["tokens"]
     gap = [FIM_PREFIX, *spelt("f(x"), FIM_SUFFIX, *spelt(")"), FIM_MIDDLE]
-    files = [FIM_FILE, *spelt("a.py\nx=1\n"), FIM_FILE, *spelt("\n")]
+    files = [*spelt("project\n"), FIM_FILE, *spelt("a.py\nx=1\n"), FIM_FILE, *spelt("file\n")]
     extra = [{"filename": "a.py", "text": "x=1"}]
     assert first_token(
         "/infill", input_prefix="f(", prompt="x", input_suffix=")", input_extra=extra

@@ -106,7 +106,7 @@ def test_teis_shape_is_answered_with_a_bare_list(starters):
 def test_without_truncate_a_long_pair_is_refused(starters):
     texts = ["tea", "tea " * 600]
     error = starters.refusal("/rerank", query=QUERY, texts=texts, truncate=False)
-    assert (error["code"], error["param"]) == ("context_length_exceeded", "texts")
+    assert (error["code"], error["param"]) == ("context_length_exceeded", "documents")
     assert len(starters.post("/rerank", query=QUERY, texts=texts, truncate=True)) == 2
 
 
