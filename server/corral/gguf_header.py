@@ -2,13 +2,15 @@
 
 import math
 import mmap
+import re
 import struct
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from corral.errors import ModelError
-from corral.store import gguf_names
+
+SPLIT = re.compile(r"-\d{5}-of-(?P<count>\d{5})(?=\.gguf$)", re.IGNORECASE)
 
 _MAGIC = b"GGUF"
 _VERSIONS = (2, 3)
@@ -62,12 +64,20 @@ class Header:
 
 def read_header(path: Path) -> Header:
     """Of a whole model, given any of its parts."""
-    parts = [_read_part(path.with_name(name)) for name in gguf_names.parts(path.name)]
+    parts = [_read_part(path.with_name(name)) for name in part_names(path.name)]
     return Header(
         parts[0].metadata,
         {name: size for part in parts for name, size in part.tensors.items()},
         {name: shape for part in parts for name, shape in part.shapes.items()},
     )
+
+
+def part_names(name: str) -> list[str]:
+    """Every file of the model that `name` is a part of, in order."""
+    if not (split := SPLIT.search(name)):
+        return [name]
+    count = max(int(split["count"]), 1)
+    return [SPLIT.sub(f"-{part:05}-of-{count:05}", name) for part in range(1, count + 1)]
 
 
 def _read_part(path: Path) -> Header:

@@ -6,7 +6,7 @@ import signal
 from pathlib import Path
 
 from corral.errors import ModelError
-from corral.store.fetch import fetch
+from corral.store.fetch import fetch, fetch_adapter
 from corral.store.sources import parse_source
 
 
@@ -14,10 +14,17 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m corral.store", description=__doc__)
     parser.add_argument("source")
     parser.add_argument("home", type=Path)
+    parser.add_argument(
+        "--adapter-for", type=Path, metavar="GGUF", help="fetch a LoRA adapter for this model"
+    )
     arguments = parser.parse_args()
 
     try:
-        print(fetch(parse_source(arguments.source, Path.cwd()), arguments.home))
+        source = parse_source(arguments.source, Path.cwd())
+        if arguments.adapter_for:
+            print(fetch_adapter(source, arguments.adapter_for, arguments.home))
+        else:
+            print(fetch(source, arguments.home))
     except ModelError as error:
         return _fail(error.message)
     except OSError as error:

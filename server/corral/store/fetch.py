@@ -1,5 +1,6 @@
 """Makes a source ready to load: downloads and imports whatever is not here yet."""
 
+import os
 import shutil
 import sys
 from collections.abc import Iterator
@@ -9,9 +10,11 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from corral.errors import ModelError
-from corral.store.catalog import Entry, locate
-from corral.store.files import Files, LocalFiles, ready_made
+from corral.store import gguf_names
+from corral.store.catalog import Entry, locate, locate_adapter
+from corral.store.files import Files, LocalFiles, ready_made, ready_made_adapter
 from corral.store.hub import open_repository
+from corral.store.importer.adapter import convert_adapter
 from corral.store.importer.convert import convert
 from corral.store.sources import Folder, GgufFile, Repository, Source
 
@@ -28,16 +31,33 @@ def fetch(source: Source, home: Path) -> Path:
     with _open(source) as files:
         names = ready_made(files, source.tag)
         entry = Entry(source, home)
-        for folder in (home, entry.folder.parent, entry.folder):
-            folder.mkdir(_PRIVATE, parents=True, exist_ok=True)
-        with _alone_in(entry.folder):
+        with _alone_in(entry.folder, home):
             if found := entry.read():
                 return found
-            parts = (
-                [files.get(name) for name in names] if names else [_import(files, source, entry)]
-            )
-            entry.write(parts)
+            if names is None:
+                return _import(files, source, entry)
+            parts = [files.get(name) for name in names]
+            projector = gguf_names.projector(files.names, names[0])
+            entry.write(parts, files.get(projector) if projector else None)
             return parts[0]
+
+
+def fetch_adapter(source: Source, base: Path, home: Path) -> Path:
+    """The GGUF adapter to load onto the GGUF `base`. From then on `locate_adapter` finds it too."""
+    if found := locate_adapter(source, base, home):
+        return found
+    if isinstance(source, GgufFile):
+        raise ModelError(f"{source} is not a file.")
+
+    with _open(source) as files:
+        name = ready_made_adapter(files, source.tag)
+        entry = Entry(source, home, base)
+        with _alone_in(entry.folder, home):
+            if found := entry.read():
+                return found
+            path = files.get(name) if name else _import_adapter(files, source, base, entry)
+            entry.write([path])
+            return path
 
 
 def _open(source: Folder | Repository) -> AbstractContextManager[Files]:
@@ -47,7 +67,9 @@ def _open(source: Folder | Repository) -> AbstractContextManager[Files]:
 
 
 @contextmanager
-def _alone_in(folder: Path) -> Iterator[None]:
+def _alone_in(folder: Path, home: Path) -> Iterator[None]:
+    for each in (home, folder.parent, folder):
+        each.mkdir(_PRIVATE, parents=True, exist_ok=True)
     lock = FileLock(folder / "lock")
     try:
         lock.acquire(blocking=False)
@@ -61,12 +83,37 @@ def _alone_in(folder: Path) -> Iterator[None]:
 
 
 def _import(files: Files, source: Folder | Repository, entry: Entry) -> Path:
-    name = Path(source.id).name if isinstance(source, Repository) else source.path.name
+    with _scratch(entry) as scratch:
+        model, projector = convert(files, _name(source), source.tag, scratch)
+        entry.write(
+            [_keep(model, entry.imported)],
+            _keep(projector, entry.imported_projector) if projector else None,
+        )
+    return entry.imported
+
+
+def _import_adapter(files: Files, source: Folder | Repository, base: Path, entry: Entry) -> Path:
+    with _scratch(entry) as scratch:
+        return _keep(convert_adapter(files, _name(source), base, scratch), entry.imported)
+
+
+def _name(source: Folder | Repository) -> str:
+    return Path(source.id).name if isinstance(source, Repository) else source.path.name
+
+
+@contextmanager
+def _scratch(entry: Entry) -> Iterator[Path]:
     # Always the same place, so that what a killed import left is cleared by the next.
     scratch = entry.folder / "unfinished"
     scratch.mkdir(exist_ok=True)
     try:
-        convert(files, name, source.tag, scratch).replace(entry.imported)
+        yield scratch
     finally:
         shutil.rmtree(scratch)
-    return entry.imported
+
+
+def _keep(path: Path, target: Path) -> Path:
+    # Otherwise a power cut could leave the name of a finished import on half of one.
+    with path.open("rb") as file:
+        os.fsync(file)
+    return path.replace(target)

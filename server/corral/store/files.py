@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Protocol
 
 from corral.errors import ModelError
+from corral.gguf_header import part_names
 from corral.store import gguf_names
 
 
@@ -63,7 +64,7 @@ def ready_made(files: Files, tag: str | None) -> list[str] | None:
     if not candidates:
         raise ModelError("Found no GGUF model, and no safetensors with a config.json.")
 
-    parts = gguf_names.parts(gguf_names.choose(candidates, tag))
+    parts = part_names(gguf_names.choose(candidates, tag))
     for part in parts:
         if part not in files.names:
             raise ModelError(f"{part} is missing. A split model needs every part.")

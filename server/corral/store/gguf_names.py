@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from pathlib import PurePosixPath
 
 from corral.errors import ModelError
+from corral.gguf_header import SPLIT, part_names
 
 # Four-bit files first: a repository of GGUF files is often of a model too large for anything else.
 _PREFERRED = (
@@ -14,7 +15,6 @@ _PREFERRED = (
 # A projector is small and sensitive to rounding, and F16 is the type that every device is fast in.
 _PREFERRED_FOR_PROJECTORS = ("F16", "BF16", "F32", "Q8_0")
 
-_SPLIT = re.compile(r"-\d{5}-of-(?P<count>\d{5})(?=\.gguf$)", re.IGNORECASE)
 _NOT_A_MODEL = re.compile(r"mmproj|^imatrix|imatrix$", re.IGNORECASE)
 _QUANTISATION = re.compile(
     r"""(?<![A-Z0-9])
@@ -27,30 +27,22 @@ _QUANTISATION = re.compile(
 
 def stem(name: str) -> str:
     """The file's name without its folder, part number and extension."""
-    return PurePosixPath(_SPLIT.sub("", name)).stem
-
-
-def parts(name: str) -> list[str]:
-    """Every file of the model that `name` is a part of, in order."""
-    if not (split := _SPLIT.search(name)):
-        return [name]
-    count = max(int(split["count"]), 1)
-    return [_SPLIT.sub(f"-{part:05}-of-{count:05}", name) for part in range(1, count + 1)]
+    return PurePosixPath(SPLIT.sub("", name)).stem
 
 
 def models(names: Iterable[str]) -> list[str]:
     """The first file of each model. One that is offered both whole and split counts once."""
     found: dict[str, str] = {}
-    for name in sorted(names, key=lambda name: (len(parts(name)), name)):
+    for name in sorted(names, key=lambda name: (len(part_names(name)), name)):
         if name.lower().endswith(".gguf") and not _NOT_A_MODEL.search(stem(name)):
-            found.setdefault(_SPLIT.sub("", name), parts(name)[0])
+            found.setdefault(SPLIT.sub("", name), part_names(name)[0])
     return sorted(found.values())
 
 
 def matching(candidates: list[str], tag: str) -> list[str]:
     """The models that a tag means, be it a quantisation or the name of a file."""
     if tag.lower().endswith(".gguf"):
-        wanted = f"/{parts(tag)[0]}".lower()
+        wanted = f"/{part_names(tag)[0]}".lower()
         return [name for name in candidates if f"/{name}".lower().endswith(wanted)]
     wanted = _canonical(tag.upper())
     exact = [name for name in candidates if _quantisation(name) == wanted]

@@ -7,6 +7,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from corral.errors import ModelError
+from corral.gguf_header import part_names
 from corral.store import gguf_names
 
 _NAME = r"\w[\w.-]*"
@@ -104,7 +105,7 @@ def _local(path: Path, tag: str | None) -> GgufFile | Folder:
     if tag:
         raise ModelError(f"{path} is served as it is, so ':{tag}' does not apply. Leave it out.")
 
-    parts = [path.with_name(name) for name in gguf_names.parts(path.name)]
+    parts = [path.with_name(name) for name in part_names(path.name)]
     for part in parts:
         if not part.exists():
             raise ModelError(f"The file {part} does not exist. A split model needs every part.")

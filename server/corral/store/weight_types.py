@@ -4,6 +4,7 @@ from corral.errors import ModelError
 
 GENERATOR_DEFAULT = "Q8_0"
 ENCODER_DEFAULT = "BF16"
+PROJECTOR = "F16"
 
 WRITTEN_DIRECTLY = ("F32", "F16", "BF16", "Q8_0")
 # The smaller IQ types are left out: they need an importance matrix.

@@ -1,6 +1,7 @@
 """A model as transformers saves it. Each file is fetched when it is first asked for."""
 
 import json
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -24,9 +25,28 @@ class Unsupported(ModelError):
 
 
 class Checkpoint:
-    def __init__(self, files: Files) -> None:
+    def __init__(self, files: Files, name: str) -> None:
         self.files = files
-        self.config = self.read("config.json", Json)
+        self.name = name
+
+    @cached_property
+    def config(self) -> Json:
+        return self.read("config.json", Json)
+
+    def with_config(self, config: Json) -> "Checkpoint":
+        other = Checkpoint(self.files, self.name)
+        other.config = config
+        return other
+
+    def section(self, key: str) -> "Checkpoint":
+        """One of the models that this one is made of."""
+        return self.with_config(dict(self.config.get(key) or {}))
+
+    def parse_config(self, shape: type[T]) -> T:
+        try:
+            return msgspec.convert(self.config, shape)
+        except msgspec.ValidationError as error:
+            raise ModelError(f"config.json is not valid: {error}.") from error
 
     @property
     def model_class(self) -> str:

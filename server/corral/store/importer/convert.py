@@ -1,8 +1,8 @@
 """One import, from start to finish."""
 
-import os
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
+from typing import NamedTuple
 
 from gguf import GGUFWriter
 
@@ -12,7 +12,7 @@ from corral.store.files import Files
 from corral.store.importer.checkpoint import Checkpoint
 from corral.store.importer.generation import write_chat_templates, write_sampling_defaults
 from corral.store.importer.output import write_gguf
-from corral.store.importer.recipe import Recipe
+from corral.store.importer.recipe import Projector, Recipe
 from corral.store.importer.recipes import recipe_for
 from corral.store.importer.special_tokens import write_special_tokens
 from corral.store.importer.tensors import Tensor, Weights, read_tensors
@@ -23,14 +23,20 @@ from corral.store.progress import progress
 _SECONDS_BETWEEN_UPDATES = 0.1
 
 
-def convert(files: Files, name: str, tag: str | None, scratch: Path) -> Path:
-    """Writes a GGUF in `scratch`. All that can refuse a model comes before its weights download."""
-    checkpoint = Checkpoint(files)
+class Converted(NamedTuple):
+    model: Path
+    projector: Path | None
+
+
+def convert(files: Files, name: str, tag: str | None, scratch: Path) -> Converted:
+    """Writes GGUFs in `scratch`. All that can refuse a model comes before its weights download."""
+    checkpoint = Checkpoint(files, name)
     recipe = recipe_for(checkpoint)
     weight_type = _choose_weight_type(recipe, tag)
     writer = _describe(checkpoint, recipe, name)
 
-    tensors = recipe.tensors(Weights(read_tensors(checkpoint), recipe.prefix))
+    stored = read_tensors(checkpoint)
+    tensors = recipe.tensors(Weights(stored, recipe.prefix))
     _check_vocabulary(tensors, recipe)
     path = scratch / "converted.gguf"
     if weight_type in weight_types.WRITTEN_DIRECTLY:
@@ -39,10 +45,22 @@ def convert(files: Files, name: str, tag: str | None, scratch: Path) -> Path:
         write_gguf(path, writer, tensors, _lossless_type(tensors), f"Importing {name}")
         path = _quantize(path, weight_type, f"Quantizing {name} to {weight_type}")
 
-    # Otherwise a power cut could leave the name of a finished import on half of one.
-    with path.open("rb") as file:
-        os.fsync(file)
-    return path
+    if recipe.projector is None:
+        return Converted(path, None)
+    projector = scratch / "projector.gguf"
+    _write_projector(projector, recipe.projector, stored, name)
+    return Converted(path, projector)
+
+
+def _write_projector(
+    path: Path, projector: Projector, stored: dict[str, Tensor], name: str
+) -> None:
+    writer = GGUFWriter(None, projector.architecture)
+    writer.add_type("mmproj")
+    writer.add_name(name)
+    projector.describe(writer)
+    tensors = projector.tensors(Weights(stored, projector.prefix))
+    write_gguf(path, writer, tensors, weight_types.PROJECTOR, f"Importing the projector of {name}")
 
 
 def _choose_weight_type(recipe: Recipe, tag: str | None) -> str:

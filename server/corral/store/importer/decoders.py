@@ -4,13 +4,31 @@ from typing import ClassVar
 
 import msgspec
 import numpy as np
-from gguf import GGUFWriter
+from gguf import GGUFWriter, PoolingType
 
 from corral.store.importer.checkpoint import Checkpoint, Unsupported
 from corral.store.importer.pooling import read_pooling
 from corral.store.importer.recipe import Recipe
 from corral.store.importer.rope import Rope
 from corral.store.importer.tensors import Tensor, Weights
+
+LAYER_MODULES = {
+    "input_layernorm": "attn_norm",
+    "self_attn.q_proj": "attn_q",
+    "self_attn.k_proj": "attn_k",
+    "self_attn.v_proj": "attn_v",
+    "self_attn.o_proj": "attn_output",
+    "post_attention_layernorm": "ffn_norm",
+    "mlp.gate_proj": "ffn_gate",
+    "mlp.up_proj": "ffn_up",
+    "mlp.down_proj": "ffn_down",
+}
+
+
+def interleave_halves(projection: Tensor, head_size: int) -> Tensor:
+    """transformers rotates each half of a head against the other; llama.cpp's Llama, neighbours."""
+    rows = np.arange(projection.shape[0]).reshape(-1, 2, head_size // 2)
+    return projection.take_rows(rows.swapaxes(1, 2).ravel())
 
 
 class _Config(msgspec.Struct):
@@ -30,17 +48,7 @@ class _Decoder(Recipe):
     prefix = "model."
     rope_types: ClassVar[tuple[str, ...]] = ("default", "dynamic", "linear", "yarn")
     default_head_size: ClassVar[int | None] = None
-    layer_modules: ClassVar[dict[str, str]] = {
-        "input_layernorm": "attn_norm",
-        "self_attn.q_proj": "attn_q",
-        "self_attn.k_proj": "attn_k",
-        "self_attn.v_proj": "attn_v",
-        "self_attn.o_proj": "attn_output",
-        "post_attention_layernorm": "ffn_norm",
-        "mlp.gate_proj": "ffn_gate",
-        "mlp.up_proj": "ffn_up",
-        "mlp.down_proj": "ffn_down",
-    }
+    layer_modules: ClassVar[dict[str, str]] = LAYER_MODULES
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         checkpoint.require(
@@ -50,12 +58,9 @@ class _Decoder(Recipe):
             use_sliding_window=(False,),
             rope_interleaved=(False,),
         )
-        if not checkpoint.model_class.endswith(("ForCausalLM", "Model")):
-            raise Unsupported(f"a {checkpoint.model_class}")
-
-        self.config = config = checkpoint.read("config.json", _Config)
+        self.config = config = checkpoint.parse_config(_Config)
         self.vocab_size = config.vocab_size
-        self.pooling = read_pooling(checkpoint)
+        self.pooling = self._choose_pooling(checkpoint)
         self.head_size = (
             config.head_dim
             or self.default_head_size
@@ -63,6 +68,11 @@ class _Decoder(Recipe):
         )
         self.rope = Rope.read(checkpoint, self.rope_types)
         self.context_length = self.rope.reach(config.max_position_embeddings)
+
+    def _choose_pooling(self, checkpoint: Checkpoint) -> PoolingType | None:
+        if not checkpoint.model_class.endswith(("ForCausalLM", "Model")):
+            raise Unsupported(f"a {checkpoint.model_class}")
+        return read_pooling(checkpoint)
 
     def describe(self, writer: GGUFWriter) -> None:
         config = self.config
@@ -99,15 +109,10 @@ class Llama(_Decoder):
         tensors = super().tensors(weights)
         for name, tensor in tensors.items():
             if ".attn_q." in name or ".attn_k." in name:
-                tensors[name] = self._interleave_halves(tensor)
+                tensors[name] = interleave_halves(tensor, self.head_size)
         if self.rope.rope_type == "llama3":
             tensors["rope_freqs.weight"] = Tensor.of(self.rope.llama3_divisors(self.head_size))
         return tensors
-
-    def _interleave_halves(self, projection: Tensor) -> Tensor:
-        """transformers rotates each half of a head against the other; llama.cpp, neighbours."""
-        rows = np.arange(projection.shape[0]).reshape(-1, 2, self.head_size // 2)
-        return projection.take_rows(rows.swapaxes(1, 2).ravel())
 
 
 class Mistral(Llama):

@@ -54,7 +54,7 @@ class Bert(Recipe):
             position_embedding_type=("absolute",),
             is_decoder=(False,),
         )
-        self.config = checkpoint.read("config.json", _Config)
+        self.config = checkpoint.parse_config(_Config)
         self.vocab_size = self.config.vocab_size
         self.pooling = self._choose_pooling(checkpoint)
         self.first_position = 0

@@ -20,7 +20,8 @@ def write_chat_templates(writer: GGUFWriter, checkpoint: Checkpoint, settings: J
         for name in sorted(checkpoint.files.names)
         if name == _DEFAULT_TEMPLATE or PurePosixPath(name).match(_OTHER_TEMPLATES)
     ]
-    if found := templates or settings.get("chat_template"):
+    processor = checkpoint.read_optional("chat_template.json")
+    if found := templates or (settings | processor).get("chat_template"):
         writer.add_chat_template(found)
 
 

@@ -16,8 +16,8 @@ from gguf import (
 from corral.store.importer.tensors import Tensor
 from corral.store.progress import progress
 
-# llama.cpp adds the first two to activations as they are; the head is small and makes the score.
-_ALWAYS_F32 = ("position_embd.", "token_types.", "cls.")
+# llama.cpp uses these tables and kernels as they are; the head is small and makes the score.
+_ALWAYS_F32 = ("position_embd.", "token_types.", "v.position_embd.", "v.patch_embd.", "cls.")
 
 
 def write_gguf(

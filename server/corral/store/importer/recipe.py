@@ -9,22 +9,13 @@ from corral.store.importer.checkpoint import Checkpoint
 from corral.store.importer.tensors import Tensor, Weights
 
 
-class Recipe(ABC):
-    """Refuses what it cannot honour when it is made, before any weights are downloaded."""
+class _Layout(ABC):
+    """Of one GGUF file."""
 
     architecture: ClassVar[str]
     """llama.cpp's name for it."""
     prefix: ClassVar[str]
     """What a model with a head puts before the names of the bare model's tensors."""
-    tokenizer_class: ClassVar[str]
-    """The class that transformers uses when tokenizer_config.json names none."""
-
-    vocab_size: int
-    pooling: PoolingType | None
-    """None for a model that generates text."""
-
-    @abstractmethod
-    def __init__(self, checkpoint: Checkpoint) -> None: ...
 
     @abstractmethod
     def describe(self, writer: GGUFWriter) -> None:
@@ -33,3 +24,26 @@ class Recipe(ABC):
     @abstractmethod
     def tensors(self, weights: Weights) -> dict[str, Tensor]:
         """Every tensor of the GGUF, by its name there."""
+
+
+class Projector(_Layout):
+    """The `mmproj` file, which turns media into a model's input."""
+
+    architecture = "clip"
+
+
+class Recipe(_Layout):
+    """Refuses what it cannot honour when it is made, before any weights are downloaded."""
+
+    tokenizer_class: ClassVar[str]
+    """The class that transformers uses when tokenizer_config.json names none."""
+    follows_custom_code: ClassVar[bool] = False
+    """Whether it was written after the code that such checkpoints bring with them."""
+
+    vocab_size: int
+    pooling: PoolingType | None
+    """None for a model that generates text."""
+    projector: Projector | None = None
+
+    @abstractmethod
+    def __init__(self, checkpoint: Checkpoint) -> None: ...

@@ -3,15 +3,21 @@
 from corral.store.importer.checkpoint import Checkpoint, Unsupported
 from corral.store.importer.decoders import Llama, Mistral, Qwen2, Qwen3
 from corral.store.importer.encoders import Bert, XlmRoberta
+from corral.store.importer.nomic import NomicBert
 from corral.store.importer.recipe import Recipe
+from corral.store.importer.rerankers import Qwen3Reranker, is_qwen3_reranker
+from corral.store.importer.vision import Idefics3
 
 _BY_MODEL_TYPE: dict[str, type[Recipe]] = {
     "llama": Llama,
     "mistral": Mistral,
     "qwen2": Qwen2,
     "qwen3": Qwen3,
+    "idefics3": Idefics3,
+    "smolvlm": Idefics3,
     "bert": Bert,
     "xlm-roberta": XlmRoberta,
+    "nomic_bert": NomicBert,
 }
 
 
@@ -19,6 +25,11 @@ def recipe_for(checkpoint: Checkpoint) -> Recipe:
     model_type = checkpoint.config.get("model_type")
     if model_type not in _BY_MODEL_TYPE:
         raise Unsupported(f"the architecture '{model_type}' (only {', '.join(_BY_MODEL_TYPE)})")
-    # auto_map brings the repository's own code, which may compute anything.
-    checkpoint.require(quantization_config=({},), auto_map=({},))
-    return _BY_MODEL_TYPE[model_type](checkpoint)
+    recipe = _BY_MODEL_TYPE[model_type]
+    checkpoint.require(quantization_config=({},))
+    if not recipe.follows_custom_code:
+        # auto_map brings the repository's own code, which may compute anything.
+        checkpoint.require(auto_map=({},))
+    if recipe is Qwen3 and is_qwen3_reranker(checkpoint):
+        return Qwen3Reranker(checkpoint)
+    return recipe(checkpoint)

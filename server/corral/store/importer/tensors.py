@@ -36,6 +36,9 @@ class Tensor:
     def take_rows(self, rows: NDArray[np.integer]) -> Self:
         return replace(self, shape=(len(rows), *self.shape[1:]), load=lambda: self.load()[rows])
 
+    def values(self) -> NDArray[np.float32]:
+        return np.concatenate(list(self.blocks())).reshape(self.shape)
+
     def blocks(self) -> Iterator[NDArray[np.float32]]:
         """Runs of whole rows, so that a large tensor is never widened all at once."""
         rows = self.load().reshape(-1, self.shape[-1])
@@ -93,11 +96,11 @@ def read_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
     return {
         name: tensor
         for shard in shards
-        for name, tensor in _read_file(checkpoint.path(shard)).items()
+        for name, tensor in read_safetensors(checkpoint.path(shard)).items()
     }
 
 
-def _read_file(path: Path) -> dict[str, Tensor]:
+def read_safetensors(path: Path) -> dict[str, Tensor]:
     damaged = ModelError(f"{path} is truncated or damaged. Delete it and download it again.")
     size = path.stat().st_size
     with path.open("rb") as file:

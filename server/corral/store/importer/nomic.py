@@ -1,0 +1,100 @@
+"""The recipe for Nomic's text embedders: a BERT with rotary positions and a gated feed-forward."""
+
+import msgspec
+from gguf import GGUFWriter, PoolingType
+
+from corral.store.importer.checkpoint import Checkpoint, Unsupported
+from corral.store.importer.pooling import read_pooling
+from corral.store.importer.recipe import Recipe
+from corral.store.importer.rope import Rope
+from corral.store.importer.tensors import Tensor, Weights
+
+_EMBEDDING_MODULES = {
+    "embeddings.word_embeddings": "token_embd",
+    "embeddings.token_type_embeddings": "token_types",
+    "emb_ln": "token_embd_norm",
+}
+_LAYER_MODULES = {
+    "attn.Wqkv": "attn_qkv",
+    "attn.out_proj": "attn_output",
+    "norm1": "attn_output_norm",
+    "mlp.fc11": "ffn_up",
+    "mlp.fc12": "ffn_gate",
+    "mlp.fc2": "ffn_down",
+    "norm2": "layer_output_norm",
+}
+# transformers' name for each setting, and the name in Nomic's own code.
+_SPELLINGS = {
+    "hidden_size": "n_embd",
+    "intermediate_size": "n_inner",
+    "num_hidden_layers": "n_layer",
+    "num_attention_heads": "n_head",
+    "layer_norm_eps": "layer_norm_epsilon",
+    "max_position_embeddings": "max_trained_positions",
+    "rope_theta": "rotary_emb_base",
+}
+_DEFAULTS = {"max_position_embeddings": 2048, "rope_theta": 1000.0}
+
+
+class _Config(msgspec.Struct):
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    max_position_embeddings: int
+    type_vocab_size: int = 2
+    layer_norm_eps: float = 1e-12
+
+
+class NomicBert(Recipe):
+    architecture = "nomic-bert"
+    prefix = "nomic_bert."
+    tokenizer_class = "BertTokenizer"
+    follows_custom_code = True
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        checkpoint.require(
+            activation_function=("swiglu",),
+            hidden_act=("silu",),
+            causal=(False,),
+            prenorm=(False,),
+            parallel_block=(False,),
+            use_rms_norm=(False,),
+            moe_every_n_layers=(0,),
+            qkv_proj_bias=(False,),
+            mlp_fc1_bias=(False,),
+            mlp_fc2_bias=(False,),
+            rotary_emb_fraction=(1,),
+            rotary_emb_interleaved=(False,),
+            rotary_emb_scale_base=(),
+        )
+        if not checkpoint.model_class.endswith("Model"):
+            raise Unsupported(f"a {checkpoint.model_class}")
+
+        given = checkpoint.config
+        respelt = {name: given[old] for name, old in _SPELLINGS.items() if old in given}
+        checkpoint = checkpoint.with_config(_DEFAULTS | respelt | given)
+        self.config = checkpoint.parse_config(_Config)
+        self.rope = Rope.read(checkpoint, ("default", "dynamic"))
+        self.vocab_size = self.config.vocab_size
+        self.pooling = read_pooling(checkpoint) or PoolingType.MEAN
+
+    def describe(self, writer: GGUFWriter) -> None:
+        config = self.config
+        writer.add_context_length(config.max_position_embeddings)
+        writer.add_embedding_length(config.hidden_size)
+        writer.add_feed_forward_length(config.intermediate_size)
+        writer.add_block_count(config.num_hidden_layers)
+        writer.add_head_count(config.num_attention_heads)
+        writer.add_layer_norm_eps(config.layer_norm_eps)
+        writer.add_token_type_count(config.type_vocab_size)
+        writer.add_causal_attention(False)
+        self.rope.describe(writer)
+
+    def tensors(self, weights: Weights) -> dict[str, Tensor]:
+        modules = dict(_EMBEDDING_MODULES)
+        for layer in range(self.config.num_hidden_layers):
+            for module, target in _LAYER_MODULES.items():
+                modules[f"encoder.layers.{layer}.{module}"] = f"blk.{layer}.{target}"
+        return weights.modules(modules)
