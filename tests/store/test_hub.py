@@ -9,13 +9,13 @@ from pathlib import Path
 
 import pytest
 
-from corral.store.catalog import locate
-from corral.store.sources import parse_source
+from corral.store.catalog import locate, locate_adapter, locate_projector
+from corral.store.sources import Repository, parse_source
 from tests.store import tiny
 from tests.store.mock_hub import MockHub
 
 SPLIT = [f"Q8_0/m-Q8_0-0000{part}-of-00002.gguf" for part in (1, 2)]
-GGUF_FILES = ["README.md", "mmproj-Q4_K_M.gguf", "m-Q4_K_M.gguf", "m-BF16.gguf", *SPLIT]
+GGUF_FILES = ["README.md", "m-Q4_K_M.gguf", "m-BF16.gguf", *SPLIT]
 
 
 @dataclass
@@ -23,14 +23,14 @@ class Machine:
     hub: MockHub
     root: Path
 
-    def run(self, source):
+    def run(self, source, *options):
         inherited = {name: value for name, value in os.environ.items() if "HF_" not in name}
         hub = {"HF_ENDPOINT": self.hub.url, "HF_HOME": str(self.root / "hf")}
-        command = [sys.executable, "-m", "corral.store", source, self.root / "home"]
+        command = [sys.executable, "-m", "corral.store", source, self.root / "home", *options]
         return subprocess.run(command, env=inherited | hub, capture_output=True, text=True)
 
-    def fetch(self, source):
-        result = self.run(source)
+    def fetch(self, source, *options):
+        result = self.run(source, *options)
         assert result.returncode == 0, result.stdout + result.stderr
         return Path(result.stdout.removesuffix("\n"))
 
@@ -79,6 +79,37 @@ def test_a_split_model_is_here_only_while_all_of_its_parts_are(machine):
     first.with_name(Path(SPLIT[1]).name).resolve().unlink()
     assert machine.locate("org/gguf:Q8_0") is None
     assert machine.fetch("org/gguf:Q8_0") == first
+
+
+def test_the_best_projector_comes_with_the_model(machine):
+    source, home = Repository("org/gguf"), machine.root / "home"
+    projectors = [f"mmproj-{precision}.gguf" for precision in ("BF16", "F16", "F32", "Q4_K_M")]
+    machine.hub.repositories["org/gguf"] |= {name: name.encode() for name in projectors}
+    machine.fetch("org/gguf")
+    assert machine.hub.downloads == ["m-Q4_K_M.gguf", "mmproj-F16.gguf"]
+
+    locate_projector(source, home).resolve().unlink()
+    assert machine.locate("org/gguf") is None
+    machine.fetch("org/gguf")
+    assert locate_projector(source, home).read_text() == "mmproj-F16.gguf"
+
+
+def test_an_adapter_is_downloaded_or_imported_and_then_needs_no_hub(machine):
+    adapter = tiny.ADAPTERS["llama-everywhere"]
+    base = machine.fetch(str(adapter.base.write(machine.root / "base")))
+    machine.publish("org/peft", adapter)
+    machine.hub.repositories["org/peft"]["merged.gguf"] = b"?"
+    machine.hub.repositories["org/lora"] = {"lora-F16.gguf": b"lora"}
+    paths = {name: machine.fetch(name, "--adapter-for", base) for name in ("org/peft", "org/lora")}
+    assert machine.hub.downloads == [
+        "adapter_config.json",
+        "adapter_model.safetensors",
+        "lora-F16.gguf",
+    ]
+
+    for name, path in paths.items():
+        assert locate_adapter(Repository(name), base, machine.root / "home") == path
+        assert machine.locate(name) is None
 
 
 def test_a_large_download_reports_progress_in_plain_lines(machine):

@@ -1,12 +1,14 @@
 """What an import writes besides the model's arithmetic, and what it refuses."""
 
 import json
+from dataclasses import replace
 
 import gguf
 import pytest
 from gguf import PoolingType
 
 from corral.errors import ModelError
+from corral.gguf_header import read_header
 from corral.store import weight_types
 from corral.store.fetch import fetch
 from corral.store.sources import Folder
@@ -110,6 +112,35 @@ def test_sentence_transformers_may_ask_for_lower_case(imported):
     assert metadata["tokenizer.ggml.normalizer.lowercase"]
 
 
+def test_a_qwen3_reranker_is_known_by_its_name_or_the_title_of_its_card(imported, tmp_path):
+    mentioned = tiny.QWEN3_RERANKER.but({"README.md": "# Chat\n## Qwen3-Reranker is a relative"})
+    assert "qwen3.pooling_type" not in imported(mentioned)[0]
+
+    named = Folder(mentioned.write(tmp_path / "Qwen3-Reranker-4B"))
+    metadata = read_header(fetch(named, tmp_path / "home")).metadata
+    assert metadata["qwen3.pooling_type"] == PoolingType.RANK
+    assert metadata["qwen3.classifier.output_labels"] == ["yes", "no"]
+    assert "{query}\n<Document>: {document}" in metadata["tokenizer.chat_template.rerank"]
+
+
+def test_nomic_imports_from_the_settings_of_its_own_code(imported):
+    config = {
+        "model_type": "nomic_bert",
+        "architectures": ["NomicBertModel"],
+        "auto_map": {"AutoModel": "modeling_hf_nomic_bert.NomicBertModel"},
+        "vocab_size": 384,
+        "n_embd": tiny.WIDTH,
+        "n_inner": tiny.FEED_FORWARD,
+        "n_layer": tiny.LAYERS,
+        "n_head": tiny.HEADS,
+        "n_positions": 8192,
+        "rotary_emb_base": 1000,
+        "rotary_emb_fraction": 1.0,
+        "rotary_emb_scale_base": None,
+    }
+    assert imported(replace(tiny.NOMIC, config=config)) == imported(tiny.NOMIC)
+
+
 WHITESPACE_THEN_BYTES = {
     "type": "Sequence",
     "pretokenizers": [{"type": "Whitespace"}, BYTE_LEVEL],
@@ -131,6 +162,9 @@ REFUSED = {
     ),
     "normalizer NFKD": amended(LLAMA3, "tokenizer.json", normalizer={"type": "NFKD"}),
     "without a tokenizer.json": LLAMA3.but({"tokenizer.json": None}),
+    "moe_every_n_layers": tiny.NOMIC.but(moe_every_n_layers=2),
+    "rotary_emb_interleaved": tiny.NOMIC.but(rotary_emb_interleaved=True),
+    "reranker that is a Qwen3Model": tiny.QWEN3_RERANKER.but(architectures=["Qwen3Model"]),
     "position_embedding_type": BERT.but(position_embedding_type="alibi"),
     "BertForQuestionAnswering": BERT.but(architectures=["BertForQuestionAnswering"]),
     "3 labels": RERANKER.but(id2label={"0": "no", "1": "maybe", "2": "yes"}),

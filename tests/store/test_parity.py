@@ -39,6 +39,17 @@ def server(request, model):
     return request.getfixturevalue("starters" if model in STARTERS else "tiny_server")
 
 
+def passages(model):
+    if model in tiny.LONG_EMBEDDERS | tiny.JUDGES:
+        return texts.WITH_A_LONG_ONE
+    return texts.PASSAGES if model in STARTERS else texts.SHORT_PASSAGES
+
+
+@pytest.mark.parametrize("model", [*tiny.LONG_EMBEDDERS, *tiny.JUDGES])
+def test_the_long_passage_is_long(server, model):
+    assert len(server.post("/tokenize", model=model, content=passages(model)[-1])["tokens"]) > 1500
+
+
 @pytest.mark.parametrize("model", STARTERS + TINY)
 def test_token_ids(server, model):
     tokens = [
@@ -82,19 +93,19 @@ def test_prompt_logprobs(server, model):
     assert errors.max() < (0.4 if model == "chat" else 0.03)
 
 
-@pytest.mark.parametrize("model", ["embed", *tiny.EMBEDDERS])
+@pytest.mark.parametrize("model", ["embed", *tiny.EMBEDDERS, *tiny.LONG_EMBEDDERS])
 def test_embeddings(server, model):
     expected = np.array(REFERENCE[f"embeddings/{model}"])
-    reply = server.post("/v1/embeddings", model=model, input=texts.PASSAGES[: len(expected)])
+    reply = server.post("/v1/embeddings", model=model, input=passages(model))
     vectors = np.array([item["embedding"] for item in reply["data"]])
     cosines = (vectors * expected).sum(axis=1) / np.linalg.norm(expected, axis=1)
     assert cosines.min() >= 0.9999
 
 
-@pytest.mark.parametrize("model", ["rerank", *tiny.RERANKERS])
+@pytest.mark.parametrize("model", ["rerank", *tiny.RERANKERS, *tiny.JUDGES])
 def test_rerank_logits(server, model):
     for query, expected in zip(texts.QUERIES, REFERENCE[f"logits/{model}"], strict=True):
-        documents = texts.PASSAGES[: len(expected)]
+        documents = passages(model)
         reply = server.post(
             "/v1/rerank", model=model, query=query, documents=documents, raw_scores=True
         )

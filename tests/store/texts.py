@@ -46,5 +46,7 @@ PASSAGES = [
     " ".join(_PARAGRAPHS[2:3] + _PARAGRAPHS[::-1] * 2),
 ]
 SHORT_PASSAGES = PASSAGES[:5]
+WITH_A_LONG_ONE = [*PASSAGES[:3], PASSAGES[7]]
+"""The last has over 1,500 tokens in the tiny vocabularies."""
 
 QUERIES = ["Who wrote Emma?", "why does the sea rise twice a day"]

@@ -1,6 +1,7 @@
 """Tiny checkpoints with seeded random weights, laid out as transformers saves them."""
 
 import json
+import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from huggingface_hub import hf_hub_download
 from tests.store import tiny_tokenizers
 
 WIDTH, FEED_FORWARD, LAYERS, HEADS = 64, 96, 2, 4
+PICTURE, PATCH = 16, 4
 
 
 @dataclass(frozen=True)
@@ -47,18 +49,52 @@ class Tiny:
         return folder
 
     def _tensors(self):
-        is_encoder = self.config["model_type"] in ("bert", "xlm-roberta")
-        body, head = (_encoder_shapes if is_encoder else _decoder_shapes)(self.config)
+        body, head = _SHAPES.get(self.config["model_type"], _decoder_shapes)(self.config)
         shapes = {self.prefix + name: shape for name, shape in body.items()} | head
         random = np.random.RandomState(0)  # Unlike Generator's, its stream never changes.
         return {name: _initial(random, name, shape) for name, shape in shapes.items()}
+
+
+@dataclass(frozen=True)
+class TinyAdapter:
+    """A LoRA adapter as PEFT saves it."""
+
+    base: Tiny
+    config: dict
+
+    def but(self, **config):
+        return replace(self, config=self.config | config)
+
+    def write(self, folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "bias": "none"} | self.config
+        (folder / "adapter_config.json").write_text(json.dumps(config))
+        random, tensors = np.random.RandomState(1), {}
+        for name, weight in self.base._tensors().items():
+            module, _, parameter = name.rpartition(".")
+            kind = module.rpartition(".")[2]
+            if parameter != "weight" or kind not in config["target_modules"]:
+                continue
+            rank, (rows, columns) = (
+                config.get("rank_pattern", {}).get(kind, config["r"]),
+                weight.shape,
+            )
+            shapes = {"lora_A.weight": (rank, columns), "lora_B.weight": (rows, rank)}
+            if kind == "embed_tokens":
+                shapes = {"lora_embedding_A": (rank, rows), "lora_embedding_B": (columns, rank)}
+                tensors[f"base_model.model.{module}.base_layer.weight"] = weight
+            for factor, shape in shapes.items():
+                tensors[f"base_model.model.{module}.{factor}"] = random.normal(0, 0.1, shape)
+        _save(folder / "adapter_model.safetensors", tensors, "F32")
+        return folder
 
 
 def _initial(random, name, shape):
     """Large enough that a misplaced tensor or a wrong position shows in the output."""
     if len(shape) == 2:
         return random.normal(0, 1.5 / shape[1] ** 0.5, shape)
-    return random.normal(1 if name.lower().endswith("norm.weight") else 0, 0.2, shape)
+    is_gain = re.search(r"(norm\d?|_ln)\.weight$", name.lower())
+    return random.normal(1 if is_gain else 0, 0.2, shape)
 
 
 def _save(path, tensors, dtype):
@@ -120,6 +156,54 @@ def _encoder_shapes(config):
         return body, {}
     head = _module("classifier.dense", WIDTH, WIDTH) | _module("classifier.out_proj", 1, WIDTH)
     return body, head
+
+
+def _nomic_shapes(config):
+    body = {
+        "embeddings.word_embeddings.weight": (config["vocab_size"], WIDTH),
+        "embeddings.token_type_embeddings.weight": (2, WIDTH),
+        **_module("emb_ln", WIDTH),
+    }
+    for index in range(LAYERS):
+        layer = f"encoder.layers.{index}"
+        body |= _module(f"{layer}.norm1", WIDTH) | _module(f"{layer}.norm2", WIDTH)
+        body[f"{layer}.attn.Wqkv.weight"] = (3 * WIDTH, WIDTH)
+        body[f"{layer}.attn.out_proj.weight"] = (WIDTH, WIDTH)
+        body |= {f"{layer}.mlp.{name}.weight": (FEED_FORWARD, WIDTH) for name in ("fc11", "fc12")}
+        body[f"{layer}.mlp.fc2.weight"] = (WIDTH, FEED_FORWARD)
+    return body, {}
+
+
+def _idefics3_shapes(config):
+    text, head = _decoder_shapes(config["text_config"])
+    vision = {
+        **_module("embeddings.patch_embedding", WIDTH, 3, PATCH, PATCH),
+        "embeddings.position_embedding.weight": ((PICTURE // PATCH) ** 2, WIDTH),
+        **_module("post_layernorm", WIDTH),
+    }
+    for index in range(LAYERS):
+        layer = f"encoder.layers.{index}"
+        vision |= _module(f"{layer}.layer_norm1", WIDTH) | _module(f"{layer}.layer_norm2", WIDTH)
+        for name in ("q", "k", "v", "out"):
+            vision |= _module(f"{layer}.self_attn.{name}_proj", WIDTH, WIDTH)
+        vision |= _module(f"{layer}.mlp.fc1", FEED_FORWARD, WIDTH)
+        vision |= _module(f"{layer}.mlp.fc2", WIDTH, FEED_FORWARD)
+    body = {f"text_model.{name}": shape for name, shape in text.items()}
+    body |= {f"vision_model.{name}": shape for name, shape in vision.items()}
+    return body | {"connector.modality_projection.proj.weight": (WIDTH, 4 * WIDTH)}, head
+
+
+_SHAPES = {
+    "bert": _encoder_shapes,
+    "xlm-roberta": _encoder_shapes,
+    "nomic_bert": _nomic_shapes,
+    "idefics3": _idefics3_shapes,
+}
+
+
+def picture():
+    """Seeded noise, of the size that the vision encoder takes."""
+    return np.random.RandomState(0).randint(0, 256, (PICTURE, PICTURE, 3)).astype(np.uint8)
 
 
 def modules(*kinds, **pooling):
@@ -189,6 +273,43 @@ XLMR = Tiny(
     _config("xlm-roberta", "XLMRobertaModel", type_vocab_size=1, max_position_embeddings=258),
     tiny_tokenizers.UNIGRAM,
 )
+NOMIC = Tiny(
+    _config(
+        "nomic_bert",
+        "NomicBertModel",
+        max_position_embeddings=2048,
+        activation_function="swiglu",
+        rotary_emb_base=1000,
+    ),
+    tiny_tokenizers.CASED_WORDPIECE | modules(pooling_mode_mean_tokens=True),
+)
+IDEFICS3 = Tiny(
+    {
+        "model_type": "idefics3",
+        "architectures": ["Idefics3ForConditionalGeneration"],
+        "scale_factor": 2,
+        "tie_word_embeddings": False,
+        "text_config": LLAMA3.config | {"pad_token_id": 0},
+        "vision_config": _config(
+            "idefics3_vision", "Idefics3VisionTransformer", image_size=PICTURE, patch_size=PATCH
+        ),
+    },
+    tiny_tokenizers.LLAMA3
+    | {
+        "preprocessor_config.json": {
+            "image_mean": [0.5] * 3,
+            "image_std": [0.5] * 3,
+            "size": {"longest_edge": PICTURE},
+        },
+        "chat_template.json": {"chat_template": "{{ messages[0].content }}"},
+    },
+    "model.",
+)
+QWEN3_RERANKER = QWEN3.but(
+    tiny_tokenizers.QWEN_RERANKER
+    | {"README.md": "---\nlicense: mit\n---\n# Qwen3-Reranker-0.6B\n"},
+    max_position_embeddings=4096,
+)
 
 GENERATORS = {
     "qwen2": QWEN2,
@@ -214,7 +335,54 @@ RERANKERS = {
         architectures=["XLMRobertaForSequenceClassification"], id2label={"0": "LABEL_0"}
     ),
 }
-ALL = GENERATORS | EMBEDDERS | RERANKERS
+LONG_EMBEDDERS = {
+    "nomic": NOMIC,
+    # As published: a generator's class, a bare model's tensors, and a prompt for queries only.
+    "qwen3-embedding-long": EMBEDDERS["qwen3-embedding"].but(
+        {
+            "config_sentence_transformers.json": {
+                "prompts": {"query": "Instruct: Find passages\nQuery:", "document": ""},
+                "default_prompt_name": None,
+            }
+        },
+        architectures=["Qwen3ForCausalLM"],
+        tie_word_embeddings=True,
+        max_position_embeddings=4096,
+    ),
+}
+JUDGES = {"judge": QWEN3_RERANKER, "judge-tied": QWEN3_RERANKER.but(tie_word_embeddings=True)}
+"""Rerankers that are generators."""
+ALL = GENERATORS | EMBEDDERS | RERANKERS | LONG_EMBEDDERS | JUDGES
+
+_ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
+ADAPTERS = {
+    "llama-everywhere": TinyAdapter(
+        LLAMA3,
+        {
+            "r": 4,
+            "lora_alpha": 8,
+            "target_modules": [
+                *_ATTENTION,
+                "gate_proj",
+                "up_proj",
+                "down_proj",
+                "embed_tokens",
+                "lm_head",
+            ],
+        },
+    ),
+    "qwen3-patterns": TinyAdapter(
+        QWEN3,
+        {
+            "r": 8,
+            "lora_alpha": 4,
+            "use_rslora": True,
+            "target_modules": _ATTENTION,
+            "rank_pattern": {"v_proj": 2},
+            "alpha_pattern": {"layers.1.self_attn.o_proj": 12, "k_proj": 1},
+        },
+    ),
+}
 
 
 def with_real_xlmr_vocabulary():

@@ -87,10 +87,12 @@ def _byte_level(settings, digits, specials, **components):
     )
 
 
-def _qwen(post_processor):
+def _qwen(post_processor, *words):
     specials = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
     # As in Qwen2.5, the last of these is not in tokenizer.json.
-    added = _added(FIRST_ADDED, *specials) + _added(FIRST_ADDED + 3, "<think>", special=False)
+    added = _added(FIRST_ADDED, *specials) + _added(
+        FIRST_ADDED + 3, "<think>", *words, special=False
+    )
     settings = {
         "tokenizer_class": "Qwen2Tokenizer",
         "eos_token": "<|im_end|>",
@@ -105,6 +107,7 @@ FIRST_ADDED = 256 + len(_pieces("Ġ"))
 """In the byte-level vocabularies."""
 
 QWEN = _qwen(BYTE_LEVEL)
+QWEN_RERANKER = _qwen(BYTE_LEVEL, "no", "yes")
 QWEN_EMBEDDING = _qwen(
     _template("A <|endoftext|>", "A B <|endoftext|>", {"<|endoftext|>": FIRST_ADDED})
 )
