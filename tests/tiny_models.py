@@ -3,6 +3,9 @@
 import gguf
 import numpy as np
 
+from corral.llama.model import Model
+from corral.protocol import Load
+
 WIDTH, HEADS, HIDDEN, LAYERS, WINDOW = 64, 2, 96, 6, 16
 TEMPLATE = (
     "{% for m in messages %}<|turn|>{{ m.role }} {{ m.content }}</s>{% endfor %}"
@@ -69,6 +72,56 @@ def _mamba(writer):
     return {"output_norm.weight": _NORM} | _layers(weights) | unweighted
 
 
+def _qwen35(writer):
+    """Hybrid: gated delta nets, with attention in every third layer and M-RoPE positions."""
+    state, heads = 16, 2
+    inner = state * heads
+    writer.add_rope_dimension_sections([6, 5, 5, 0])
+    writer.add_ssm_conv_kernel(4)
+    writer.add_ssm_inner_size(inner)
+    writer.add_ssm_state_size(state)
+    writer.add_ssm_time_step_rank(heads)
+    writer.add_ssm_group_count(heads)
+    writer.add_full_attention_interval(3)
+    delta = {
+        "attn_qkv": (3 * inner, WIDTH),
+        "attn_gate": (inner, WIDTH),
+        "ssm_conv1d": (3 * inner, 4),
+        "ssm_beta": (heads, WIDTH),
+        "ssm_alpha": (heads, WIDTH),
+        "ssm_norm": (state,),
+        "ssm_out": (WIDTH, inner),
+    }
+    recurrent = [n for n in range(LAYERS) if n % 3 < 2]
+    for n in recurrent:
+        writer.add_tensor(f"blk.{n}.ssm_a", np.full(heads, -0.1, np.float32))
+    shared = {k.replace("ffn_norm", "post_attention_norm"): shape for k, shape in _DECODER.items()}
+    gated = _ATTENTION | _HEAD_NORMS | {"attn_q": (2 * WIDTH, WIDTH)}
+    return (
+        {"output_norm.weight": _NORM}
+        | _layers(shared)
+        | _layers(delta, recurrent)
+        | {f"blk.{n}.ssm_dt.bias": (heads,) for n in recurrent}
+        | _layers(gated, range(2, LAYERS, 3))
+    )
+
+
+def _qwen3moe(writer):
+    """A mixture of experts."""
+    experts = 4
+    writer.add_expert_count(experts)
+    writer.add_expert_used_count(experts)  # A near tie in the router would be no mere rounding.
+    writer.add_expert_feed_forward_length(HIDDEN)
+    mixture = {
+        "ffn_gate_inp": (experts, WIDTH),
+        "ffn_gate_exps": (experts, HIDDEN, WIDTH),
+        "ffn_up_exps": (experts, HIDDEN, WIDTH),
+        "ffn_down_exps": (experts, WIDTH, HIDDEN),
+    }
+    norms = {"attn_norm": _NORM, "ffn_norm": _NORM}
+    return {"output_norm.weight": _NORM} | _layers(norms | _ATTENTION | _HEAD_NORMS | mixture)
+
+
 def _bert(writer):
     """A cross-encoder as llama.cpp's converter leaves it: a classifier, and no pooler."""
     writer.add_causal_attention(False)
@@ -81,7 +134,15 @@ def _bert(writer):
     return _layers(_ATTENTION | _FEED_FORWARD) | norms | biases | ends
 
 
-_ARCHITECTURES = {"llama": _llama, "gemma3": _gemma3, "lfm2": _lfm2, "mamba": _mamba, "bert": _bert}
+_ARCHITECTURES = {
+    "llama": _llama,
+    "gemma3": _gemma3,
+    "lfm2": _lfm2,
+    "mamba": _mamba,
+    "qwen35": _qwen35,
+    "qwen3moe": _qwen3moe,
+    "bert": _bert,
+}
 
 
 def _add_vocabulary(writer, size, markers):
@@ -125,3 +186,7 @@ def write_model(
     writer.write_tensors_to_file()
     writer.close()
     return path
+
+
+def load_tiny(folder, architecture, **options):
+    return Model(Load(str(write_model(folder, architecture, **options))))

@@ -14,6 +14,9 @@ ESCAPE = "\ufdd0"
 TAG = "\ufdd1"
 """In a model's output, comes before a marker that was written as its own token."""
 
+MEDIA_PLACE = re.compile(f"{ESCAPE}m([0-9]+){ESCAPE}\\.")
+"""Stands for a picture or a sound. Escaped text has no lone ESCAPE but in a marker."""
+
 _ESCAPED = re.compile(f"{ESCAPE}({ESCAPE}?)")
 
 
@@ -36,8 +39,12 @@ class Markers:
         return self._whole.split(text)
 
 
+def media_place(index: int) -> str:
+    return f"{ESCAPE}m{index}{ESCAPE}."
+
+
 def unescape(text: str) -> str:
-    return _ESCAPED.sub(r"\1", text)
+    return _ESCAPED.sub(r"\1", MEDIA_PLACE.sub("<__media__>", text))
 
 
 def _trie_pattern(words: list[str]) -> str:

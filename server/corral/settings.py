@@ -5,14 +5,19 @@ import os
 import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
 import platformdirs
-from pydantic import BaseModel, ConfigDict, Field, Strict, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    Field,
+    ValidationError,
+)
 
 from corral.errors import ConfigError
-from corral.protocol import Pooling
-from corral.sampling_options import SamplingOptions
+from corral.model_settings import AdapterSettings, ModelSettings, Sizes
 from corral.store.sources import parse_source
 from corral.validation import first_problem
 
@@ -24,36 +29,20 @@ STARTER_MODELS = {
 _PREFIX = "CORRAL_"
 _LIKENESS = 0.7
 
-_Tokens = Annotated[int, Strict(False), Field(ge=16, le=2**24)]
+
+def _split_commas(value: object) -> object:
+    """A variable gives a list as one string."""
+    return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
 
 
-class _Sizes(BaseModel):
-    ctx_size: _Tokens | None = None
-    kv_size: _Tokens | None = None
-    parallel: Annotated[int, Strict(False), Field(ge=1, le=255)] | None = None
-
-    @model_validator(mode="after")
-    def _context_fits(self) -> Self:
-        if self.ctx_size and self.kv_size and self.ctx_size > self.kv_size:
-            raise ValueError(f"kv_size {self.kv_size} cannot hold one ctx_size of {self.ctx_size}")
-        return self
-
-
-class ModelSettings(SamplingOptions, _Sizes):
-    model_config = ConfigDict(strict=True)
-
-    source: str
-    n_threads: int | None = Field(None, ge=1, le=512)
-    pooling_type: Pooling | None = None
-    chat_template: str | None = None
-
-
-class Settings(_Sizes):
+class Settings(Sizes):
     host: str = Field("127.0.0.1", min_length=1)
     port: int = Field(8080, ge=0, le=65535)
     # An empty key, as from an unset shell variable, must not pass for "no key".
     api_key: str | None = Field(None, min_length=1, repr=False)
     home: Path = Field(default_factory=lambda: platformdirs.user_data_path("corral"))
+    cache_disk: ByteSize = ByteSize(0)
+    media_hosts: Annotated[list[str], BeforeValidator(_split_commas)] = []
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     models: dict[str, ModelSettings]
 
@@ -72,7 +61,7 @@ def load_settings(
     data |= variables | {name: value for name, value in flags.items() if value is not None}
     if "home" in variables:
         data["home"] = Path(variables["home"]).expanduser().absolute()
-    shared = {name: data[name] for name in _Sizes.model_fields if name in data}
+    shared = {name: data[name] for name in Sizes.model_fields if name in data}
     tables = _with_sources(data.get("models", {}), sources)
     data["models"] = {name: shared | table for name, table in tables.items()}
     try:
@@ -107,16 +96,28 @@ def _read_file(path: Path) -> dict[str, Any]:
         raise ConfigError(f"{path} is not valid TOML in UTF-8: {error}.") from None
     folder = path.absolute().parent
     _refuse_unknown(data, Settings, str(path))
-    if isinstance(data.get("home"), str):
-        data["home"] = folder / Path(data["home"]).expanduser()
+    _anchor(data, folder)
     tables = data.get("models", {})
     if not isinstance(tables, dict) or not all(isinstance(t, dict) for t in tables.values()):
         raise ConfigError(f"{path}: write each model as a table, such as [models.chat].")
     for name, table in tables.items():
         _refuse_unknown(table, ModelSettings, f"{path}, [models.{name}]")
-        if isinstance(table.get("source"), str):
-            table["source"] = str(parse_source(table["source"], folder))
+        adapters = table.get("lora_list")
+        for adapter in adapters if isinstance(adapters, list) else ():
+            if isinstance(adapter, dict):
+                _refuse_unknown(adapter, AdapterSettings, f"{path}, lora_list of {name}")
+                _anchor(adapter, folder)
+        _anchor(table, folder)
     return data
+
+
+def _anchor(table: dict[str, Any], folder: Path) -> None:
+    """Take a table's paths from `folder`."""
+    if isinstance(table.get("source"), str):
+        table["source"] = str(parse_source(table["source"], folder))
+    for name in ("home", "mmproj", "lib_variant"):
+        if isinstance(table.get(name), str):
+            table[name] = str(folder / Path(table[name]).expanduser())
 
 
 def _with_sources(tables: dict[str, Any], arguments: Iterable[str]) -> dict[str, dict[str, Any]]:

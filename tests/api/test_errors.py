@@ -23,7 +23,7 @@ IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
         (CHAT, {"messages": [{"role": "pilot", "content": "Hi"}]}, "messages[0].role"),
         (CHAT, {"messages": [{"role": "user"}]}, "messages[0].content"),
         (CHAT, {"messages": [{"role": "user", "content": 7}]}, "messages[0].content"),
-        (CHAT, {"messages": [{"role": "user", "content": [IMAGE]}]}, "messages[0].content[0].type"),
+        (CHAT, {"messages": [{"role": "user", "content": [IMAGE]}]}, "messages[0].content[0]"),
         (CHAT, {"top_p": "high"}, "top_p"),
         (CHAT, {"top_p": 1.5}, "top_p"),
         (CHAT, {"temperature": -1}, "temperature"),

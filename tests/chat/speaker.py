@@ -8,10 +8,9 @@ from corral.chat.formats import CALL_FORMATS, REASONING
 from corral.chat.parser import join_parts
 from corral.chat.wire import GAPS, Wire
 from corral.engine.text import TextStream
-from corral.llama.model import Model
 from corral.worker.grammars import Grammars
 from corral.worker.tokenizer import Tokenizer
-from tests.tiny_models import write_model
+from tests.tiny_models import load_tiny
 
 _MARKER = re.compile(r'<\|"\|>|｜DSML｜|</?[\w|｜▁:]+>|\[/?[A-Z_]+\]')
 ALL_MARKERS = sorted({*_MARKER.findall(repr((CALL_FORMATS, REASONING))), "<|call|>", "<|return|>"})
@@ -20,7 +19,7 @@ ALL_MARKERS = sorted({*_MARKER.findall(repr((CALL_FORMATS, REASONING))), "<|call
 class Speaker:
     def __init__(self, folder, markers):
         """With no markers, a vocabulary spells every format out of ordinary tokens."""
-        self.tokenizer = Tokenizer(Model(write_model(folder, "llama", markers=markers)))
+        self.tokenizer = Tokenizer(load_tiny(folder, "llama", markers=markers))
         self.grammars = Grammars(self.tokenizer)
 
     def wire(self, calls, reasoning=None):

@@ -4,7 +4,11 @@ from array import array
 from dataclasses import dataclass
 
 from corral.engine.cache import PrefixCache
-from corral.engine.scheduler import Scheduler, Sequence
+from corral.engine.scheduler import Scheduler
+from corral.engine.sequence import Sequence, Span
+
+SPAN = [-1, -2, -3, -4, -5]
+"""The cells of a picture."""
 
 
 @dataclass(eq=False)
@@ -24,14 +28,15 @@ class SimulatedMemory:
     def used(self):
         return len({cell for cells in self.held.values() for cell in cells})
 
-    def can_resume(self, slot, position):
-        behind = len(self.held[slot]) - position
-        return {"full": True, "window": behind <= 3, "recurrent": behind == 0}[self.kind]
+    def can_resume(self, slot, position, beyond):
+        assert beyond == len(self.held[slot]) - position
+        return {"full": True, "window": beyond <= 3, "recurrent": beyond == 0}[self.kind]
 
     def share(self, source, target, length):
         assert not self.held[target]
         assert 0 < length <= len(self.held[source])
-        assert self.can_resume(source, length)
+        assert self.can_resume(source, length, len(self.held[source]) - length)
+        assert self.held[source][length - 1].history[-1] not in SPAN[:-1], "a span was cut"
         self.held[target] = self.held[source][:length]
 
     def clear(self, slot):
@@ -57,9 +62,14 @@ class Simulation:
         self.tokens_run = 0
         self._outputs = {}
 
-    def add(self, prompt, generate, scope="", scored=False):
+    def add(self, prompt, generate, scope="", scored=False, boundaries=(), adapters=()):
         first_output = 0 if scored else len(prompt) - 1
-        sequence = Sequence(array("i", prompt), scope, len(prompt) + generate, first_output)
+        sequence = Sequence(
+            array("i", prompt), f"{scope}{adapters}", len(prompt) + generate, first_output
+        )
+        starts = (at for at, token in enumerate(prompt) if token == SPAN[0])
+        sequence.spans = [Span(start, start + len(SPAN), len(SPAN), None) for start in starts]
+        sequence.boundaries, sequence.adapters = set(boundaries), adapters
         self.scheduler.add(sequence)
         self.active.append(sequence)
         self._outputs[sequence] = first_output
@@ -72,10 +82,15 @@ class Simulation:
     def step(self, budget=32):
         oldest = self.active[0]
         was_running = oldest.slot is not None
+        self.scheduler.pass_turn()
         chunks = self.scheduler.plan(budget)
         assert chunks, "work waits, and none was planned"
         assert oldest.slot is not None or not was_running, "the oldest was preempted"
-        assert sum(chunk.size for chunk in chunks if chunk.size > 1) <= budget
+        assert sum(chunk.size for chunk in chunks if chunk.size > 1) < budget + len(SPAN)
+        assert len({chunk.sequence.adapters for chunk in chunks}) == 1
+        for sequence, start, end in chunks:
+            tokens = sequence.tokens[start:end].tolist()
+            assert tokens == SPAN or min(tokens) >= 0, "a span was cut, or mixed with text"
         slots = [sequence.slot for sequence in self.active if sequence.slot is not None]
         assert len(set(slots)) == len(slots) <= self.parallel
 

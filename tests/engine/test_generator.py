@@ -8,7 +8,7 @@ import pytest
 from tests.support import serve
 from tests.tiny_models import write_model
 
-ARCHITECTURES = ["llama", "gemma3", "lfm2", "mamba"]
+ARCHITECTURES = ["llama", "gemma3", "lfm2", "mamba", "qwen35", "qwen3moe"]
 PRINTABLE = range(262, 400)
 
 

@@ -7,9 +7,8 @@ import pytest
 from corral.engine.sampling import Bias, Sampler, log_probabilities, top_candidates
 from corral.errors import CorralError
 from corral.llama.chain import Chain
-from corral.llama.model import Model
 from corral.protocol import Sampling
-from tests.tiny_models import write_model
+from tests.tiny_models import load_tiny
 
 SIZE = 5000
 NO_BIAS = Bias({})
@@ -17,7 +16,7 @@ NO_BIAS = Bias({})
 
 @pytest.fixture(scope="module")
 def vocab(tmp_path_factory):
-    model = Model(write_model(tmp_path_factory.mktemp("model"), "llama", vocab_size=SIZE))
+    model = load_tiny(tmp_path_factory.mktemp("model"), "llama", vocab_size=SIZE)
     return model.vocab
 
 

@@ -1,10 +1,10 @@
-from array import array
 from itertools import count
 from random import Random
 
 import pytest
 
-from tests.engine.simulation import Simulation
+from corral.engine.cache import Match
+from tests.engine.simulation import SPAN, Simulation
 
 KINDS = ["full", "window", "recurrent"]
 FRESH_TOKENS = count(10)
@@ -22,11 +22,25 @@ def random_traffic(simulation, random):
         if action < 0.3:
             stem = random.choice(known)
             stem = list(stem[: random.choice([len(stem), random.randint(0, len(stem))])])
-            prompt = (stem + random.choices(range(3), k=random.randint(1, 40)))[:100]
+            prompt = (stem + random.choices(range(3), k=random.randint(1, 40)))[:90]
+            # A span that the stem cut off is made whole again.
+            prompt = [
+                cell
+                for token in prompt
+                for cell in (SPAN if token == SPAN[0] else [token] * (token >= 0))
+            ]
+            prompt += [*SPAN, 0] if random.random() < 0.3 else [0]
+            prompt = prompt if len(prompt) < 105 else [0]
+            stops = [
+                at for at in random.sample(range(1, 100), 4) if at < len(prompt) and prompt[at] >= 0
+            ]
             generate = random.randint(0, min(120, simulation.memory.cells - len(prompt)))
             for _ in range(random.choice([1, 1, 1, 3])):
-                scope, scored = random.choice("aab"), random.random() < 0.1
-                known.append(simulation.add(prompt, generate, scope, scored).tokens)
+                scope, scored = random.choice("aab"), random.random() < 0.1 and min(prompt) >= 0
+                adapters = random.choice([(), (), ((0, 1.0),)])
+                known.append(
+                    simulation.add(prompt, generate, scope, scored, stops, adapters).tokens
+                )
         elif action < 0.36 and simulation.active:
             simulation.cancel(random.choice(simulation.active))
         elif simulation.active:
@@ -48,24 +62,25 @@ def test_random_traffic_keeps_every_invariant_and_leaks_nothing(kind):
         while simulation.cache.evict():
             pass
         assert simulation.memory.used == simulation.cache.used_cells == 0
-        nothing = simulation.cache.match("a", [], 0)
-        assert {simulation.cache.acquire(nothing) for _ in range(slots)} == set(range(slots))
+        assert {simulation.cache.acquire(Match()) for _ in range(slots)} == set(range(slots))
         preemptions += simulation.scheduler.preemptions
         reused += sum(sequence.reused for sequence in simulation.finished)
     assert preemptions > 10
     assert reused > 100
 
 
-def test_a_prefix_is_computed_once_for_requests_that_arrive_together():
-    simulation, system = Simulation(), distinct(150)
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_prefix_is_computed_once_for_requests_that_arrive_together(kind):
+    simulation, system = Simulation(kind=kind), distinct(150)
     for _ in range(8):
         simulation.add(system + distinct(5), 1)
     simulation.drain()
     assert simulation.tokens_run == 150 + 8 * 5
 
 
-def test_choices_fork_after_one_prefill():
-    simulation, prompt = Simulation(), distinct(100)
+@pytest.mark.parametrize("kind", KINDS)
+def test_choices_fork_after_one_prefill(kind):
+    simulation, prompt = Simulation(kind=kind), distinct(100)
     for _ in range(4):
         simulation.add(prompt, 1)
     simulation.drain()
@@ -101,7 +116,7 @@ def test_the_least_recently_used_prefix_goes_first():
     again = simulation.add(recent, 1)
     simulation.drain()
     assert again.reused == 99
-    assert simulation.cache.match("", array("i", old), 99).length == 0
+    assert simulation.cache.match(simulation.add(old, 1)).length == 0
 
 
 def test_streams_move_and_a_short_prompt_passes_while_a_long_one_is_read():

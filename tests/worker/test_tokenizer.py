@@ -2,15 +2,14 @@
 
 import pytest
 
-from corral.llama.model import Model
 from corral.markers import Markers
 from corral.worker.tokenizer import Tokenizer
-from tests.tiny_models import TEMPLATE, write_model
+from tests.tiny_models import TEMPLATE, load_tiny
 
 
 @pytest.fixture(scope="module")
 def tokenizer(tmp_path_factory):
-    model = Model(write_model(tmp_path_factory.mktemp("model"), "llama"))
+    model = load_tiny(tmp_path_factory.mktemp("model"), "llama")
     return Tokenizer(model, TEMPLATE)
 
 

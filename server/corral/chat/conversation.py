@@ -2,11 +2,13 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any, Literal, TypeAlias
 
 from corral.errors import InvalidRequest
+from corral.protocol import Media
 
 Role: TypeAlias = Literal["system", "developer", "user", "assistant", "tool"]
 Effort: TypeAlias = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -43,6 +45,21 @@ class Message:
     calls: Sequence[ToolCall] = ()
     call_id: str | None = None
     """The call that a tool's result answers."""
+    media: Sequence[tuple[int, Media]] = ()
+    """Each with its place in the content."""
+
+    @classmethod
+    def of(cls, role: Role, parts: Iterable[str | Media], **more: Any) -> "Message":
+        """Texts that follow each other are joined with a newline."""
+        texts: list[str] = []
+        media: list[tuple[int, Media]] = []
+        for is_text, run in groupby(parts, key=lambda part: isinstance(part, str)):
+            if is_text:
+                texts.append("\n".join(map(str, run)))
+            else:
+                place = sum(map(len, texts))
+                media += [(place, each) for each in run if isinstance(each, Media)]
+        return cls(role, "".join(texts), media=media, **more)
 
 
 @dataclass(frozen=True, slots=True)

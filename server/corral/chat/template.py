@@ -1,8 +1,12 @@
 """From a conversation to a prompt, and to how its reply is to be held and read."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
+from itertools import takewhile
+from os.path import commonprefix
+from typing import Any, TypeAlias
 
 from corral.chat import schemas
 from corral.chat.adapt import adapt
@@ -13,11 +17,15 @@ from corral.chat.parser import ReplyParser, Syntax
 from corral.chat.renderer import Renderer, plain_tool
 from corral.chat.writer import write_tools
 from corral.errors import InvalidRequest
-from corral.markers import ESCAPE, Markers
-from corral.protocol import Grammar, Marker, ReasoningRules
+from corral.markers import ESCAPE, MEDIA_PLACE, Markers, media_place
+from corral.protocol import Grammar, Marker, Media, ReasoningRules, Rendered
 
 _CUT = f"{ESCAPE}cut{ESCAPE}here"
 """Escaped client text has no lone ESCAPE outside a marker, so it cannot spell this."""
+
+_NO_OPENING = {"add_generation_prompt": False}
+
+Render: TypeAlias = Callable[[Sequence[Message], dict[str, Any]], str]
 
 _TEMPLATE_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
 _EFFORT_BUDGETS = {"minimal": 256, "low": 1024, "medium": 4096}
@@ -28,12 +36,16 @@ _EFFORT_BUDGETS = {"minimal": 256, "low": 1024, "medium": 4096}
 class Turn:
     """A rendered conversation, ready for its reply."""
 
-    prompt: str
+    rendered: Rendered
     syntax: Syntax
     opening: str
     """The start of the reply that the prompt already holds."""
     grammar: Grammar | None
     reasoning: ReasoningRules | None
+
+    @property
+    def prompt(self) -> str:
+        return self.rendered.text
 
     @property
     def tagged(self) -> frozenset[int]:
@@ -45,7 +57,11 @@ class Turn:
 
 
 class ChatTemplate:
-    def __init__(self, source: str, bos: str, eos: str, markers: Mapping[str, Marker]) -> None:
+    def __init__(
+        self, source: str, bos: str, eos: str, markers: Mapping[str, Marker], rewinds: bool = True
+    ) -> None:
+        """For a model that cannot rewind, prompts say where their parts end."""
+        self._rewinds = rewinds
         self._renderer = Renderer(source, bos, eos)
         self.habits = probe(self._renderer, markers)
         self._markers = Markers(markers)
@@ -55,7 +71,8 @@ class ChatTemplate:
     def turn(self, conversation: Conversation, output: OutputFormat | None = None) -> Turn:
         wire, thinking = self.habits.wire, _settled(conversation)
         tools = conversation.callable_tools()
-        prompt = self._prompt(conversation, thinking)
+        rendered = self._rendered(conversation, thinking)
+        prompt = rendered.text
         opening = self._opening(conversation, prompt)
         reasoning = wire.reasoning
         # In one format, the marker that closes reasoning also begins every reply.
@@ -80,20 +97,35 @@ class ChatTemplate:
                 budget=self._budget(thinking),
                 closing_words=thinking.budget_message,
             )
-        return Turn(prompt, syntax, opening, grammar, rules)
+        return Turn(rendered, syntax, opening, grammar, rules)
 
-    def _prompt(self, conversation: Conversation, thinking: Thinking) -> str:
-        messages = [self._escape_message(message) for message in conversation.messages]
+    def _rendered(self, conversation: Conversation, thinking: Thinking) -> Rendered:
+        media: list[Media] = []
+        messages = [self._escape_message(message, media) for message in conversation.messages]
         variables = _thinking_variables(thinking) | self._escape(conversation.variables)
         variables["add_generation_prompt"] = conversation.add_generation_prompt
         tools = self._escape([plain_tool(tool) for tool in conversation.tools])
-        if not conversation.continue_last:
-            return self._render(messages, tools, variables, conversation)
+        render = partial(self._render, tools=tools, conversation=conversation)
+        text = (
+            self._continued(messages, variables, render)
+            if conversation.continue_last
+            else render(messages, variables)
+        )
+        if len(set(MEDIA_PLACE.findall(text))) < len(media):
+            message = (
+                "This model's chat template drops the message that holds a picture or a sound."
+            )
+            raise InvalidRequest(message, param="messages")
+        return Rendered(
+            text, media, [] if self._rewinds else _boundaries(text, messages, variables, render)
+        )
 
-        last = messages.pop()
-        messages.append(replace(last, content=f"{last.content}{_CUT} "))
-        variables["add_generation_prompt"] = False
-        prompt, cut, rest = self._render(messages, tools, variables, conversation).rpartition(_CUT)
+    def _continued(
+        self, messages: Sequence[Message], variables: dict[str, Any], render: Render
+    ) -> str:
+        *earlier, last = messages
+        marked = [*earlier, replace(last, content=f"{last.content}{_CUT} ")]
+        prompt, cut, rest = render(marked, variables | _NO_OPENING).rpartition(_CUT)
         if not cut:
             raise InvalidRequest(
                 "This model's chat template drops the last message, so it cannot be continued.",
@@ -105,8 +137,8 @@ class ChatTemplate:
     def _render(
         self,
         messages: Sequence[Message],
-        tools: list[dict[str, Any]],
         variables: dict[str, Any],
+        tools: list[dict[str, Any]],
         conversation: Conversation,
     ) -> str:
         habits, render = self.habits, self._renderer.render
@@ -137,11 +169,17 @@ class ChatTemplate:
             return _EFFORT_BUDGETS.get(thinking.effort or "")
         return thinking.budget
 
-    def _escape_message(self, message: Message) -> Message:
+    def _escape_message(self, message: Message, media: list[Media]) -> Message:
+        """Its media are added to `media`, and leave their places in the text."""
         markers = self._reply_markers if message.role == "assistant" else self._markers
+        content, start = [], 0
+        for place, each in message.media:
+            content += [markers.escape(message.content[start:place]), media_place(len(media))]
+            media.append(each)
+            start = place
         return Message(
             message.role,
-            markers.escape(message.content),
+            "".join(content) + markers.escape(message.content[start:]),
             self._escape(message.name),
             self._escape(message.reasoning),
             [
@@ -160,6 +198,26 @@ class ChatTemplate:
         if isinstance(value, Mapping):
             return {self._escape(key): self._escape(item) for key, item in value.items()}
         return value
+
+
+def _boundaries(
+    text: str, messages: Sequence[Message], variables: dict[str, Any], render: Render
+) -> list[int]:
+    """Where other prompts will part from this one: after its instructions, and its messages.
+
+    The opening of the reply is not shared, since templates drop the reasoning of earlier replies.
+    """
+    instructions = takewhile(lambda message: message.role in ("system", "developer"), messages)
+    others = (
+        [*instructions, Message("user", _CUT)],
+        [*messages, Message("assistant", _CUT), Message("user", _CUT)],
+    )
+    ends = []
+    for other in others:
+        with suppress(InvalidRequest):
+            shared = commonprefix([text, render(other, variables | _NO_OPENING)])  # noqa: RUF071
+            ends.append(len(shared))
+    return ends
 
 
 def _settled(conversation: Conversation) -> Thinking:

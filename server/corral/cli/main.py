@@ -41,6 +41,10 @@ def serve(
     parallel: Annotated[
         int | None, Option(help="Most sequences that run at once.", show_default="automatic")
     ] = None,
+    cache_disk: Annotated[
+        str | None,
+        Option(help="Keep long prompts on disk, up to this size (1GiB).", show_default="off"),
+    ] = None,
     config: Annotated[Path | None, Option(help="TOML file, for per-model settings too.")] = None,
 ) -> None:
     """Serve models over HTTP. Each option is also a variable, such as CORRAL_PORT."""
@@ -54,6 +58,7 @@ def serve(
         "ctx_size": ctx_size,
         "kv_size": kv_size,
         "parallel": parallel,
+        "cache_disk": cache_disk,
     }
     try:
         settings = load_settings(sources or [], flags, config)

@@ -1,8 +1,11 @@
 """The prefix cache: hands out slots, and keeps finished ones until their room is needed."""
 
+import uuid
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from corral.engine.radix import RadixTree, Tokens
+from corral.engine.sequence import Sequence
 
 
 class Memory(Protocol):
@@ -13,9 +16,14 @@ class Memory(Protocol):
 
     @property
     def rewinds(self) -> bool: ...
-    def can_resume(self, slot: int, position: int) -> bool: ...
-    def share(self, source: int, target: int, length: int) -> None: ...
+    @property
+    def shifts(self) -> bool: ...
+    def can_resume(self, slot: int, position: int, beyond: int) -> bool: ...
+    def share(self, source: int, target: int, position: int) -> None: ...
     def clear(self, slot: int) -> None: ...
+    def shift(self, slot: int, keep: int, discard: int) -> None: ...
+    def save(self, slot: int) -> bytearray: ...
+    def restore(self, slot: int, state: bytearray) -> bool: ...
 
 
 class Match(NamedTuple):
@@ -23,18 +31,22 @@ class Match(NamedTuple):
 
     length: int = 0
     slot: int | None = None
+    position: int = 0
 
 
 class PrefixCache:
-    """A slot is free, live (a sequence runs in it) or idle (it holds a finished one)."""
+    """A slot is free, live (a sequence runs in it) or idle (it holds a prefix for later)."""
 
     def __init__(self, memory: Memory) -> None:
         self.memory = memory
+        self.before_eviction: Callable[[int], None] = lambda slot: None
         self._tree = RadixTree()
         self._free = list(reversed(range(memory.slots)))
         self._live: set[int] = set()
         self._idle: dict[int, None] = {}
         """Least recently used first."""
+        self._spoilt: set[int] = set()
+        """Live slots whose cells are not what their tokens would give, and so are not kept."""
 
     @property
     def used_cells(self) -> int:
@@ -48,11 +60,24 @@ class PrefixCache:
     def live_cells(self) -> int:
         return self._tree.cells_of(self._live)
 
-    def match(self, scope: str, tokens: Tokens, limit: int) -> Match:
-        for length, owners in self._tree.matches(scope, tokens, limit):
-            for slot in sorted(owners, key=self._tree.length):
-                if self.memory.can_resume(slot, length):
-                    return Match(length, slot)
+    def contents(self, slot: int) -> tuple[str, Tokens]:
+        """A slot's scope and tokens."""
+        return self._tree.contents(slot)
+
+    def holders(self, scope: str, tokens: Tokens) -> list[int]:
+        """The idle slots that hold all of `tokens`, shortest first."""
+        matches = self._tree.matches(scope, tokens, len(tokens))
+        slots = {slot for length, owners in matches if length == len(tokens) for slot in owners}
+        return sorted(slots & self._idle.keys(), key=self._tree.length)
+
+    def match(self, sequence: Sequence) -> Match:
+        tree = self._tree
+        for common, owners in tree.matches(sequence.scope, sequence.tokens, sequence.first_output):
+            length = sequence.whole(common)
+            position = sequence.position(length)
+            for slot in sorted(owners, key=tree.length) if length else ():
+                if self.memory.can_resume(slot, position, beyond=tree.length(slot) - length):
+                    return Match(length, slot, position)
         return Match()
 
     def live_length(self, match: Match) -> int:
@@ -63,39 +88,98 @@ class PrefixCache:
 
     def acquire(self, match: Match) -> int:
         """A live slot that holds the match. Two slots must be free or idle."""
-        length, source = match
-        if source in self._idle and self._tree.length(source) == length:
+        source = match.slot
+        if source in self._idle and self._tree.length(source) == match.length:
             del self._idle[source]
             if self.memory.rewinds:  # A longer slot serves every request that this one would.
                 self._live.add(source)
                 return source
             self._idle[source] = None
-        if not self._free:
-            self._drop(next(slot for slot in self._idle if slot != source))
-        slot = self._free.pop()
+        slot = self._copy(match)
         self._live.add(slot)
-        if source is not None:
-            self.memory.share(source, slot, length)
-            self._tree.share(source, slot, length)
         return slot
 
     def extend(self, slot: int, scope: str, tokens: Tokens) -> None:
         """Note that the model has added `tokens` to a live slot."""
         self._tree.extend(slot, scope, tokens)
 
+    def checkpoint(self, slot: int, position: int) -> None:
+        """Keep a live slot's present state, which its memory could not come back to."""
+        if self._free or self._idle:
+            self._idle[self._copy(Match(self._tree.length(slot), slot, position))] = None
+
+    def adopt(self, scope: str, tokens: Tokens, state: bytearray) -> bool:
+        """Put a saved state in an idle slot, if running sequences leave room for it."""
+        if self.live_cells + len(tokens) > self.memory.cells:
+            return False
+        while self.free_cells < len(tokens) or not self._free:
+            self.evict()
+        slot = self._free.pop()
+        while not self.memory.restore(slot, state):
+            if not self.evict():  # A sliding window's own cells can run out first.
+                self._free.append(slot)
+                return False
+        self._tree.extend(slot, scope, tokens)
+        self._idle[slot] = None
+        return True
+
+    def shift(self, slot: int, keep: int, discard: int) -> str | None:
+        """Drop cells from the midst of a live slot, and return its new scope. None if it cannot."""
+        if not self.memory.shifts:
+            return None
+        # Shifting moves a cell for all of its owners, so the slot first needs cells of its own.
+        while (shared := self._shared_length(slot)) > self.free_cells:
+            if not self.evict():
+                return None
+        if shared and not self.memory.restore(slot, self.memory.save(slot)):
+            raise AssertionError("a state that was just saved, and has room, did not restore")
+        self.memory.shift(slot, keep, discard)
+        scope, (_, tokens) = uuid.uuid4().hex, self._tree.contents(slot)
+        self._tree.remove(slot)
+        self._tree.extend(slot, scope, tokens[:keep] + tokens[keep + discard :])
+        self.spoil(slot)
+        return scope
+
+    def spoil(self, slot: int) -> None:
+        self._spoilt.add(slot)
+
+    def forget(self, scope: str, tokens: Tokens) -> None:
+        """Drop the idle slots that hold all of `tokens`, or nothing but a start of them."""
+        for length, owners in self._tree.matches(scope, tokens, len(tokens)):
+            for slot in owners & self._idle.keys():
+                if length in (len(tokens), self._tree.length(slot)):
+                    self.drop(slot)
+
     def release(self, slot: int) -> None:
         self._live.remove(slot)
         self._idle[slot] = None
+        if slot in self._spoilt or not self._tree.length(slot):
+            self._spoilt.discard(slot)
+            self.drop(slot)
 
-    def evict(self) -> bool:
-        """Drop the least recently used idle slot, if there is one."""
-        if not self._idle:
+    def evict(self, spare: int | None = None) -> bool:
+        """Drop the least recently used idle slot but `spare`, if there is one."""
+        slot = next((slot for slot in self._idle if slot != spare), None)
+        if slot is None:
             return False
-        self._drop(next(iter(self._idle)))
+        self.before_eviction(slot)
+        self.drop(slot)
         return True
 
-    def _drop(self, slot: int) -> None:
+    def drop(self, slot: int) -> None:
         del self._idle[slot]
         self.memory.clear(slot)
         self._tree.remove(slot)
         self._free.append(slot)
+
+    def _copy(self, match: Match) -> int:
+        if not self._free:
+            self.evict(spare=match.slot)
+        slot = self._free.pop()
+        if match.slot is not None:
+            self.memory.share(match.slot, slot, match.position)
+            self._tree.share(match.slot, slot, match.length)
+        return slot
+
+    def _shared_length(self, slot: int) -> int:
+        return self._tree.shared_length(slot, (self._live | self._idle.keys()) - {slot})

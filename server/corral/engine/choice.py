@@ -1,15 +1,15 @@
 """One continuation of one prompt: it is given logits, and gives deltas."""
 
 import time
-from array import array
 from collections import deque
 from dataclasses import dataclass
 from typing import Literal
 
 from corral.engine.constraint import Constraint
+from corral.engine.prompt import Prompt
 from corral.engine.reasoning import ReasoningWatch
 from corral.engine.sampling import Sampler, log_probabilities
-from corral.engine.scheduler import Sequence
+from corral.engine.sequence import Sequence
 from corral.engine.text import TextStream
 from corral.llama.batch import Floats
 from corral.llama.vocab import Vocab
@@ -17,15 +17,6 @@ from corral.protocol import Activity, Candidate, Delta, Ending, Generate, Scored
 
 _LOWEST_LOGPROB = -9999.0
 """OpenAI's stand-in for minus infinity, which JSON cannot hold."""
-
-
-@dataclass(frozen=True, slots=True)
-class Prompt:
-    tokens: list[int]
-    echo: str = ""
-    """The text to send ahead of the continuation."""
-    offsets: tuple[int, ...] = ()
-    """Where each token starts in `echo`, if the prompt is to be scored."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,16 +30,18 @@ class Steering:
 
 class Choice:
     def __init__(
-        self, job: Generate, index: int, prompt: Prompt, steering: Steering, vocab: Vocab, ctx: int
+        self,
+        job: Generate,
+        index: int,
+        prompt: Prompt,
+        sequence: Sequence,
+        steering: Steering,
+        vocab: Vocab,
     ) -> None:
-        size = len(prompt.tokens)
         self.job = job
-        self.sequence = Sequence(
-            tokens=array("i", prompt.tokens),
-            scope=job.cache_scope,
-            max_length=ctx if job.max_tokens is None else min(size + job.max_tokens, ctx),
-            first_output=0 if prompt.offsets else size - 1,
-        )
+        self.sequence = sequence
+        self.generated = 0
+        self._dropped = prompt.dropped
         self._index = index
         self._prompt = prompt
         self._steering = steering
@@ -63,9 +56,13 @@ class Choice:
             first = prompt.tokens[0]
             self._unsent.append(ScoredToken(first, vocab.piece(first), 0, None, []))
 
-    @property
-    def generated(self) -> int:
-        return len(self.sequence.tokens) - len(self._prompt.tokens)
+    def overflow(self) -> tuple[int, int] | None:
+        """How many tokens to keep and how many to drop after them, if the window is overfull."""
+        window = self._prompt.window
+        if not window or len(self.sequence.tokens) <= window.size:
+            return None
+        self._dropped += window.discard
+        return window.keep, window.discard
 
     def start(self) -> None:
         """Note that the model is about to work on this choice."""
@@ -111,6 +108,7 @@ class Choice:
         scores = None if top is None else log_probabilities(logits, top)
         token = self._choose(logits)
         self.sequence.tokens.append(token)
+        self.generated += 1
         delta.tokens = [token]
         if token in self._vocab.endings:
             return self._end(delta, "eos")
@@ -124,8 +122,10 @@ class Choice:
             constraint.accept(token)
             if constraint.complete:
                 return self._end(delta, "eos")
-        if len(self.sequence.tokens) == self.sequence.max_length:
-            return self._end(delta, "limit" if self.generated == self.job.max_tokens else "context")
+        if self.generated == self.job.max_tokens:
+            return self._end(delta, "limit")
+        if len(self.sequence.tokens) == self.sequence.max_length and not self._prompt.window:
+            return self._end(delta, "context")
         self._send_scores(delta)
         return delta
 
@@ -178,6 +178,7 @@ class Choice:
             cached_tokens=self.sequence.reused or 0,
             completion_tokens=self.generated,
             reasoning_tokens=self._steering.reasoning.tokens if self._steering.reasoning else 0,
+            dropped_tokens=self._dropped,
             queued_ms=queued_ms,
             prompt_ms=prompt_ms,
             generation_ms=generation_ms,

@@ -116,6 +116,9 @@ class Encoder:
         ]
         return Status(job, activities)
 
+    def finish(self) -> None:
+        """It keeps nothing."""
+
     def step(self) -> list[AnyEvent]:
         """Encode until a job is finished or the step's time is up."""
         firsts = list(islice(iter(self._pack, []), len(self._lanes)))

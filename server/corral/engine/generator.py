@@ -1,16 +1,19 @@
 """The continuous-batching engine. A step is: plan, run, sample, commit."""
 
-import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager
 
 from corral.engine.cache import PrefixCache
 from corral.engine.choice import Choice
-from corral.engine.scheduler import Chunk, Scheduler, Sequence
-from corral.engine.shapes import PromptBudget, split_calls
+from corral.engine.named_states import NamedStates
+from corral.engine.runner import Runner
+from corral.engine.scheduler import Scheduler
+from corral.engine.sequence import Chunk, Sequence
+from corral.engine.shapes import split_calls
+from corral.engine.shelf import Saved
+from corral.engine.tiers import Tiers
 from corral.errors import CorralError
 from corral.llama.batch import Floats
-from corral.llama.context import DecoderContext, NoRoom
+from corral.llama.context import NoRoom
 from corral.protocol import AnyEvent, Delta, Failed, Status
 
 _LOGITS_PER_THREAD = 1_000_000
@@ -19,18 +22,13 @@ _LOGITS_PER_THREAD = 1_000_000
 
 class Generator:
     def __init__(
-        self,
-        context: DecoderContext,
-        parallel: int,
-        threads: int,
-        turn: AbstractContextManager[object],
+        self, runner: Runner, cache: PrefixCache, tiers: Tiers, *, parallel: int, threads: int
     ) -> None:
-        """`turn` is held while the model computes."""
-        self._context = context
-        self._turn = turn
-        self._cache = PrefixCache(context)
-        self._scheduler = Scheduler(self._cache, parallel)
-        self._budget = PromptBudget(most=context.batch_size - parallel)
+        self.states = NamedStates(cache, tiers)
+        self._runner = runner
+        self._cache = cache
+        self._tiers = tiers
+        self._scheduler = Scheduler(cache, parallel, tiers.recall)
         self._threads = threads
         self._samplers = ThreadPoolExecutor(threads, thread_name_prefix="sampler")
         self._choices: dict[Sequence, Choice] = {}
@@ -56,37 +54,50 @@ class Generator:
         cached = self._cache.used_cells - live
         return Status(job, activities, live, cached, self._scheduler.preemptions)
 
+    def finish(self) -> None:
+        if self._tiers.disk:
+            self._tiers.disk.finish()
+
     def step(self) -> list[AnyEvent]:
-        budget = self._budget.tokens(streaming=self._scheduler.generating > 0)
+        if self._runner.adapters_had_their_turn():
+            self._scheduler.pass_turn()
+        chunks = self._scheduler.plan(self._runner.budget.tokens(self._scheduler.generating > 0))
+        self._tiers.clear_idle()
         events: list[AnyEvent] = []
-        try:
-            for call in split_calls(self._scheduler.plan(budget)):
+        crowded = False
+        for call in split_calls(chunks):
+            try:
                 events += self._sample(self._run(call))
-        except NoRoom:
-            self._scheduler.make_room()
+            except NoRoom:  # A sliding window's own cells, which are not counted, have run out.
+                crowded = True
+            except CorralError as error:
+                events += self._fail(call, error)
         for event in events:
             if isinstance(event, Failed):
                 self.cancel(event.job)
+        self._slide([chunk.sequence for chunk in chunks])
+        if crowded:
+            self._scheduler.make_room()
         return events
+
+    def _fail(self, call: list[Chunk], error: CorralError) -> list[Failed]:
+        for chunk in call:
+            self._scheduler.spoil(chunk.sequence)
+        jobs = {self._choices[chunk.sequence].job.id for chunk in call}
+        return [Failed.of(job, error) for job in jobs]
 
     def _run(self, call: list[Chunk]) -> list[tuple[Choice, Floats]]:
         """Compute the chunks, and return each choice that has logits to read."""
-        runs = []
         for chunk in call:
-            sequence, start, end = chunk
-            assert sequence.slot is not None
-            self._choices[sequence].start()
-            runs.append((sequence.slot, sequence.tokens[start:end], start, chunk.outputs))
-        with self._turn:
-            started = time.perf_counter()
-            logits = self._context.decode(runs)
-            self._budget.observe(sum(chunk.size for chunk in call), time.perf_counter() - started)
-        results = []
+            self._choices[chunk.sequence].start()
+        logits, results = self._runner.run(call), []
         for chunk in call:
             if outputs := chunk.outputs:
                 results.append((self._choices[chunk.sequence], logits[:outputs]))
                 logits = logits[outputs:]
             self._scheduler.commit(chunk)
+            if chunk.end in chunk.sequence.boundaries:
+                self._tiers.reached_boundary(chunk.sequence)
         return results
 
     def _sample(self, results: list[tuple[Choice, Floats]]) -> list[Delta | Failed]:
@@ -99,8 +110,17 @@ class Generator:
             advanced = _advance(results)
         for choice, event in advanced:
             if isinstance(event, Delta) and event.ending:
-                self._remove(choice.sequence)
+                sequence = choice.sequence
+                kept = Saved(sequence.scope, sequence.tokens[: sequence.computed])
+                self.states.latest[choice.job.slot] = kept
+                self._remove(sequence)
         return [event for _, event in advanced]
+
+    def _slide(self, sequences: list[Sequence]) -> None:
+        for sequence in sequences:
+            choice = self._choices.get(sequence)
+            if choice and sequence.slot is not None and (cut := choice.overflow()):
+                self._scheduler.slide(sequence, *cut)
 
     def _remove(self, sequence: Sequence) -> None:
         job = self._choices.pop(sequence).job.id

@@ -50,6 +50,12 @@ class RadixTree:
     def length(self, slot: int) -> int:
         return self._last.get(slot, self._root).end
 
+    def contents(self, slot: int) -> tuple[str, Tokens]:
+        tokens = array("i")
+        for run in reversed(list(self._path(slot))):
+            tokens += run.tokens
+        return self._last.get(slot, self._root).scope, tokens
+
     def cells_of(self, slots: Set[int]) -> int:
         """The cells that at least one of `slots` owns."""
         seen: set[Run] = set()

@@ -4,16 +4,15 @@ A sequence is its tokens and a count of those already in KV memory. Each step sp
 closing the gaps. Prefill in chunks, prefix reuse and resuming after preemption are all a gap.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable
 from itertools import count, islice
 from operator import attrgetter
-from typing import NamedTuple
 
 from corral.engine.cache import Match, PrefixCache
-from corral.engine.radix import Tokens, common_length
+from corral.engine.radix import common_length
+from corral.engine.sequence import Chunk, Sequence
+from corral.protocol import Adapters
 
-GROWTH = 64
-"""Cells set aside at admission for each sequence's next tokens."""
 WORTH_WAITING = 16
 """A sequence waits if another is about to compute at least this many of its tokens."""
 PATIENCE = 8
@@ -22,60 +21,27 @@ LOOKAHEAD = 256
 """How far into the queue a step looks, so that its cost does not grow with the queue."""
 
 
-@dataclass(eq=False, slots=True)
-class Sequence:
-    tokens: Tokens
-    scope: str
-    max_length: int
-    """The most tokens that it will ever hold."""
-    first_output: int
-    """The first position whose logits are still needed. Nothing from there on can be reused."""
-    computed: int = 0
-    slot: int | None = None
-    reused: int | None = None
-    """How many tokens it found computed when it was first admitted."""
-    arrival: int = 0
-    arrived_at: int = 0
-    """The scheduler's clock at arrival."""
-
-    @property
-    def gap(self) -> int:
-        return len(self.tokens) - self.computed
-
-    @property
-    def reserve(self) -> int:
-        """The cells that it will soon need, beyond those that it has."""
-        return min(len(self.tokens) + GROWTH, self.max_length) - self.computed
-
-
-class Chunk(NamedTuple):
-    """Tokens `start` to `end` of a sequence, to be run in one step."""
-
-    sequence: Sequence
-    start: int
-    end: int
-
-    @property
-    def size(self) -> int:
-        return self.end - self.start
-
-    @property
-    def outputs(self) -> int:
-        return max(0, self.end - max(self.start, self.sequence.first_output))
-
-
 class Scheduler:
-    def __init__(self, cache: PrefixCache, parallel: int) -> None:
+    def __init__(
+        self,
+        cache: PrefixCache,
+        parallel: int,
+        recall: Callable[[Sequence, Match], None] = lambda sequence, match: None,
+    ) -> None:
+        """`recall` may bring a longer prefix than the match into the cache, at admission."""
         assert parallel < cache.memory.slots, "a newcomer needs a slot beside the one it reuses"
         self.preemptions = 0
         self._cache = cache
         self._parallel = parallel
+        self._recall = recall
         self._waiting: dict[Sequence, None] = {}
         """Oldest first."""
         self._running: list[Sequence] = []
         self._arrivals = count()
         self._clock = 0
         """Tokens run so far. Ageing by work, not by seconds, suits any speed of machine."""
+        self._turns: list[Adapters] = []
+        """The running sequences' adapter sets. A step runs those of the first alone."""
 
     @property
     def generating(self) -> int:
@@ -90,20 +56,26 @@ class Scheduler:
         """Finish or cancel a sequence. What it computed stays in the cache."""
         if sequence.slot is None:
             del self._waiting[sequence]
-        else:
-            self._running.remove(sequence)
-            self._cache.release(sequence.slot)
-            sequence.slot, sequence.computed = None, 0
+            return
+        self._running.remove(sequence)
+        self._cache.release(sequence.slot)
+        sequence.slot, sequence.computed = None, 0
+        if all(other.adapters != sequence.adapters for other in self._running):
+            self._turns.remove(sequence.adapters)
+
+    def pass_turn(self) -> None:
+        """Let the next adapter set run, if another waits."""
+        self._turns = self._turns[1:] + self._turns[:1]
 
     def plan(self, budget: int) -> list[Chunk]:
-        """A token for every generating sequence, and up to `budget` tokens of prompts."""
-        grants = {sequence: 1 for sequence in self._running if sequence.gap == 1}
+        """A token for every generating sequence, and about `budget` tokens of prompts."""
+        grants = {s: 1 for s in self._running if s.gap == 1 and s.adapters == self._turns[0]}
         self._grant_prompts(grants, budget)
-        while sum(n for s, n in grants.items() if s.slot is not None) > self._cache.free_cells:
+        chunks = [Chunk(s, s.computed, s.chunk_end(size)) for s, size in grants.items()]
+        while sum(chunk.size for chunk in chunks) > self._cache.free_cells:
             self.make_room()
-        return [
-            Chunk(s, s.computed, s.computed + n) for s, n in grants.items() if s.slot is not None
-        ]
+            chunks = [chunk for chunk in chunks if chunk.sequence.slot is not None]
+        return chunks or (self.plan(budget) if grants else [])
 
     def commit(self, chunk: Chunk) -> None:
         """Note that the model has run `chunk`."""
@@ -113,58 +85,77 @@ class Scheduler:
         sequence.computed = end
         sequence.first_output = max(sequence.first_output, end)
         self._clock += chunk.size
+        if end in sequence.boundaries and not self._cache.memory.rewinds:
+            self._cache.checkpoint(sequence.slot, sequence.position(end))
+
+    def slide(self, sequence: Sequence, keep: int, discard: int) -> None:
+        """Drop tokens from the midst of a running sequence, in place or by computing it again."""
+        assert sequence.slot is not None
+        del sequence.tokens[keep : keep + discard]
+        sequence.first_output -= discard
+        sequence.boundaries.clear()
+        if scope := self._cache.shift(sequence.slot, keep, discard):
+            sequence.scope = scope
+            sequence.computed -= discard
+        else:
+            self._send_back(sequence)
+
+    def spoil(self, sequence: Sequence) -> None:
+        """Note that a call failed part of the way, which leaves its slots in an unknown state."""
+        assert sequence.slot is not None
+        self._cache.spoil(sequence.slot)
 
     def make_room(self) -> None:
         """Drop an idle prefix or, if there is none, send the youngest sequence back to wait."""
         if self._cache.evict():
             return
         assert len(self._running) > 1, "a lone sequence always fits"
-        youngest = max(self._running, key=attrgetter("arrival"))
-        self.remove(youngest)
-        self._waiting = {youngest: None} | self._waiting
+        self._send_back(max(self._running, key=attrgetter("arrival")))
         self.preemptions += 1
+
+    def _send_back(self, sequence: Sequence) -> None:
+        self.remove(sequence)
+        self._waiting = {sequence: None} | self._waiting
 
     def _grant_prompts(self, grants: dict[Sequence, int], budget: int) -> None:
         prefilling = [sequence for sequence in self._running if sequence.gap > 1]
         admitting = len(self._running) < self._parallel
         newcomers = list(islice(self._waiting, LOOKAHEAD)) if admitting else []
         for sequence in sorted(prefilling + newcomers, key=self._deadline):
-            if not budget:
-                return
+            if budget <= 0 and self._cache.memory.rewinds:
+                break  # Otherwise followers must still say where their leaders are to stop.
             if sequence.slot is None:
-                if not admitting:
-                    continue
-                match = self._match(sequence)
-                if leader := self._leader(sequence, match, prefilling):
+                match = self._cache.match(sequence)
+                if leader := self._follow(sequence, match, prefilling):
                     sequence = leader  # The follower's turn goes to the work that it waits for.
-                elif self._fits(sequence, match):
+                elif admitting and budget > 0 and self._fits(sequence, match):
                     self._admit(sequence, match)
                     prefilling.append(sequence)
                 else:
                     admitting = False  # or small requests would keep a large one out for ever
                     continue
-            if sequence not in grants:
-                grants[sequence] = min(sequence.gap, budget)
+            if budget > 0 and sequence not in grants and sequence.adapters == self._turns[0]:
+                grants[sequence] = sequence.chunk_end(budget) - sequence.computed
                 budget -= grants[sequence]
 
     def _deadline(self, sequence: Sequence) -> int:
         """Orders prompts by what remains of them, shortest first, with ageing."""
-        done = self._match(sequence).length if sequence.slot is None else sequence.computed
+        done = self._cache.match(sequence).length if sequence.slot is None else sequence.computed
         return sequence.arrived_at + PATIENCE * (len(sequence.tokens) - done)
 
-    def _match(self, sequence: Sequence) -> Match:
-        return self._cache.match(sequence.scope, sequence.tokens, sequence.first_output)
-
-    def _leader(self, sequence: Sequence, match: Match, others: list[Sequence]) -> Sequence | None:
+    def _follow(self, sequence: Sequence, match: Match, others: list[Sequence]) -> Sequence | None:
         """Another sequence that is still computing much, or all, of what this one lacks."""
-        if not self._cache.memory.rewinds:
-            return None  # The leader would have moved past the fork before it could be joined.
-        rest = sequence.first_output - match.length
         for other in others:
-            if other.scope == sequence.scope:
-                gain = min(common_length(other.tokens, sequence.tokens) - match.length, rest)
-                if gain >= WORTH_WAITING or gain == rest > 0:
-                    return other
+            if other.scope != sequence.scope:
+                continue
+            common = common_length(other.tokens, sequence.tokens)
+            fork = sequence.whole(min(common, sequence.first_output))
+            gain = fork - match.length
+            worthwhile = gain >= WORTH_WAITING or (gain > 0 and fork == sequence.first_output)
+            if worthwhile and other.computed < fork:
+                if not self._cache.memory.rewinds:
+                    other.boundaries.add(fork)
+                return other
         return None
 
     def _fits(self, sequence: Sequence, match: Match) -> bool:
@@ -175,8 +166,12 @@ class Scheduler:
         return promised + needed <= self._cache.memory.cells
 
     def _admit(self, sequence: Sequence, match: Match) -> None:
+        self._recall(sequence, match)
+        match = self._cache.match(sequence)
         del self._waiting[sequence]
         self._running.append(sequence)
         sequence.slot, sequence.computed = self._cache.acquire(match), match.length
         if sequence.reused is None:
             sequence.reused = match.length
+        if sequence.adapters not in self._turns:
+            self._turns.append(sequence.adapters)

@@ -1,6 +1,6 @@
 """How much of the prompts a step takes on, and how a step is cut into calls."""
 
-from corral.engine.scheduler import Chunk
+from corral.engine.sequence import Chunk
 
 TILE = 64
 """From this many tokens in a call, CPU attention uses its much faster tiled kernel."""
@@ -33,6 +33,7 @@ def split_calls(chunks: list[Chunk]) -> list[list[Chunk]]:
     In a call of mixed shapes every token attends over the cells of all its sequences. That
     costs less than a second pass over the weights only while those cells are few.
     """
-    singles = [chunk for chunk in chunks if chunk.size == 1]
-    prompts = [chunk for chunk in chunks if chunk.size > 1]
-    return [call for call in (singles, prompts) if call]
+    media = [chunk for chunk in chunks if chunk.sequence.span_at(chunk.start)]
+    singles = [chunk for chunk in chunks if chunk.size == 1 and chunk not in media]
+    prompts = [chunk for chunk in chunks if chunk.size > 1 and chunk not in media]
+    return [call for call in (singles, prompts) if call] + [[chunk] for chunk in media]

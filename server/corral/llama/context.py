@@ -1,5 +1,6 @@
 """A model ready to run: one kind of context generates, the other encodes."""
 
+import ctypes
 import weakref
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
@@ -10,7 +11,7 @@ import numpy as np
 from corral.errors import CorralError, ModelError
 from corral.llama.batch import Batch, Floats
 from corral.llama.model import Model
-from corral.llama.runtime import last_error
+from corral.llama.runtime import last_error, logged
 
 MAX_SLOTS = 256
 
@@ -31,6 +32,7 @@ class _Context:
     def __init__(
         self, model: Model, *, cells: int, slots: int, batch_size: int, threads: int, **more: Any
     ) -> None:
+        """`more` are further fields of `llama_context_params`."""
         params = llama_cpp.llama_context_default_params()
         # llama.cpp cuts the batch size down to the cells, and aborts if the slots exceed it.
         params.n_batch = params.n_ubatch = max(batch_size, slots)
@@ -40,21 +42,25 @@ class _Context:
         params.kv_unified = True
         for name, value in more.items():
             setattr(params, name, value)
-        handle = llama_cpp.llama_init_from_model(model.handle, params)
+        with logged() as lines:
+            handle = llama_cpp.llama_init_from_model(model.handle, params)
         if not handle:
             raise ModelError(f"No context of {cells} tokens could be made: {last_error()}")
         weakref.finalize(self, llama_cpp.llama_free, handle)
 
         self.model = model
+        self.handle = handle
         self.cells = cells
         self.slots = slots
-        self.batch_size: int = llama_cpp.llama_n_ubatch(handle)
-        self._handle = handle
+        self.batch_size: int = llama_cpp.llama_n_batch(handle)
+        self.skips_idle_cells = any("K/V rows enabled" in line for line in lines)
+        """Whether attention reads only the cells of a call's own sequences."""
+        self._exact_keys = params.type_k in (llama_cpp.GGML_TYPE_F32, llama_cpp.GGML_TYPE_F16)
         self._memory: Any = llama_cpp.llama_get_memory(handle)
         self._batch = Batch(self.batch_size, slots)
 
     @staticmethod
-    def _check(status: int) -> None:
+    def check(status: int) -> None:
         if status == 1:
             raise NoRoom("The KV memory is full.")
         if status:
@@ -69,64 +75,104 @@ class DecoderContext(_Context):
         """Whether a slot can be resumed at any position, whatever came after."""
         return not (self.model.recurrent or self.model.window)
 
+    @property
+    def shifts(self) -> bool:
+        # A shift rewrites every key in the memory, which would round others' quantised ones again.
+        simple = self.rewinds and self._exact_keys and self.model.positions_are_linear
+        return simple and bool(llama_cpp.llama_memory_can_shift(self._memory))
+
     def decode(self, runs: Sequence[tuple[int, Sequence[int], int, int]]) -> Floats:
         """Run `Batch.add`'s arguments. The rows of logits last until the next call."""
         self._batch.clear()
         for run in runs:
             self._batch.add(*run)
-        self._check(llama_cpp.llama_decode(self._handle, self._batch.struct()))
+        self.check(llama_cpp.llama_decode(self.handle, self._batch.struct()))
         shape = (self._batch.output_count, self.model.vocab.size)
         if not shape[0]:
-            llama_cpp.llama_synchronize(self._handle)  # or a GPU's step would seem to cost nothing
+            llama_cpp.llama_synchronize(self.handle)  # or a GPU's step would seem to cost nothing
             return np.empty(shape, np.float32)
-        return np.ctypeslib.as_array(llama_cpp.llama_get_logits(self._handle), shape)
+        return np.ctypeslib.as_array(llama_cpp.llama_get_logits(self.handle), shape)
 
-    def can_resume(self, slot: int, position: int) -> bool:
-        """Whether `slot` still holds all that the token at `position` looks back on."""
-        if self.rewinds:
-            return True
+    def can_resume(self, slot: int, position: int, beyond: int) -> bool:
+        """Whether `slot`, with `beyond` more cells, holds all that `position` looks back on."""
         if self.model.recurrent:
-            return bool(llama_cpp.llama_memory_seq_pos_max(self._memory, slot) == position - 1)
+            return not beyond
+        if not self.model.window:
+            return True
         oldest: int = llama_cpp.llama_memory_seq_pos_min(self._memory, slot)
-        return 0 <= oldest <= max(0, position - self.model.window)
+        # A window's own cell counts towards its size.
+        return 0 <= oldest <= max(0, position - self.model.window + 1)
 
-    def share(self, source: int, target: int, length: int) -> None:
-        """Give the empty slot `target` the first `length` cells of `source`, copying nothing."""
-        llama_cpp.llama_memory_seq_cp(self._memory, source, target, 0, length)
+    def share(self, source: int, target: int, position: int) -> None:
+        """Give the empty slot `target` the cells of `source` up to `position`, copying nothing."""
+        llama_cpp.llama_memory_seq_cp(self._memory, source, target, 0, position)
 
     def clear(self, slot: int) -> None:
         llama_cpp.llama_memory_seq_rm(self._memory, slot, -1, -1)
 
+    def shift(self, slot: int, keep: int, discard: int) -> None:
+        """The slot must share no cell."""
+        llama_cpp.llama_memory_seq_rm(self._memory, slot, keep, keep + discard)
+        llama_cpp.llama_memory_seq_add(self._memory, slot, keep + discard, -1, -discard)
+
     def state_size(self, slot: int) -> int:
-        return int(llama_cpp.llama_state_seq_get_size(self._handle, slot))
+        return int(llama_cpp.llama_state_seq_get_size(self.handle, slot))
+
+    def save(self, slot: int) -> bytearray:
+        state = bytearray(self.state_size(slot))
+        llama_cpp.llama_state_seq_get_data(self.handle, _view(state), len(state), slot)
+        return state
+
+    def restore(self, slot: int, state: bytearray) -> bool:
+        """Replace a slot's cells with ones of its own. If that fails, it is left empty."""
+        if llama_cpp.llama_state_seq_set_data(self.handle, _view(state), len(state), slot):
+            return True
+        last_error()
+        self.clear(slot)
+        return False
+
+
+def _view(state: bytearray) -> Any:
+    return (ctypes.c_uint8 * len(state)).from_buffer(state)
 
 
 class EncoderContext(_Context):
     """Pools each of several inputs into one vector, or into one score."""
 
-    def __init__(self, model: Model, pooling: PoolingName, *, size: int, slots: int, threads: int):
-        super().__init__(
-            model,
-            cells=size,
-            slots=slots,
-            batch_size=size,  # Pooling sees one pass, so no input may be cut across two.
-            threads=threads,
-            embeddings=True,
-            pooling_type=POOLING_TYPES[pooling],
-        )
+    def __init__(self, model: Model, pooling: PoolingName, **sizes: Any) -> None:
+        super().__init__(model, embeddings=True, pooling_type=POOLING_TYPES[pooling], **sizes)
+        self._pooling = pooling
         self._width = model.label_count if pooling == "rank" else model.dimensions
 
     def use_threads(self, threads: int) -> None:
-        llama_cpp.llama_set_n_threads(self._handle, threads, threads)
+        llama_cpp.llama_set_n_threads(self.handle, threads, threads)
 
     def encode(self, inputs: Sequence[Sequence[int]], rows: Floats | None = None) -> Floats:
-        """One row of output for each input. `rows` replace the tokens' own embeddings."""
-        self._batch.clear()
-        for slot, tokens in enumerate(inputs):
-            self._batch.add(slot, tokens, 0, len(tokens))
+        """One row of output for each input. `rows` replace the tokens' own embeddings.
+
+        Only a lone input to a model with a KV memory may be longer than the batch size.
+        """
         if self._memory:
             llama_cpp.llama_memory_clear(self._memory, False)
+        if len(inputs[0]) <= self.batch_size:
+            return self._pooled(inputs, 0, rows)
+        # llama.cpp pools one pass at a time, so the passes are pooled here.
+        (tokens,) = inputs
+        starts = range(0, len(tokens), self.batch_size)
+        parts = [tokens[start : start + self.batch_size] for start in starts]
+        pooled = [self._pooled([part], start) for part, start in zip(parts, starts, strict=True)]
+        if self._pooling == "mean":
+            mean: Floats = np.average(pooled, axis=0, weights=list(map(len, parts)))
+            return mean.astype(np.float32)
+        return pooled[0 if self._pooling == "cls" else -1]
+
+    def _pooled(
+        self, inputs: Sequence[Sequence[int]], position: int, rows: Floats | None = None
+    ) -> Floats:
+        self._batch.clear()
+        for slot, tokens in enumerate(inputs):
+            self._batch.add(slot, tokens, position, len(tokens))
         run = llama_cpp.llama_decode if self._memory else llama_cpp.llama_encode
-        self._check(run(self._handle, self._batch.struct(rows)))
-        pooled = (llama_cpp.llama_get_embeddings_seq(self._handle, s) for s in range(len(inputs)))
+        self.check(run(self.handle, self._batch.struct(rows)))
+        pooled = (llama_cpp.llama_get_embeddings_seq(self.handle, s) for s in range(len(inputs)))
         return np.stack([np.ctypeslib.as_array(row, (self._width,)) for row in pooled])

@@ -1,5 +1,6 @@
 """The devices that this build of llama.cpp can compute on."""
 
+from collections.abc import Sequence
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_void_p
 from typing import Final
 
@@ -21,6 +22,11 @@ _backend_name = declare("ggml_backend_reg_name", c_char_p, c_void_p)
 def list_devices() -> list[Device]:
     start()
     return [_describe(_get(index)) for index in range(_count())]
+
+
+def device_handles(names: Sequence[str]) -> list[int]:
+    handles = {_name(handle).decode(): handle for handle in map(_get, range(_count()))}
+    return [handles[name] for name in names]
 
 
 def _describe(handle: int) -> Device:

@@ -3,13 +3,18 @@
 import ctypes
 import os
 import weakref
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import llama_cpp
 
 from corral.errors import ModelError
-from corral.llama.runtime import last_error, start
+from corral.llama.devices import device_handles
+from corral.llama.runtime import declare, last_error, start
+from corral.llama.settings import load_mode
 from corral.llama.vocab import Vocab
+from corral.protocol import Load
 
 _WEIGHT_TYPES = {
     str(number): name.removeprefix("LLAMA_FTYPE_").partition("_")[2]
@@ -18,10 +23,30 @@ _WEIGHT_TYPES = {
 }
 
 
+class _Override(ctypes.Structure):
+    _fields_ = (("pattern", ctypes.c_char_p), ("buffer_type", ctypes.c_void_p))
+
+
+def _experts_on_cpu(layers: int) -> list[_Override]:
+    numbers = "|".join(map(str, range(layers)))
+    pattern = rf"^blk\.({numbers})\.ffn_(up|down|gate|gate_up)_(ch)?exps".encode()
+    on_cpu = declare("ggml_backend_cpu_buffer_type", ctypes.c_void_p)()
+    return [_Override(pattern, on_cpu)] if layers else []
+
+
 class Model:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, spec: Load, gpus: Sequence[str] = (), gpu_layers: int = 0) -> None:
         start()
-        params = llama_cpp.llama_model_default_params()
+        path = Path(spec.path)
+        params: Any = llama_cpp.llama_model_default_params()
+        # Both arrays end in NULL, and must live as long as the model.
+        self._devices = (ctypes.c_void_p * (len(gpus) + 1))(*device_handles(gpus))
+        self._overrides = (_Override * 2)(*_experts_on_cpu(spec.n_cpu_moe if gpus else 0))
+        params.devices = ctypes.addressof(self._devices)
+        params.tensor_buft_overrides = ctypes.addressof(self._overrides)
+        params.n_gpu_layers = gpu_layers
+        params.load_mode = load_mode(spec)
+        params.use_extra_bufts = not spec.no_extra_bufts
         handle = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
         if not handle:
             raise ModelError(f"{path} cannot be loaded: {last_error()}")
@@ -42,6 +67,13 @@ class Model:
         self.recurrent: bool = llama_cpp.llama_model_is_recurrent(
             handle
         ) or llama_cpp.llama_model_is_hybrid(handle)
+        self.attends = not llama_cpp.llama_model_is_recurrent(handle)
+        rope = llama_cpp.llama_model_rope_type(handle)
+        self.positions_are_linear = rope in (
+            llama_cpp.LLAMA_ROPE_TYPE_NORM,
+            llama_cpp.LLAMA_ROPE_TYPE_NEOX,
+        )
+        """Whether moving a token is one rotation of its key."""
         self.autoregressive: bool = not (
             self.metadata(f"{self.architecture}.attention.causal") == "false"
             or llama_cpp.llama_model_has_encoder(handle)

@@ -3,7 +3,9 @@
 import ctypes
 import functools
 import logging
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import llama_cpp
@@ -13,12 +15,31 @@ _ERROR_LEVEL = 4
 
 _log = logging.getLogger("corral.llama")
 _errors: list[str] = []
+_listeners: list[list[str]] = []
 
 
 @functools.cache
 def start() -> None:
-    llama_cpp.llama_log_set(_log_callback, ctypes.c_void_p())
+    llama_cpp.llama_log_set(log_callback, ctypes.c_void_p())
+    if folder := os.environ.get(
+        "LLAMA_CPP_LIB_PATH"
+    ):  # Its back ends may be libraries of their own.
+        declare("ggml_backend_load_all_from_path", None, ctypes.c_char_p)(os.fsencode(folder))
     llama_cpp.llama_backend_init()
+
+
+def version() -> str:
+    return f"{llama_cpp.__version__} {llama_cpp.llama_version().decode()}"
+
+
+@contextmanager
+def logged() -> Iterator[list[str]]:
+    """The lines that llama.cpp logs meanwhile. It says some things in no other way."""
+    _listeners.append(lines := list[str]())
+    try:
+        yield lines
+    finally:
+        _listeners.pop()
 
 
 def last_error() -> str:
@@ -36,8 +57,10 @@ def declare(name: str, result: type | None, *arguments: type) -> Callable[..., A
 def _on_log(level: int, text: bytes, _: ctypes.c_void_p) -> None:
     line = text.decode(errors="replace").strip()
     _log.debug("%s", line)
+    for lines in _listeners:
+        lines.append(line)
     if level == _ERROR_LEVEL:
         _errors.append(line)
 
 
-_log_callback = llama_cpp.llama_log_callback(_on_log)
+log_callback = llama_cpp.llama_log_callback(_on_log)

@@ -71,9 +71,6 @@ class TensorFile:
             raise ModelError(f"{path} cannot be read: {last_error()}")
         weakref.finalize(self, _free, self._handle)
 
-    def __contains__(self, name: str) -> bool:
-        return bool(_find(self._handle, name.encode()) >= 0)
-
     def table(self, name: str, width: int) -> Table:
         index = _find(self._handle, name.encode())
         if index < 0:

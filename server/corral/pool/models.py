@@ -1,104 +1,86 @@
 """The models that a server was asked for, and which of them answers a request."""
 
 import asyncio
-import logging
 import tempfile
 import time
+from collections.abc import Iterable
 from functools import cached_property
-from pathlib import Path
 
-from corral.errors import InvalidRequest, ModelError, NotFound, Unavailable
-from corral.pool.children import fetch
+from corral.errors import ConfigError, InvalidRequest, ModelError, NotFound
+from corral.pool.children import Fetcher
+from corral.pool.instance import Instance
 from corral.pool.worker import Worker
-from corral.protocol import Ability, Facts, Load, Sampling
-from corral.settings import ModelSettings, Settings
-from corral.store.catalog import locate
-from corral.store.sources import parse_source
+from corral.protocol import Ability, Adapters, Facts, Sampling
+from corral.settings import Settings
 
-_log = logging.getLogger(__name__)
+_JOBS: dict[Ability, str] = {"see": "see images", "hear": "hear audio"}
 
 
 class Model:
-    """A name, its settings, and the worker that serves it."""
+    """What a client names: an instance, with the adapters that apply under this name."""
 
-    def __init__(self, name: str, settings: ModelSettings) -> None:
+    def __init__(self, name: str, instance: Instance, adapter: str | None = None) -> None:
         self.name = name
-        self.settings = settings
+        self.instance = instance
+        self.settings = instance.settings
         self.created = int(time.time())
-        self._worker: Worker | None = None
-        self._starting: asyncio.Task[Worker] | None = None
+        listed = enumerate(self.settings.lora_list)
+        self.adapters = self.chosen((at, a.scale) for at, a in listed if a.name in (None, adapter))
+        """Those of a request that names none."""
 
     @property
     def loaded(self) -> bool:
-        return self._worker is not None
+        return self.instance.loaded
 
     @property
     def facts(self) -> Facts:
-        return self._last_worker().facts
+        return self.instance.facts
 
     @cached_property
     def sampling(self) -> Sampling:
         """The defaults for requests."""
         return self.settings.over(self.facts.sampling)
 
-    async def load(self, path: Path, turns_folder: str) -> None:
-        self._spec = Load(
-            path=str(path),
-            turns_folder=turns_folder,
-            **self.settings.model_dump(include=set(Load.__struct_fields__)),
-        )
-        _log.info("%s: %s", self.name, _summary((await self._start()).facts))
-
     async def worker(self) -> Worker:
-        """The running worker, which is started again if it has died."""
-        if (worker := self._last_worker()).alive:
-            return worker
-        if not self._starting or self._starting.done():
-            _log.warning("%s: its worker has stopped; starting another", self.name)
-            self._starting = asyncio.create_task(self._start())
-        try:
-            return await asyncio.shield(self._starting)  # Others wait for it too.
-        except ModelError as error:
-            raise Unavailable(f"Model '{self.name}' could not be restarted. {error}") from error
+        return await self.instance.worker()
 
-    async def unload(self) -> None:
-        if self._starting:
-            self._starting.cancel()
-        if self._worker:
-            await self._worker.stop()
-
-    async def _start(self) -> Worker:
-        self._worker = await Worker.start(self.name, self._spec)
-        return self._worker
-
-    def _last_worker(self) -> Worker:
-        if not self._worker:
-            raise Unavailable(f"Model '{self.name}' is still loading.", code="model_loading")
-        return self._worker
+    def chosen(self, scales: Iterable[tuple[int, float]]) -> Adapters:
+        """Adapters by id and scale, in the one form that equal sets share."""
+        by_id, count = dict(scales), len(self.settings.lora_list)
+        if unknown := [number for number in by_id if not 0 <= number < count]:
+            message = f"There is no adapter {unknown[0]}: '{self.name}' has {count}, from id 0."
+            raise InvalidRequest(message, param="lora")
+        return tuple(sorted((number, float(scale)) for number, scale in by_id.items() if scale))
 
 
 class Pool:
     def __init__(self, settings: Settings) -> None:
-        self.models = {name: Model(name, each) for name, each in settings.models.items()}
-        self._home = settings.home
-        self._fetching = asyncio.Lock()  # One at a time, so that progress bars do not collide.
+        self.settings = settings
+        self.instances = [Instance(name, each) for name, each in settings.models.items()]
+        self.models = {each.name: Model(each.name, each) for each in self.instances}
+        for instance in self.instances:
+            for name in dict.fromkeys(filter(None, (a.name for a in instance.settings.lora_list))):
+                if name in self.models:
+                    raise ConfigError(f"An adapter and another model are both named {name}.")
+                self.models[name] = Model(name, instance, adapter=name)
+        self._fetcher = Fetcher(settings.home)
         self._turns_folder = tempfile.TemporaryDirectory(prefix="corral-")
 
     @property
     def ready(self) -> bool:
-        return all(model.loaded for model in self.models.values())
+        return all(instance.loaded for instance in self.instances)
 
     async def start(self) -> None:
         """Load every model, or raise the first failure."""
         try:
             async with asyncio.TaskGroup() as group:
-                for model in self.models.values():
-                    group.create_task(self._load(model))
+                for instance in self.instances:
+                    group.create_task(self._load(instance))
         except* ModelError as failures:
             raise failures.exceptions[0] from None
 
     async def stop(self) -> None:
-        await asyncio.gather(*(model.unload() for model in self.models.values()))
+        await asyncio.gather(*(instance.unload() for instance in self.instances))
         self._turns_folder.cleanup()
 
     def named(self, name: str) -> Model:
@@ -111,29 +93,22 @@ class Pool:
             )
         return self.models[name]
 
-    def choose(self, name: str | None, ability: Ability | None = None) -> Model:
-        """The named model or, with no name, the first that has the ability."""
-        for model in [self.named(name)] if name else self.models.values():
-            if ability is None or ability in model.facts.abilities:
-                return model
-        able = [m.name for m in self.models.values() if m.loaded and ability in m.facts.abilities]
-        refusal = f"The model '{name}' cannot {ability}" if name else f"No model can {ability}"
+    def choose(self, name: str | None, *abilities: Ability) -> Model:
+        """The named model or, with no name, the first that has the abilities."""
+
+        def is_able(model: Model) -> bool:
+            return all(ability in model.facts.abilities for ability in abilities)
+
+        for model in filter(is_able, [self.named(name)] if name else self.models.values()):
+            return model
+        able = [model.name for model in self.models.values() if model.loaded and is_able(model)]
+        job = " and ".join(_JOBS.get(ability, ability) for ability in abilities)
+        refusal = f"The model '{name}' cannot {job}" if name else f"No model can {job}"
         way_out = f"Use {' or '.join(able)}" if able else "Serve one that can"
         raise InvalidRequest(f"{refusal}. {way_out}.", param="model", code="model_not_supported")
 
-    async def _load(self, model: Model) -> None:
+    async def _load(self, instance: Instance) -> None:
         try:
-            source = parse_source(model.settings.source, Path.cwd())
-            if not (path := locate(source, self._home)):
-                async with self._fetching:
-                    path = await fetch(source, self._home)
-            await model.load(path, self._turns_folder.name)
+            await instance.load(self._fetcher, self.settings, self._turns_folder.name)
         except ModelError as error:
-            raise ModelError(f"{model.name}: {error}") from error
-
-
-def _summary(facts: Facts) -> str:
-    sizes = f"{facts.ctx_size} tokens of context"
-    if facts.kv_size:
-        sizes += f", {facts.kv_size} of KV memory, {facts.parallel} slots"
-    return f"{', '.join(facts.abilities)} on {', '.join(facts.devices)}; {sizes}"
+            raise ModelError(f"{instance.name}: {error}") from error

@@ -5,6 +5,7 @@ import logging
 import socket
 from collections import deque
 from itertools import count
+from pathlib import Path
 from typing import TypeVar
 
 import msgspec
@@ -28,6 +29,8 @@ from corral.protocol import (
 
 MOST_UNREAD = 100_000
 """Events kept for a client that has stopped reading, before its job is cancelled."""
+
+_EXIT_SECONDS = 10
 
 E = TypeVar("E", bound=Event)
 
@@ -108,12 +111,20 @@ class Worker(asyncio.Protocol):
     @classmethod
     async def start(cls, name: str, spec: Load) -> "Worker":
         """Returns once the model is loaded."""
+        if spec.lib_variant and not any(Path(spec.lib_variant).glob("libllama.*")):  # noqa: ASYNC240
+            raise ModelError(f"lib_variant: {spec.lib_variant} holds no libllama.")
         worker = cls(name)
         ours, theirs = socket.socketpair()
         with theirs:
             level = logging.getLevelName(_log.getEffectiveLevel())
             descriptor = theirs.fileno()
-            worker._process = await spawn("corral.worker", descriptor, level, pass_fds=[descriptor])
+            worker._process = await spawn(
+                "corral.worker",
+                descriptor,
+                level,
+                libraries=spec.lib_variant,
+                pass_fds=[descriptor],
+            )
         loop = asyncio.get_running_loop()
         worker._transport, _ = await loop.create_unix_connection(lambda: worker, sock=ours)
         try:
@@ -126,10 +137,6 @@ class Worker(asyncio.Protocol):
     @property
     def alive(self) -> bool:
         return not self._transport.is_closing()
-
-    @property
-    def pid(self) -> int:
-        return self._process.pid
 
     def submit(self, job: AnyJob) -> Replies:
         job.id = next(self._job_ids)
@@ -145,9 +152,11 @@ class Worker(asyncio.Protocol):
 
     async def stop(self) -> None:
         self._transport.abort()
-        if self._process.returncode is None:
-            self._process.kill()  # A worker holds nothing that is worth saving.
-        await self._process.wait()
+        try:  # It sees the socket close, completes its writes to disk, and exits.
+            await asyncio.wait_for(self._process.wait(), _EXIT_SECONDS)
+        except TimeoutError:
+            self._process.kill()
+            await self._process.wait()
 
     def data_received(self, data: bytes) -> None:
         for report in self._unframer.feed(data):

@@ -1,12 +1,12 @@
 """A request for text, and its reply as a stream of updates. Every dialect speaks through these."""
 
-import uuid
-from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 from corral.chat.conversation import Conversation, OutputFormat
 from corral.chat.parser import Call, Part, ReplyParser, Thought, Words, join_parts
+from corral.overflow_options import OverflowOptions
 from corral.pool.worker import Replies
 from corral.protocol import Delta, Ending, Infill, ScoredToken, Text
 from corral.sampling_options import SamplingOptions
@@ -28,10 +28,10 @@ class GenerationRequest:
     echo: bool = False
     cache_prompt: bool = True
     cache_salt: str = ""
-
-    def cache_scope(self) -> str:
-        # A scope of its own still lets a request's choices share their prompt.
-        return f"salt:{self.cache_salt}" if self.cache_prompt else uuid.uuid4().hex
+    overflow: OverflowOptions = field(default_factory=OverflowOptions)
+    lora: Sequence[tuple[int, float]] | None = None
+    """Adapters by id and scale. None leaves those of the model's name."""
+    slot: int = 0
 
 
 @dataclass(slots=True)
@@ -44,6 +44,8 @@ class Update:
     scored: list[ScoredToken]
     finish: Finish | None
     stop_word: str | None
+    dropped_tokens: int = 0
+    """What a sliding context lost, known at the finish."""
 
     @property
     def words(self) -> str:
@@ -121,6 +123,7 @@ class Generation:
                 scored=[scored for update in updates for scored in update.scored],
                 finish=updates[-1].finish,
                 stop_word=updates[-1].stop_word,
+                dropped_tokens=updates[-1].dropped_tokens,
             )
             for choice, updates in enumerate(by_choice)
         ]
@@ -149,6 +152,7 @@ class Generation:
         update = Update(delta.choice, parts, delta.tokens, delta.scored, None, None)
         if ending:
             self._endings[delta.choice] = ending
+            update.dropped_tokens = ending.dropped_tokens
             called = parser and parser.calls and ending.reason == "eos"
             update.finish, update.stop_word = "calls" if called else ending.reason, ending.word
         return update

@@ -21,10 +21,11 @@ from corral.protocol import (
     Generate,
     Infill,
     ListDevices,
-    Rendered,
+    ManageState,
     ReportStatus,
     Rerank,
     Scores,
+    StateManaged,
     Status,
     Text,
     Tokenize,
@@ -32,6 +33,7 @@ from corral.protocol import (
     Vectors,
 )
 from corral.service.generation import Generation, GenerationRequest
+from corral.service.media import download
 
 MOST_CHOICES = 2048
 
@@ -73,7 +75,7 @@ class Service:
     async def generate(self, request: GenerationRequest) -> Generation:
         """Returns once the request is known to be sound, before any token is generated."""
         prompt, output = request.prompt, request.output
-        model = self.pool.choose(request.model, _ability_for(prompt))
+        model = self.pool.choose(request.model, *_abilities_for(prompt))
         job = Generate(
             prompts=[],
             sampling=request.sampling.over(model.sampling),
@@ -82,12 +84,16 @@ class Service:
             stop=request.stop,
             logprobs=request.logprobs,
             echo=request.echo,
-            cache_scope=request.cache_scope(),
+            adapters=model.adapters if request.lora is None else model.chosen(request.lora),
+            sliding=request.overflow.sliding(model.settings),
+            cache_scope=request.cache_salt if request.cache_prompt else None,
+            slot=request.slot,
         )
         parser = None
         if isinstance(prompt, Conversation):
             turn = self.template(model).turn(prompt, output)
-            job.prompts, parser = [Rendered(turn.prompt)], turn.parser
+            await download(turn.rendered.media, self.pool.settings.media_hosts)
+            job.prompts, parser = [turn.rendered], turn.parser
             job.grammar, job.reasoning, job.tagged = turn.grammar, turn.reasoning, turn.tagged
         else:
             job.prompts = [*prompt] if isinstance(prompt, list) else [prompt]
@@ -116,8 +122,9 @@ class Service:
 
     async def prompt_tokens(self, name: str | None, conversation: Conversation) -> list[int]:
         """The tokens that a reply to the conversation would start from."""
-        model = self.pool.choose(name, "chat")
-        prompt = Rendered(self.template(model).turn(conversation).prompt)
+        model = self.pool.choose(name, *_abilities_for(conversation))
+        prompt = self.template(model).turn(conversation).rendered
+        await download(prompt.media, self.pool.settings.media_hosts)
         return (await self.tokenize(model.name, Tokenize(prompt))).tokens
 
     async def embed(self, name: str | None, job: Embed) -> Embeddings:
@@ -143,25 +150,36 @@ class Service:
         worker = await self.pool.choose(name).worker()
         return (await worker.submit(job).last(Detokenized)).text
 
+    async def manage_state(self, name: str | None, job: ManageState) -> StateManaged:
+        worker = await self.pool.choose(name, "complete").worker()
+        return await worker.submit(job).last(StateManaged)
+
     async def status(self, model: Model) -> Status:
         return await (await model.worker()).submit(ReportStatus()).last(Status)
 
     async def devices(self) -> list[Device]:
-        """Every worker has the same llama.cpp, so any of them can say."""
-        model = max(self.pool.models.values(), key=lambda model: model.loaded)
-        return (await (await model.worker()).submit(ListDevices()).last(Devices)).devices
+        """Workers may have different builds of llama.cpp, so one of each is asked."""
+        instances = self.pool.instances
+        builds = {each.settings.lib_variant: each for each in instances if each.loaded}
+        found: dict[str, Device] = {}
+        for instance in builds.values() or instances[:1]:
+            listed = await (await instance.worker()).submit(ListDevices()).last(Devices)
+            found |= {device.name: device for device in listed.devices}
+        return list(found.values())
 
     def template(self, model: Model) -> ChatTemplate:
         if model not in self._templates:
             facts = model.facts
             assert facts.chat_template is not None
             self._templates[model] = ChatTemplate(
-                facts.chat_template, facts.bos_token, facts.eos_token, facts.markers
+                facts.chat_template, facts.bos_token, facts.eos_token, facts.markers, facts.rewinds
             )
         return self._templates[model]
 
 
-def _ability_for(prompt: Conversation | Infill | list[Text]) -> Ability:
-    if isinstance(prompt, list):
-        return "complete"
-    return "infill" if isinstance(prompt, Infill) else "chat"
+def _abilities_for(prompt: Conversation | Infill | list[Text]) -> list[Ability]:
+    if not isinstance(prompt, Conversation):
+        return ["infill" if isinstance(prompt, Infill) else "complete"]
+    kinds = {media.kind for message in prompt.messages for _, media in message.media}
+    senses: list[Ability] = ["see" if kind == "image" else "hear" for kind in sorted(kinds)]
+    return ["chat", *senses]

@@ -3,8 +3,11 @@
 import logging
 import socket
 import sys
+import threading
 
 from corral.worker.loop import Channel, serve
 
 logging.basicConfig(format="%(message)s", level=sys.argv[2])
+# Grammars compile by native recursion, a frame for each level. Untouched stack takes no memory.
+threading.stack_size(512 * 2**20)
 serve(Channel(socket.socket(fileno=int(sys.argv[1]))))

@@ -7,6 +7,7 @@ from corral.engine.encoder import Encoder, Encoding, Input, normalize
 from corral.errors import InvalidRequest
 from corral.llama.batch import Floats
 from corral.protocol import Accepted, Embed, Facts, Generate, Rerank, Scores, Text, Vectors
+from corral.worker.pairs import CrossEncoderPairs, TemplatePairs
 from corral.worker.served import Prepared
 from corral.worker.tokenizer import Tokenizer
 
@@ -16,6 +17,7 @@ class ServedEncoder:
     facts: Facts
     tokenizer: Tokenizer
     engine: Encoder
+    pairs: CrossEncoderPairs | TemplatePairs | None
 
     def prepare(self, job: Generate | Embed | Rerank) -> Prepared:
         assert not isinstance(job, Generate)
@@ -57,23 +59,18 @@ class ServedEncoder:
         return Input(tokens)
 
     def _reranking(self, job: Rerank) -> Encoding:
-        tokenizer, limit = self.tokenizer, self.facts.ctx_size
-        opening, closing = tokenizer.opening, tokenizer.closing
-        # BERT has one separator between the two, and RoBERTa has two.
-        between = closing if tokenizer.vocab.word_pieces else closing * 2
-        room = limit - len(opening + between + closing)
+        tokenizer, pairs, limit = self.tokenizer, self.pairs, self.facts.ctx_size
+        assert pairs is not None
         query, inputs = tokenizer.encode(job.query, parse_special=False), []
         for index, text in enumerate(job.documents):
             document = tokenizer.encode(text, parse_special=False)[: job.max_document_tokens]
-            if (excess := len(query) + len(document) - room) > 0 and not job.truncate:
+            pair, cut = pairs.pair(query, document, limit)
+            if cut and not job.truncate:
                 raise InvalidRequest(
-                    f"The query and document {index} have {limit + excess} tokens but the model's "
-                    f"maximum context length is {limit} tokens. Shorten them, or set truncate.",
+                    f"The query and document {index} have {len(pair.tokens) + cut} tokens but the "
+                    f"model's maximum context length is {limit}. Shorten them, or set truncate.",
                     param="documents",
                     code="context_length_exceeded",
                 )
-            # The document is cut first, and the query only down to half of the room.
-            first = query[: max(room // 2, room - len(document))]
-            second = document[: room - len(first)] + closing
-            inputs.append(Input(opening + first + between + second, len(second)))
-        return Encoding(job.id, "rerank", inputs, lambda rows: Scores(job.id, rows[:, 0].tolist()))
+            inputs.append(pair)
+        return Encoding(job.id, "rerank", inputs, lambda rows: Scores(job.id, pairs.logits(rows)))

@@ -1,29 +1,20 @@
 """Turning a `Generate` job into choices that the engine can run."""
 
+import hashlib
 import math
+import uuid
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
 
-from corral.engine.choice import Choice, Prompt, Steering
+from corral.engine.choice import Choice, Steering
 from corral.engine.constraint import Constraint
 from corral.engine.generator import Generator
 from corral.engine.reasoning import ReasoningWatch
 from corral.engine.sampling import Bias, Sampler
-from corral.engine.text import TextStream
 from corral.errors import InvalidRequest
-from corral.protocol import (
-    Accepted,
-    Embed,
-    Facts,
-    Generate,
-    Infill,
-    Rendered,
-    Rerank,
-    Sampling,
-    Text,
-)
+from corral.protocol import Accepted, Embed, Facts, Generate, ReasoningRules, Rerank, Sampling
 from corral.worker.grammars import Grammars
+from corral.worker.prompts import PromptReader
 from corral.worker.served import Prepared
 from corral.worker.tokenizer import Tokenizer
 
@@ -33,21 +24,16 @@ class ServedGenerator:
     facts: Facts
     tokenizer: Tokenizer
     engine: Generator
+    prompts: PromptReader
     grammars: Grammars
 
     def prepare(self, job: Generate | Embed | Rerank) -> Prepared:
         assert isinstance(job, Generate)
-        vocab, ctx_size = self.tokenizer.vocab, self.facts.ctx_size
-        prompts = [self._prompt(job, source) for source in job.prompts]
-        bias = self._bias(job.sampling)
+        vocab, ctx_size, rules = self.tokenizer.vocab, self.facts.ctx_size, job.reasoning
+        prompts = [self.prompts.read(job, source) for source in job.prompts]
+        bias, scope = self._bias(job.sampling), _scope(job)
         matcher = self.grammars.matcher(job.grammar) if job.grammar else None
-        rules, closing = job.reasoning, []
-        if rules and rules.budget is not None:
-            # The client's words stay text, and must not end the reasoning before their end.
-            closing = self.tokenizer.encode_exactly(
-                rules.closing_words.replace(rules.close, "").encode()
-            )
-            closing += self.tokenizer.encode_reply(rules.close)
+        closing = self._closing(rules) if rules and rules.budget is not None else []
         choices: list[Choice] = []
         for prompt in prompts:
             for k in range(job.n):
@@ -56,71 +42,15 @@ class ServedGenerator:
                     Constraint(matcher.deep_copy()) if matcher else None,
                     ReasoningWatch(rules, closing) if rules else None,
                 )
-                choices.append(Choice(job, len(choices), prompt, steering, vocab, ctx_size))
+                sequence = prompt.sequence(job, scope, ctx_size)
+                choices.append(Choice(job, len(choices), prompt, sequence, steering, vocab))
         accepted = Accepted(job.id, sum(len(prompt.tokens) for prompt in prompts))
         return accepted, partial(self.engine.add, choices)
 
-    def _prompt(self, job: Generate, source: Rendered | Infill | Text) -> Prompt:
-        tokenizer, ctx_size = self.tokenizer, self.facts.ctx_size
-        param = "messages" if isinstance(source, Rendered) else "prompt"
-        match source:
-            case Rendered(text):
-                tokens = tokenizer.open(tokenizer.encode_rendered(text))
-            case Infill():
-                tokens = tokenizer.open(self._infill(source))
-            case str():
-                tokens = tokenizer.open(tokenizer.encode(source, parse_special=True))
-            case _:
-                tokens = tokenizer.checked(source, param)
-        if not tokens:  # The model writes from the start of a new document, as OpenAI's do.
-            tokens = [t for t in (tokenizer.vocab.bos, tokenizer.vocab.eos) if t is not None][:1]
-        if not tokens:
-            raise InvalidRequest("The prompt is empty.", param=param)
-        if len(tokens) >= ctx_size:
-            raise InvalidRequest(
-                # Agents shorten their history when they find Anthropic's or OpenAI's wording.
-                f"The prompt is too long: {len(tokens)} tokens > {ctx_size - 1} maximum. This "
-                f"model's maximum context length is {ctx_size} tokens, the reply included.",
-                param=param,
-                code="context_length_exceeded",
-            )
-        if not job.echo:
-            return Prompt(tokens)
-        return self._echoed(tokens, source, scored=job.logprobs is not None)
-
-    def _infill(self, source: Infill) -> list[int]:
-        vocab = self.tokenizer.vocab
-
-        def marked(marker: int | None, text: str) -> list[int]:
-            tokens = self.tokenizer.encode_exactly(text.encode())
-            return tokens if marker is None else [marker, *tokens]
-
-        files = [marked(vocab.fim_file, f"{name}\n{text}\n") for name, text in source.files]
-        if files:
-            # Models were trained on a project's name, then named files, the unfinished one last.
-            files = [
-                marked(vocab.fim_project, "project\n"),
-                *files,
-                marked(vocab.fim_file, "file\n"),
-            ]
-        return [
-            *chain.from_iterable(files),
-            *marked(vocab.fim_prefix, source.prefix),
-            *marked(vocab.fim_suffix, source.suffix),
-            *marked(vocab.fim_middle, ""),
-        ]
-
-    def _echoed(self, tokens: list[int], source: object, *, scored: bool) -> Prompt:
-        stream, parts, starts = TextStream(), [], []
-        for token in tokens:
-            starts.append(stream.length)
-            parts.append(stream.push(self.tokenizer.vocab.piece(token)))
-        spelt = "".join(parts)
-        text = source if isinstance(source, str) else spelt
-        # Tokenizing may have put a start token or a space ahead of the client's text.
-        added = len(spelt) - len(text) if spelt.endswith(text) else 0
-        offsets = tuple(min(max(start - added, 0), len(text)) for start in starts)
-        return Prompt(tokens, text, offsets if scored else ())
+    def _closing(self, rules: ReasoningRules) -> list[int]:
+        # The client's words stay text, and must not end the reasoning before their own end.
+        words = rules.closing_words.replace(rules.close, "").encode()
+        return self.tokenizer.encode_exactly(words) + self.tokenizer.encode_reply(rules.close)
 
     def _bias(self, sampling: Sampling) -> Bias:
         vocab = self.tokenizer.vocab
@@ -137,3 +67,9 @@ class ServedGenerator:
         if list(amounts.values()).count(-math.inf) == vocab.size:
             raise InvalidRequest("logit_bias bans every token.", param="logit_bias")
         return Bias(amounts)
+
+
+def _scope(job: Generate) -> str:
+    """Hashed, since it may reach the disk. A scope of its own still lets choices share a prompt."""
+    asked = uuid.uuid4() if job.cache_scope is None else job.cache_scope
+    return hashlib.sha256(ascii((asked, job.adapters)).encode()).hexdigest()

@@ -3,12 +3,14 @@
 import fcntl
 import math
 import os
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 from msgspec.structs import replace
 
+from corral.errors import ModelError
 from corral.llama.devices import list_devices
 from corral.protocol import Device
 
@@ -46,6 +48,16 @@ def core_count() -> int:
     return cores
 
 
+def confine(cores: Collection[int]) -> None:
+    """Keep this process's threads, and those that they start, on `cores`."""
+    if not hasattr(os, "sched_setaffinity"):
+        raise ModelError("cpu_mask needs Linux.")
+    if missing := set(cores) - (allowed := os.sched_getaffinity(0)):
+        raise ModelError(f"cpu_mask names core {min(missing)}. The cores are {sorted(allowed)}.")
+    for thread in psutil.Process().threads():
+        os.sched_setaffinity(thread.id, cores)
+
+
 def _cgroups() -> list[Path]:
     """This process's version 2 control group and those above it, each of which may set a limit."""
     with suppress(OSError):
@@ -64,6 +76,7 @@ class Turn:
     """
 
     def __init__(self, folder: Path) -> None:
+        folder.mkdir(exist_ok=True)
         self._cores = os.open(folder / "cores.lock", os.O_CREAT, 0o600)
         self._queue = os.open(folder / "queue.lock", os.O_CREAT, 0o600)
 

@@ -9,6 +9,8 @@ import os
 import socket
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
 from queue import SimpleQueue
 from typing import NoReturn
 
@@ -26,6 +28,7 @@ from corral.protocol import (
     ListDevices,
     Load,
     LoadFailed,
+    ManageState,
     Ready,
     Rendered,
     Report,
@@ -35,6 +38,7 @@ from corral.protocol import (
     Unframer,
     frame,
 )
+from corral.worker.generation import ServedGenerator
 from corral.worker.host import devices
 from corral.worker.loading import load
 
@@ -42,7 +46,7 @@ _log = logging.getLogger(__name__)
 
 
 class Channel:
-    """The socket to the front. The worker exits as soon as the front has gone."""
+    """The socket to the front."""
 
     def __init__(self, connection: socket.socket) -> None:
         self._socket = connection
@@ -55,19 +59,10 @@ class Channel:
                 yield from unframer.feed(data)
         except ConnectionError:
             pass
-        _exit()
 
     def send(self, reports: Sequence[Report]) -> None:
-        try:
-            with self._sending:
-                self._socket.sendall(frame(reports))
-        except ConnectionError:
-            _exit()
-
-
-def _exit() -> NoReturn:
-    # The other thread may be inside llama.cpp, so nothing can be freed in an orderly way.
-    os._exit(0)
+        with suppress(ConnectionError), self._sending:
+            self._socket.sendall(frame(reports))
 
 
 class Worker:
@@ -84,6 +79,9 @@ class Worker:
                 tasks.get()()
             if events := engine.step():
                 self._channel.send(events)
+
+    def finish(self) -> None:
+        self._served.engine.finish()
 
     def take(self, command: Cancel | AnyJob) -> None:
         if isinstance(command, Cancel):
@@ -103,7 +101,7 @@ class Worker:
         match job:
             case Tokenize():
                 if isinstance(job.text, Rendered):
-                    tokens = tokenizer.open(tokenizer.encode_rendered(job.text.text))
+                    tokens = self._generator().prompts.rendered(job.text).tokens
                 else:
                     tokens = tokenizer.encode(job.text, parse_special=job.parse_special)
                     tokens = tokenizer.frame(tokens) if job.add_special else tokens
@@ -112,6 +110,9 @@ class Worker:
             case Detokenize():
                 text = tokenizer.vocab.detokenize(tokenizer.checked(job.tokens, "tokens"))
                 send([Detokenized(job.id, text)])
+            case ManageState():
+                manage = partial(self._generator().engine.states.manage, job, lambda e: send([e]))
+                self._engine_tasks.put(manage)
             case ListDevices():
                 send([Devices(job.id, devices())])
             case ReportStatus():
@@ -121,16 +122,29 @@ class Worker:
                 send([accepted])
                 self._engine_tasks.put(enqueue)
 
+    def _generator(self) -> ServedGenerator:
+        assert isinstance(self._served, ServedGenerator)
+        return self._served
+
 
 def serve(channel: Channel) -> None:
     commands = channel.receive()
-    spec = next(commands)
-    assert isinstance(spec, Load)
+    spec, worker = next(commands, None), None
+    if not isinstance(spec, Load):
+        return
 
     def intake() -> None:
-        for command in commands:
-            assert not isinstance(command, Load)
-            worker.take(command)
+        try:
+            for command in commands:
+                assert worker
+                assert not isinstance(command, Load)
+                worker.take(command)
+            if worker:
+                worker.finish()
+        except Exception:
+            _log.exception("The worker can no longer read its commands")
+        # The front has gone. The other thread may be inside llama.cpp, so nothing can be freed.
+        os._exit(0)
 
     # Listening starts first, so that the front's exit is noticed during a long load too.
     threading.Thread(target=intake, name="intake", daemon=True).start()

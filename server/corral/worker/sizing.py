@@ -1,6 +1,7 @@
 """Choosing a generator's context length, KV size and slot count from the memory that is free."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from corral.errors import ModelError
 from corral.llama.context import MAX_SLOTS, DecoderContext
@@ -40,9 +41,9 @@ class Sizes(NamedTuple):
     slots: int
 
 
-def measure_costs(model: Model, threads: int) -> Costs:
+def measure_costs(model: Model, threads: int, parameters: Mapping[str, Any]) -> Costs:
     """Run two tokens and weigh the state, which holds for any architecture's memory."""
-    probe = DecoderContext(model, cells=256, slots=1, batch_size=32, threads=threads)
+    probe = DecoderContext(model, cells=256, slots=1, batch_size=32, threads=threads, **parameters)
     sizes = []
     for position in range(2):
         probe.decode([(0, [0], position, 1)])

@@ -55,6 +55,9 @@ class Tokenizer:
         (encoding,) = self._original.encode_batch_fast([text], add_special_tokens=False)
         return self.checked(encoding.ids, None)
 
+    def escape(self, text: str) -> str:
+        return self._markers.escape(text)
+
     def encode_rendered(self, text: str) -> list[int]:
         """Tokenize a rendered conversation, in which only the template's markers count."""
         if ESCAPE not in text:
@@ -101,7 +104,8 @@ class Tokenizer:
             if not 0 <= token < self.vocab.size:
                 raise InvalidRequest(
                     f"Token id {token} is not in this model's vocabulary, which runs from 0 to "
-                    f"{self.vocab.size - 1}. /tokenize gives this model's ids.",
+                    f"{self.vocab.size - 1}. /tokenize gives this model's ids. LangChain sends "
+                    "OpenAI's unless it has check_embedding_ctx_length=False.",
                     param=param,
                 )
         return tokens

@@ -1,14 +1,16 @@
 """The body of a chat completion request."""
 
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AliasChoices, Field
 
 from corral.api.http import Body, Unsupported
+from corral.api.media import media_from
 from corral.api.openai import tools
 from corral.api.openai.generation import GenerationBody, TopLogprobs
 from corral.chat.conversation import Conversation, Effort, Message, Role, Thinking, ToolChoice
 from corral.errors import InvalidRequest
+from corral.protocol import Media
 from corral.sampling_options import INT32_MAX
 
 MOST_MESSAGES = 16_384
@@ -28,12 +30,50 @@ class RefusalPart(Body):
     text: str = Field(alias="refusal")
 
 
+class Address(Body):
+    inert = frozenset({"detail", "format"})
+
+    url: str
+
+
+class ImagePart(Body):
+    inert = TextPart.inert
+
+    type: Literal["image_url"]
+    image_url: Address | str
+
+
+class Sound(Body):
+    inert = frozenset({"format"})
+
+    data: str = Field(validation_alias=AliasChoices("data", "url"))
+
+
+class AudioPart(Body):
+    type: Literal["input_audio"]
+    input_audio: Sound
+
+
+Part = Annotated[TextPart | RefusalPart | ImagePart | AudioPart, Field(discriminator="type")]
+
+
+def _read_part(part: Part, param: str) -> str | Media:
+    if isinstance(part, ImagePart):
+        given = part.image_url
+        return media_from("image", given if isinstance(given, str) else given.url, param)
+    return (
+        media_from("audio", part.input_audio.data, param)
+        if isinstance(part, AudioPart)
+        else part.text
+    )
+
+
 class ChatMessage(Body):
     unsupported: ClassVar[Unsupported] = {"audio": ()}
     inert = frozenset({"annotations", "cache_control", "parsed", "reasoning"})
 
     role: Role | Literal["function"]
-    content: str | list[TextPart | RefusalPart] | None = None
+    content: str | list[Part] | None = None
     refusal: str = ""
     name: str | None = None
     reasoning_content: str = Field(
@@ -47,11 +87,16 @@ class ChatMessage(Body):
         if self.content is None and self.role in ("system", "developer", "user"):
             param = f"messages[{index}].content"
             raise InvalidRequest(f"{param}: Field required.", param=param)
-        parts = self.content or self.refusal
+        content, param = self.content or self.refusal, f"messages[{index}].content"
+        parts = (
+            [content]
+            if isinstance(content, str)
+            else [_read_part(part, f"{param}[{at}]") for at, part in enumerate(content)]
+        )
         calls = [each.call() for each in self.tool_calls]
-        return Message(
-            role="tool" if self.role == "function" else self.role,
-            content=parts if isinstance(parts, str) else "\n".join(part.text for part in parts),
+        return Message.of(
+            "tool" if self.role == "function" else self.role,
+            parts,
             name=self.name,
             reasoning=self.reasoning_content,
             calls=[*calls, self.function_call.call("")] if self.function_call else calls,

@@ -3,16 +3,17 @@
 import time
 import uuid
 from collections.abc import AsyncIterator, Callable, Iterable
-from typing import Annotated, Any, Literal, NotRequired
+from typing import Annotated, Any, ClassVar, Literal, NotRequired
 
 from pydantic import AliasChoices, Field
 from typing_extensions import TypedDict
 
-from corral.api.http import Body, event, status_of
+from corral.api.http import Body, Unsupported, event, status_of
 from corral.api.openai.errors import error_body
 from corral.api.openai.tools import ResponseFormat, Schema
 from corral.chat.conversation import Conversation, OutputFormat
 from corral.errors import CorralError, InvalidRequest
+from corral.overflow_options import OverflowOptions
 from corral.protocol import Infill, Text
 from corral.sampling_options import INT32_MAX, SamplingOptions
 from corral.service.generation import Finish, Generation, GenerationRequest, Update
@@ -31,21 +32,27 @@ _ENDINGS: dict[Finish, tuple[FinishReason, StopType]] = {
 }
 
 
+class AdapterScale(Body):
+    inert = frozenset({"name", "path", "task_name", "prompt_prefix"})
+
+    id: int
+    scale: float = Field(1.0, ge=-100, le=100)
+
+
 class StreamOptions(Body):
     inert = frozenset({"include_obfuscation"})
 
     include_usage: bool = False
 
 
-class GenerationBody(Body, SamplingOptions):
-    unsupported = {
+class GenerationBody(Body, SamplingOptions, OverflowOptions):
+    unsupported: ClassVar[Unsupported] = {
         "grammar_lazy": (False,),
         "structured_outputs": (),
         "guided_json": (),
         "guided_regex": (),
         "guided_choice": (),
         "guided_grammar": (),
-        "lora": ([],),
         "n_probs": (0,),
         "post_sampling_probs": (False,),
         "dynatemp_range": (0,),
@@ -71,6 +78,8 @@ class GenerationBody(Body, SamplingOptions):
     cache_salt: str = Field(
         "", max_length=1024, description="Only requests with the same salt share cached prefixes."
     )
+    lora: list[AdapterScale] | None = Field(None, description="Adapters that it omits are off.")
+    id_slot: int = Field(-1, ge=-1, le=255, description="The label for `POST /slots/{id_slot}`.")
     return_tokens: bool = Field(False, description="Adds the generated token ids to each choice.")
     response_format: ResponseFormat | None = None
     json_schema: Schema | None = Field(None, description="The same as a `response_format`.")
@@ -116,6 +125,9 @@ class GenerationBody(Body, SamplingOptions):
             echo=echo,
             cache_prompt=self.cache_prompt,
             cache_salt=self.cache_salt,
+            overflow=self,
+            lora=None if self.lora is None else [(each.id, each.scale) for each in self.lora],
+            slot=max(self.id_slot, 0),
         )
 
 
@@ -155,6 +167,8 @@ class ChoiceFrame(TypedDict):
     stop_type: NotRequired[StopType]
     stopping_word: NotRequired[str]
     context_full: NotRequired[bool]
+    truncated: NotRequired[bool]
+    tokens_dropped: NotRequired[int]
     tokens: NotRequired[list[int]]
 
 
@@ -175,6 +189,8 @@ def choice_frame(update: Update, body: GenerationBody) -> ChoiceFrame:
         frame["finish_reason"], frame["stop_type"] = _ENDINGS[update.finish]
         if update.stop_word is not None:
             frame["stopping_word"] = update.stop_word
+        if update.dropped_tokens:
+            frame["truncated"], frame["tokens_dropped"] = True, update.dropped_tokens
         if update.finish == "context":
             frame["context_full"] = True
     return frame

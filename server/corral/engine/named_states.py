@@ -1,0 +1,84 @@
+"""Saving, restoring and erasing a conversation's state when a client asks."""
+
+from collections.abc import Callable
+from concurrent.futures import Future
+
+from corral.engine.cache import PrefixCache
+from corral.engine.disk import DiskShelf
+from corral.engine.shelf import Saved
+from corral.engine.state_file import Unusable
+from corral.engine.tiers import Tiers
+from corral.errors import CorralError, InvalidRequest
+from corral.protocol import AnyEvent, Failed, ManageState, StateManaged
+
+
+class NamedStates:
+    """Clients cannot pick real slots, so their slot ids label the latest reply that had them."""
+
+    def __init__(self, cache: PrefixCache, tiers: Tiers) -> None:
+        self.latest: dict[int, Saved] = {}
+        self._cache = cache
+        self._tiers = tiers
+
+    def manage(self, job: ManageState, answer: Callable[[AnyEvent], None]) -> None:
+        try:
+            if job.action == "save":
+                self._save(job, answer)
+            else:
+                answer(self._restore(job) if job.action == "restore" else self._erase(job))
+        except FileNotFoundError:
+            answer(_refusal(job, "there is no saved state of that name"))
+        except (OSError, Unusable) as error:
+            answer(_refusal(job, getattr(error, "strerror", None) or str(error)))
+        except CorralError as error:
+            answer(Failed.of(job.id, error))
+
+    @property
+    def _disk(self) -> DiskShelf:
+        if not self._tiers.disk:
+            raise InvalidRequest("States go to disk only when the server has --cache-disk.")
+        return self._tiers.disk
+
+    def _save(self, job: ManageState, answer: Callable[[AnyEvent], None]) -> None:
+        disk, slots = self._disk, self._holders(job)
+        if not slots:
+            raise InvalidRequest(
+                f"Slot {job.slot} holds nothing, or what it held has been evicted."
+            )
+        entry, state = Saved(*self._cache.contents(slots[0])), self._cache.memory.save(slots[0])
+
+        def written(write: Future[None]) -> None:
+            if error := write.exception():
+                answer(_refusal(job, getattr(error, "strerror", None) or str(error)))
+            else:
+                answer(StateManaged(job.id, len(entry.tokens), len(state)))
+
+        disk.save_named(job.name, entry, state).add_done_callback(written)
+
+    def _restore(self, job: ManageState) -> StateManaged:
+        entry, state = self._disk.read_named(job.name)
+        if not self._cache.adopt(entry.scope, entry.tokens, state):
+            raise InvalidRequest(f"The KV memory has no room for {len(entry.tokens)} more tokens.")
+        self.latest[job.slot] = entry
+        return StateManaged(job.id, len(entry.tokens), len(state))
+
+    def _erase(self, job: ManageState) -> StateManaged:
+        if job.name:
+            self._disk.erase_named(job.name)
+            return StateManaged(job.id, 0, 0)
+        entry = self.latest.pop(job.slot, None)
+        if not entry:
+            return StateManaged(job.id, 0, 0)
+        self._cache.forget(entry.scope, entry.tokens)
+        for shelf in self._tiers.shelves:
+            shelf.discard_prefixes(entry)
+        return StateManaged(job.id, len(entry.tokens), 0)
+
+    def _holders(self, job: ManageState) -> list[int]:
+        entry = self.latest.get(job.slot)
+        return self._cache.holders(entry.scope, entry.tokens) if entry else []
+
+
+def _refusal(job: ManageState, cause: str) -> Failed:
+    message = f"Cannot {job.action} '{job.name}': {cause}."
+    return Failed(job.id, message, clients_fault=True, param="filename")

@@ -1,0 +1,70 @@
+"""Making one call into the model, and keeping track of what calls cost."""
+
+import time
+from contextlib import AbstractContextManager
+
+import numpy as np
+
+from corral.engine.sequence import Chunk
+from corral.engine.shapes import PromptBudget
+from corral.llama.adapters import AdapterSwitch
+from corral.llama.batch import Floats
+from corral.llama.context import DecoderContext
+from corral.llama.projector import Projector
+
+ADAPTER_SECONDS = 0.25
+"""How long one set of adapters runs while another waits. A switch costs a few steps."""
+
+
+class Runner:
+    def __init__(
+        self,
+        context: DecoderContext,
+        budget: PromptBudget,
+        adapters: AdapterSwitch,
+        projector: Projector | None,
+        turn: AbstractContextManager[object],
+    ) -> None:
+        """`turn` is held while the model computes."""
+        self.budget = budget
+        self._context = context
+        self._adapters = adapters
+        self._projector = projector
+        self._turn = turn
+        self._switched = 0.0
+
+    def adapters_had_their_turn(self) -> bool:
+        return time.perf_counter() - self._switched > ADAPTER_SECONDS
+
+    def run(self, call: list[Chunk]) -> Floats:
+        """The logits that the chunks ask for. A span has a call to itself."""
+        first = call[0].sequence
+        switching = first.adapters != self._adapters.active
+        with self._turn:
+            if switching:
+                self._adapters.use(first.adapters)
+            logits = self._media(call[0]) if first.span_at(call[0].start) else self._text(call)
+        if switching:
+            self._switched = time.perf_counter()
+        return logits
+
+    def _text(self, call: list[Chunk]) -> Floats:
+        runs = []
+        for chunk in call:
+            sequence, start, end = chunk
+            assert sequence.slot is not None
+            tokens, position = sequence.tokens[start:end], sequence.position(start)
+            runs.append((sequence.slot, tokens, position, chunk.outputs))
+        started = time.perf_counter()
+        logits = self._context.decode(runs)
+        self.budget.observe(sum(chunk.size for chunk in call), time.perf_counter() - started)
+        return logits
+
+    def _media(self, chunk: Chunk) -> Floats:
+        sequence, span = chunk.sequence, chunk.sequence.span_at(chunk.start)
+        assert self._projector
+        assert span
+        assert sequence.slot is not None
+        position = sequence.position(chunk.start)
+        self._projector.decode(self._context, span.media, sequence.slot, position)
+        return np.empty((0, 0), np.float32)

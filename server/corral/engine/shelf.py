@@ -1,0 +1,66 @@
+"""States that are kept outside the KV memory, and can be put back faster than computed."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+from corral.engine.radix import Tokens, common_length
+
+
+@dataclass(eq=False, frozen=True, slots=True)
+class Saved:
+    scope: str
+    tokens: Tokens
+
+
+class Shelf(ABC):
+    @abstractmethod
+    def entries(self) -> list[Saved]: ...
+
+    @abstractmethod
+    def read(self, entry: Saved) -> bytearray | None:
+        """None if the state is gone or damaged."""
+
+    @abstractmethod
+    def put(self, entry: Saved, state: bytearray) -> None: ...
+
+    @abstractmethod
+    def discard(self, entry: Saved) -> None: ...
+
+    def best(self, wanted: Saved, limit: int, *, rewinds: bool) -> tuple[int, Saved | None]:
+        """The entry that holds most of the first `limit` tokens, and how many."""
+        best: tuple[int, Saved | None] = (0, None)
+        for entry in self.entries():
+            if entry.scope == wanted.scope:
+                length = min(common_length(entry.tokens, wanted.tokens), limit)
+                # A state that cannot be rewound is of use only whole.
+                if length > best[0] and (rewinds or length == len(entry.tokens)):
+                    best = length, entry
+        return best
+
+    def discard_prefixes(self, of: Saved) -> None:
+        for entry in self.entries():
+            if entry.scope == of.scope and of.tokens[: len(entry.tokens)] == entry.tokens:
+                self.discard(entry)
+
+
+class HostShelf(Shelf):
+    """In the host's memory, least recently used first."""
+
+    def __init__(self, most_bytes: int) -> None:
+        self._most_bytes = most_bytes
+        self._states: dict[Saved, bytearray] = {}
+
+    def entries(self) -> list[Saved]:
+        return list(self._states)
+
+    def read(self, entry: Saved) -> bytearray:
+        state = self._states[entry] = self._states.pop(entry)
+        return state
+
+    def put(self, entry: Saved, state: bytearray) -> None:
+        self._states[entry] = state
+        while sum(map(len, self._states.values())) > self._most_bytes:
+            self.discard(next(iter(self._states)))
+
+    def discard(self, entry: Saved) -> None:
+        del self._states[entry]

@@ -1,0 +1,59 @@
+"""Moving prefixes between the KV memory and the shelves."""
+
+from corral.engine.cache import Match, PrefixCache
+from corral.engine.disk import DiskShelf
+from corral.engine.sequence import Sequence
+from corral.engine.shelf import HostShelf, Saved, Shelf
+
+WORTH_MOVING = 64
+"""Tokens. Fewer are computed again about as fast."""
+WORTH_WRITING = 256
+
+
+class Tiers:
+    def __init__(self, cache: PrefixCache, host: HostShelf | None, disk: DiskShelf | None) -> None:
+        """With `host`, idle prefixes are moved there. Attention must then pay for every cell."""
+        self.disk = disk
+        self.shelves: list[Shelf] = [shelf for shelf in (host, disk) if shelf]
+        self._cache = cache
+        self._host = host
+        self._rewinds = cache.memory.rewinds
+        if host:
+            cache.before_eviction = self._park
+
+    def recall(self, sequence: Sequence, match: Match) -> None:
+        """Bring back a saved prefix that is well longer than `match`."""
+        wanted = Saved(sequence.scope, sequence.tokens)
+        found = [
+            (*shelf.best(wanted, sequence.first_output, rewinds=self._rewinds), shelf)
+            for shelf in self.shelves
+        ]
+        for length, entry, shelf in sorted(found, key=lambda each: -each[0]):
+            # All of an entry is read, however little of it matches.
+            if entry and length - match.length >= max(WORTH_MOVING, len(entry.tokens) // 32):
+                state = shelf.read(entry)
+                if state and self._cache.adopt(entry.scope, entry.tokens, state):
+                    return
+
+    def reached_boundary(self, sequence: Sequence) -> None:
+        if self.disk and sequence.slot is not None:
+            # A long chat is written again each time that it has grown by an eighth.
+            self._shelve(self.disk, sequence.slot, max(WORTH_WRITING, sequence.computed // 8))
+
+    def clear_idle(self) -> None:
+        """Keep idle cells few, where every step pays for them."""
+        cache = self._cache
+        while self._host and cache.used_cells > 1.25 * cache.live_cells + 2 * WORTH_MOVING:
+            cache.evict()
+
+    def _park(self, slot: int) -> None:
+        assert self._host is not None
+        self._shelve(self._host, slot, WORTH_MOVING)
+
+    def _shelve(self, shelf: Shelf, slot: int, least_gain: int) -> None:
+        entry = Saved(*self._cache.contents(slot))
+        size = len(entry.tokens)
+        if size - shelf.best(entry, size, rewinds=self._rewinds)[0] >= least_gain:
+            if self._rewinds:
+                shelf.discard_prefixes(entry)
+            shelf.put(entry, self._cache.memory.save(slot))

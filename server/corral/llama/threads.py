@@ -1,0 +1,31 @@
+"""Pinning each of a context's threads to a core of its own."""
+
+import ctypes
+from collections.abc import Collection
+from ctypes import c_bool, c_int, c_uint32, c_void_p
+
+import llama_cpp
+
+from corral.llama.runtime import declare
+
+MOST_CORES = 512
+
+
+class _Parameters(ctypes.Structure):
+    _fields_ = (
+        ("cpumask", c_bool * MOST_CORES),
+        ("n_threads", c_int),
+        ("prio", c_int),
+        ("poll", c_uint32),
+        ("strict_cpu", c_bool),
+        ("paused", c_bool),
+    )
+
+
+def pin_threads(context: llama_cpp.llama_context_p, cores: Collection[int], threads: int) -> None:
+    """The pool lasts as long as the process."""
+    mask = (c_bool * MOST_CORES)(*(core in cores for core in range(MOST_CORES)))
+    parameters = _Parameters(mask, threads, prio=0, poll=50, strict_cpu=True, paused=False)
+    new_pool = declare("ggml_threadpool_new", c_void_p, ctypes.POINTER(_Parameters))
+    attach = declare("llama_attach_threadpool", None, c_void_p, c_void_p, c_void_p)
+    attach(context, new_pool(ctypes.byref(parameters)), None)

@@ -1,0 +1,81 @@
+"""What the operator can set for one model."""
+
+import re
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, Strict, model_validator
+
+from corral.overflow_options import OverflowOptions
+from corral.protocol import CacheType, Pooling
+from corral.sampling_options import SamplingOptions
+
+_MOST_CORES = 512
+_Tokens = Annotated[int, Strict(False), Field(ge=16, le=2**24)]
+
+
+def _cores(mask: object) -> list[int]:
+    """Hexadecimal (`0xfc`) or a list of cores and ranges (`0-3,6`)."""
+    text = str(mask).replace(" ", "").lower()
+    cores: list[int] = []
+    if re.fullmatch(r"0x[0-9a-f]{1,128}", text):
+        cores = [core for core in range(_MOST_CORES) if int(text, 16) >> core & 1]
+    elif isinstance(mask, str) and re.fullmatch(r"\d{1,3}(-\d{1,3})?(,\d{1,3}(-\d{1,3})?)*", text):
+        ends = [part.split("-") for part in text.split(",")]
+        spans = [range(int(each[0]), int(each[-1]) + 1) for each in ends]
+        cores = sorted({core for span in spans for core in span}) if all(spans) else []
+    if not cores or cores[-1] >= _MOST_CORES:
+        raise ValueError('Write the cores in quotes, as "0xfc" or as "0-3,6"')
+    return cores
+
+
+class Sizes(BaseModel):
+    ctx_size: _Tokens | None = None
+    kv_size: _Tokens | None = None
+    parallel: Annotated[int, Strict(False), Field(ge=1, le=255)] | None = None
+
+    @model_validator(mode="after")
+    def _context_fits(self) -> Self:
+        if self.ctx_size and self.kv_size and self.ctx_size > self.kv_size:
+            raise ValueError(f"kv_size {self.kv_size} cannot hold one ctx_size of {self.ctx_size}")
+        return self
+
+
+class AdapterSettings(BaseModel):
+    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+
+    source: str
+    name: str | None = Field(None, min_length=1)
+    """Serves the adapted model under this name. Without one, it applies to the model itself."""
+    scale: float = Field(1.0, ge=-100, le=100)
+
+
+class ModelSettings(SamplingOptions, OverflowOptions, Sizes):
+    model_config = ConfigDict(strict=True)
+
+    source: str
+    pooling_type: Pooling | None = None
+    chat_template: str | None = None
+    mmproj: str | Literal[False] | None = None
+    image_min_tokens: int | None = Field(None, ge=1, le=2**16)
+    image_max_tokens: int | None = Field(None, ge=1, le=2**16)
+    lora_list: list[AdapterSettings] = []
+
+    devices: list[str] = []
+    n_gpu_layers: int | None = Field(None, ge=-1, le=10_000)
+    n_cpu_moe: int = Field(0, ge=0, le=10_000)
+    lib_variant: str | None = None
+    n_threads: int | None = Field(None, ge=1, le=_MOST_CORES)
+    cpu_mask: Annotated[list[int], BeforeValidator(_cores)] = []
+    cpu_strict: bool = False
+
+    cache_type_k: CacheType = "f16"
+    cache_type_v: CacheType = "f16"
+    flash_attn_type: Literal["auto", "on", "off"] = "auto"
+    swa_full: bool = True
+    n_batch: int | None = Field(None, ge=16, le=2**16)
+    n_ubatch: int | None = Field(None, ge=16, le=2**16)
+    use_mmap: bool | None = None
+    use_mlock: bool = False
+    no_extra_bufts: bool = False
+    rope_freq_base: float | None = Field(None, gt=0, le=1e12)
+    rope_freq_scale: float | None = Field(None, ge=2**-10, le=2**10)

@@ -1,0 +1,135 @@
+"""From the front to a worker."""
+
+from typing import Literal, TypeAlias
+
+from msgspec import Struct
+
+from corral.protocol.values import (
+    Adapters,
+    CacheType,
+    Grammar,
+    Pooling,
+    Prompt,
+    ReasoningRules,
+    Rendered,
+    Sampling,
+    Sliding,
+    Text,
+)
+
+
+class Load(Struct, tag=True):
+    """Which model to serve, and how (`corral.model_settings`). None is for the worker to choose."""
+
+    path: str
+    projector: str | None = None
+    adapters: list[str] = []
+    ctx_size: int | None = None
+    kv_size: int | None = None
+    parallel: int | None = None
+    pooling_type: Pooling | None = None
+    chat_template: str | None = None
+    image_min_tokens: int | None = None
+    image_max_tokens: int | None = None
+    devices: list[str] = []
+    n_gpu_layers: int | None = None
+    n_cpu_moe: int = 0
+    lib_variant: str | None = None
+    n_threads: int | None = None
+    cpu_mask: list[int] = []
+    cpu_strict: bool = False
+    cache_type_k: CacheType = "f16"
+    cache_type_v: CacheType = "f16"
+    flash_attn_type: Literal["auto", "on", "off"] = "auto"
+    swa_full: bool = True
+    n_batch: int | None = None
+    n_ubatch: int | None = None
+    use_mmap: bool | None = None
+    use_mlock: bool = False
+    no_extra_bufts: bool = False
+    rope_freq_base: float | None = None
+    rope_freq_scale: float | None = None
+    cache_disk: int = 0
+    state_folder: str = ""
+    turns_folder: str | None = None
+    """Where the workers of one server keep the locks by which they share the CPU."""
+
+
+class Job(Struct, tag=True, kw_only=True):
+    id: int = 0
+    """Set when the job is submitted."""
+
+
+class Generate(Job):
+    """Continue each prompt `n` times. Choice `p * n + k` is the k-th for prompt p."""
+
+    prompts: list[Prompt]
+    sampling: Sampling
+    n: int = 1
+    max_tokens: int | None = None
+    stop: tuple[str, ...] = ()
+    logprobs: int | None = None
+    """How many alternatives to report beside each token's log probability."""
+    echo: bool = False
+    grammar: Grammar | None = None
+    reasoning: ReasoningRules | None = None
+    tagged: frozenset[int] = frozenset()
+    """The marker tokens to tag in the text (`corral.markers.TAG`)."""
+    adapters: Adapters = ()
+    sliding: Sliding | None = None
+    cache_scope: str | None = ""
+    """Only jobs of the same scope reuse each other's work. None is a scope of its own."""
+    slot: int = 0
+    """The label under which `ManageState` finds the finished sequence."""
+
+
+class Embed(Job):
+    inputs: list[Text]
+    dimensions: int | None = None
+    normalize: int = 2
+    truncate: bool = False
+    """Cut an input that is too long, instead of refusing it."""
+
+
+class Rerank(Job):
+    query: str
+    documents: list[str]
+    max_document_tokens: int | None = None
+    truncate: bool = True
+    """Cut a pair that is too long, instead of refusing it."""
+
+
+class Tokenize(Job):
+    text: Rendered | str
+    add_special: bool = False
+    parse_special: bool = True
+    with_pieces: bool = False
+
+
+class Detokenize(Job):
+    tokens: list[int]
+
+
+class ManageState(Job):
+    action: Literal["save", "restore", "erase"]
+    slot: int
+    name: str
+    """Of the file. To erase with none is to forget the slot's own state."""
+
+
+class ListDevices(Job):
+    pass
+
+
+class ReportStatus(Job):
+    pass
+
+
+class Cancel(Struct, tag=True):
+    job: int
+
+
+AnyJob: TypeAlias = (
+    Generate | Embed | Rerank | Tokenize | Detokenize | ManageState | ListDevices | ReportStatus
+)
+Command: TypeAlias = Load | Cancel | AnyJob

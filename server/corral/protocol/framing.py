@@ -1,0 +1,35 @@
+"""Framing: a four-byte length, then a MessagePack list of messages."""
+
+from collections.abc import Sequence
+from typing import Generic, TypeVar
+
+import msgspec
+
+from corral.protocol.commands import Command
+from corral.protocol.reports import Report
+
+HEADER_SIZE = 4
+
+M = TypeVar("M")
+
+
+def frame(messages: Sequence[Command | Report]) -> bytes:
+    body = msgspec.msgpack.encode(messages)
+    return len(body).to_bytes(HEADER_SIZE) + body
+
+
+class Unframer(Generic[M]):
+    """Turns the bytes of a stream, however they are cut, back into messages."""
+
+    def __init__(self, decoder: msgspec.msgpack.Decoder[list[M]]) -> None:
+        self._decoder = decoder
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes) -> list[M]:
+        buffer = self._buffer
+        buffer += data
+        messages: list[M] = []
+        while len(buffer) >= (end := HEADER_SIZE + int.from_bytes(buffer[:HEADER_SIZE])):
+            messages += self._decoder.decode(buffer[HEADER_SIZE:end])
+            del buffer[:end]
+        return messages

@@ -1,0 +1,172 @@
+"""From a worker to the front."""
+
+from typing import Literal, TypeAlias
+
+from msgspec import Struct
+
+from corral.errors import CorralError, InvalidRequest
+from corral.protocol.values import Ability, Marker, Sampling
+
+
+class Facts(Struct, kw_only=True):
+    """What a loaded model is and can do."""
+
+    abilities: list[Ability]
+    architecture: str
+    weight_type: str
+    parameters: int
+    size: int
+    devices: list[str]
+    gpu_layers: int
+    rewinds: bool
+    """Whether its memory can resume anywhere. If not, prompts should say their boundaries."""
+    recurrent: bool
+    trained_ctx_size: int
+    ctx_size: int
+    kv_size: int
+    parallel: int
+    dimensions: int
+    chat_template: str | None
+    bos_token: str
+    eos_token: str
+    markers: dict[str, Marker]
+    sampling: Sampling
+
+
+class Ready(Struct, tag=True):
+    facts: Facts
+
+
+class LoadFailed(Struct, tag=True):
+    message: str
+
+
+class Event(Struct, tag=True):
+    job: int
+
+
+class Accepted(Event):
+    prompt_tokens: int
+
+
+class Candidate(Struct, array_like=True):
+    token: int
+    piece: bytes
+    logprob: float
+
+
+class ScoredToken(Struct, array_like=True):
+    token: int
+    piece: bytes
+    offset: int
+    """Where the token starts in its choice's text, in characters."""
+    logprob: float | None
+    """None for the first token of a prompt, which nothing predicts."""
+    alternatives: list[Candidate]
+
+
+class Ending(Struct, kw_only=True):
+    """Why a choice ended, and what it cost."""
+
+    reason: Literal["eos", "word", "limit", "context"]
+    word: str | None
+    cached_tokens: int
+    completion_tokens: int
+    reasoning_tokens: int
+    dropped_tokens: int
+    queued_ms: float
+    prompt_ms: float
+    generation_ms: float
+
+
+class Delta(Event, omit_defaults=True):
+    choice: int
+    text: str
+    tokens: list[int] = []
+    scored: list[ScoredToken] = []
+    ending: Ending | None = None
+
+
+class Vectors(Event):
+    rows: list[bytes]
+    """Little-endian float32."""
+
+
+class Scores(Event):
+    logits: list[float]
+
+
+class Tokenized(Event):
+    tokens: list[int]
+    pieces: list[bytes]
+
+
+class Detokenized(Event):
+    text: str
+
+
+class StateManaged(Event):
+    tokens: int
+    size: int
+
+
+class Device(Struct):
+    name: str
+    description: str
+    backend: str
+    kind: Literal["cpu", "gpu", "igpu", "accel"]
+    total_memory: int
+    free_memory: int
+
+
+class Devices(Event):
+    devices: list[Device]
+
+
+class Activity(Struct, kw_only=True):
+    """One choice, or one embedding or rerank job, in progress."""
+
+    job: int
+    kind: Literal["completion", "embedding", "rerank"]
+    state: Literal["queued", "processing_prompt", "generating"]
+    prompt_tokens: int
+    completion_tokens: int = 0
+    prompt_ms: float = 0.0
+    generation_ms: float = 0.0
+
+
+class Status(Event):
+    activities: list[Activity]
+    live_cells: int = 0
+    cached_cells: int = 0
+    preemptions: int = 0
+
+
+class Failed(Event):
+    message: str
+    clients_fault: bool
+    param: str | None = None
+    code: str | None = None
+
+    @classmethod
+    def of(cls, job: int, error: CorralError) -> "Failed":
+        return cls(job, error.message, isinstance(error, InvalidRequest), error.param, error.code)
+
+    def error(self) -> CorralError:
+        kind = InvalidRequest if self.clients_fault else CorralError
+        return kind(self.message, param=self.param, code=self.code)
+
+
+AnyEvent: TypeAlias = (
+    Accepted
+    | Delta
+    | Vectors
+    | Scores
+    | Tokenized
+    | Detokenized
+    | StateManaged
+    | Devices
+    | Status
+    | Failed
+)
+Report: TypeAlias = Ready | LoadFailed | AnyEvent

@@ -1,0 +1,140 @@
+"""What messages in both directions are made of."""
+
+from typing import Literal, TypeAlias
+
+from msgspec import Struct
+
+Ability: TypeAlias = Literal["chat", "complete", "infill", "see", "hear", "embed", "rerank"]
+Adapters: TypeAlias = tuple[tuple[int, float], ...]
+"""The LoRA adapters in use, each by its place in `Load.adapters`, with its scale."""
+CacheType: TypeAlias = Literal[
+    "f32", "f16", "bf16", "q8_0", "q4_0", "q4_1", "iq4_nl", "q5_0", "q5_1"
+]
+Pooling: TypeAlias = Literal["mean", "cls", "last"]
+SamplerName: TypeAlias = Literal[
+    "penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"
+]
+Text: TypeAlias = str | list[int]
+"""Words, or token ids that the client made itself."""
+
+
+class Sampling(Struct, frozen=True, omit_defaults=True):
+    """How to choose each token. Names and meanings are llama.cpp's."""
+
+    temperature: float = 0.8
+    top_k: int = 40
+    top_p: float = 0.95
+    min_p: float = 0.05
+    typical_p: float = 1.0
+    top_n_sigma: float = -1.0
+    seed: int = -1
+    repeat_penalty: float = 1.0
+    repeat_last_n: int | None = None
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    dry_multiplier: float = 0.0
+    dry_base: float = 1.75
+    dry_allowed_length: int = 2
+    dry_penalty_last_n: int = 64
+    dry_sequence_breakers: tuple[str, ...] = ("\n", ":", '"', "*")
+    xtc_probability: float = 0.0
+    xtc_threshold: float = 0.1
+    mirostat: int = 0
+    mirostat_tau: float = 5.0
+    mirostat_eta: float = 0.1
+    logit_bias: tuple[tuple[int | str, float], ...] = ()
+    ignore_eos: bool = False
+    samplers: tuple[SamplerName, ...] = (
+        "penalties",
+        "dry",
+        "top_n_sigma",
+        "top_k",
+        "typ_p",
+        "top_p",
+        "min_p",
+        "xtc",
+        "temperature",
+    )
+
+    @property
+    def greedy(self) -> bool:
+        # Dividing by a smaller temperature overflows, and would pick the same token anyway.
+        return self.temperature < 1e-6
+
+
+class Media(Struct):
+    """A file of a picture or a sound."""
+
+    kind: Literal["image", "audio"]
+    data: bytes
+    param: str
+    """The request field to blame."""
+    url: str = ""
+    """Where the front is to get the data from."""
+
+
+class Rendered(Struct, tag=True):
+    """A chat template's output, with the markers that a client wrote escaped (`corral.markers`)."""
+
+    text: str
+    media: list[Media] = []
+    """What each `MEDIA_PLACE` in the text stands for."""
+    boundaries: list[int] = []
+    """Where the instructions end and where the messages end, in characters."""
+
+
+class Sliding(Struct):
+    """Go on past the context by dropping old tokens, all but the first `keep`."""
+
+    window: int
+    """The most tokens to hold. 0 is the context."""
+    keep: int
+    """-1 is the whole prompt."""
+    discard: int
+    """How many go at a time. 0 leaves it to the worker."""
+
+
+class Infill(Struct, tag=True):
+    """Code to be written between `prefix` and `suffix`, with other files for context."""
+
+    prefix: str
+    suffix: str
+    files: list[tuple[str, str]] = []
+    """Each a name and a text."""
+
+
+Prompt: TypeAlias = Rendered | Infill | Text
+
+
+class Subgrammar(Struct, frozen=True):
+    kind: Literal["json", "gbnf", "regex"]
+    text: str
+    param: str
+    """The request field to blame."""
+    strict: bool
+    """If false, whatever cannot be enforced is left out."""
+
+
+class Grammar(Struct):
+    lark: str
+    """In llguidance's dialect. `@g0` is the first of the parts."""
+    parts: tuple[Subgrammar, ...]
+    opening: str = ""
+    """What the prompt already holds of the text that the grammar describes."""
+
+
+class ReasoningRules(Struct, kw_only=True):
+    open: str
+    close: str
+    opened: bool
+    """Whether the prompt ends inside the reasoning."""
+    budget: int | None
+    closing_words: str
+
+
+class Marker(Struct, frozen=True, array_like=True):
+    """A token that has a meaning in a prompt."""
+
+    token: int
+    control: bool
+    """False for one that a vocabulary also offers as text, as Qwen's does `<think>`."""

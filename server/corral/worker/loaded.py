@@ -1,0 +1,104 @@
+"""A model whose weights are on their devices, and what it takes to make contexts for it."""
+
+import hashlib
+import os
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from corral import footprint
+from corral.errors import ModelError
+from corral.gguf_header import read_header
+from corral.llama.context import DecoderContext, EncoderContext
+from corral.llama.model import Model
+from corral.llama.settings import context_parameters
+from corral.llama.threads import pin_threads
+from corral.protocol import Ability, Facts, Load, Sampling
+from corral.worker import host, sizing
+from corral.worker.placement import place
+from corral.worker.tokenizer import Tokenizer
+
+_SAMPLING_KEYS = {
+    "temp": "temperature",
+    "penalty_last_n": "repeat_last_n",
+    "penalty_repeat": "repeat_penalty",
+    "sequence": "samplers",
+}
+"""The `general.sampling` keys whose names differ from the setting's."""
+
+
+class Loaded:
+    def __init__(self, spec: Load) -> None:
+        if spec.cpu_mask:
+            host.confine(spec.cpu_mask)
+        self.spec = spec
+        self.header = read_header(Path(spec.path))
+        estimate = footprint.estimate(self.header, spec.cache_type_k, spec.cache_type_v)
+        self.placement = placement = place(spec, host.devices(), estimate)
+        gpus = [gpu.name for gpu in placement.gpus]
+        self.model = Model(spec, gpus, placement.gpu_layers)
+        self.threads = spec.n_threads or len(spec.cpu_mask) or host.core_count()
+        self.template = spec.chat_template or self.model.metadata("tokenizer.chat_template")
+        self.tokenizer = Tokenizer(self.model, self.template)
+        self.parameters: dict[str, Any] = context_parameters(spec)
+        self.turn: AbstractContextManager[object] = nullcontext()
+        if placement.uses_host and spec.turns_folder:
+            cores = hashlib.sha256(repr(spec.cpu_mask).encode()).hexdigest()[:8]
+            self.turn = host.Turn(Path(spec.turns_folder, cores))
+
+    def pin(self, context: DecoderContext | EncoderContext) -> None:
+        if self.spec.cpu_strict:
+            pin_threads(context.handle, self.spec.cpu_mask or os.sched_getaffinity(0), self.threads)
+
+    def sizes(self, spec: Load) -> sizing.Sizes:
+        """For a model with a KV memory."""
+        model, placement = self.model, self.placement
+        with self.turn:
+            costs = sizing.measure_costs(model, self.threads, self.parameters)
+        now = {device.name: device.free_memory for device in host.devices()}
+        # The host's weights are mapped from their file, so they count as free.
+        on_host = max(now[placement.host.name] - placement.host_weights, 0)
+        on_gpus = sum(now[gpu.name] for gpu in placement.gpus)
+        shares = ((on_host, 1 - placement.gpu_share), (on_gpus, placement.gpu_share))
+        free = int(min(room / share for room, share in shares if share))
+        policy = sizing.GPU if placement.gpu_share == 1 else sizing.CPU
+        stretched = int(model.trained_ctx_size / min(spec.rope_freq_scale or 1, 1))
+        return sizing.choose_sizes(spec, stretched, costs, policy, free)
+
+    def facts(self, abilities: list[Ability], sizes: sizing.Sizes, rewinds: bool = True) -> Facts:
+        model, tokenizer = self.model, self.tokenizer
+        return Facts(
+            abilities=abilities,
+            architecture=model.architecture,
+            weight_type=model.weight_type,
+            parameters=model.parameters,
+            size=model.size,
+            devices=self.placement.device_names,
+            gpu_layers=self.placement.gpu_layers,
+            rewinds=rewinds,
+            recurrent=model.recurrent,
+            trained_ctx_size=model.trained_ctx_size,
+            ctx_size=sizes.ctx_size,
+            kv_size=sizes.kv_size,
+            parallel=sizes.parallel,
+            dimensions=model.dimensions,
+            chat_template=self.template,
+            bos_token=tokenizer.text_of(model.vocab.bos),
+            eos_token=tokenizer.text_of(model.vocab.eos),
+            markers=tokenizer.markers,
+            sampling=self._sampling_defaults(),
+        )
+
+    def _sampling_defaults(self) -> Sampling:
+        stated: dict[str, object] = {}
+        for key in (*Sampling.__struct_fields__, *_SAMPLING_KEYS):
+            if value := self.model.metadata(f"general.sampling.{key}"):
+                stated[_SAMPLING_KEYS.get(key, key)] = (
+                    value.split(";") if key == "sequence" else value
+                )
+        try:
+            return msgspec.convert(stated, Sampling, strict=False)
+        except msgspec.ValidationError as error:
+            raise ModelError(f"The file's sampling defaults are not valid: {error}") from error

@@ -1,0 +1,97 @@
+"""From the bytes of a picture or a sound to the cells that stand for it in a prompt."""
+
+import hashlib
+import io
+import re
+import warnings
+from collections import OrderedDict
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from corral.engine.sequence import Span
+from corral.errors import InvalidRequest
+from corral.llama.projector import MediaChunk, Projector
+from corral.protocol import Media
+
+MOST_PIXELS = 64_000_000
+_LONGEST_SIDE = 4096
+"""No model looks at more, and mtmd shrinks a picture far more slowly than Pillow."""
+_REMEMBERED = 32
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
+_SOUND = re.compile(rb"RIFF....WAVE|(?:ID3|fLaC|\xff[\xe0-\xff]).{10}", re.DOTALL)
+
+
+class Cells(NamedTuple):
+    tokens: list[int]
+    spans: list[Span]
+    """Counted from the first of the tokens."""
+
+
+class MediaReader:
+    """Remembers recent media with their encodings, so that none is read or encoded twice."""
+
+    def __init__(self, projector: Projector, most_in_a_call: int) -> None:
+        self._projector = projector
+        self._most_in_a_call = most_in_a_call
+        self._recent: OrderedDict[bytes, Cells] = OrderedDict()
+
+    def cells(self, media: Media) -> Cells:
+        digest = hashlib.sha256(media.kind.encode() + media.data).digest()
+        self._recent[digest] = cells = self._recent.pop(digest, None) or self._read(media, digest)
+        if len(self._recent) > _REMEMBERED:
+            self._recent.popitem(last=False)
+        return cells
+
+    def _read(self, media: Media, digest: bytes) -> Cells:
+        cells = Cells([], [])
+        for index, part in enumerate(self._split(media)):
+            if isinstance(part, list):
+                cells.tokens.extend(part)
+                continue
+            if part.whole and part.cells > self._most_in_a_call:
+                raise _refusal(
+                    media, f"it takes {part.cells} tokens, more than the model's n_batch"
+                )
+            start = len(cells.tokens)
+            cells.spans.append(Span(start, start + part.cells, part.positions, part))
+            drawn = hashlib.shake_256(digest + index.to_bytes(4)).digest(4 * part.cells)
+            cells.tokens.extend((np.frombuffer(drawn, "<i4") | np.int32(-(2**31))).tolist())
+        return cells
+
+    def _split(self, media: Media) -> list[list[int] | MediaChunk]:
+        try:
+            if media.kind == "image":
+                picture = open_picture(media.data)
+                return self._projector.split_picture(*picture.size, picture.tobytes())
+            if not _SOUND.match(media.data):
+                raise ValueError("it is not WAV, MP3 or FLAC")
+            return self._projector.split_sound(media.data)
+        except UnidentifiedImageError:
+            raise _refusal(media, f"it is not one of {', '.join(_FORMATS)}") from None
+        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+            raise _refusal(media, str(error)) from error
+
+
+def open_picture(data: bytes) -> Image.Image:
+    """The picture as a person would see it: upright, in RGB, and on white where it is clear."""
+    with warnings.catch_warnings(action="ignore"):  # Pillow's own limit on pixels is above ours.
+        picture: Image.Image = Image.open(io.BytesIO(data), formats=_FORMATS)
+    if picture.width * picture.height > MOST_PIXELS:
+        size = f"{picture.width} by {picture.height}"
+        raise ValueError(f"it is {size}, over the limit of {MOST_PIXELS:,} pixels")
+    picture = ImageOps.exif_transpose(picture)
+    if picture.mode.startswith("I"):  # Pillow would cut 16 bits off at 255, not scale them.
+        picture = picture.convert("I").point(lambda value: value / 257)
+    if picture.has_transparency_data:
+        white = Image.new("RGBA", picture.size, "white")
+        picture = Image.alpha_composite(white, picture.convert("RGBA"))
+    picture = picture.convert("RGB")
+    picture.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
+    return picture
+
+
+def _refusal(media: Media, cause: str) -> InvalidRequest:
+    message = f"{media.param}: this {media.kind} cannot be read: {cause.rstrip('.')}."
+    return InvalidRequest(message, param=media.param, code=f"invalid_{media.kind}")
