@@ -88,6 +88,15 @@ class Server:
 
 
 @contextmanager
+def serve_config(folder, text, *arguments):
+    """With a config file and a home of its own in `folder`."""
+    (folder / "corral.toml").write_text(text)
+    home = {"CORRAL_HOME": str(folder / "home")}
+    with serve("--config", folder / "corral.toml", *arguments, env=home) as server:
+        yield server
+
+
+@contextmanager
 def serve(*arguments, wait=True, env=None):
     """Runs `corral serve` on a free port. With `wait`, until its models are ready."""
     with tempfile.NamedTemporaryFile() as log:

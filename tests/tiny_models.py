@@ -19,7 +19,8 @@ _FEED_FORWARD = {"ffn_up": (HIDDEN, WIDTH), "ffn_down": (WIDTH, HIDDEN)}
 _DECODER = {"attn_norm": _NORM, "ffn_norm": _NORM, "ffn_gate": (HIDDEN, WIDTH)} | _FEED_FORWARD
 
 
-def _layers(shapes, layers=range(LAYERS)):
+def _layers(shapes, layers=None):
+    layers = range(LAYERS) if layers is None else layers
     return {f"blk.{n}.{name}.weight": shape for n in layers for name, shape in shapes.items()}
 
 
@@ -181,6 +182,23 @@ def write_model(
     for name, shape in shapes.items():
         mean = 1 if name.endswith("norm.weight") else 0
         writer.add_tensor(name, generator.normal(mean, shape[-1] ** -0.5, shape).astype(np.float32))
+    return _finish(writer, path)
+
+
+def write_adapter(folder, name, seed):
+    """A LoRA adapter for the "llama" model."""
+    path, generator = folder / f"{name}.gguf", np.random.default_rng(seed)
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_type("adapter")
+    writer.add_string("adapter.type", "lora")
+    writer.add_float32("adapter.lora.alpha", 4)
+    for tensor in _layers({"attn_v": None}):
+        for half, shape in (("a", (4, WIDTH)), ("b", (WIDTH, 4))):
+            writer.add_tensor(f"{tensor}.lora_{half}", generator.normal(0, 0.2, shape).astype("f4"))
+    return _finish(writer, path)
+
+
+def _finish(writer, path):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -43,6 +43,7 @@ class Settings(Sizes):
     home: Path = Field(default_factory=lambda: platformdirs.user_data_path("corral"))
     cache_disk: ByteSize = ByteSize(0)
     media_hosts: Annotated[list[str], BeforeValidator(_split_commas)] = []
+    cors_origin: Annotated[list[str], BeforeValidator(_split_commas)] = []
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     models: dict[str, ModelSettings]
 

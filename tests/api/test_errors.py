@@ -118,3 +118,11 @@ def test_a_foreign_web_page_cannot_drive_the_server(starters):
 
     assert status("https://pages.example") == status("null") == 403
     assert status(str(starters.http.base_url).rstrip("/")) == 200
+
+
+def test_a_page_that_points_its_own_name_here_is_refused(starters):
+    def status(host):
+        return starters.http.get("/v1/models", headers={"host": host}).status_code
+
+    assert status("rebound.example:8080") == status("localhost.example") == 403
+    assert status("localhost:8080") == status("[::1]:8080") == status("127.0.0.1") == 200

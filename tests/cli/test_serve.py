@@ -151,3 +151,12 @@ def test_a_file_that_cannot_be_served_is_one_clear_line(tiny, tmp_path):
 
 def test_a_reranker_that_lost_its_pooler_is_refused(tmp_path):
     assert "Serve the original safetensors" in failure(write_model(tmp_path, "bert"))
+
+
+def test_a_listed_origin_may_use_the_server(tiny):
+    with serve(tiny, "--cors-origin", "app://notes", "--api-key", "k") as server:
+        asking = {"origin": "app://notes", "access-control-request-method": "POST"}
+        assert server.http.options("/v1/completions", headers=asking).status_code == 200
+        for origin, status in (("app://notes", 200), ("app://other", 403)):
+            headers = {"origin": origin, "authorization": "Bearer k"}
+            assert server.http.get("/v1/models", headers=headers).status_code == status

@@ -6,6 +6,7 @@ from typing import Any
 from fastapi import FastAPI
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 
 from corral.api.dialects import DIALECTS
 from corral.api.errors import handle_error
@@ -31,7 +32,14 @@ def create_app(service: Service, settings: Settings) -> FastAPI:
     )
     app.state.service = service
     app.state.settings = settings
-    app.add_middleware(Guard, api_key=settings.api_key)
+    app.add_middleware(Guard, settings=settings)
+    if settings.cors_origin:  # Outside the guard, because a browser's preflight carries no key.
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=settings.cors_origin,
+            allow_methods=["*"],
+            allow_headers=["*"],
+        )
     for kind in (CorralError, RequestValidationError, HTTPException, RecursionError, Exception):
         app.add_exception_handler(kind, handle_error)
     for dialect in reversed(DIALECTS):

@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import ipaddress
 import logging
 import os
 import socket
@@ -12,6 +11,7 @@ import uvicorn
 import uvloop
 
 from corral.api.app import create_app
+from corral.api.guard import is_loopback
 from corral.errors import ConfigError
 from corral.pool.models import Pool
 from corral.service.service import Service
@@ -61,7 +61,7 @@ async def _serve(settings: Settings, listener: socket.socket) -> None:
     address, port, *_ = listener.getsockname()
     url = f"http://{f'[{address}]' if ':' in address else address}:{port}"
     _log.info("Listening at %s", url)
-    if not (settings.api_key or ipaddress.ip_address(address).is_loopback):
+    if not (settings.api_key or is_loopback(address)):
         _log.warning("No API key is set, so anyone who can reach this address can use the models.")
     pool = Pool(settings)
     config = uvicorn.Config(

@@ -45,6 +45,9 @@ def serve(
         str | None,
         Option(help="Keep long prompts on disk, up to this size (1GiB).", show_default="off"),
     ] = None,
+    cors_origin: Annotated[
+        list[str] | None, Option(help="An origin whose web pages may use the server, or *.")
+    ] = None,
     config: Annotated[Path | None, Option(help="TOML file, for per-model settings too.")] = None,
 ) -> None:
     """Serve models over HTTP. Each option is also a variable, such as CORRAL_PORT."""
@@ -59,6 +62,7 @@ def serve(
         "kv_size": kv_size,
         "parallel": parallel,
         "cache_disk": cache_disk,
+        "cors_origin": cors_origin or None,
     }
     try:
         settings = load_settings(sources or [], flags, config)

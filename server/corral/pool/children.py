@@ -13,7 +13,7 @@ from corral.store.sources import Source, parse_source
 _ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
 """These libraries' own thread pools would spin against ggml's."""
 _DEFAULTS = {"GOMP_SPINCOUNT": "3000"}
-"""OpenMP's own, a hundred times this, slows a model fifty-fold when another program takes a core."""
+"""OpenMP's own, 100 times this, slows a model fifty-fold when another program takes a core."""
 
 
 async def spawn(

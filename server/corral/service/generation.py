@@ -153,6 +153,9 @@ class Generation:
         if ending:
             self._endings[delta.choice] = ending
             update.dropped_tokens = ending.dropped_tokens
-            called = parser and parser.calls and ending.reason == "eos"
-            update.finish, update.stop_word = "calls" if called else ending.reason, ending.word
+            update.finish, update.stop_word = ending.reason, ending.word
+            if parser and parser.calls and ending.reason == "eos":
+                update.finish = "calls"
+            elif parser and parser.in_call and ending.reason == "word":
+                update.finish, update.stop_word = "limit", None  # Half a call is no clean stop.
         return update

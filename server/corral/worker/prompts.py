@@ -15,6 +15,8 @@ from corral.worker.media import MediaReader
 from corral.worker.tokenizer import Tokenizer
 
 _SHORTEST_CHECKPOINT = 32
+_LONGEST_MEAN_TOKEN = 64
+"""In characters, over a whole prompt. Real text has about four."""
 
 
 @dataclass
@@ -25,8 +27,12 @@ class PromptReader:
     media: MediaReader | None
 
     def read(self, job: Generate, source: Rendered | Infill | Text) -> Prompt:
-        prompt, vocab = self._tokenized(source), self.tokenizer.vocab
         param = "messages" if isinstance(source, Rendered) else "prompt"
+        if isinstance(source, Rendered | str) and not job.sliding:
+            # Tokenizing megabytes that cannot fit would hold up everyone who comes next.
+            text = source if isinstance(source, str) else source.text
+            self._check_length(len(text) // _LONGEST_MEAN_TOKEN, param)
+        prompt, vocab = self._tokenized(source), self.tokenizer.vocab
         if not prompt.tokens:  # The model writes from the start of a new document, as OpenAI's do.
             prompt.tokens = [token for token in (vocab.bos, vocab.eos) if token is not None][:1]
         if not prompt.tokens or prompt.tokens[-1] < 0:

@@ -1,0 +1,36 @@
+"""Asking tiny models for tokens, and holding their scores against those of a lone run."""
+
+from random import Random
+
+import pytest
+
+PRINTABLE = range(262, 400)
+
+
+def random_tokens(size, seed=0):
+    return Random(seed).choices(PRINTABLE, k=size)
+
+
+def complete(server, model, prompt, max_tokens, **more):
+    return server.post(
+        "/v1/completions",
+        model=model,
+        prompt=prompt,
+        max_tokens=max_tokens,
+        logprobs=0,
+        return_tokens=True,
+        logit_bias=[[token, False] for token in range(PRINTABLE.start)],
+        **more,
+    )
+
+
+def cached(reply):
+    return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+def assert_scores_as_alone(server, model, prompt, reply, within=0.02, **more):
+    """Scoring a prompt takes nothing from the cache."""
+    for choice in reply["choices"]:
+        whole = complete(server, model, prompt + choice["tokens"], 0, echo=True, **more)
+        expected = whole["choices"][0]["logprobs"]["token_logprobs"][len(prompt) :]
+        assert choice["logprobs"]["token_logprobs"] == pytest.approx(expected, abs=within)

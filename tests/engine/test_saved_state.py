@@ -1,0 +1,111 @@
+import errno
+from array import array
+
+import pytest
+
+from corral.engine import state_file
+from corral.engine.disk import DiskShelf
+from corral.engine.shelf import Saved
+from tests.engine.probing import assert_scores_as_alone, cached, complete, random_tokens
+from tests.support import serve_config
+from tests.tiny_models import write_model
+
+KINDS = ["llama", "gemma3", "qwen35"]
+CONFIG = "".join(f'[models.{kind}]\nsource = "{kind}.gguf"\nn_threads = 1\n' for kind in KINDS)
+DISK = ("--cache-disk", "64MiB")
+PROMPT = random_tokens(400)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    for kind in KINDS:
+        write_model(tmp_path, kind)
+    return tmp_path
+
+
+def saved_files(folder):
+    return sorted(folder.glob("home/state/*/*"))
+
+
+def test_a_long_prefix_outlives_a_restart_but_not_damage_or_another_model(folder):
+    system = {"role": "system", "content": "Be careful. " * 30}
+
+    def chat(server, model, text):
+        messages = [system, {"role": "user", "content": text}]
+        return server.post("/v1/chat/completions", model=model, messages=messages, max_tokens=1)
+
+    with serve_config(folder, CONFIG, *DISK) as server:
+        for kind in KINDS:
+            complete(server, kind, PROMPT, 1)
+            chat(server, kind, "First")
+        complete(server, "llama", random_tokens(400, seed=1), 1, cache_prompt=False)
+    assert len(saved_files(folder)) == 2 * len(KINDS)
+    assert {path.stat().st_mode & 0o077 for path in saved_files(folder)} == {0}
+
+    with serve_config(folder, CONFIG, *DISK) as server:
+        for kind in KINDS:
+            assert cached(complete(server, kind, PROMPT, 1, cache_salt="other")) == 0
+            reply = complete(server, kind, PROMPT, 8)
+            assert cached(reply) == 399
+            assert_scores_as_alone(server, kind, PROMPT, reply)
+            assert cached(chat(server, kind, "Second")) > 360
+
+    for path in saved_files(folder):
+        data = bytearray(path.read_bytes())
+        data[-100] ^= 1
+        path.write_bytes(data)
+    with serve_config(folder, CONFIG, *DISK) as server:
+        assert [cached(complete(server, kind, PROMPT, 1)) for kind in KINDS] == [0, 0, 0]
+
+    write_model(folder, "llama", vocab_size=401)
+    with serve_config(folder, CONFIG, *DISK) as server:
+        assert [cached(complete(server, kind, PROMPT, 1)) for kind in KINDS] == [0, 399, 399]
+
+
+def test_nothing_reaches_the_disk_by_default(folder):
+    with serve_config(folder, CONFIG) as server:
+        complete(server, "llama", PROMPT, 1)
+    assert not (folder / "home" / "state").exists()
+
+
+def entry(size):
+    return Saved("scope", array("i", range(size)))
+
+
+def shelve(shelf, *sizes):
+    for size in sizes:
+        shelf.put(entry(size), bytearray(10_000))
+        shelf.finish()
+    return sorted(len(each.tokens) for each in shelf.entries())
+
+
+def test_the_least_recently_used_files_leave_and_named_ones_stay(tmp_path):
+    shelf = DiskShelf(tmp_path / "state", 35_000, "model")
+    shelf.save_named("mine", entry(9), bytearray(10_000)).result()
+    assert shelve(shelf, 1, 2, 3) == [2, 3]
+    assert sum(path.stat().st_size for path in tmp_path.glob("state/*/*")) < 35_000
+    assert shelf.read_named("mine")[0].tokens == entry(9).tokens
+    with pytest.raises(OSError, match="does not fit"):
+        shelf.save_named("large", entry(1), bytearray(30_000)).result()
+
+
+def test_a_full_disk_fails_nothing_and_leaves_nothing(tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    shelf = DiskShelf(tmp_path / "state", 10**6, "model")
+    monkeypatch.setattr(state_file.zlib, "crc32", full)  # with the draft open
+    assert shelve(shelf, 1, 2, 3) == []
+    assert not list(tmp_path.glob("state/*/*"))
+
+
+def test_a_file_cut_or_changed_anywhere_is_never_loaded(tmp_path):
+    path = tmp_path / "state.kv"
+    state_file.write(path, "model", entry(5), bytearray(b"state"))
+    whole = path.read_bytes()
+    assert state_file.read(path, "model")[1] == b"state"
+    flipped = (whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :] for at in range(len(whole)))
+    for damaged in (*flipped, *(whole[:end] for end in range(len(whole)))):
+        path.write_bytes(damaged)
+        with pytest.raises(state_file.Unusable):
+            state_file.read(path, "model")

@@ -1,0 +1,28 @@
+import numpy as np
+import pytest
+
+from corral.llama.context import DecoderContext, EncoderContext
+from tests import tiny_models
+from tests.engine.probing import random_tokens
+from tests.tiny_models import load_tiny
+
+
+@pytest.mark.parametrize("pooling", ["mean", "cls", "last"])
+def test_a_generator_pools_a_long_input_as_if_in_one_pass(tmp_path, pooling):
+    model, tokens = load_tiny(tmp_path, "llama"), random_tokens(900)
+    one_pass = EncoderContext(model, pooling, cells=1024, slots=1, batch_size=1024, threads=1)
+    in_passes = EncoderContext(model, pooling, cells=1024, slots=1, batch_size=256, threads=1)
+    assert np.allclose(in_passes.encode([tokens]), one_pass.encode([tokens]), atol=0.01)
+
+
+def test_a_shift_moves_keys_as_if_the_dropped_tokens_had_never_been_there(tmp_path, monkeypatch):
+    """With one layer, a cell depends on its own token alone, so the two must agree."""
+    monkeypatch.setattr(tiny_models, "LAYERS", 1)
+    context = DecoderContext(
+        load_tiny(tmp_path, "llama"), cells=256, slots=2, batch_size=128, threads=1
+    )
+    tokens = random_tokens(100)
+    context.decode([(0, tokens[:-1], 0, 0)])
+    context.shift(0, 4, 30)
+    shifted = context.decode([(0, tokens[-1:], 69, 1)]).copy()
+    assert np.allclose(shifted, context.decode([(1, tokens[:4] + tokens[34:], 0, 1)]), atol=0.02)
