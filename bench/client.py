@@ -26,14 +26,15 @@ class Client:
         self.session = session
         self.measurement = Measurement()
 
-    async def chat(self, messages, tokens):
-        """A reply of exactly `tokens` tokens, so that both servers do the same work."""
+    async def chat(self, messages, tokens, **options):
+        """Unless the options let it end, the reply has exactly `tokens`, for equal work."""
         body = {
             "messages": messages,
             "max_tokens": tokens,
             "ignore_eos": True,
             "stream": True,
             "stream_options": {"include_usage": True},
+            **options,
         }
         times, parts, generated = [time.perf_counter()], [], None
         async with self.session.post("/v1/chat/completions", json=body) as response:
@@ -45,10 +46,10 @@ class Client:
                     if chunk["choices"] and (text := chunk["choices"][0]["delta"].get("content")):
                         times.append(time.perf_counter())
                         parts.append(text)
-        if generated != tokens:
+        if not generated or (body["ignore_eos"] and generated != tokens):
             raise RuntimeError(f"{tokens} tokens were asked for, and {generated} came")
         wait, *gaps = (later - earlier for earlier, later in pairwise(times))
-        self.measurement.units += tokens
+        self.measurement.units += generated
         self.measurement.waits.append(wait)
         self.measurement.gaps += gaps
         return {"role": "assistant", "content": "".join(parts)}

@@ -1,6 +1,10 @@
-"""Real English of any length, drawn at random from the Python manual that ships with Python."""
+"""Real English and real code, drawn at random from what ships with Python."""
 
+import calendar
+import inspect
 import re
+import shutil
+import statistics
 from pydoc_data.topics import topics
 
 _WORDS = " ".join(
@@ -10,6 +14,7 @@ _WORDS = " ".join(
     if re.match(r"[A-Z][a-z]+ ", paragraph)
 ).split()
 
+_MODULES = (calendar, inspect, shutil, statistics)
 _ASKS = ("Explain this", "Summarise this", "Write a story about this", "Criticise this", "Go on")
 
 
@@ -18,6 +23,16 @@ def passage(random, least, most):
     size = round(least * (most / least) ** random.random())
     start = random.randrange(len(_WORDS) - size)
     return " ".join(_WORDS[start : start + size])
+
+
+def function(random):
+    """The source of a function of the standard library, of a size that people ask to have changed."""
+    found = (
+        member
+        for module in _MODULES
+        for _, member in inspect.getmembers(module, inspect.isfunction)
+    )
+    return random.choice([text for text in map(inspect.getsource, found) if 500 < len(text) < 1000])
 
 
 def question(random):

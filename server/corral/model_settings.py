@@ -3,7 +3,16 @@
 import re
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, Strict, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    Strict,
+    model_validator,
+)
 
 from corral.overflow_options import OverflowOptions
 from corral.protocol import CacheType, Pooling
@@ -71,6 +80,7 @@ class ModelSettings(SamplingOptions, OverflowOptions, Sizes):
     cache_type_k: CacheType = "f16"
     cache_type_v: CacheType = "f16"
     flash_attn_type: Literal["auto", "on", "off"] = "auto"
+    cache_ram: Annotated[ByteSize, PlainSerializer(int)] | None = None
     swa_full: bool = True
     n_batch: int | None = Field(None, ge=16, le=2**16)
     n_ubatch: int | None = Field(None, ge=16, le=2**16)

@@ -57,6 +57,7 @@ class SamplingOptions(BaseModel):
         description="Token ids mapped to amounts, or [id or text, amount] pairs. false bans.",
     )
     ignore_eos: bool | None = None
+    speculative: bool | None = Field(None, description="false turns drafts off.")
     samplers: list[SamplerName] | None = Field(
         None, max_length=32, description="The stages to run, in order."
     )

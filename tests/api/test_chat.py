@@ -225,3 +225,24 @@ def test_an_overlong_prompt_is_refused_before_any_stream(starters, stream):
     error = starters.refusal(PATH, messages=[user("word " * 16_384)], stream=stream)
     assert (error["code"], error["param"]) == ("context_length_exceeded", "messages")
     assert "8192" in error["message"]
+
+
+def test_a_seed_repeats_a_reply_whether_or_not_its_prompt_is_cached(create):
+    asked = [user(f"Describe the ocean to {uuid.uuid4()}")]
+    replies = [create(asked, temperature=1.2, seed=5, max_tokens=40) for _ in range(2)]
+    assert (
+        replies[1].usage.prompt_tokens_details.cached_tokens == replies[1].usage.prompt_tokens - 1
+    )
+    assert replies[0].choices == replies[1].choices
+
+
+def test_a_good_prediction_is_drafted_and_changes_nothing(create):
+    counting = [user("Count from 1 to 30."), prefill("1, 2, 3, 4, 5, 6,")]
+    text = (
+        create(counting, max_tokens=60, extra_body={"speculative": False})
+        .choices[0]
+        .message.content
+    )
+    reply = create(counting, max_tokens=60, prediction={"type": "content", "content": text})
+    assert reply.choices[0].message.content == text
+    assert reply.timings["draft_n_accepted"] > 30

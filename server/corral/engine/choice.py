@@ -6,15 +6,18 @@ from dataclasses import dataclass
 from typing import Literal
 
 from corral.engine.constraint import Constraint
+from corral.engine.lookup import Draft, Lookup
 from corral.engine.prompt import Prompt
 from corral.engine.reasoning import ReasoningWatch
 from corral.engine.sampling import Sampler, log_probabilities
 from corral.engine.sequence import Sequence
+from corral.engine.speculation import MOST_TOKENS
 from corral.engine.text import TextStream
 from corral.llama.batch import Floats
 from corral.llama.vocab import Vocab
 from corral.protocol import Activity, Candidate, Delta, Ending, Generate, ScoredToken
 
+_PADDING = 3
 _LOWEST_LOGPROB = -9999.0
 """OpenAI's stand-in for minus infinity, which JSON cannot hold."""
 
@@ -26,6 +29,8 @@ class Steering:
     sampler: Sampler
     constraint: Constraint | None = None
     reasoning: ReasoningWatch | None = None
+    lookup: Lookup | None = None
+    """None if the sequence takes no drafts."""
 
 
 class Choice:
@@ -42,6 +47,7 @@ class Choice:
         self.sequence = sequence
         self.generated = 0
         self._dropped = prompt.dropped
+        self._drafted = self._accepted = 0
         self._index = index
         self._prompt = prompt
         self._steering = steering
@@ -68,15 +74,48 @@ class Choice:
         """Note that the model is about to work on this choice."""
         self._started = self._started or time.perf_counter()
 
-    def advance(self, rows: Floats) -> Delta | None:
-        """Take the logits of the positions that were computed last."""
+    def draft(self) -> Draft:
+        """Guesses at what follows the token that is about to be computed."""
+        sequence, lookup, constraint = (
+            self.sequence,
+            self._steering.lookup,
+            self._steering.constraint,
+        )
+        most = min(sequence.max_length - len(sequence.tokens) - 1, MOST_TOKENS)
+        if not (lookup and self.generated and sequence.gap == 1 and most > 0):
+            return Draft([], [])
+        tokens, chances = lookup.draft(most)
+        if constraint:
+            forced = constraint.forced()[:most]
+            if tokens[: len(forced)] != forced:
+                tokens, chances = forced, [1.0] * len(forced)
+            # What the grammar forces is certain, and what it forbids has no chance.
+            given = chances[len(forced) - 1] if forced else 1.0
+            chances = [min(c / given, 1.0) for c in chances[: constraint.allowed(tokens)]]
+        # A guess that is sure to fail can still make a call a size that runs faster.
+        padding = max(min(_PADDING, most - len(chances)), 0)
+        return Draft(tokens[: len(chances)] + [0] * padding, chances + [0.0] * padding)
+
+    def advance(self, rows: Floats, draft: tuple[int, ...] = ()) -> list[Delta]:
+        """Take the logits of the positions that were computed last, and of any draft after them."""
         tokens, computed = self.sequence.tokens, self.sequence.computed
-        for following, logits in enumerate(rows, computed - len(rows) + 1):
+        known = len(rows) - len(draft)
+        for following, logits in enumerate(rows[:known], computed - known + 1):
             if following == len(tokens):
-                return self._generate(logits)
+                return self._generate_along(rows[known - 1 :], draft)
             scores = log_probabilities(logits, self.job.logprobs or 0)
             self._keep_score(tokens[following], self._prompt.offsets[following], *scores)
-        return None
+        return []
+
+    def _generate_along(self, rows: Floats, draft: tuple[int, ...]) -> list[Delta]:
+        self._drafted += len(draft)
+        deltas = [self._generate(rows[0])]
+        for guess, logits in zip(draft, rows[1:], strict=True):
+            if deltas[-1].ending or deltas[-1].tokens != [guess]:
+                break
+            self._accepted += 1
+            deltas.append(self._generate(logits))
+        return deltas
 
     def activity(self) -> Activity:
         state: Literal["queued", "processing_prompt", "generating"] = "generating"
@@ -109,6 +148,8 @@ class Choice:
         token = self._choose(logits)
         self.sequence.tokens.append(token)
         self.generated += 1
+        if self._steering.lookup:
+            self._steering.lookup.see(token)
         delta.tokens = [token]
         if token in self._vocab.endings:
             return self._end(delta, "eos")
@@ -179,6 +220,8 @@ class Choice:
             completion_tokens=self.generated,
             reasoning_tokens=self._steering.reasoning.tokens if self._steering.reasoning else 0,
             dropped_tokens=self._dropped,
+            drafted_tokens=self._drafted,
+            accepted_tokens=self._accepted,
             queued_ms=queued_ms,
             prompt_ms=prompt_ms,
             generation_ms=generation_ms,

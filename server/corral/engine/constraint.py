@@ -16,6 +16,14 @@ class Constraint:
         """Whether only the end of the text may follow."""
         return self._matcher.is_stopped()
 
+    def forced(self) -> list[int]:
+        """The tokens that must come next."""
+        return self._matcher.compute_ff_tokens()
+
+    def allowed(self, tokens: list[int]) -> int:
+        """How many of `tokens` could come next."""
+        return self._matcher.validate_tokens(tokens)
+
     def mask(self, logits: Floats) -> None:
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._check()

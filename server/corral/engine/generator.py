@@ -1,6 +1,7 @@
 """The continuous-batching engine. A step is: plan, run, sample, commit."""
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 
 from corral.engine.cache import PrefixCache
 from corral.engine.choice import Choice
@@ -10,6 +11,7 @@ from corral.engine.scheduler import Scheduler
 from corral.engine.sequence import Chunk, Sequence
 from corral.engine.shapes import split_calls
 from corral.engine.shelf import Saved
+from corral.engine.speculation import MOST_SEQUENCES, draft_lengths
 from corral.engine.tiers import Tiers
 from corral.errors import CorralError
 from corral.llama.batch import Floats
@@ -20,6 +22,16 @@ _LOGITS_PER_THREAD = 1_000_000
 """With fewer logits than this to read, handing them to another thread costs more than it saves."""
 
 
+@dataclass(slots=True)
+class _Result:
+    """What a call gave one choice, and what the choice made of it."""
+
+    choice: Choice
+    rows: Floats
+    draft: tuple[int, ...]
+    events: list[Delta | Failed] = field(default_factory=list)
+
+
 class Generator:
     def __init__(
         self, runner: Runner, cache: PrefixCache, tiers: Tiers, *, parallel: int, threads: int
@@ -27,6 +39,7 @@ class Generator:
         self.states = NamedStates(cache, tiers)
         self._runner = runner
         self._cache = cache
+        self._takes_drafts = cache.memory.takes_drafts
         self._tiers = tiers
         self._scheduler = Scheduler(cache, parallel, tiers.recall)
         self._threads = threads
@@ -65,7 +78,7 @@ class Generator:
         self._tiers.clear_idle()
         events: list[AnyEvent] = []
         crowded = False
-        for call in split_calls(chunks):
+        for call in split_calls(self._with_drafts(chunks)):
             try:
                 events += self._sample(self._run(call))
             except NoRoom:  # A sliding window's own cells, which are not counted, have run out.
@@ -86,35 +99,56 @@ class Generator:
         jobs = {self._choices[chunk.sequence].job.id for chunk in call}
         return [Failed.of(job, error) for job in jobs]
 
-    def _run(self, call: list[Chunk]) -> list[tuple[Choice, Floats]]:
+    def _with_drafts(self, chunks: list[Chunk]) -> list[Chunk]:
+        singles = [chunk for chunk in chunks if chunk.size == 1]
+        if not (self._takes_drafts and 0 < len(singles) <= MOST_SEQUENCES):
+            return chunks
+        drafts = [self._choices[chunk.sequence].draft() for chunk in singles]
+        lengths = draft_lengths(drafts, self._runner.costs)
+        needed = sum(chunk.size for chunk in chunks) + sum(lengths)
+        if not any(lengths) or self._cache.live_cells + needed > self._cache.memory.cells:
+            return chunks
+        while self._cache.free_cells < needed:
+            self._cache.evict()
+        drafted = {
+            chunk: chunk._replace(draft=tuple(draft.tokens[:length]))
+            for chunk, draft, length in zip(singles, drafts, lengths, strict=True)
+        }
+        return [drafted.get(chunk, chunk) for chunk in chunks]
+
+    def _run(self, call: list[Chunk]) -> list[_Result]:
         """Compute the chunks, and return each choice that has logits to read."""
         for chunk in call:
             self._choices[chunk.sequence].start()
         logits, results = self._runner.run(call), []
         for chunk in call:
             if outputs := chunk.outputs:
-                results.append((self._choices[chunk.sequence], logits[:outputs]))
+                results.append(
+                    _Result(self._choices[chunk.sequence], logits[:outputs], chunk.draft)
+                )
                 logits = logits[outputs:]
             self._scheduler.commit(chunk)
             if chunk.end in chunk.sequence.boundaries:
                 self._tiers.reached_boundary(chunk.sequence)
         return results
 
-    def _sample(self, results: list[tuple[Choice, Floats]]) -> list[Delta | Failed]:
-        size = sum(rows.size for _, rows in results)
+    def _sample(self, results: list[_Result]) -> list[Delta | Failed]:
+        size = sum(result.rows.size for result in results)
         threads = min(self._threads, len(results), size // _LOGITS_PER_THREAD)
         if threads > 1:
             shares = [results[first::threads] for first in range(threads)]
-            advanced = [pair for share in self._samplers.map(_advance, shares) for pair in share]
+            list(self._samplers.map(_advance, shares))
         else:
-            advanced = _advance(results)
-        for choice, event in advanced:
-            if isinstance(event, Delta) and event.ending:
-                sequence = choice.sequence
+            _advance(results)
+        for result in results:
+            sequence, last = result.choice.sequence, next(reversed(result.events), None)
+            if result.draft:
+                self._scheduler.settle_draft(sequence, accepted=len(result.events) - 1)
+            if isinstance(last, Delta) and last.ending:
                 kept = Saved(sequence.scope, sequence.tokens[: sequence.computed])
-                self.states.latest[choice.job.slot] = kept
+                self.states.latest[result.choice.job.slot] = kept
                 self._remove(sequence)
-        return [event for _, event in advanced]
+        return [event for result in results for event in result.events]
 
     def _slide(self, sequences: list[Sequence]) -> None:
         for sequence in sequences:
@@ -130,12 +164,9 @@ class Generator:
             del self._jobs[job]
 
 
-def _advance(results: list[tuple[Choice, Floats]]) -> list[tuple[Choice, Delta | Failed]]:
-    advanced: list[tuple[Choice, Delta | Failed]] = []
-    for choice, rows in results:
+def _advance(results: list[_Result]) -> None:
+    for result in results:
         try:
-            if delta := choice.advance(rows):
-                advanced.append((choice, delta))
+            result.events += result.choice.advance(result.rows, result.draft)
         except CorralError as error:
-            advanced.append((choice, Failed.of(choice.job.id, error)))
-    return advanced
+            result.events.append(Failed.of(result.choice.job.id, error))

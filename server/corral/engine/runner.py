@@ -7,6 +7,7 @@ import numpy as np
 
 from corral.engine.sequence import Chunk
 from corral.engine.shapes import PromptBudget
+from corral.engine.speculation import StepCosts
 from corral.llama.adapters import AdapterSwitch
 from corral.llama.batch import Floats
 from corral.llama.context import DecoderContext
@@ -27,6 +28,7 @@ class Runner:
     ) -> None:
         """`turn` is held while the model computes."""
         self.budget = budget
+        self.costs = StepCosts()
         self._context = context
         self._adapters = adapters
         self._projector = projector
@@ -51,13 +53,17 @@ class Runner:
     def _text(self, call: list[Chunk]) -> Floats:
         runs = []
         for chunk in call:
-            sequence, start, end = chunk
+            sequence, start, end, draft = chunk
             assert sequence.slot is not None
-            tokens, position = sequence.tokens[start:end], sequence.position(start)
-            runs.append((sequence.slot, tokens, position, chunk.outputs))
+            tokens = sequence.tokens[start:end]
+            tokens.extend(draft)
+            runs.append((sequence.slot, tokens, sequence.position(start), chunk.outputs))
         started = time.perf_counter()
         logits = self._context.decode(runs)
-        self.budget.observe(sum(chunk.size for chunk in call), time.perf_counter() - started)
+        seconds, size = time.perf_counter() - started, sum(len(run[1]) for run in runs)
+        self.budget.observe(size, seconds)
+        if all(chunk.size == 1 for chunk in call):
+            self.costs.observe(size, seconds)
         return logits
 
     def _media(self, chunk: Chunk) -> Floats:

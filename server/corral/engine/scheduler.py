@@ -79,14 +79,22 @@ class Scheduler:
 
     def commit(self, chunk: Chunk) -> None:
         """Note that the model has run `chunk`."""
-        sequence, start, end = chunk
+        sequence, start, end, _ = chunk
         assert sequence.slot is not None
+        if start == end:
+            return
         self._cache.extend(sequence.slot, sequence.scope, sequence.tokens[start:end])
         sequence.computed = end
         sequence.first_output = max(sequence.first_output, end)
         self._clock += chunk.size
         if end in sequence.boundaries and not self._cache.memory.rewinds:
             self._cache.checkpoint(sequence.slot, sequence.position(end))
+
+    def settle_draft(self, sequence: Sequence, accepted: int) -> None:
+        """Keep the cells of the drafted tokens that the sequence has taken, and free the rest."""
+        assert sequence.slot is not None
+        self.commit(Chunk(sequence, sequence.computed, sequence.computed + accepted))
+        self._cache.memory.truncate(sequence.slot, sequence.position(sequence.computed))
 
     def slide(self, sequence: Sequence, keep: int, discard: int) -> None:
         """Drop tokens from the midst of a running sequence, in place or by computing it again."""

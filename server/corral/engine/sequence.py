@@ -78,6 +78,8 @@ class Chunk(NamedTuple):
     sequence: Sequence
     start: int
     end: int
+    draft: tuple[int, ...] = ()
+    """Guesses at the tokens after them, which the model runs too."""
 
     @property
     def size(self) -> int:
@@ -85,4 +87,4 @@ class Chunk(NamedTuple):
 
     @property
     def outputs(self) -> int:
-        return max(0, self.end - max(self.start, self.sequence.first_output))
+        return max(0, self.end - max(self.start, self.sequence.first_output)) + len(self.draft)

@@ -58,6 +58,8 @@ class HostShelf(Shelf):
         return state
 
     def put(self, entry: Saved, state: bytearray) -> None:
+        if len(state) > self._most_bytes:
+            return
         self._states[entry] = state
         while sum(map(len, self._states.values())) > self._most_bytes:
             self.discard(next(iter(self._states)))

@@ -11,8 +11,11 @@ WORTH_WRITING = 256
 
 
 class Tiers:
-    def __init__(self, cache: PrefixCache, host: HostShelf | None, disk: DiskShelf | None) -> None:
-        """With `host`, idle prefixes are moved there. Attention must then pay for every cell."""
+    def __init__(
+        self, cache: PrefixCache, host: HostShelf | None, disk: DiskShelf | None, *, crowded: bool
+    ) -> None:
+        """`crowded` says that attention pays for every cell, the idle ones too."""
+        self._crowded = crowded
         self.disk = disk
         self.shelves: list[Shelf] = [shelf for shelf in (host, disk) if shelf]
         self._cache = cache
@@ -43,12 +46,15 @@ class Tiers:
     def clear_idle(self) -> None:
         """Keep idle cells few, where every step pays for them."""
         cache = self._cache
-        while self._host and cache.used_cells > 1.25 * cache.live_cells + 2 * WORTH_MOVING:
+        while self._crowded and cache.used_cells > 1.25 * cache.live_cells + 2 * WORTH_MOVING:
             cache.evict()
 
     def _park(self, slot: int) -> None:
         assert self._host is not None
-        self._shelve(self._host, slot, WORTH_MOVING)
+        # All of a state is copied, though other slots may go on holding most of it.
+        size, lost = len(self._cache.contents(slot)[1]), self._cache.private_length(slot)
+        if lost >= max(WORTH_MOVING, size // 8):
+            self._shelve(self._host, slot, WORTH_MOVING)
 
     def _shelve(self, shelf: Shelf, slot: int, least_gain: int) -> None:
         entry = Saved(*self._cache.contents(slot))

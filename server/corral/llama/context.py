@@ -81,6 +81,12 @@ class DecoderContext(_Context):
         simple = self.rewinds and self._exact_keys and self.model.positions_are_linear
         return simple and bool(llama_cpp.llama_memory_can_shift(self._memory))
 
+    @property
+    def takes_drafts(self) -> bool:
+        """Whether the tokens of the latest call can be taken back."""
+        one_pass = llama_cpp.llama_n_ubatch(self.handle) == self.batch_size
+        return self.rewinds or (one_pass and not self.model.recurrent)
+
     def decode(self, runs: Sequence[tuple[int, Sequence[int], int, int]]) -> Floats:
         """Run `Batch.add`'s arguments. The rows of logits last until the next call."""
         self._batch.clear()
@@ -109,6 +115,9 @@ class DecoderContext(_Context):
 
     def clear(self, slot: int) -> None:
         llama_cpp.llama_memory_seq_rm(self._memory, slot, -1, -1)
+
+    def truncate(self, slot: int, position: int) -> None:
+        llama_cpp.llama_memory_seq_rm(self._memory, slot, position, -1)
 
     def shift(self, slot: int, keep: int, discard: int) -> None:
         """The slot must share no cell."""

@@ -49,6 +49,7 @@ class Load(Struct, tag=True):
     no_extra_bufts: bool = False
     rope_freq_base: float | None = None
     rope_freq_scale: float | None = None
+    cache_ram: int | None = None
     cache_disk: int = 0
     state_folder: str = ""
     turns_folder: str | None = None
@@ -75,6 +76,8 @@ class Generate(Job):
     reasoning: ReasoningRules | None = None
     tagged: frozenset[int] = frozenset()
     """The marker tokens to tag in the text (`corral.markers.TAG`)."""
+    prediction: str = ""
+    """What the client expects the reply to be."""
     adapters: Adapters = ()
     sliding: Sliding | None = None
     cache_scope: str | None = ""

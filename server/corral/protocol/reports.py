@@ -74,6 +74,8 @@ class Ending(Struct, kw_only=True):
     completion_tokens: int
     reasoning_tokens: int
     dropped_tokens: int
+    drafted_tokens: int
+    accepted_tokens: int
     queued_ms: float
     prompt_ms: float
     generation_ms: float

@@ -44,6 +44,7 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     mirostat_eta: float = 0.1
     logit_bias: tuple[tuple[int | str, float], ...] = ()
     ignore_eos: bool = False
+    speculative: bool = True
     samplers: tuple[SamplerName, ...] = (
         "penalties",
         "dry",
@@ -55,6 +56,11 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
         "xtc",
         "temperature",
     )
+
+    @property
+    def repeatable(self) -> bool:
+        """Whether the client counts on the very same draws again. A call's shape rounds logits."""
+        return self.seed != -1 and not self.greedy
 
     @property
     def greedy(self) -> bool:

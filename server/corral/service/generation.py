@@ -32,6 +32,7 @@ class GenerationRequest:
     lora: Sequence[tuple[int, float]] | None = None
     """Adapters by id and scale. None leaves those of the model's name."""
     slot: int = 0
+    prediction: str = ""
 
 
 @dataclass(slots=True)
@@ -68,6 +69,8 @@ class Usage:
     cached_tokens: int
     completion_tokens: int
     reasoning_tokens: int
+    drafted_tokens: int
+    accepted_tokens: int
     prompt_ms: float
     generation_ms: float
     first_token_ms: float
@@ -138,6 +141,8 @@ class Generation:
             cached_tokens=sum(min(e.cached_tokens for e in siblings) for siblings in by_prompt),
             completion_tokens=sum(e.completion_tokens for e in endings),
             reasoning_tokens=sum(e.reasoning_tokens for e in endings),
+            drafted_tokens=sum(e.drafted_tokens for e in endings),
+            accepted_tokens=sum(e.accepted_tokens for e in endings),
             prompt_ms=max(e.prompt_ms for e in endings),
             generation_ms=max(e.generation_ms for e in endings),
             first_token_ms=max(e.queued_ms + e.prompt_ms for e in endings),

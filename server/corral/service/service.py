@@ -88,6 +88,7 @@ class Service:
             sliding=request.overflow.sliding(model.settings),
             cache_scope=request.cache_salt if request.cache_prompt else None,
             slot=request.slot,
+            prediction=request.prediction,
         )
         parser = None
         if isinstance(prompt, Conversation):

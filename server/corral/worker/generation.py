@@ -1,5 +1,6 @@
 """Turning a `Generate` job into choices that the engine can run."""
 
+import copy
 import hashlib
 import math
 import uuid
@@ -9,6 +10,7 @@ from functools import partial
 from corral.engine.choice import Choice, Steering
 from corral.engine.constraint import Constraint
 from corral.engine.generator import Generator
+from corral.engine.lookup import Lookup
 from corral.engine.reasoning import ReasoningWatch
 from corral.engine.sampling import Bias, Sampler
 from corral.errors import InvalidRequest
@@ -34,13 +36,17 @@ class ServedGenerator:
         bias, scope = self._bias(job.sampling), _scope(job)
         matcher = self.grammars.matcher(job.grammar) if job.grammar else None
         closing = self._closing(rules) if rules and rules.budget is not None else []
+        prediction = self.tokenizer.encode(job.prediction, parse_special=False)
+        drafts = job.sampling.speculative and (bool(prediction) or not job.sampling.repeatable)
         choices: list[Choice] = []
         for prompt in prompts:
+            lookup = Lookup(prompt.tokens, prediction) if drafts else None
             for k in range(job.n):
                 steering = Steering(
                     Sampler(vocab, job.sampling, bias, k, longest=ctx_size),
                     Constraint(matcher.deep_copy()) if matcher else None,
                     ReasoningWatch(rules, closing) if rules else None,
+                    copy.deepcopy(lookup),
                 )
                 sequence = prompt.sequence(job, scope, ctx_size)
                 choices.append(Choice(job, len(choices), prompt, sequence, steering, vocab))

@@ -58,8 +58,9 @@ class Loaded:
         with self.turn:
             costs = sizing.measure_costs(model, self.threads, self.parameters)
         now = {device.name: device.free_memory for device in host.devices()}
-        # The host's weights are mapped from their file, so they count as free.
-        on_host = max(now[placement.host.name] - placement.host_weights, 0)
+        # Weights that are mapped from their file still count as free, and copied ones no longer.
+        before = placement.host.free_memory - placement.host_weights
+        on_host = max(min(before, now[placement.host.name]), 0)
         on_gpus = sum(now[gpu.name] for gpu in placement.gpus)
         shares = ((on_host, 1 - placement.gpu_share), (on_gpus, placement.gpu_share))
         free = int(min(room / share for room, share in shares if share))

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from corral.engine import speculation
 from corral.engine.cache import PrefixCache
 from corral.engine.disk import DiskShelf
 from corral.engine.encoder import Encoder, Segments
@@ -74,7 +75,7 @@ def _generator(loaded: Loaded) -> ServedGenerator:
     projector = Projector(model, spec, threads, on_gpu=on_gpu) if spec.projector else None
     sizes = loaded.sizes(spec)
     prompt_tokens = spec.n_batch or _PROMPT_TOKENS_PER_STEP
-    batch_size = prompt_tokens + sizes.parallel
+    batch_size = max(prompt_tokens + sizes.parallel, speculation.MOST_TOKENS)
     if projector and projector.sees_whole:
         batch_size = max(batch_size, _WHOLE_PICTURE_TOKENS)
     elif spec.n_ubatch:
@@ -91,7 +92,8 @@ def _generator(loaded: Loaded) -> ServedGenerator:
     adapters = AdapterSwitch(context, spec.adapters)
     runner = Runner(context, PromptBudget(prompt_tokens), adapters, projector, loaded.turn)
     cache = PrefixCache(context)
-    tiers = Tiers(cache, _host_shelf(context), _disk_shelf(spec))
+    crowded = model.attends and not context.skips_idle_cells
+    tiers = Tiers(cache, _host_shelf(spec, sizes, crowded), _disk_shelf(spec), crowded=crowded)
     media = MediaReader(projector, context.batch_size) if projector else None
     return ServedGenerator(
         loaded.facts(_generator_abilities(loaded, projector), sizes, context.rewinds),
@@ -114,10 +116,12 @@ def _generator_abilities(loaded: Loaded, projector: Projector | None) -> list[Ab
     return [ability for ability in able if able[ability]]
 
 
-def _host_shelf(context: DecoderContext) -> HostShelf | None:
-    if context.skips_idle_cells or not context.model.attends:
-        return None
-    return HostShelf(min(host.free_memory() // 8, _MOST_PARKED_BYTES))
+def _host_shelf(spec: Load, sizes: Sizes, crowded: bool) -> HostShelf | None:
+    size = spec.cache_ram
+    if size is None:
+        wanted = sizes.kv_bytes if crowded else sizes.kv_bytes // 3
+        size = min(wanted, host.free_memory() // 8, _MOST_PARKED_BYTES)
+    return HostShelf(size) if size else None
 
 
 def _disk_shelf(spec: Load) -> DiskShelf | None:
@@ -144,7 +148,7 @@ def _encoder(loaded: Loaded, pooling: PoolingName) -> ServedEncoder:
     shape = {"cells": size, "slots": slots, "batch_size": batch_size, "threads": loaded.threads}
     contexts = [EncoderContext(model, pooling, **shape, **loaded.parameters) for _ in range(lanes)]
     loaded.pin(contexts[0])
-    facts = loaded.facts(["rerank" if pairs else "embed"], Sizes(size, 0, slots, slots))
+    facts = loaded.facts(["rerank" if pairs else "embed"], Sizes(size, 0, slots, slots, 0))
     engine = Encoder(contexts, loaded.threads, _segments(loaded) if pairs else None, loaded.turn)
     return ServedEncoder(facts, loaded.tokenizer, engine, pairs)
 

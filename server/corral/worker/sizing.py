@@ -39,6 +39,7 @@ class Sizes(NamedTuple):
     kv_size: int
     parallel: int
     slots: int
+    kv_bytes: int
 
 
 def measure_costs(model: Model, threads: int, parameters: Mapping[str, Any]) -> Costs:
@@ -74,4 +75,4 @@ def choose_sizes(spec: Load, trained: int, costs: Costs, policy: Policy, free: i
             f"{kv_size} tokens of KV memory in {parallel} slots need {needed / 2**30:.1f} GiB, but "
             f"{free / 2**30:.1f} GiB is free. Lower kv_size, ctx_size or parallel."
         )
-    return Sizes(min(ctx_size, kv_size), kv_size, parallel, slots)
+    return Sizes(min(ctx_size, kv_size), kv_size, parallel, slots, needed)

@@ -39,6 +39,21 @@ class AdapterScale(Body):
     scale: float = Field(1.0, ge=-100, le=100)
 
 
+class PredictedText(Body):
+    type: Literal["text"]
+    text: str
+
+
+class Prediction(Body):
+    type: Literal["content"]
+    content: str | list[PredictedText]
+
+    @property
+    def text(self) -> str:
+        parts = self.content
+        return parts if isinstance(parts, str) else "".join(part.text for part in parts)
+
+
 class StreamOptions(Body):
     inert = frozenset({"include_obfuscation"})
 
@@ -80,6 +95,9 @@ class GenerationBody(Body, SamplingOptions, OverflowOptions):
     )
     lora: list[AdapterScale] | None = Field(None, description="Adapters that it omits are off.")
     id_slot: int = Field(-1, ge=-1, le=255, description="The label for `POST /slots/{id_slot}`.")
+    prediction: Prediction | None = Field(
+        None, description="Speeds up a reply that is much like it."
+    )
     return_tokens: bool = Field(False, description="Adds the generated token ids to each choice.")
     response_format: ResponseFormat | None = None
     json_schema: Schema | None = Field(None, description="The same as a `response_format`.")
@@ -128,6 +146,7 @@ class GenerationBody(Body, SamplingOptions, OverflowOptions):
             overflow=self,
             lora=None if self.lora is None else [(each.id, each.scale) for each in self.lora],
             slot=max(self.id_slot, 0),
+            prediction=self.prediction.text if self.prediction else "",
         )
 
 
@@ -157,6 +176,8 @@ class Timings(TypedDict):
     predicted_ms: float
     predicted_per_token_ms: float
     predicted_per_second: float
+    draft_n: int
+    draft_n_accepted: int
     time_to_first_token_ms: float
     total_time_ms: float
 
@@ -277,6 +298,8 @@ def timings(generation: Generation) -> Timings:
         "predicted_ms": usage.generation_ms,
         "predicted_per_token_ms": usage.generation_ms / stepped if stepped > 0 else 0.0,
         "predicted_per_second": 1e3 * stepped / usage.generation_ms if stepped > 0 else 0.0,
+        "draft_n": usage.drafted_tokens,
+        "draft_n_accepted": usage.accepted_tokens,
         "time_to_first_token_ms": usage.first_token_ms,
         "total_time_ms": usage.total_ms,
     }
