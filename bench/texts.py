@@ -26,7 +26,7 @@ def passage(random, least, most):
 
 
 def function(random):
-    """The source of a function of the standard library, of a size that people ask to have changed."""
+    """A function of the standard library, of a size that people ask to have changed."""
     found = (
         member
         for module in _MODULES

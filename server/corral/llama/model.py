@@ -54,7 +54,7 @@ class Model:
 
         self.path = path
         self.handle = handle
-        self.vocab = Vocab(self)
+        self.vocab = Vocab(handle, owner=self)
         self.architecture = self.metadata("general.architecture") or ""
         self.parameters: int = llama_cpp.llama_model_n_params(handle)
         self.weight_type = _WEIGHT_TYPES.get(self.metadata("general.file_type") or "", "unknown")

@@ -3,12 +3,8 @@
 import ctypes
 import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import llama_cpp
-
-if TYPE_CHECKING:
-    from corral.llama.model import Model
 
 _CONTROL = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL
 _UNKNOWN = llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
@@ -18,10 +14,11 @@ _USER_DEFINED = llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED
 class Vocab:
     """Token ids must be in range: llama.cpp aborts on any other."""
 
-    def __init__(self, model: "Model") -> None:
-        handle = llama_cpp.llama_model_get_vocab(model.handle)
+    def __init__(self, model: llama_cpp.llama_model_p, owner: object) -> None:
+        """`owner` is kept alive, since freeing the model frees its vocabulary."""
+        handle = llama_cpp.llama_model_get_vocab(model)
         assert handle is not None
-        self._owner = model  # Freeing the model frees the vocabulary.
+        self._owner = owner
         self.handle = handle
         self.size: int = llama_cpp.llama_vocab_n_tokens(handle)
         self.bos = _optional(llama_cpp.llama_vocab_bos(handle))
