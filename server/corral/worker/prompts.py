@@ -93,6 +93,7 @@ class PromptReader:
             starts = (self.rendered(source, end).tokens for end in source.boundaries)
             whole = array("i", prompt.tokens[:-1])
             lengths = [common_length(array("i", start), whole) for start in starts]
+        lengths += [span.end for span in prompt.spans[-1:]]  # for another question about it
         return frozenset(length for length in lengths if length >= _SHORTEST_CHECKPOINT)
 
     def _slide(self, job: Generate, prompt: Prompt) -> None:
