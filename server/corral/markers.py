@@ -5,7 +5,9 @@ then finds only the template's own markers, and tokenizes what is between them a
 """
 
 import re
+import string
 from collections.abc import Iterable
+from functools import cached_property
 from itertools import groupby
 
 ESCAPE = "\ufdd0"
@@ -17,14 +19,19 @@ TAG = "\ufdd1"
 MEDIA_PLACE = re.compile(f"{ESCAPE}m([0-9]+){ESCAPE}\\.")
 """Stands for a picture or a sound. Escaped text has no lone ESCAPE but in a marker."""
 
-_ESCAPED = re.compile(f"{ESCAPE}({ESCAPE}?)")
+SEAL = f"{ESCAPE}\ufdd2"
+"""At the edge of a text, keeps it from making a marker together with its neighbour."""
+
+_ESCAPED = re.compile(f"{SEAL}|{ESCAPE}({ESCAPE}?)")
+_SIGNS = string.punctuation + "\N{FULLWIDTH VERTICAL LINE}"
 
 
 class Markers:
     """A set of marker strings, each at least two characters long."""
 
     def __init__(self, markers: Iterable[str]) -> None:
-        pattern = _trie_pattern(sorted(markers)) or "(?!)"
+        self._markers = sorted(markers)
+        pattern = _trie_pattern(self._markers) or "(?!)"
         self._whole = re.compile(f"({pattern})")
         self._first_character = re.compile(f"(?={pattern}).", re.DOTALL)
 
@@ -33,6 +40,23 @@ class Markers:
         if not self._whole.search(text):
             return text
         return self._first_character.sub(rf"\g<0>{ESCAPE}", text)
+
+    def seal(self, text: str) -> str:
+        """Escaped text, sealed where it holds a part of a marker. Templates may trim it first."""
+        heads, tails, names, longest = self._fragments
+        core = text.strip()
+        sizes = range(1, min(len(core) + 1, longest))
+        inside = len(core) < longest and core.strip(_SIGNS) in names
+        before = inside or any(core[:size] in tails for size in sizes)
+        after = any(core[-size:] in heads for size in sizes)
+        return text.replace(core, SEAL * before + core + SEAL * after, 1) if core else text
+
+    @cached_property
+    def _fragments(self) -> tuple[set[str], set[str], set[str], int]:
+        cuts = [(each[:at], each[at:]) for each in self._markers for at in range(1, len(each))]
+        names = {each.strip(_SIGNS) for each in self._markers}
+        longest = max(map(len, self._markers), default=0)
+        return {head for head, _ in cuts}, {tail for _, tail in cuts}, names, longest
 
     def split(self, text: str) -> list[str]:
         """Text and unescaped markers in turn."""

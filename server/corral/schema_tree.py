@@ -1,13 +1,15 @@
 """Walking a JSON schema."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
+from urllib.parse import unquote
 
 _ONE = {"items", "additionalItems", "additionalProperties", "contains", "not", "if", "then", "else"}
 _SEVERAL = {"anyOf", "oneOf", "allOf", "prefixItems", "items"}
 _NAMED = {"properties", "patternProperties", "$defs", "definitions"}
 
-APPLICATORS = (_ONE | _SEVERAL | _NAMED) - {"$defs", "definitions"}
+DEFINITIONS = {"$defs", "definitions"}
+APPLICATORS = (_ONE | _SEVERAL | _NAMED) - DEFINITIONS
 """The keywords that apply other schemas."""
 
 
@@ -25,3 +27,36 @@ def rewrite(schema: Any, change: Callable[[dict[str, Any]], None]) -> Any:
             copy[keyword] = rewrite(value, change)
     change(copy)
     return copy
+
+
+def places(schema: Any, pointer: str = "") -> Iterator[tuple[str, dict[str, Any]]]:
+    """Every subschema itself, with its JSON pointer."""
+    if not isinstance(schema, dict):
+        return
+    yield pointer, schema
+    for keyword, value in schema.items():
+        if keyword in _NAMED and isinstance(value, Mapping):
+            for name, each in value.items():
+                yield from places(each, extend(pointer, keyword, name))
+        elif keyword in _SEVERAL and isinstance(value, list):
+            for at, each in enumerate(value):
+                yield from places(each, extend(pointer, keyword, at))
+        elif keyword in _ONE:
+            yield from places(value, extend(pointer, keyword))
+
+
+def extend(pointer: str, *path: str | int) -> str:
+    return pointer + "".join("/" + str(s).replace("~", "~0").replace("/", "~1") for s in path)
+
+
+def follow(root: Any, reference: object) -> Any:
+    """What a local `$ref` points to, or None."""
+    if not isinstance(reference, str) or reference.partition("/")[0] != "#":
+        return None
+    try:
+        for step in unquote(reference).split("/")[1:]:
+            name = step.replace("~1", "/").replace("~0", "~")
+            root = root[int(name) if isinstance(root, list) else name]
+    except (LookupError, TypeError, ValueError):
+        return None
+    return root

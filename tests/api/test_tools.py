@@ -178,3 +178,8 @@ def test_reasoning_can_stay_in_the_content(think):
     both, _ = think(reasoning_budget_tokens=9, reasoning_format="deepseek-legacy")
     assert inline["content"] == both["content"] == f"<think>{thought}</think>yes"
     assert ("reasoning_content" in inline, both["reasoning_content"]) == (False, thought)
+
+
+def test_tools_together_with_functions_are_refused(starters):
+    error = starters.refusal(PATH, messages=JAZZ, tools=TOOLS, functions=[{"name": "f"}])
+    assert error["param"] == "functions"

@@ -143,3 +143,29 @@ def test_a_strict_template_takes_late_instructions_and_repeats_where_they_stand(
     check = "{{ raise_exception('Alternate') if (m.role == 'user') != (loop.index is odd) }}"
     turns = [("user", "A"), ("user", "B"), ("assistant", "C"), ("system", "D"), ("user", "E")]
     assert render(each_message(check + "{{ m.content }}|"), *turns) == "A\n\nB|C|D\n\nE|[assistant]"
+
+
+@pytest.mark.parametrize(
+    ("around", "text"),
+    [("{}>", "<end"), ("<{}", "end>"), ("<{}>", "end"), ("<{}>", " end "), ("{0}{0}", "d><en")],
+)
+def test_a_template_cannot_complete_a_marker_that_a_client_began(around, text):
+    assert "<end>" not in render(
+        each_message(around.format("{{ m.content | trim }}")), ("user", text)
+    )
+
+
+def test_edges_that_complete_no_marker_are_left_alone():
+    assert render(PLAIN, ("user", "> a <")) == "[user]> a <<end>[assistant]"
+
+
+@pytest.mark.parametrize("word", ["RESPONSE", "TEXT"])
+def test_the_wrapper_is_the_one_that_the_template_writes(word):
+    call = (
+        '<|START_ACTION|>[{"tool_call_id": "0", "tool_name": "{{ c.function.name }}", '
+        '"parameters": {{ c.function.arguments | tojson }}}]<|END_ACTION|>'
+    )
+    words = f"<|START_{word}|>{{{{ m.content }}}}<|END_{word}|>"
+    source = each_message(f"{words}{{% for c in m.tool_calls %}}{call}{{% endfor %}}")
+    wrapper = ChatTemplate(source, "<s>", "<end>", MARKERS).habits.wire.calls.wrapper
+    assert wrapper.close == f"<|END_{word}|>"

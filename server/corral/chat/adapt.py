@@ -3,6 +3,7 @@
 Every step keeps messages where they are, which keeps the prefix cache.
 """
 
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import count, groupby
@@ -25,7 +26,7 @@ def adapt(messages: Iterable[Message], habits: Habits, instructions: str = "") -
 
 def _link_results(messages: Iterable[Message], history_id: str) -> Iterator[Message]:
     """Give calls ids that every template takes, and each result its call's id and name."""
-    unanswered: list[tuple[str, ToolCall]] = []
+    unanswered = _Unanswered([], [])
     numbers = count()
     for message in messages:
         if message.calls:
@@ -33,21 +34,30 @@ def _link_results(messages: Iterable[Message], history_id: str) -> Iterator[Mess
                 replace(call, id=fill(history_id, id=f"call{n:05}", name=call.name, index=n))
                 for call, n in zip(message.calls, numbers, strict=False)
             ]
-            unanswered = [(old.id, new) for old, new in zip(message.calls, calls, strict=True)]
+            unanswered = _Unanswered([call.id for call in message.calls], calls)
             message = replace(message, calls=calls)
-        elif message.role == "tool" and unanswered:
-            call = unanswered.pop(_answered(message, unanswered))[1]
+        elif message.role == "tool" and (call := unanswered.take(message)):
             message = replace(message, call_id=call.id, name=call.name)
         elif message.role == "tool":  # Its call was trimmed from the history.
             message = Message("user", write_results([message.content]))
         yield message
 
 
-def _answered(result: Message, calls: Sequence[tuple[str, ToolCall]]) -> int:
-    """By id, else by name, else in order: some APIs have no ids."""
-    by_id = (at for at, (given, _) in enumerate(calls) if given == result.call_id)
-    by_name = (at for at, (_, call) in enumerate(calls) if call.name == result.name)
-    return next(by_id, next(by_name, 0))
+class _Unanswered:
+    def __init__(self, given_ids: Sequence[str], calls: Sequence[ToolCall]) -> None:
+        self._calls = dict(enumerate(calls))
+        self._queues: dict[tuple[str, str | None], deque[int]] = defaultdict(deque)
+        for at, (given, call) in enumerate(zip(given_ids, calls, strict=True)):
+            for key in (("id", given), ("name", call.name), ("any", None)):
+                self._queues[key].append(at)
+
+    def take(self, result: Message) -> ToolCall | None:
+        """By id, else by name, else in order: some APIs have no ids."""
+        for key in (("id", result.call_id), ("name", result.name), ("any", None)):
+            while queue := self._queues[key]:
+                if call := self._calls.pop(queue.popleft(), None):
+                    return call
+        return None
 
 
 def _one_call_a_turn(messages: Sequence[Message]) -> Iterator[Message]:

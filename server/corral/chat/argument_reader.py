@@ -9,20 +9,19 @@ from collections.abc import Callable
 
 from corral.chat.cursor import Cursor, Waiting
 from corral.chat.formats import Json, Keywords, Quoted, Tagged
+from corral.chat.pairs import Pairs
 from corral.chat.schemas import Node
-from corral.chat.wire import Wire
+from corral.chat.wire import Wire, key_pattern
 from corral.markers import TAG
-
-NULLS = ("null", "None")
-"""How a missing value is written where text needs no quotes."""
 
 _PUNCTUATION = {"{": "{", "}": "}", "[": "[", "]": "]", ",": ", ", ":": ": "}
 _DEPTHS = {"{": 1, "[": 1, "}": -1, "]": -1}
 _PYTHON = {"True": "true", "False": "false", "None": "null"}
 _ESCAPES = {"n": "\n", "t": "\t", "r": "\r"}
+_KEY_ENDS = re.compile(r'[=<>")]')
+_ENDINGS = ("=", ">\n", '">')
 _SIGN = re.compile(r"""[{}\[\],:"']""")
 _WORD = re.compile(rf"[\w.+$-]+(?=([\s,:)}}\]<{TAG}]))")
-_KEYWORD = re.compile(r"(?:, )?([^=()]+)=")
 
 
 class ArgumentReader:
@@ -44,28 +43,39 @@ class ArgumentReader:
                 yield from self._value()
                 yield from self._cursor.match(self._tail)
             case Tagged(opening, close):
-                yield from self._pairs(parameters, re.compile(self._wire.pattern(opening)), close)
+                pairs = Pairs(parameters)
+                yield from self._pairs(pairs, self._wire.pattern(opening, pairs.keys), close)
             case Keywords():
-                yield from self._pairs(parameters, _KEYWORD, None)
+                pairs = Pairs(parameters)
+                yield from self._pairs(pairs, f"(?:, )?{key_pattern(pairs.keys)}=", None)
 
-    def _pairs(self, parameters: Node, key: re.Pattern[str], close: str | None) -> Waiting[None]:
-        before = "{"
-        while (found := (yield from self._cursor.match(self._tail, key))).re is key:
+    def _pairs(self, pairs: Pairs, opening: str, close: str | None) -> Waiting[None]:
+        before, key, cursor = "{", re.compile(opening), self._cursor
+        # The start of such a key could pass for a whole one, or for the tail.
+        awkward = [each + end for each in pairs.keys if _KEY_ENDS.search(each) for end in _ENDINGS]
+        while (found := (yield from cursor.match(key, self._tail, whole=awkward))).re is key:
             self._emit(f"{before}{json.dumps(found[1], ensure_ascii=False)}: ")
             before = ", "
             if close is None:
                 yield from self._value()
             else:
-                yield from self._tagged_value(parameters.argument(found[1]), self._wire.tag(close))
+                is_text = found.groupdict().get("is_text") == "true"
+                schema = pairs.spelling(found[1])
+                yield from self._tagged_value(schema, self._wire.tag(close), is_text)
         self._emit("{}" if before == "{" else "}")
 
-    def _tagged_value(self, schema: Node, close: str) -> Waiting[None]:
+    def _tagged_value(self, schema: Node, close: str, is_text: bool) -> Waiting[None]:
         cursor = self._cursor
         if not (text := schema.text()):
             yield from self._value()
             yield from cursor.match(re.compile(re.escape(close.lstrip())))
             return
-        nulls = [null + close for null in NULLS] if text.nullable else []
+        if text.untyped and not is_text:
+            pieces: list[str] = []
+            cursor.drop((yield from cursor.until([close], pieces.append)))
+            self._emit(_as_json("".join(pieces)))
+            return
+        nulls = [null + close for null in text.nulls]
         while any(null.startswith(cursor.unread) and null != cursor.unread for null in nulls):
             if cursor.ended:
                 break
@@ -117,3 +127,12 @@ class ArgumentReader:
 
     def _emit_escaped(self, text: str) -> None:
         self._emit(json.dumps(text, ensure_ascii=False)[1:-1])
+
+
+def _as_json(written: str) -> str:
+    """For a value of no set type: JSON if it is that, and otherwise text."""
+    try:
+        value = json.loads(_PYTHON.get(written, written))
+        return json.dumps(value, allow_nan=False)
+    except (ValueError, RecursionError):
+        return json.dumps(written, ensure_ascii=False)

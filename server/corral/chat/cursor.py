@@ -48,13 +48,19 @@ class Cursor:
             yield
         self.unread = rest
 
-    def match(self, *patterns: re.Pattern[str]) -> Waiting[re.Match[str]]:
-        """Read whichever pattern comes next, after any white space. One of them must."""
+    def match(
+        self, *patterns: re.Pattern[str], whole: Sequence[str] = ()
+    ) -> Waiting[re.Match[str]]:
+        """Read whichever pattern comes next, after any white space. One of them must.
+
+        Nothing is read while the text ends in the midst of one of `whole`.
+        """
         while True:
             text = self.unread.lstrip()
-            for pattern in patterns:
-                if found := pattern.match(text):
-                    self.unread = text[found.end() :]
+            cut = whole and not self.ended and certain_length(self.unread, whole) < len(self.unread)
+            for pattern in () if cut else patterns:
+                if found := pattern.match(self.unread) or pattern.match(text):
+                    self.unread = found.string[found.end() :]
                     return found
             yield from self._more()
 

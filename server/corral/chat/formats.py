@@ -4,7 +4,7 @@ One row drives the parser, the grammar and the writer alike. In a row's strings,
 white space, and `$name`, `$id`, `$index`, `$key` and `$is_text` stand for those values.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -121,6 +121,17 @@ def _json_list(
 GENERIC = CallFormat("hermes", heads=("<tool_call>~" + _CALL,), tail="}~</tool_call>")
 """Also what a model is taught whose template knows no tools."""
 
+_COMMAND = CallFormat(
+    "command-r7b",
+    opening="<|START_ACTION|>[~",
+    heads=('{"tool_call_id": "$index", "tool_name": "$name", "parameters": ',),
+    tail="}",
+    separator=",~",
+    closing="~]<|END_ACTION|>",
+    anchored=True,
+    wrapper=Wrapper(("<|START_RESPONSE|>",), "<|END_RESPONSE|>"),
+)
+
 CALL_FORMATS = (
     GENERIC,
     CallFormat(
@@ -230,16 +241,8 @@ CALL_FORMATS = (
         separator="",
         closing="<start_function_response>",
     ),
-    CallFormat(
-        "command-r7b",
-        opening="<|START_ACTION|>[~",
-        heads=('{"tool_call_id": "$index", "tool_name": "$name", "parameters": ',),
-        tail="}",
-        separator=",~",
-        closing="~]<|END_ACTION|>",
-        anchored=True,
-        wrapper=Wrapper(("<|START_RESPONSE|>",), "<|END_RESPONSE|>"),
-    ),
+    _COMMAND,
+    replace(_COMMAND, name="cohere2-moe", wrapper=Wrapper(("<|START_TEXT|>",), "<|END_TEXT|>")),
     CallFormat("functionary-3.1", heads=("<function=$name>",), tail="</function>", separator=""),
     CallFormat(
         "llama-3",

@@ -69,7 +69,11 @@ def probe(renderer: Renderer, markers: Mapping[str, Marker]) -> Habits:
     lists = _DESCRIBED in render(_USER, tools=_TOOLS)
     replays = {each.history_id: each for each in CALL_FORMATS}
     replayed = {history_id: replay(each, 1) for history_id, each in replays.items()}
-    written = next((c for c in CALL_FORMATS if _reads(c, replayed[c.history_id], 1)), None)
+    readers = [c for c in CALL_FORMATS if _reads(c, replayed[c.history_id], 1)]
+    # Some rows differ only in what they wrap words in.
+    reply = render(_USER, _REPLY, _USER)
+    wrapping = (c for c in readers if c.wrapper and c.wrapper.opens[0] + _REPLY.content in reply)
+    written = next(wrapping, readers[0] if readers else None)
     silent = _CALLS[0].arguments["place"] not in "".join(replayed.values())
     calls = written or (_hinted(source, markers) if lists and silent else None)
     thinker = replace(_REPLY, reasoning=_WORDS)

@@ -111,5 +111,10 @@ class Lark:
         rule, body = self.declare(), self.terminal(either([text, *map(quoted, also)]))
         return self.define(rule, f"{body} {quoted(end)}", lazy=True)
 
+    def matching(self, pattern: str, end: str, also: Sequence[str]) -> str:
+        """Text that matches, or one of `also`, and then the first `end`."""
+        text = f"/{pattern}/" + f" & {self.without([end])}" * self._is_text(end)
+        return self.up_to(self.terminal(either([text, *map(quoted, also)])), end)
+
     def _is_text(self, literal: str) -> bool:
         return len(self.wire.split(literal)) == 1

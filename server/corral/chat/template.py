@@ -10,15 +10,16 @@ from typing import Any, TypeAlias
 
 from corral.chat import schemas
 from corral.chat.adapt import adapt
-from corral.chat.conversation import Conversation, Message, OutputFormat, Thinking, ToolCall
+from corral.chat.conversation import Conversation, Message, OutputFormat, Thinking
+from corral.chat.escaping import Escaper
 from corral.chat.grammar import reply_grammar
 from corral.chat.habits import probe
 from corral.chat.parser import ReplyParser, Syntax
 from corral.chat.renderer import Renderer, plain_tool
 from corral.chat.writer import write_tools
 from corral.errors import InvalidRequest
-from corral.markers import ESCAPE, MEDIA_PLACE, Markers, media_place
-from corral.protocol import Grammar, Marker, Media, ReasoningRules, Rendered
+from corral.markers import ESCAPE, MEDIA_PLACE, SEAL, Markers
+from corral.protocol import Grammar, Marker, ReasoningRules, Rendered
 
 _CUT = f"{ESCAPE}cut{ESCAPE}here"
 """Escaped client text has no lone ESCAPE outside a marker, so it cannot spell this."""
@@ -80,7 +81,10 @@ class ChatTemplate:
         closed = reasoning and not ambiguous and prompt.rstrip().endswith(reasoning.close)
         syntax = Syntax(
             wire,
-            {tool.name: schemas.Node.of(schemas.parameters(tool.parameters)) for tool in tools},
+            {
+                t.name: schemas.Node.of(schemas.parameters(t.parameters, strict=t.strict))
+                for t in tools
+            },
             may_think=not closed,
             has_format=output is not None,
             reasoning_shown=thinking.shown,
@@ -100,11 +104,21 @@ class ChatTemplate:
         return Turn(rendered, syntax, opening, grammar, rules)
 
     def _rendered(self, conversation: Conversation, thinking: Thinking) -> Rendered:
-        media: list[Media] = []
-        messages = [self._escape_message(message, media) for message in conversation.messages]
-        variables = _thinking_variables(thinking) | self._escape(conversation.variables)
+        escaper = partial(Escaper, self._markers, self._reply_markers)
+        plain = self._escaped(conversation, thinking, first := escaper(seals=False))
+        if not first.met_open_edge:
+            return plain
+        # Seals can change how a prompt is tokenized, so they stay only if they break a marker.
+        sealed = self._escaped(conversation, thinking, escaper(seals=True))
+        one, other = (self._markers.split(each.text)[1::2] for each in (plain, sealed))
+        return plain if one == other else sealed
+
+    def _escaped(self, conversation: Conversation, thinking: Thinking, escape: Escaper) -> Rendered:
+        messages, media = list(map(escape.message, conversation.messages)), escape.media
+        variables = _thinking_variables(thinking)
+        variables |= {name: escape.value(value) for name, value in conversation.variables.items()}
         variables["add_generation_prompt"] = conversation.add_generation_prompt
-        tools = self._escape([plain_tool(tool) for tool in conversation.tools])
+        tools = [plain_tool(escape.tool(tool)) for tool in conversation.tools]
         render = partial(self._render, tools=tools, conversation=conversation)
         text = (
             self._continued(messages, variables, render)
@@ -157,7 +171,7 @@ class ChatTemplate:
         if conversation.continue_last:
             prefill = conversation.messages[-1].content
             prefill = prefill if prompt[-1:].isspace() else prefill.rstrip()
-            prompt = prompt.removesuffix(self._reply_markers.escape(prefill))
+            prompt = prompt.replace(SEAL, "").removesuffix(self._reply_markers.escape(prefill))
         starts = [wire.reasoning.open] if wire.reasoning else []
         starts += wire.calls.wrapper.opens if wire.calls.wrapper else ()
         return next(filter(prompt.rstrip().endswith, starts), "") + prefill
@@ -168,36 +182,6 @@ class ChatTemplate:
         if thinking.budget is None and "reasoning_effort" not in self._renderer.source:
             return _EFFORT_BUDGETS.get(thinking.effort or "")
         return thinking.budget
-
-    def _escape_message(self, message: Message, media: list[Media]) -> Message:
-        """Its media are added to `media`, and leave their places in the text."""
-        markers = self._reply_markers if message.role == "assistant" else self._markers
-        content, start = [], 0
-        for place, each in message.media:
-            content += [markers.escape(message.content[start:place]), media_place(len(media))]
-            media.append(each)
-            start = place
-        return Message(
-            message.role,
-            "".join(content) + markers.escape(message.content[start:]),
-            self._escape(message.name),
-            self._escape(message.reasoning),
-            [
-                ToolCall(c.id, self._escape(c.name), self._escape(c.arguments))
-                for c in message.calls
-            ],
-            message.call_id,
-        )
-
-    def _escape(self, value: Any) -> Any:
-        """A copy of any JSON value, which a template may therefore change."""
-        if isinstance(value, str):
-            return self._markers.escape(value)
-        if isinstance(value, list):
-            return [self._escape(item) for item in value]
-        if isinstance(value, Mapping):
-            return {self._escape(key): self._escape(item) for key, item in value.items()}
-        return value
 
 
 def _boundaries(

@@ -18,11 +18,18 @@ GAPS = re.compile(r"(~|\$name|\$id|\$index|\$key|\$is_text)")
 """Splits a row's string into literals and, between them, what varies."""
 
 PATTERNS = {"$id": "[a-zA-Z0-9]{9}", "$index": "[0-9]{1,4}", "$is_text": "(?:true|false)"}
+_UNLISTED_KEY = rf'[^\s"<>=(){TAG}]+'
 
 
 def fill(template: str, **values: object) -> str:
     """A row's string as a chat template would write it."""
     return Template(template.replace("~", "\n")).substitute(values)
+
+
+def key_pattern(listed: Collection[str]) -> str:
+    """Captures a listed key, whatever it is made of, or else a plain one."""
+    literal = map(re.escape, sorted(listed, key=len, reverse=True))
+    return f"({'|'.join([*literal, _UNLISTED_KEY])})"
 
 
 class Wire:
@@ -53,12 +60,16 @@ class Wire:
         return GAPS.split(self.calls.opening + head)[0]
 
     def pattern(self, template: str, names: Collection[str] = ()) -> str:
-        """A regular expression for a row's string, capturing its `$name` or `$key`."""
+        """A regular expression for a row's string, capturing its `$name` or `$key`.
+
+        `names` are the tools, or the listed keys.
+        """
         parts = GAPS.split(template.rstrip("~").lstrip("~\n"))  # The cursor skips white space.
         name = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
         # With no literal after it, only the next character says that a name is whole.
         whole = f"(?={NAME_CHARACTER.replace('[', '[^')})" if parts[-1] == "" else ""
-        gaps = {"~": r"\s*", "$name": f"({name}){whole}", "$key": "(.+?)", **PATTERNS}
+        gaps = {"~": r"\s*", "$name": f"({name}){whole}", **PATTERNS}
+        gaps |= {"$key": key_pattern(names), "$is_text": "(?P<is_text>true|false)"}
         return "".join(
             gaps[part] if at % 2 else re.escape(self.tag(part)) for at, part in enumerate(parts)
         )

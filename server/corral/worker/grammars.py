@@ -8,17 +8,24 @@ from typing import Any
 
 import llguidance
 from llguidance import LLMatcher, LLParserLimits
-from llguidance.gbnf_to_lark import any_to_lark
+from llguidance.gbnf_to_lark import is_lark_syntax
 
 from corral.errors import InvalidRequest
 from corral.protocol import Grammar, Subgrammar
-from corral.schema_tree import rewrite
+from corral.schema_tree import DEFINITIONS, follow, places, rewrite
+from corral.worker.gbnf import gbnf_to_lark
 from corral.worker.tokenizer import Tokenizer
 
+MOST_CHARACTERS = 2**19
+"""In one schema or grammar. llguidance recurses along references, and this much fits the stack."""
+
+_MOST_FOR_ALL_TOOLS = 16 * MOST_CHARACTERS
+_TOO_LARGE = f"it is longer than {MOST_CHARACTERS:,} characters"
 _LIMITS = LLParserLimits(verbose_errors=False, max_items_in_row=20_000, step_max_items=500_000)
 _JSON_SPACE = r" |\n[ \t]{0,64}"
 """Bounded, or a model can write it for ever. With none, one that would indent invents odd keys."""
 _BY_TYPE_ALONE = {"type", "properties", "required", "items", "enum", "anyOf"}
+_REFERRING = {"$ref", *DEFINITIONS}
 
 
 class _Vocabulary:
@@ -45,7 +52,7 @@ class Grammars:
     def matcher(self, grammar: Grammar) -> LLMatcher:
         """A matcher that has read the grammar's opening. Copy it for each sequence."""
         matcher = self._compile(grammar.lark, grammar.parts).deep_copy()
-        opening = self._tokenizer.encode_reply(grammar.opening)
+        opening = list(self._opening(grammar))
         if matcher.try_consume_tokens(opening) < len(opening):
             raise InvalidRequest(
                 "The assistant's message that is to be continued does not fit the format or the "
@@ -54,17 +61,31 @@ class Grammars:
             )
         return matcher
 
+    def _opening(self, grammar: Grammar) -> Iterator[int]:
+        """A marker that the reply's format has no use for is only text."""
+        tokenizer = self._tokenizer
+        for token in tokenizer.encode_reply(grammar.opening):
+            if token in tokenizer.marker_tokens and f"<[{token}]>" not in grammar.lark:
+                yield from tokenizer.encode_exactly(tokenizer.vocab.piece(token))
+            else:
+                yield token
+
     @functools.cached_property
     def _vocabulary(self) -> llguidance.LLTokenizer:
         wrapper = llguidance.TokenizerWrapper(_Vocabulary(self._tokenizer))
         return llguidance.LLTokenizer(wrapper, eos_token=sorted(self._tokenizer.vocab.endings))
 
     def _compile_afresh(self, lark: str, parts: tuple[Subgrammar, ...]) -> LLMatcher:
-        matcher = self._build(lark, [_definition(part) for part in parts])
+        if len(lark) > _MOST_FOR_ALL_TOOLS:
+            raise _refusal("tools", "they have too many parameters")
+        fits = all(len(part.text) <= MOST_CHARACTERS for part in parts)
+        matcher = self._build(lark, list(map(_definition if fits else _enforceable, parts)))
         if matcher.is_error():
-            matcher = self._build(lark, [_enforceable(part) for part in parts])
-        if matcher.is_error():
-            raise _refusal(parts[0].param if parts else "tools", matcher.get_error())
+            matcher = self._build(lark, list(map(_enforceable, parts)))
+        trial = matcher.deep_copy()
+        trial.compute_bitmask()  # A grammar with no sentence compiles, and fails only here.
+        if trial.is_error():
+            raise _refusal(parts[0].param if parts else "tools", trial.get_error())
         return matcher
 
     def _build(self, lark: str, definitions: list[dict[str, Any]]) -> LLMatcher:
@@ -74,6 +95,8 @@ class Grammars:
 
 
 def _definition(part: Subgrammar) -> dict[str, Any]:
+    if part.strict and len(part.text) > MOST_CHARACTERS:
+        raise _refusal(part.param, _TOO_LARGE)
     if part.kind == "json":
         schema = json.loads(part.text)
         if part.strict:
@@ -83,8 +106,10 @@ def _definition(part: Subgrammar) -> dict[str, Any]:
         (definition,) = json.loads(LLMatcher.grammar_from_regex(part.text))["grammars"]
         return {"lark_grammar": definition["lark_grammar"]}
     try:
-        return {"lark_grammar": any_to_lark(part.text)}
-    except Exception as error:  # The converter raises plain exceptions.
+        return {"lark_grammar": part.text if is_lark_syntax(part.text) else gbnf_to_lark(part.text)}
+    except RecursionError as error:
+        raise _refusal(part.param, "it is nested too deeply") from error
+    except ValueError as error:
         raise _refusal(part.param, str(error)) from error
 
 
@@ -92,10 +117,16 @@ def _json_definition(schema: Any, *, lenient: bool) -> dict[str, Any]:
     schema = {} if schema is True else schema
     if not isinstance(schema, dict):
         return {"json_schema": schema}
-    return {
-        "json_schema": schema
-        | {"x-guidance": {"whitespace_pattern": _JSON_SPACE, "lenient": lenient}}
-    }
+    options = {"whitespace_pattern": _JSON_SPACE, "lenient": lenient}
+    if any(_takes_unlisted_keys(node) for _, node in places(schema)):
+        # With \u, an unlisted key could be another spelling of a listed one.
+        options["json_allowed_escapes"] = 'nrbtf"\\'
+    return {"json_schema": schema | {"x-guidance": options}}
+
+
+def _takes_unlisted_keys(node: dict[str, Any]) -> bool:
+    lists = node.get("properties") or node.get("patternProperties")
+    return bool(lists) and node.get("additionalProperties") is not False
 
 
 def _refuse_loopholes(param: str, node: dict[str, Any]) -> None:
@@ -108,7 +139,8 @@ def _refuse_loopholes(param: str, node: dict[str, Any]) -> None:
 def _enforceable(part: Subgrammar) -> dict[str, Any]:
     """The part if it compiles. If it does not and need not be strict, as much of it as does."""
     definition = _definition(part)
-    if not (problem := _problem(definition)):
+    fits = len(part.text) <= MOST_CHARACTERS
+    if not (problem := _problem(definition) if fits else _TOO_LARGE):
         return definition
     if part.strict:
         broken: list[str] = []
@@ -116,14 +148,21 @@ def _enforceable(part: Subgrammar) -> dict[str, Any]:
             rewrite(json.loads(part.text), lambda node: broken.extend(_broken_keywords(node)))
         raise _refusal(part.param, ": ".join([*broken[:1], problem]))
     schema = json.loads(part.text)
-    for loosen in (_drop_broken_keywords, _keep_only_shape):
+    for loosen in (
+        functools.partial(_drop_broken_keywords, schema),
+        functools.partial(_keep_only, _BY_TYPE_ALONE | _REFERRING),
+        functools.partial(_keep_only, _BY_TYPE_ALONE),
+    )[0 if fits else 1 :]:
         schema = rewrite(schema, loosen)
-        if not _problem(definition := _json_definition(schema, lenient=True)):
+        definition = _json_definition(schema, lenient=True)
+        if len(json.dumps(schema)) <= MOST_CHARACTERS and not _problem(definition):
             return definition
     return _json_definition({"type": "object"} if _is_object(schema) else {}, lenient=True)
 
 
-def _drop_broken_keywords(node: dict[str, Any]) -> None:
+def _drop_broken_keywords(root: Any, node: dict[str, Any]) -> None:
+    if follow(root, node.get("$ref")) is None:
+        node.pop("$ref", None)
     for keyword in list(_broken_keywords(node)):
         del node[keyword]
 
@@ -137,8 +176,8 @@ def _broken_keywords(node: dict[str, Any]) -> Iterator[str]:
             yield keyword
 
 
-def _keep_only_shape(node: dict[str, Any]) -> None:
-    for keyword in node.keys() - _BY_TYPE_ALONE:
+def _keep_only(keywords: set[str], node: dict[str, Any]) -> None:
+    for keyword in node.keys() - keywords:
         del node[keyword]
     if node.get("properties"):
         node["additionalProperties"] = False

@@ -186,6 +186,8 @@ class ChatBody(GenerationBody):
     def _tool_choice(self) -> ToolChoice:
         if not self.functions:
             return tools.tool_choice(self.tool_choice, self.parallel_tool_calls)
+        if self.given_tools:
+            raise InvalidRequest("Give tools or functions, not both.", param="functions")
         if isinstance(self.function_call, str):
             return ToolChoice(self.function_call, parallel=False)
         return ToolChoice.named(self.function_call.name)

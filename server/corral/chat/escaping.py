@@ -1,0 +1,63 @@
+"""Copies of a conversation's texts that a template cannot turn into markers."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from corral.chat.conversation import Message, Tool, ToolCall
+from corral.markers import Markers, media_place
+from corral.protocol import Media
+
+
+class Escaper:
+    """For one rendering."""
+
+    def __init__(self, markers: Markers, reply_markers: Markers, *, seals: bool) -> None:
+        self.media: list[Media] = []
+        """Those of the messages so far, which have left their places in the text."""
+        self.met_open_edge = False
+        """Whether a template could complete a marker across the edge of a text so far."""
+        self._markers, self._reply_markers, self._seals = markers, reply_markers, seals
+
+    def message(self, message: Message) -> Message:
+        escape = self._reply if message.role == "assistant" else self._text
+        content, start = [], 0
+        for place, each in message.media:
+            content += [escape(message.content[start:place]), media_place(len(self.media))]
+            self.media.append(each)
+            start = place
+        return Message(
+            message.role,
+            "".join(content) + escape(message.content[start:]),
+            self.value(message.name),
+            self.value(message.reasoning),
+            [ToolCall(c.id, self.value(c.name), self.value(c.arguments)) for c in message.calls],
+            message.call_id,
+        )
+
+    def tool(self, tool: Tool) -> Tool:
+        name, description, schema = map(self.value, (tool.name, tool.description, tool.parameters))
+        return replace(tool, name=name, description=description, parameters=schema)
+
+    def value(self, value: Any) -> Any:
+        """A copy of any JSON value, which a template may therefore change."""
+        if isinstance(value, str):
+            return self._text(value)
+        if isinstance(value, list):
+            return [self.value(item) for item in value]
+        if isinstance(value, Mapping):
+            return {self.value(key): self.value(item) for key, item in value.items()}
+        return value
+
+    def _text(self, text: str) -> str:
+        return self._edges(self._markers.escape(text))
+
+    def _reply(self, text: str) -> str:
+        """A template may cut a reply at the markers that it keeps, and join what is left."""
+        parts = enumerate(self._markers.split(self._reply_markers.escape(text)))
+        return "".join(part if at % 2 else self._edges(part) for at, part in parts)
+
+    def _edges(self, text: str) -> str:
+        sealed = self._markers.seal(text)
+        self.met_open_edge |= sealed != text
+        return sealed if self._seals else text

@@ -1,0 +1,93 @@
+"""A tool's parameters as lists of keys and values, for formats that write no whole object."""
+
+from dataclasses import dataclass
+from itertools import product
+
+from corral.chat import schemas
+from corral.chat.schemas import Node
+
+PLAIN_OBJECT = {"type", "properties", "required", "additionalProperties"}
+"""The keywords of an object that a list of pairs can honour."""
+
+_MOST_PARTS = 128
+_MOST_VARIANTS = 32
+
+
+@dataclass(frozen=True)
+class Pair:
+    key: str | None
+    """None stands for any number of unlisted keys."""
+    value: Node
+    needed: bool
+
+
+class Pairs:
+    def __init__(self, parameters: Node) -> None:
+        self.unmet: set[str] = set()
+        """The keywords that the variants do not honour."""
+        self._root = parameters.root
+        self._parts = 0
+        variants = [self._merge(parts) for parts in self._expand(parameters)]
+        self._values = {pair.key: pair.value for pairs in variants for pair in pairs}
+        # A value is read before its variant is known, so a key's must all be spelt alike.
+        for key in {p.key for v in variants for p in v if self._differs(p)}:
+            self._values[key] = self._all_of([self._values[key]])
+        self.variants = [
+            [Pair(p.key, self._all_of([p.value]), p.needed) if self._differs(p) else p for p in v]
+            for v in variants
+        ]
+        """The arguments are any one of these lists."""
+        self.keys = [key for key in self._values if key is not None]
+
+    def spelling(self, key: str) -> Node:
+        """A schema that is spelt as the key's value is."""
+        return self._values.get(key) or self._values.get(None) or Node(self._root, {})
+
+    def _differs(self, pair: Pair) -> bool:
+        if pair.value is self._values[pair.key]:
+            return False
+        one, other = (
+            (text.nulls, text.untyped) if (text := node.text()) else None
+            for node in (pair.value, self._values[pair.key])
+        )
+        return one != other
+
+    def _expand(self, node: Node) -> list[list[Node]]:
+        """Alternatives, each of which is some plain objects that must all hold."""
+        self._parts += 1
+        keywords = schemas.constraints(node.schema) - PLAIN_OBJECT
+        self.unmet |= keywords - {"$ref", "allOf", "anyOf"}
+        variants = [[node]]
+        for keyword in sorted(keywords & {"$ref", "allOf", "anyOf", "oneOf"}):
+            inner = [n for n in [node.target()] if n] if keyword == "$ref" else node.each(keyword)
+            inner = [each for each in inner if each.schema.get("type", "object") == "object"]
+            if not inner or self._parts + len(inner) > _MOST_PARTS:
+                self.unmet.add(keyword)
+                continue
+            factors = list(map(self._expand, inner))
+            if keyword != "allOf":
+                factors = [[variant for factor in factors for variant in factor]]
+            for factor in factors:
+                if len(variants) * len(factor) > _MOST_VARIANTS:
+                    self.unmet.add(keyword)
+                else:
+                    variants = [one + other for one, other in product(variants, factor)]
+        return variants
+
+    def _merge(self, parts: list[Node]) -> list[Pair]:
+        needed = {key for part in parts for key in schemas.required(part.schema)}
+        listed = [key for part in parts for key in schemas.properties(part.schema)]
+        pairs = []
+        for key in dict.fromkeys([*listed, *sorted(needed)]) or [None]:
+            values = [part.argument(key) for part in parts]
+            if any(value.value is False for value in values):
+                self.unmet |= {"required"} if key in needed else set()
+                continue
+            values = [value for value in values if schemas.constraints(value.schema)] or values[:1]
+            alike = all(value.value == values[0].value for value in values)
+            pairs.append(Pair(key, values[0] if alike else self._all_of(values), key in needed))
+        return pairs
+
+    def _all_of(self, values: list[Node]) -> Node:
+        """Its values are always written as JSON."""
+        return Node(self._root, {"allOf": [value.value for value in values]})

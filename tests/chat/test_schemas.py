@@ -1,0 +1,133 @@
+"""What particular schemas allow, in each syntax for arguments."""
+
+import json
+from random import Random
+
+import pytest
+
+from corral.chat import schemas
+from corral.chat.conversation import OutputFormat, Tool, ToolCall, ToolChoice
+from corral.chat.formats import CALL_FORMATS
+from corral.chat.grammar import answer_grammar, reply_grammar
+from corral.chat.parser import ReplyParser, Syntax
+from corral.chat.writer import write_calls
+from corral.errors import InvalidRequest
+from tests.chat.speaker import read
+
+NAMES = ["hermes", "qwen3-coder", "glm", "deepseek-v4", "lfm2", "gemma-4"]
+FORMATS = {calls.name: calls for calls in CALL_FORMATS}
+TEXT, WHOLE, NULL = {"type": "string"}, {"type": "integer"}, {"type": "null"}
+
+
+def shape(**properties):
+    return {"type": "object", "properties": properties, "required": list(properties)}
+
+
+def ref(name):
+    return {"$ref": f"#/$defs/{name}"}
+
+
+def answer(schema):
+    return answer_grammar(OutputFormat("json", schema, "response_format"))
+
+
+def passes(speaker, name, schema, arguments, strict=False):
+    """Whether the call is allowed in the model's own spelling. If so, it must be read back."""
+    wire = speaker.wire(FORMATS[name])
+    syntax = Syntax(wire, {"f": schemas.Node.of(schemas.parameters(schema, strict=strict))})
+    grammar = reply_grammar(syntax, [Tool("f", "", schema, strict)], ToolChoice.named("f"))
+    text = write_calls(wire.calls, [ToolCall("a1b2c3d4e", "f", arguments)])
+    if not speaker.allows(grammar, text):
+        return False
+    for seed in range(8):
+        (call,) = read(ReplyParser(syntax), wire.tag(text), Random(seed))
+        assert json.loads(call.text) == arguments
+    return True
+
+
+@pytest.mark.parametrize("first", [shape(a=WHOLE), ref("first")])
+def test_a_one_of_whose_branches_overlap_is_refused(speaker, first):
+    schema = {"oneOf": [first, shape(a=WHOLE, b=WHOLE)], "$defs": {"first": shape(a=WHOLE)}}
+    with pytest.raises(InvalidRequest, match="oneOf"):
+        speaker.grammars.matcher(answer(schema))
+
+
+def test_a_discriminator_is_required(speaker):
+    kinds = {k: shape(kind={"const": k}) | {"required": []} for k in ("cat", "dog")}
+    union = {"oneOf": [ref("cat"), ref("dog")], "discriminator": {"propertyName": "kind"}}
+    grammar = answer(union | {"$defs": kinds})
+    assert speaker.allows(grammar, '{"kind":"dog"}')
+    assert not speaker.allows(grammar, "{}")
+    assert not speaker.allows(grammar, '{"kind":"dog","more":1}')
+
+
+def test_an_escape_cannot_repeat_a_key(speaker):
+    grammar = answer(shape(**{"a/": WHOLE}) | {"additionalProperties": True})
+    assert speaker.allows(grammar, r'{"a/":1,"b":"x\n"}')
+    assert not speaker.allows(grammar, r'{"a/":1,"\u0061/":"x"}')
+    assert not speaker.allows(grammar, r'{"a/":1,"a\/":"x"}')
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        (TEXT | {"format": "uri"}, ["https://a.b/c?d=e#f"], ["a b"]),
+        (TEXT | {"format": "url"}, ["https://a.b/"], ["a b"]),
+        (TEXT | {"format": "date-time"}, ["2024-01-31T10:00:00Z"], ["2024-04-31T10:00:00Z"]),
+        (TEXT | {"format": "email"}, ["a.b@c.d"], ["a"]),
+        (TEXT | {"format": "ipv6"}, ["fe80::1"], ["1::2::3"]),
+        (TEXT | {"format": "uuid4"}, ["00000000-0000-4000-8000-000000000000"], ["0"]),
+        (TEXT | {"format": "path"}, ["/tmp"], []),
+        (TEXT | {"pattern": r"^[a-z\d]+/\w$|x-"}, ["a1/b", "(x-)"], ["a1/bb"]),
+        (TEXT | {"maxLength": 2**53 - 1}, ["a"], []),
+        ({}, ["hello", 1, None, {"b": ["c", True]}], []),
+        ({"enum": ["a", None]}, ["a", None], ["b"]),
+        ({"anyOf": [{"enum": ["None", "Low"]}, NULL]}, ["None", None], ["b"]),
+        ({"type": "array", "items": TEXT, "minItems": 1, "maxItems": 2}, [["a"]], [[], ["a"] * 3]),
+        (shape(x=ref("absent"), y=WHOLE), [{"x": 1, "y": 2}], [{"x": 1, "y": "2"}]),
+    ],
+)
+def test_values(speaker, name, schema, good, bad):
+    for value in good + bad:
+        assert passes(speaker, name, shape(a=schema), {"a": value}) == (value in good), value
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_listed_keys_are_matched_literally(speaker, name):
+    keys = sorted(["size (cm)", "a", "a=b", " a", "a>\nb", ""])
+    schema = shape(**dict.fromkeys(keys, WHOLE)) | {"required": []}
+    for chosen in [keys, *([key] for key in keys)]:
+        assert passes(speaker, name, schema, dict.fromkeys(chosen, 1)), chosen
+
+
+@pytest.mark.parametrize("name", NAMES[:-1])
+@pytest.mark.parametrize("strict", [True, False])
+@pytest.mark.parametrize(
+    "schema",
+    [
+        ref("A") | {"required": ["b"], "$defs": {"A": shape(a=WHOLE, b=TEXT) | {"required": []}}},
+        {"allOf": [shape(a=WHOLE), shape(b=TEXT)]},
+        {"anyOf": [shape(a=WHOLE, b=TEXT), shape(c=WHOLE)]},
+    ],
+)
+def test_schemas_combine_at_the_top(speaker, name, strict, schema):
+    assert passes(speaker, name, schema, {"a": 1, "b": "x"}, strict)
+    assert not passes(speaker, name, schema, {"a": 1}, strict)
+
+
+def test_a_long_chain_of_references_is_accepted(speaker):
+    chain = {f"d{n}": shape(a=ref(f"d{n + 1}")) | {"required": []} for n in range(300)}
+    schema = shape(a=ref("d0")) | {"$defs": chain | {"d300": WHOLE}}
+    assert passes(speaker, "gemma-4", schema, {"a": {"a": {}}})
+
+
+def test_a_property_takes_along_only_the_definitions_that_it_needs():
+    schema = shape(a={"items": ref("x")}) | {"$defs": {"x": WHOLE, "y": TEXT}}
+    assert list(schemas.Node.of(schema).argument("a").alone()["$defs"].values()) == [WHOLE]
+
+
+def test_a_prefill_may_spell_a_control_token(speaker):
+    syntax = Syntax(speaker.wire(FORMATS["hermes"]), {"f": schemas.Node.of(shape())})
+    grammar = reply_grammar(syntax, [Tool("f", "", shape())], opening="The token <|return|>")
+    assert speaker.allows(grammar, " ends a reply.")
