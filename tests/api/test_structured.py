@@ -69,6 +69,7 @@ def test_replies_that_finish_are_valid_for_generated_schemas(starters):
     ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",
 )
 def test_every_kind_of_format_holds_in_chat_and_in_completions(starters, asked, pattern):
+    asked = asked | {"logit_bias": [["}", 6]]}  # or a free object may outrun the limit
     texts = answers(starters, **asked, n=4)
     completed = starters.post("/v1/completions", prompt="Rex:", max_tokens=80, seed=1, n=4, **asked)
     more = [choice["text"] for choice in completed["choices"] if choice["finish_reason"] == "stop"]

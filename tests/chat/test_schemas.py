@@ -131,3 +131,11 @@ def test_a_prefill_may_spell_a_control_token(speaker):
     syntax = Syntax(speaker.wire(FORMATS["hermes"]), {"f": schemas.Node.of(shape())})
     grammar = reply_grammar(syntax, [Tool("f", "", shape())], opening="The token <|return|>")
     assert speaker.allows(grammar, " ends a reply.")
+
+
+def test_only_a_strict_tool_is_refused_for_its_size(speaker):
+    schema = shape(a=WHOLE | {"description": "a" * 2**19})
+    assert passes(speaker, "hermes", schema, {"a": 1})
+    assert not passes(speaker, "hermes", schema, {"a": "1"})
+    with pytest.raises(InvalidRequest, match="longer than"):
+        passes(speaker, "hermes", schema, {"a": 1}, strict=True)
