@@ -116,7 +116,6 @@ class ChatBody(GenerationBody):
     }
     inert = GenerationBody.inert | {
         "metadata",
-        "prediction",
         "prompt_cache_key",
         "prompt_cache_options",
         "prompt_cache_retention",

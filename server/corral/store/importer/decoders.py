@@ -2,13 +2,12 @@
 
 from typing import ClassVar
 
-import msgspec
 import numpy as np
 from gguf import GGUFWriter, PoolingType
 
 from corral.store.importer.checkpoint import Checkpoint, Unsupported
 from corral.store.importer.pooling import read_pooling
-from corral.store.importer.recipe import Recipe
+from corral.store.importer.recipe import Recipe, Shape
 from corral.store.importer.rope import Rope
 from corral.store.importer.tensors import Tensor, Weights
 
@@ -31,12 +30,7 @@ def interleave_halves(projection: Tensor, head_size: int) -> Tensor:
     return projection.take_rows(rows.swapaxes(1, 2).ravel())
 
 
-class _Config(msgspec.Struct):
-    vocab_size: int
-    hidden_size: int
-    intermediate_size: int
-    num_hidden_layers: int
-    num_attention_heads: int
+class _Config(Shape):
     max_position_embeddings: int
     num_key_value_heads: int | None = None
     head_dim: int | None = None
@@ -78,10 +72,7 @@ class _Decoder(Recipe):
         config = self.config
         writer.add_vocab_size(config.vocab_size)
         writer.add_context_length(self.context_length)
-        writer.add_embedding_length(config.hidden_size)
-        writer.add_feed_forward_length(config.intermediate_size)
-        writer.add_block_count(config.num_hidden_layers)
-        writer.add_head_count(config.num_attention_heads)
+        config.describe(writer)
         writer.add_head_count_kv(config.num_key_value_heads or config.num_attention_heads)
         writer.add_key_length(self.head_size)
         writer.add_value_length(self.head_size)

@@ -2,13 +2,12 @@
 
 from typing import ClassVar
 
-import msgspec
 import numpy as np
 from gguf import GGUFWriter, PoolingType
 
 from corral.store.importer.checkpoint import Checkpoint, Unsupported
 from corral.store.importer.pooling import read_pooling
-from corral.store.importer.recipe import Recipe
+from corral.store.importer.recipe import Recipe, Shape
 from corral.store.importer.tensors import Tensor, Weights
 
 _EMBEDDING_MODULES = {
@@ -29,12 +28,7 @@ _LAYER_MODULES = {
 }
 
 
-class _Config(msgspec.Struct):
-    vocab_size: int
-    hidden_size: int
-    intermediate_size: int
-    num_hidden_layers: int
-    num_attention_heads: int
+class _Config(Shape):
     max_position_embeddings: int = 512
     type_vocab_size: int = 2
     layer_norm_eps: float = 1e-12
@@ -75,10 +69,7 @@ class Bert(Recipe):
     def describe(self, writer: GGUFWriter) -> None:
         config = self.config
         writer.add_context_length(config.max_position_embeddings - self.first_position)
-        writer.add_embedding_length(config.hidden_size)
-        writer.add_feed_forward_length(config.intermediate_size)
-        writer.add_block_count(config.num_hidden_layers)
-        writer.add_head_count(config.num_attention_heads)
+        config.describe(writer)
         writer.add_layer_norm_eps(config.layer_norm_eps)
         writer.add_token_type_count(config.type_vocab_size)
         writer.add_causal_attention(False)

@@ -1,11 +1,10 @@
 """The recipe for Nomic's text embedders: a BERT with rotary positions and a gated feed-forward."""
 
-import msgspec
 from gguf import GGUFWriter, PoolingType
 
 from corral.store.importer.checkpoint import Checkpoint, Unsupported
 from corral.store.importer.pooling import read_pooling
-from corral.store.importer.recipe import Recipe
+from corral.store.importer.recipe import Recipe, Shape
 from corral.store.importer.rope import Rope
 from corral.store.importer.tensors import Tensor, Weights
 
@@ -36,12 +35,7 @@ _SPELLINGS = {
 _DEFAULTS = {"max_position_embeddings": 2048, "rope_theta": 1000.0}
 
 
-class _Config(msgspec.Struct):
-    vocab_size: int
-    hidden_size: int
-    intermediate_size: int
-    num_hidden_layers: int
-    num_attention_heads: int
+class _Config(Shape):
     max_position_embeddings: int
     type_vocab_size: int = 2
     layer_norm_eps: float = 1e-12
@@ -83,10 +77,7 @@ class NomicBert(Recipe):
     def describe(self, writer: GGUFWriter) -> None:
         config = self.config
         writer.add_context_length(config.max_position_embeddings)
-        writer.add_embedding_length(config.hidden_size)
-        writer.add_feed_forward_length(config.intermediate_size)
-        writer.add_block_count(config.num_hidden_layers)
-        writer.add_head_count(config.num_attention_heads)
+        config.describe(writer)
         writer.add_layer_norm_eps(config.layer_norm_eps)
         writer.add_token_type_count(config.type_vocab_size)
         writer.add_causal_attention(False)

@@ -3,10 +3,27 @@
 from abc import ABC, abstractmethod
 from typing import ClassVar
 
+import msgspec
 from gguf import GGUFWriter, PoolingType
 
 from corral.store.importer.checkpoint import Checkpoint
 from corral.store.importer.tensors import Tensor, Weights
+
+
+class Shape(msgspec.Struct):
+    """What every transformer's config.json gives."""
+
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+
+    def describe(self, writer: GGUFWriter) -> None:
+        writer.add_embedding_length(self.hidden_size)
+        writer.add_feed_forward_length(self.intermediate_size)
+        writer.add_block_count(self.num_hidden_layers)
+        writer.add_head_count(self.num_attention_heads)
 
 
 class _Layout(ABC):
