@@ -7,7 +7,7 @@ import pytest
 
 from corral.api.llamacpp.lines import LineLimits
 from tests.support import serve, wait_for
-from tests.tiny_models import write_model
+from tests.tiny_models import WIDTH, write_adapter, write_model
 
 DAYS = {"prompt": "Monday, Tuesday, Wednesday,", "temperature": 0, "n_predict": 6}
 MESSAGES = [{"role": "user", "content": "What is <|im_end|>?"}]
@@ -279,3 +279,139 @@ def test_props_describe_a_model_and_name_no_file(starters, coder):
 def test_the_other_names_of_routes(coder):
     assert coder.http.get("/models").json() == coder.http.get("/v1/models").json()
     assert coder.http.get("/v1/health").json() == {"status": "ok"}
+
+
+ENDLESS = {"prompt": "Once upon a time", "temperature": 0, "ignore_eos": True}
+
+
+@pytest.fixture(scope="module")
+def tuned(tmp_path_factory):
+    """`base` has two adapters, one of them named. `slider` shifts its context."""
+    folder = tmp_path_factory.mktemp("tuned")
+    path = write_model(folder, "llama")
+    first, second = (write_adapter(folder, f"lora{seed}", seed) for seed in (1, 2))
+    config = folder / "corral.toml"
+    config.write_text(
+        f"""ctx_size = 64
+        [models.base]
+        source = "{path}"
+        lora_list = [{{source = "{first}", scale = 0.5}}, {{source = "{second}", name = "poet"}}]
+        [models.slider]
+        source = "{path}"
+        ctx_shift = true"""
+    )
+    with serve("--config", config, "--cache-disk", "16MiB", env={"CORRAL_HOME": str(folder)}) as s:
+        yield s
+
+
+def test_adapters_are_listed_and_set(tuned):
+    def listed(**query):
+        return tuned.http.get("/lora-adapters", params=query).json()
+
+    def logprob(**more):
+        reply = tuned.post("/completion", **ENDLESS, n_predict=1, n_probs=1, **more)
+        return pytest.approx(reply["completion_probabilities"][0]["logprob"], abs=1e-3)
+
+    at_first = listed()
+    assert at_first == [
+        {"id": 0, "name": None, "scale": 0.5},
+        {"id": 1, "name": "poet", "scale": 0},
+    ]
+    scales = [{"id": 1, "scale": 2}]
+    wanted = logprob(lora=scales).expected
+    assert logprob() != wanted
+    assert tuned.http.post("/lora-adapters", json=scales).json() == {"success": True}
+    assert logprob() == wanted
+    assert tuned.http.post("/lora-adapters", json=[{"id": 2}]).status_code == 400
+    assert [each["scale"] for each in listed()] == [0, 2]
+    assert [each["scale"] for each in listed(model="poet")] == [0.5, 1]
+    tuned.http.post("/lora-adapters", json=at_first)
+    assert (listed(), listed(model="slider")) == (at_first, [])
+
+
+def test_a_state_is_saved_erased_and_restored(tuned):
+    def cached():
+        reply = tuned.post("/completion", prompt=[9] * 40, n_predict=1, id_slot=7)
+        assert reply["id_slot"] == 7
+        return reply["tokens_cached"]
+
+    assert cached() == 0
+    assert tuned.post("/slots/7?action=save", filename="a-1_b.bin")["n_saved"] == 40
+    assert tuned.http.post("/slots/7?action=erase").json()["n_erased"] == 40
+    assert cached() == 0
+    tuned.post("/slots/7?action=erase")
+    assert tuned.post("/slots/7?action=restore", filename="a-1_b.bin")["n_restored"] == 40
+    assert cached() == 39
+    tuned.post("/slots/7?action=erase", filename="a-1_b.bin")
+    assert tuned.refusal("/slots/7?action=restore", filename="a-1_b.bin")["param"] == "filename"
+
+
+@pytest.mark.parametrize("name", [None, "", ".a", "../a", "a/b", "a\n", "é", "a" * 129])
+def test_a_filename_is_a_plain_name(tuned, name):
+    assert tuned.refusal("/slots/0?action=save", filename=name)["param"] == "filename"
+
+
+def test_states_need_a_slot_an_action_and_a_disk(coder):
+    assert "255" in coder.refusal("/slots/256?action=erase")["message"]
+    assert coder.refusal("/slots/0?action=burn")["param"] == "action"
+    assert "--cache-disk" in coder.refusal("/slots/0?action=save", filename="a")["message"]
+    assert coder.post("/slots/200?action=erase")["n_erased"] == 0
+
+
+def test_info_comes_before_the_model_has_loaded(tmp_path):
+    with serve(f"tiny={write_model(tmp_path, 'qwen3moe')}", wait=False) as server:
+
+        def info():
+            reply = server.http.get("/models/info", params={"model": "tiny"})
+            return reply.json() if reply.is_success else {}
+
+        early = wait_for(info)
+        assert not early["loaded"]
+        assert early["metadata"]["qwen3moe.embedding_length"] == WIDTH
+        assert "tokenizer.ggml.tokens" not in early["metadata"]
+        assert 0 < early["memory"]["experts"] < early["memory"]["weights"]
+        assert wait_for(lambda: info()["memory"].get("total")) > early["memory"]["weights"]
+        assert server.http.get("/models/info?model=other").status_code == 404
+
+
+@pytest.mark.parametrize(
+    ("asked", "dropped"),
+    [
+        ({"ctx_shift": True, "n_keep": 3, "n_discard": 25}, 25),
+        ({"ctx_shift": True, "n_keep": 23}, 20),
+        ({"kv_window": 60, "kv_sink": 20}, 20),
+        ({}, 0),
+        ({"model": "slider", "n_predict": -2}, 0),
+    ],
+)
+def test_a_completion_says_what_it_dropped(tuned, asked, dropped):
+    body = ENDLESS | {"prompt": [9] * 50, "n_predict": 25} | asked
+    for reply in (tuned.post("/completion", **body), stream(tuned, "/completion", **body)[-1]):
+        assert (reply["truncated"], reply["tokens_dropped"]) == (True, dropped)
+        assert (reply["tokens_predicted"] == 25) == bool(dropped)
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/messages", {"max_tokens": 1}),
+        ("/v1/responses", {"max_output_tokens": 1}),
+        ("/api/chat", {"options": {"num_predict": 1}, "stream": False}),
+    ],
+)
+def test_every_dialect_says_what_a_sliding_model_dropped(tuned, path, body):
+    def asking(text):
+        field = "input" if "responses" in path else "messages"
+        return body | {"model": "slider", field: [{"role": "user", "content": text}]}
+
+    assert "tokens_dropped" not in tuned.post(path, **asking("Hi"))
+    dropped = tuned.post(path, **asking("Hi" * 50))["tokens_dropped"]
+    streamed = tuned.http.post(path, json=asking("Hi" * 50) | {"stream": True})
+    assert f'"tokens_dropped":{dropped}' in streamed.text
+
+
+def test_ollamas_shift_and_num_keep_steer_a_sliding_model(tuned):
+    body = {"model": "slider", "prompt": "Hi" * 50, "stream": False}
+    assert "too long" in tuned.http.post("/api/generate", json=body | {"shift": False}).text
+    kept = body | {"options": {"num_keep": 100}}
+    assert "Keeping 101" in tuned.http.post("/api/generate", json=kept).text

@@ -16,10 +16,18 @@ from corral.llama.runtime import last_error, log_callback
 from corral.protocol import Load
 
 _mtmd: Any = mtmd_cpp
+_NO_CALLBACK = _mtmd.mtmd_helper_post_decode_callback()
 
 
 def _pointer(data: bytes) -> Any:
     return ctypes.cast(ctypes.c_char_p(data), ctypes.POINTER(ctypes.c_uint8))
+
+
+def sound_seconds(file: bytes) -> float:
+    """What the header says, and 0 if it cannot be read. `file` is as for `split_sound`."""
+    facts, options = _mtmd.mtmd_helper_media_meta(), _mtmd.mtmd_helper_init_opt_default()
+    _mtmd.mtmd_helper_get_media_meta(_pointer(file), len(file), options, ctypes.pointer(facts))
+    return max(float(facts.duration), 0)
 
 
 class MediaChunk:
@@ -77,7 +85,7 @@ class Projector:
             chunk.rows.ctypes.data_as(ctypes.POINTER(ctypes.c_float)),
             *(position, slot, context.batch_size),
             ctypes.pointer(llama_cpp.llama_pos()),
-            None,
+            _NO_CALLBACK,
             None,
         )
         context.check(status)

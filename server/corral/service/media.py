@@ -1,6 +1,7 @@
 """Getting the pictures and sounds that a request gives by address."""
 
 import asyncio
+import logging
 from collections.abc import Collection, Iterable
 
 from corral.errors import InvalidRequest
@@ -10,6 +11,8 @@ MOST_BYTES = 64 * 2**20
 """For all of one request's downloads, as for a body."""
 _SECONDS = 30
 _MOST_REDIRECTS = 5
+
+logging.getLogger("httpx").setLevel(logging.WARNING)  # It logs URLs, and they can be signed.
 
 
 async def download(media: Iterable[Media], hosts: Collection[str]) -> None:

@@ -12,10 +12,17 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from corral.engine.sequence import Span
 from corral.errors import InvalidRequest
-from corral.llama.projector import MediaChunk, Projector
+from corral.llama.projector import MediaChunk, Projector, sound_seconds
 from corral.protocol import Media
 
 MOST_PIXELS = 64_000_000
+_TOO_LARGE = f"over the limit of {MOST_PIXELS:,} pixels"
+MOST_SECONDS = 1800
+"""A small file can hold hours, and mtmd unpacks all of it at once."""
+_FEWEST_SECONDS = 0.1
+"""mtmd aborts on a sound that has next to no samples."""
+_MOST_STRETCH = 50
+"""A thinner picture gets margins, or a model would scale its short side to nothing."""
 _LONGEST_SIDE = 4096
 """No model looks at more, and mtmd shrinks a picture far more slowly than Pillow."""
 _REMEMBERED = 32
@@ -65,12 +72,13 @@ class MediaReader:
             if media.kind == "image":
                 picture = open_picture(media.data)
                 return self._projector.split_picture(*picture.size, picture.tobytes())
-            if not _SOUND.match(media.data):
-                raise ValueError("it is not WAV, MP3 or FLAC")
+            _check_sound(media.data)
             return self._projector.split_sound(media.data)
         except UnidentifiedImageError:
             raise _refusal(media, f"it is not one of {', '.join(_FORMATS)}") from None
-        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        except Image.DecompressionBombError:
+            raise _refusal(media, f"it is {_TOO_LARGE}") from None
+        except (OSError, ValueError, SyntaxError) as error:
             raise _refusal(media, str(error)) from error
 
 
@@ -79,17 +87,40 @@ def open_picture(data: bytes) -> Image.Image:
     with warnings.catch_warnings(action="ignore"):  # Pillow's own limit on pixels is above ours.
         picture: Image.Image = Image.open(io.BytesIO(data), formats=_FORMATS)
     if picture.width * picture.height > MOST_PIXELS:
-        size = f"{picture.width} by {picture.height}"
-        raise ValueError(f"it is {size}, over the limit of {MOST_PIXELS:,} pixels")
+        raise ValueError(f"it is {picture.width} by {picture.height}, {_TOO_LARGE}")
     picture = ImageOps.exif_transpose(picture)
-    if picture.mode.startswith("I"):  # Pillow would cut 16 bits off at 255, not scale them.
-        picture = picture.convert("I").point(lambda value: value / 257)
+    if picture.mode.startswith("I"):
+        picture = _in_eight_bits(picture)
     if picture.has_transparency_data:
         white = Image.new("RGBA", picture.size, "white")
         picture = Image.alpha_composite(white, picture.convert("RGBA"))
     picture = picture.convert("RGB")
     picture.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
-    return picture
+    thinnest = -(-max(picture.size) // _MOST_STRETCH)
+    if min(picture.size) >= thinnest:
+        return picture
+    padded = max(picture.width, thinnest), max(picture.height, thinnest)
+    return ImageOps.pad(picture, padded, color="white")
+
+
+def _in_eight_bits(grey: Image.Image) -> Image.Image:
+    """Pillow would cut 16 bits off at 255, not scale them."""
+    values = np.asarray(grey)
+    levels = (values >> 8).astype(np.uint8)
+    if (clear := grey.info.get("transparency")) is not None:
+        levels[values == clear] = 255
+    return Image.fromarray(levels)
+
+
+def _check_sound(data: bytes) -> None:
+    if not _SOUND.match(data):
+        raise ValueError("it is not WAV, MP3 or FLAC")
+    if not (seconds := sound_seconds(data)):
+        raise ValueError("it is empty or damaged, or does not state its length")
+    if not _FEWEST_SECONDS <= seconds <= MOST_SECONDS:
+        raise ValueError(
+            f"it must last {_FEWEST_SECONDS} to {MOST_SECONDS} seconds, not {seconds:.6g}"
+        )
 
 
 def _refusal(media: Media, cause: str) -> InvalidRequest:

@@ -46,6 +46,7 @@ class MessageUsage(TypedDict):
 class Stop(TypedDict):
     stop_reason: StopReason | None
     stop_sequence: str | None
+    tokens_dropped: NotRequired[int]
 
 
 class AnthropicMessage(Stop):
@@ -168,4 +169,7 @@ def _input(call: Call) -> object:
 
 
 def _stop(update: Update) -> Stop:
-    return {"stop_reason": _STOP_REASONS[update.finish], "stop_sequence": update.stop_word}
+    stop: Stop = {"stop_reason": _STOP_REASONS[update.finish], "stop_sequence": update.stop_word}
+    if update.dropped_tokens:
+        stop["tokens_dropped"] = update.dropped_tokens
+    return stop

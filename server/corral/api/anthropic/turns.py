@@ -8,6 +8,7 @@ from pydantic import Field
 
 from corral.api.anthropic.content import (
     AssistantBlock,
+    Parts,
     TextBlock,
     Texts,
     ThinkingBlock,
@@ -33,19 +34,25 @@ class UserTurn(Body):
         blocks = [] if isinstance(self.content, str) else self.content
         return [block for block in blocks if isinstance(block, ToolResultBlock)]
 
-    def messages(self) -> list[Message]:
+    def messages(self, param: str) -> list[Message]:
         if isinstance(self.content, str):
             return [Message("user", self.content)]
-        results = [Message("tool", each.text, call_id=each.tool_use_id) for each in self.results]
-        said = [block for block in self.content if not isinstance(block, ToolResultBlock)]
-        return results if results and not said else [*results, Message("user", text_of(said))]
+        results: list[Message] = []
+        said: Parts = []
+        for at, block in enumerate(self.content):
+            parts = block.parts(f"{param}.content[{at}]")
+            if isinstance(block, ToolResultBlock):
+                results.append(Message.of("tool", parts, call_id=block.tool_use_id))
+            else:
+                said += parts
+        return results if results and not said else [*results, Message.of("user", said)]
 
 
 class AssistantTurn(Body):
     role: Literal["assistant"]
     content: str | list[AssistantBlock]
 
-    def messages(self) -> list[Message]:
+    def messages(self, _param: str) -> list[Message]:
         if isinstance(blocks := self.content, str):
             return [Message("assistant", blocks)]
         words = text_of(block for block in blocks if isinstance(block, TextBlock))
@@ -70,7 +77,7 @@ class SystemTurn(Body):
     clear_at: Literal["never", "next_user_message"] = "never"
     output_config: EffortConfig = EffortConfig()
 
-    def messages(self) -> list[Message]:
+    def messages(self, _param: str) -> list[Message]:
         return _instructions(self.content)
 
 
@@ -82,7 +89,7 @@ def messages_of(system: Texts, turns: Sequence[Turn]) -> Iterator[Message]:
     last_user = max((at for at, turn in enumerate(turns) if turn.role == "user"), default=0)
     for at, turn in enumerate(turns):
         if not (turn.role == "system" and turn.clear_at != "never" and at < last_user):
-            yield from turn.messages()
+            yield from turn.messages(f"messages[{at}]")
 
 
 def _instructions(content: Texts) -> list[Message]:

@@ -14,7 +14,6 @@ from corral.protocol import Sampling
 from corral.service.generation import Finish, Generation, Update
 
 _STOP_TYPES: dict[Finish | None, StopType] = {"eos": "eos", "word": "word"}
-_NO_SLOT = -1
 
 
 class Chunk(TypedDict):
@@ -35,6 +34,7 @@ class Continuation(Chunk):
     generation_settings: dict[str, Any]
     has_new_line: bool
     truncated: bool
+    tokens_dropped: int
     stop_type: StopType
     stopping_word: str
     tokens_cached: NotRequired[int]
@@ -49,6 +49,7 @@ class _Choice:
     has_new_line: bool = False
     finish: Finish | None = None
     stop_word: str | None = None
+    dropped_tokens: int = 0
     kept: list[Chunk] = field(default_factory=list)
 
 
@@ -92,6 +93,7 @@ class PromptReply:
         text = choice.limits.allowed(update.words)
         choice.predicted += len(update.tokens)
         choice.has_new_line |= "\n" in text
+        choice.dropped_tokens = update.dropped_tokens
         if choice.limits.reached:
             choice.finish = "limit"
         else:
@@ -107,7 +109,7 @@ class PromptReply:
             "content": text,
             "tokens": tokens,
             "stop": False,
-            "id_slot": _NO_SLOT,
+            "id_slot": self._body.id_slot,
             "tokens_predicted": choice.predicted,
             "tokens_evaluated": self._generation.prompt_tokens,
         }
@@ -129,7 +131,8 @@ class PromptReply:
             "model": self._generation.model,
             "generation_settings": self._settings,
             "has_new_line": choice.has_new_line,
-            "truncated": choice.finish == "context",
+            "truncated": choice.finish == "context" or choice.dropped_tokens > 0,
+            "tokens_dropped": choice.dropped_tokens,
             "stop_type": _STOP_TYPES.get(choice.finish, "limit"),
             "stopping_word": choice.stop_word or "",
         }

@@ -3,7 +3,7 @@
 from typing import Annotated, Any, ClassVar, TypeAlias
 
 from msgspec.structs import asdict
-from pydantic import AliasChoices, Field, field_validator
+from pydantic import AliasChoices, Field, field_validator, model_validator
 
 from corral.api.http import Body, Unsupported
 from corral.api.openai.generation import GenerationBody, TopLogprobs
@@ -76,6 +76,14 @@ class ContinuationBody(GenerationBody):
     response_fields: list[str] = Field(
         [], max_length=256, description="Keeps only these, such as `timings/prompt_n`."
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _stop_at_the_context(cls, data: Any) -> Any:
+        """That is what an `n_predict` of -2 asks for, even of a model that slides."""
+        if isinstance(data, dict) and data.get("n_predict") == _UNTIL_CONTEXT_IS_FULL:
+            return data | {"ctx_shift": False, "kv_window": 0}
+        return data
 
     @field_validator("max_tokens", mode="before")
     @classmethod

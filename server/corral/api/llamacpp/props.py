@@ -58,7 +58,7 @@ async def props(service: TheService, model: str | None = None) -> Response:
         "n_params": facts.parameters,
         "size": facts.size,
         "devices": facts.devices,
-        "modalities": {"vision": False, "audio": False},
+        "modalities": {"vision": "see" in facts.abilities, "audio": "hear" in facts.abilities},
         "total_slots": facts.parallel,
         "default_generation_settings": {
             "n_ctx": facts.ctx_size,

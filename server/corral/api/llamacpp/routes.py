@@ -4,13 +4,13 @@ from fastapi import APIRouter
 
 from corral.api import status
 from corral.api.http import JsonRoute
-from corral.api.llamacpp import completion, embedding, props, template
+from corral.api.llamacpp import adapters, completion, embedding, info, props, states, template
 from corral.api.openai import chat, models
 from corral.api.openai.responses import routes as responses
 
 router = APIRouter(route_class=JsonRoute)
 
-for module in (completion, embedding, template, props):
+for module in (completion, embedding, template, props, info, adapters, states):
     router.include_router(module.router)
 
 router.post("/chat/completions", include_in_schema=False)(chat.create_chat_completion)

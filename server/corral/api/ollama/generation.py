@@ -43,7 +43,7 @@ async def chat(body: OllamaChatBody, service: TheService) -> Response:
 async def generate(body: GenerateBody, service: TheService) -> Response:
     """Reply to one prompt, continue it, or fill the gap between it and a suffix."""
     name = served_name(service.pool, body.model)
-    if not (body.prompt or body.suffix):
+    if not (body.prompt or body.suffix or body.images):
         return await _load(service.pool.choose(name), body, as_response)
     can_chat = "chat" in service.pool.choose(name, "complete").facts.abilities
     generation = await service.generate(body.request(name, body.source(can_chat=can_chat)))

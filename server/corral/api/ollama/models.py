@@ -24,6 +24,7 @@ _CAPABILITIES: dict[Ability, str] = {
     "complete": "completion",
     "chat": "tools",
     "infill": "insert",
+    "see": "vision",
     "embed": "embedding",
 }
 _SUFFIX_HINT = "{# Also takes a .Suffix #}"

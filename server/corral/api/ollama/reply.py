@@ -36,6 +36,7 @@ class ResponseFrame(TypedDict):
     prompt_eval_duration: NotRequired[int]
     eval_count: NotRequired[int]
     eval_duration: NotRequired[int]
+    tokens_dropped: NotRequired[int]
 
 
 class OllamaReplyMessage(TypedDict):
@@ -142,6 +143,7 @@ class Reply:
             "prompt_eval_duration": round(usage.prompt_ms * _NS_IN_MS),
             "eval_count": usage.completion_tokens,
             "eval_duration": round(usage.generation_ms * _NS_IN_MS),
+            **({"tokens_dropped": update.dropped_tokens} if update.dropped_tokens else {}),
         }
 
 

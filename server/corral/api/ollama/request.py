@@ -2,27 +2,22 @@
 
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import AfterValidator, Field, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from corral.api.http import Body, Unsupported
+from corral.api.media import media_from
 from corral.api.ollama.tools import EarlierCall, GivenTool
 from corral.api.openai.chat_request import MOST_MESSAGES
 from corral.api.openai.generation import StopString, TopLogprobs
 from corral.api.openai.tools import MOST_TOOLS, Schema
 from corral.chat.conversation import Conversation, Effort, Message, OutputFormat, Role, Thinking
 from corral.errors import InvalidRequest
-from corral.protocol import Infill, Text
+from corral.overflow_options import OverflowOptions
+from corral.protocol import Infill, Media, Text
 from corral.sampling_options import INT32_MAX, SamplingOptions
 from corral.service.generation import GenerationRequest
 
-
-def _refuse_images(images: list[Any]) -> list[Any]:
-    if images:
-        raise ValueError("Images are not supported by this server. Send text")
-    return images
-
-
-Images = Annotated[list[Any], AfterValidator(_refuse_images), Field(description="Refused.")]
+Images = Annotated[list[str], Field(description="In base64. They go before the text.")]
 
 _LOAD_OPTIONS = frozenset(
     {
@@ -45,10 +40,14 @@ _LOAD_OPTIONS = frozenset(
 """How a model is loaded is the operator's choice, but front ends send these with every request."""
 
 
-class Options(Body, SamplingOptions):
-    # num_keep steers context shifting, which never happens. Ollama has dropped the other two.
-    inert = _LOAD_OPTIONS | {"num_keep", "penalize_newline", "tfs_z"}
+def _parts(images: Images, text: str, param: str) -> list[str | Media]:
+    return [*(media_from("image", each, f"{param}[{at}]") for at, each in enumerate(images)), text]
 
+
+class Options(Body, SamplingOptions):
+    inert = _LOAD_OPTIONS | {"penalize_newline", "tfs_z"}  # Ollama has dropped these two.
+
+    num_keep: int | None = Field(None, ge=-1, le=2**24, description="A sliding model's `n_keep`.")
     num_predict: int = Field(-1, ge=-2, le=INT32_MAX, description="-1 and -2 are no limit.")
     stop: StopString | Annotated[list[StopString], Field(max_length=64)] = []
 
@@ -69,12 +68,12 @@ class ModelBody(Body):
 
 class ReplyBody(ModelBody):
     unsupported: ClassVar[Unsupported] = {"_debug_render_only": (False,)}
-    # These two matter only to a prompt that does not fit, and that is refused.
-    inert = ModelBody.inert | {"shift", "truncate"}
 
     stream: bool = True
     format: Literal["", "json"] | Schema = ""
     think: bool | Effort | None = None
+    shift: bool = Field(True, description="false stops a model that is set to slide from sliding.")
+    truncate: bool = Field(True, description="The same as `shift`.")
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
     options: Options = Options.model_validate({})
@@ -90,7 +89,13 @@ class ReplyBody(ModelBody):
             max_tokens=None if options.num_predict < 0 else options.num_predict,
             stop=tuple(filter(None, stop)),
             logprobs=self.top_logprobs if self.logprobs else None,
+            overflow=self._overflow(),
         )
+
+    def _overflow(self) -> OverflowOptions:
+        if self.shift and self.truncate:
+            return OverflowOptions.model_validate({"n_keep": self.options.num_keep})
+        return OverflowOptions.model_validate({"ctx_shift": False, "kv_window": 0})
 
     def _output(self) -> OutputFormat | None:
         if isinstance(self.format, dict):
@@ -115,11 +120,14 @@ class OllamaMessage(Body):
     def _ignore_case(cls, role: Any) -> Any:
         return role.lower() if isinstance(role, str) else role
 
-    def message(self) -> Message:
-        calls = [each.call() for each in self.tool_calls]
-        name = self.tool_name or None
-        return Message(
-            self.role, self.content, name, self.thinking, calls, self.tool_call_id or None
+    def message(self, param: str) -> Message:
+        return Message.of(
+            self.role,
+            _parts(self.images, self.content, f"{param}.images"),
+            name=self.tool_name or None,
+            reasoning=self.thinking,
+            calls=[each.call() for each in self.tool_calls],
+            call_id=self.tool_call_id or None,
         )
 
 
@@ -132,7 +140,7 @@ class OllamaChatBody(ReplyBody):
     given_tools: list[GivenTool] = Field([], alias="tools", max_length=MOST_TOOLS)
 
     def conversation(self) -> Conversation:
-        messages = [each.message() for each in self.messages]
+        messages = [each.message(f"messages[{at}]") for at, each in enumerate(self.messages)]
         return Conversation(
             messages=messages,
             tools=[each.tool(f"tools[{at}]") for at, each in enumerate(self.given_tools)],
@@ -149,19 +157,21 @@ class GenerateBody(ReplyBody):
         **dict.fromkeys(("height", "steps", "width"), (0,)),
     }
 
-    prompt: str = Field("", description="With no prompt and no suffix, nothing is generated.")
+    prompt: str = Field("", description="With no prompt, suffix or image, nothing is generated.")
     suffix: str = Field("", description="The text that is to follow the reply.")
     system: str = ""
     raw: bool = Field(False, description="Continues the prompt, without the chat template.")
     images: Images = []
 
     def source(self, *, can_chat: bool) -> Conversation | Infill | list[Text]:
-        if self.system and (self.raw or self.suffix):
-            message = "system needs the chat template, which raw and suffix do without."
-            raise InvalidRequest(message, param="system")
+        templated = "system" if self.system else "images" if self.images else None
+        if templated and (self.raw or self.suffix):
+            message = f"{templated} cannot go without the chat template, as raw and suffix do."
+            raise InvalidRequest(message, param=templated)
         if self.suffix:
             return Infill(self.prompt, self.suffix)
-        if self.raw or not (can_chat or self.system):
+        if self.raw or not (can_chat or templated):
             return [self.prompt]
         system = [Message("system", self.system)] if self.system else []
-        return Conversation([*system, Message("user", self.prompt)], thinking=self._thinking())
+        asked = Message.of("user", _parts(self.images, self.prompt, "images"))
+        return Conversation([*system, asked], thinking=self._thinking())

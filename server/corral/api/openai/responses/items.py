@@ -9,12 +9,15 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, Tag, TypeAdapter
 
-from corral.api.http import Body
+from corral.api.http import Body, Unsupported
+from corral.api.media import media_from
+from corral.api.openai.chat_request import Sound
 from corral.api.openai.responses.forms import Object, told_apart_by, written
 from corral.api.openai.responses.tools import GivenTools, flat_name
 from corral.chat.conversation import Message, ToolCall
 from corral.chat.freeform import freeform_call
 from corral.errors import InvalidRequest
+from corral.protocol import Media
 
 _PACKED = "corral:"
 
@@ -50,27 +53,54 @@ class RefusalPart(Body):
     text: str = Field(alias="refusal")
 
 
-class MediaPart(Body):
-    inert = frozenset(
-        {"detail", "file_data", "file_id", "file_url", "filename", "image_url", "input_audio"}
-    )
+class ImagePart(Body):
+    unsupported: ClassVar[Unsupported] = {"file_id": ()}
+    inert = TextPart.inert
 
-    type: Literal["input_image", "input_audio", "input_file", "input_video"]
-
-
-Content = str | list[TextPart | RefusalPart | MediaPart]
+    type: Literal["input_image"]
+    image_url: str
+    detail: str = Field("auto", description="It has no effect.")
 
 
-def _text_of(content: Content | Sequence[TextPart]) -> str:
-    if isinstance(content, str):
-        return content
-    texts = []
-    for part in content:
-        if isinstance(part, MediaPart):
-            message = f"This server reads only text. Leave out the {part.type} part."
-            raise InvalidRequest(message, param="input", code="unsupported_content")
-        texts.append(part.text)
-    return "\n".join(texts)
+class AudioPart(Body):
+    type: Literal["input_audio"]
+    input_audio: Sound
+
+
+class FilePart(Body):
+    inert = frozenset({"detail", "file_data", "file_id", "file_url", "filename"})
+
+    type: Literal["input_file", "input_video"]
+
+
+Part = TextPart | RefusalPart | ImagePart | AudioPart | FilePart
+Content = str | list[Annotated[Part, Field(discriminator="type")]]
+
+
+def _read_part(part: Part) -> str | Media:
+    match part:
+        case ImagePart():
+            return media_from("image", part.image_url, "input")
+        case AudioPart():
+            return media_from("audio", part.input_audio.data, "input")
+        case FilePart():
+            raise _unreadable(f"This server reads no files. Leave out the {part.type} part.")
+    return part.text
+
+
+def _parts_of(content: str | Sequence[Part]) -> list[str | Media]:
+    return [content] if isinstance(content, str) else list(map(_read_part, content))
+
+
+def _text_of(content: str | Sequence[Part]) -> str:
+    said = Message.of("assistant", _parts_of(content))
+    if said.media:
+        raise _unreadable("A message by the assistant can hold only text.")
+    return said.content
+
+
+def _unreadable(message: str) -> InvalidRequest:
+    return InvalidRequest(message, param="input", code="unsupported_content")
 
 
 class _Item(Body):
@@ -154,7 +184,7 @@ class ResultItem(_Item):
 
     def message(self) -> Message:
         name = self.name and flat_name(self.namespace, self.name)
-        return Message("tool", _text_of(self.output), name, call_id=self.call_id)
+        return Message.of("tool", _parts_of(self.output), name=name, call_id=self.call_id)
 
 
 class ToolsItem(_Item):
@@ -210,7 +240,7 @@ def messages_of(items: Iterable[Item]) -> Iterator[Message]:
             if isinstance(item, ResultItem):
                 yield item.message()
             elif isinstance(item, MessageItem):
-                yield Message(item.role, _text_of(item.content))
+                yield Message.of(item.role, _parts_of(item.content))
 
 
 def _is_the_models(item: Item) -> bool:

@@ -33,6 +33,7 @@ class Reply:
             packed="reasoning.encrypted_content" in body.include,
         )
         self._status: ItemStatus = "in_progress"
+        self._dropped_tokens = 0
         self._numbers = count()
         self._begun: Object = {
             "id": new_id("resp"),
@@ -70,6 +71,7 @@ class Reply:
         events = [event for update in updates for event in self._output.add(update)]
         if finish := updates[-1].finish:
             self._status = "incomplete" if finish in ("limit", "context") else "completed"
+            self._dropped_tokens = updates[-1].dropped_tokens
             events += self._output.close(self._status)
         return events
 
@@ -80,6 +82,8 @@ class Reply:
             response["completed_at"] = int(time.time())
         else:
             response["incomplete_details"] = {"reason": "max_output_tokens"}
+        if self._dropped_tokens:
+            response["tokens_dropped"] = self._dropped_tokens
         if self._body.store:
             try:
                 await self._history.record(response, self._body.items())

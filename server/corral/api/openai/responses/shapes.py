@@ -1,6 +1,6 @@
 """What the routes answer with, for the OpenAPI document."""
 
-from typing import Any, Literal
+from typing import Any, Literal, NotRequired
 
 from typing_extensions import TypedDict
 
@@ -36,6 +36,7 @@ class ModelResponse(TypedDict):
     output: list[dict[str, Any]]
     usage: Usage | None
     store: bool
+    tokens_dropped: NotRequired[int]
 
 
 class DeletedResponse(TypedDict):

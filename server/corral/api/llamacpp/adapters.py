@@ -1,0 +1,43 @@
+"""`/lora-adapters`."""
+
+from fastapi import APIRouter, Response
+from pydantic import RootModel
+from typing_extensions import TypedDict
+
+from corral.api.http import Json, JsonRoute, TheService
+from corral.api.openai.generation import AdapterScale
+
+router = APIRouter(route_class=JsonRoute, tags=["llama-server"])
+
+
+class AdapterCard(TypedDict):
+    id: int
+    name: str | None
+    scale: float
+
+
+class AdapterCards(RootModel[list[AdapterCard]]):
+    """A scale of 0 is off."""
+
+
+class AdaptersSet(TypedDict):
+    success: bool
+
+
+@router.get("/lora-adapters", response_model=AdapterCards)
+async def list_adapters(service: TheService, model: str | None = None) -> Response:
+    """A model's adapters, with the scales of a request that gives no `lora`."""
+    chosen = service.pool.choose(model, "complete")
+    scales = dict(chosen.adapters)
+    listed = enumerate(chosen.settings.lora_list)
+    return Json([AdapterCard(id=at, name=a.name, scale=scales.get(at, 0.0)) for at, a in listed])
+
+
+@router.post("/lora-adapters")
+async def set_adapters(
+    body: list[AdapterScale], service: TheService, model: str | None = None
+) -> AdaptersSet:
+    """Set the scales for later requests to this model. Adapters that are left out are off."""
+    chosen = service.pool.choose(model, "complete")
+    chosen.adapters = chosen.chosen((each.id, each.scale) for each in body)
+    return {"success": True}
