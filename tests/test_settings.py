@@ -72,6 +72,7 @@ def test_variables_of_other_programs_are_left_alone(load):
         ({"toml": "[models.caht]\ntop_k = 1"}, "models.caht.source: Field required"),
         ({"toml": "[models.chat]\ntop_p = 7"}, "models.chat.top_p: "),
         ({"ctx_size": 512, "kv_size": 256}, "kv_size 256 cannot hold one ctx_size of 512"),
+        ({"toml": "[models.chat]\nswa_full = false"}, "swa_full: false is not supported"),
         ({"parallel": 0}, "parallel: "),
     ],
 )

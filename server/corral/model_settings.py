@@ -4,6 +4,7 @@ import re
 from typing import Annotated, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ByteSize,
@@ -35,6 +36,15 @@ def _cores(mask: object) -> list[int]:
     if not cores or cores[-1] >= _MOST_CORES:
         raise ValueError('Write the cores in quotes, as "0xfc" or as "0-3,6"')
     return cores
+
+
+def _full_window_memory(full: bool) -> bool:
+    if not full:
+        raise ValueError(
+            "false is not supported, because llama.cpp's smaller window memory loses cells that "
+            "sequences share. Lower kv_size, or quantise the cache, to save memory"
+        )
+    return full
 
 
 class Sizes(BaseModel):
@@ -81,7 +91,7 @@ class ModelSettings(SamplingOptions, OverflowOptions, Sizes):
     cache_type_v: CacheType = "f16"
     flash_attn_type: Literal["auto", "on", "off"] = "auto"
     cache_ram: Annotated[ByteSize, PlainSerializer(int)] | None = None
-    swa_full: bool = True
+    swa_full: Annotated[bool, AfterValidator(_full_window_memory)] = True
     n_batch: int | None = Field(None, ge=16, le=2**16)
     n_ubatch: int | None = Field(None, ge=16, le=2**16)
     use_mmap: bool | None = None

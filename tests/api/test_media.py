@@ -10,7 +10,7 @@ import pytest
 from PIL import ExifTags, Image, ImageDraw
 
 from corral.worker.media import open_picture
-from tests.support import serve
+from tests.support import serve, serve_config
 from tests.tiny_projectors import data_url, encoded, file_of, noise, tone, write_pair
 
 CHAT = "/v1/chat/completions"
@@ -232,6 +232,15 @@ def test_media_need_a_model_with_that_sense_and_room(server):
     assert "cannot chat and hear audio. Use ears" in deaf["message"]
     album = server.refusal(CHAT, messages=[user(*[image(noise(0))] * 500)])
     assert album["code"] == "context_length_exceeded"
+
+
+def test_a_models_sliding_default_does_not_keep_pictures_out(tmp_path):
+    source = write_pair(tmp_path, KINDS["tiles"])
+    table = f'[models.tiles]\nsource = "{source}"\nn_threads = 1\nctx_shift = true'
+    with serve_config(tmp_path, table) as server:
+        message = user(image(noise(0)))
+        assert len(scores(ask(server, "tiles", message))) == 6
+        assert server.refusal(CHAT, messages=[message], ctx_shift=True)["param"] == "ctx_shift"
 
 
 def recognised(server, model, *messages):

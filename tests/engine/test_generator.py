@@ -11,9 +11,9 @@ from tests.tiny_models import write_model
 
 ARCHITECTURES = ["llama", "gemma3", "lfm2", "mamba", "qwen35", "qwen3moe"]
 VARIANTS = {
-    "small-window": 'source = "gemma3.gguf"\nswa_full = false\nn_batch = 16\nparallel = 2',
+    "small-steps": 'source = "gemma3.gguf"\nn_ubatch = 16\nparallel = 2',
     "no-flash": 'source = "llama.gguf"\nflash_attn_type = "off"',
-    "no-flash-hybrid": 'source = "lfm2.gguf"\nflash_attn_type = "off"',
+    "no-flash-hybrid": 'source = "lfm2.gguf"\nflash_attn_type = "off"\ncache_ram = "8MiB"',
 }
 MODELS = [*ARCHITECTURES, *VARIANTS]
 
@@ -87,6 +87,18 @@ def test_where_attention_reads_every_cell_idle_prefixes_wait_in_host_memory(serv
     assert_scores_as_alone(server, "no-flash", long, reply)
 
 
+def test_a_checkpoint_waits_in_host_memory_too(server):
+    def ask(*messages):
+        body = {"model": "no-flash-hybrid", "messages": messages, "max_tokens": 80}
+        return server.post("/v1/chat/completions", ignore_eos=True, **body)
+
+    question = {"role": "user", "content": "Be careful. " * 25}
+    size = ask(question)["usage"]["prompt_tokens"]
+    complete(server, "no-flash-hybrid", random_tokens(20, seed=9), 2)
+    rewritten = {"role": "assistant", "content": "Yes."}
+    assert cached(ask(question, rewritten, {"role": "user", "content": "More"})) >= size - 1
+
+
 def test_a_reply_that_fills_the_context_ends_with_length(server):
     reply = complete(server, "llama", random_tokens(500), 100)
     (choice,) = reply["choices"]
@@ -129,5 +141,7 @@ def test_an_oversize_prompt_loses_whole_blocks_after_its_kept_head(server):
     reply = complete(server, "llama", prompt, 3, ctx_shift=True, n_keep=11)
     assert reply["choices"][0]["tokens_dropped"] == 500
     assert_scores_as_alone(server, "llama", prompt[:12] + prompt[512:], reply)
+    reply = complete(server, "llama", prompt[:514], 1, ctx_shift=True, n_discard=4)
+    assert reply["choices"][0]["tokens_dropped"] == 4
     error = server.refusal("/v1/completions", prompt=prompt, ctx_shift=True, n_keep=-1)
     assert error["param"] == "n_keep"

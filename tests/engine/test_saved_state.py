@@ -38,7 +38,9 @@ def test_a_long_prefix_outlives_a_restart_but_not_damage_or_another_model(folder
         for kind in KINDS:
             complete(server, kind, PROMPT, 1)
             chat(server, kind, "First")
-        complete(server, "llama", random_tokens(400, seed=1), 1, cache_prompt=False)
+            complete(server, kind, random_tokens(400, seed=1), 1, n=2, cache_prompt=False)
+            refusal = server.refusal("/slots/0?action=save", model=kind, filename="private")
+            assert "holds nothing" in refusal["message"]
     assert len(saved_files(folder)) == 2 * len(KINDS)
     assert {path.stat().st_mode & 0o077 for path in saved_files(folder)} == {0}
 
@@ -68,6 +70,34 @@ def test_nothing_reaches_the_disk_by_default(folder):
     assert not (folder / "home" / "state").exists()
 
 
+@pytest.mark.parametrize("more", [{"n": 2}, {"kv_window": 420}], ids=str)
+def test_erasing_leaves_the_prompt_nowhere(folder, more):
+    with serve_config(folder, CONFIG, *DISK) as server:
+        for kind in KINDS:
+            complete(server, kind, PROMPT, 80, id_slot=3, **more)
+            assert server.post("/slots/3?action=erase", model=kind)["n_erased"] > 0
+            assert cached(complete(server, kind, PROMPT[:200], 1)) == 0
+    assert not saved_files(folder)
+
+
+def test_a_state_that_has_moved_to_host_memory_can_be_saved(folder):
+    config = '[models.llama]\nsource = "llama.gguf"\nflash_attn_type = "off"'
+    with serve_config(folder, config, *DISK) as server:
+        complete(server, "llama", PROMPT, 5, id_slot=1)
+        complete(server, "llama", random_tokens(5, seed=2), 3, id_slot=2)
+        assert server.post("/slots/1?action=save", filename="mine")["n_saved"] == 404
+
+
+def test_a_prefix_whose_file_has_gone_is_written_again(folder):
+    with serve_config(folder, CONFIG, *DISK) as server:
+        complete(server, "llama", PROMPT, 1)
+        server.post("/slots/0?action=save", model="llama", filename="after-the-first-write")
+        for path in saved_files(folder):
+            path.unlink()
+        complete(server, "llama", PROMPT, 1)
+    assert len(saved_files(folder)) == 1
+
+
 def entry(size):
     return Saved("scope", array("i", range(size)))
 
@@ -87,6 +117,16 @@ def test_the_least_recently_used_files_leave_and_named_ones_stay(tmp_path):
     assert shelf.read_named("mine")[0].tokens == entry(9).tokens
     with pytest.raises(OSError, match="does not fit"):
         shelf.save_named("large", entry(1), bytearray(30_000)).result()
+
+
+def test_a_prefix_goes_only_when_its_longer_state_has_been_written(tmp_path):
+    shelf = DiskShelf(tmp_path / "state", 25_000, "model")
+    shelve(shelf, 1, 2)
+    outgrown = shelf.entries()[1:]
+    for size, left in [(24_900, [1, 2]), (10_000, [1, 3])]:
+        shelf.put(entry(3), bytearray(size), outgrown)
+        shelf.finish()
+        assert shelve(shelf) == left
 
 
 def test_a_full_disk_fails_nothing_and_leaves_nothing(tmp_path, monkeypatch):

@@ -33,7 +33,7 @@ async def handle_error(request: Request, error: Exception) -> Json:
             located = [{**found, "loc": found["loc"][1:] or ("body",)} for found in error.errors()]
             in_body = error.errors()[0]["loc"][0] == "body"
             param, problem = first_problem(
-                located, error.body if in_body else {**request.query_params}
+                located, error.body if in_body else {**request.query_params, **request.path_params}
             )
             message = f"{param or 'body'}: {problem}."
             return error_response(path, InvalidRequest(message, param=param or None))

@@ -118,10 +118,9 @@ class PrefixCache:
         while self.free_cells < len(tokens) or not self._free:
             self.evict()
         slot = self._free.pop()
-        while not self.memory.restore(slot, state):
-            if not self.evict():  # A sliding window's own cells can run out first.
-                self._free.append(slot)
-                return False
+        if not self.memory.restore(slot, state):
+            self._free.append(slot)
+            return False
         self._tree.extend(slot, scope, tokens)
         self._idle[slot] = None
         return True

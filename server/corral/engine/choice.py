@@ -11,6 +11,7 @@ from corral.engine.prompt import Prompt
 from corral.engine.reasoning import ReasoningWatch
 from corral.engine.sampling import Sampler, log_probabilities
 from corral.engine.sequence import Sequence
+from corral.engine.shelf import Saved
 from corral.engine.speculation import MOST_TOKENS
 from corral.engine.text import TextStream
 from corral.llama.batch import Floats
@@ -45,6 +46,8 @@ class Choice:
     ) -> None:
         self.job = job
         self.sequence = sequence
+        self.asked = Saved(sequence.scope, sequence.tokens[:])
+        """The prompt as the cache knows it. Sliding changes the sequence's own."""
         self.generated = 0
         self._dropped = prompt.dropped
         self._drafted = self._accepted = 0

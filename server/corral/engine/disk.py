@@ -6,6 +6,7 @@ import os
 import threading
 import time
 import uuid
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -57,11 +58,21 @@ class DiskShelf(Shelf):
                 self.discard(entry)
         return None
 
-    def put(self, entry: Saved, state: bytearray) -> None:
+    def refresh(self, entry: Saved) -> bool:
+        if entry in self._unwritten:
+            return True
+        try:
+            os.utime(self._paths[entry])
+        except (KeyError, OSError):  # Another model's worker needed the room.
+            self.discard(entry)
+            return False
+        return True
+
+    def put(self, entry: Saved, state: bytearray, outgrown: Sequence[Saved] = ()) -> None:
         if len(state) < self._most_bytes and self._pending.acquire(blocking=False):
             path = self._automatic / f"{self._fingerprint[:16]}-{uuid.uuid4().hex}.kv"
             self._paths[entry], self._unwritten[entry] = path, state
-            self._writer.submit(self._keep, path, entry, state)
+            self._writer.submit(self._keep, path, entry, state, outgrown)
 
     def discard(self, entry: Saved) -> None:
         if path := self._paths.pop(entry, None):
@@ -83,9 +94,12 @@ class DiskShelf(Shelf):
     def _named_path(self, name: str) -> Path:
         return self._named / f"{name}.kv"
 
-    def _keep(self, path: Path, entry: Saved, state: bytearray) -> None:
+    def _keep(self, path: Path, entry: Saved, state: bytearray, outgrown: Sequence[Saved]) -> None:
+        old_paths = [old for old in map(self._paths.get, outgrown) if old]
         try:
-            self._write(path, entry, state)
+            self._write(path, entry, state, old_paths)
+            for old in old_paths:
+                self._delete(old)
         except OSError as error:
             _log.warning("A prefix could not be saved: %s", error.strerror)
             self._paths.pop(entry, None)
@@ -93,17 +107,24 @@ class DiskShelf(Shelf):
             del self._unwritten[entry]
             self._pending.release()
 
-    def _write(self, path: Path, entry: Saved, state: bytearray) -> None:
+    def _write(
+        self, path: Path, entry: Saved, state: bytearray, first_to_go: Sequence[Path] = ()
+    ) -> None:
         named = sum(size for _, size, other in _files(self._named) if other != path)
         room = self._most_bytes - named - len(state) - 5 * len(entry.tokens) - 512
         if room < 0:
             raise OSError(errno.EDQUOT, "It does not fit in cache_disk beside the named states")
-        for _, size, other in sorted(_files(self._automatic), reverse=True):
+        files = sorted(_files(self._automatic), key=lambda file: (file[2] in first_to_go, -file[0]))
+        for _, size, other in files:
             if (room := room - size) < 0:
-                other.unlink(missing_ok=True)
-                for gone in [each for each, at in list(self._paths.items()) if at == other]:
-                    self._paths.pop(gone, None)
+                self._delete(other)
         state_file.write(path, self._fingerprint, entry, state)
+
+    def _delete(self, path: Path) -> None:
+        path.unlink(missing_ok=True)
+        for entry, at in list(self._paths.items()):
+            if at == path:
+                self._paths.pop(entry, None)
 
 
 def _files(folder: Path) -> list[tuple[int, int, Path]]:

@@ -10,12 +10,10 @@ from corral.engine.runner import Runner
 from corral.engine.scheduler import Scheduler
 from corral.engine.sequence import Chunk, Sequence
 from corral.engine.shapes import split_calls
-from corral.engine.shelf import Saved
 from corral.engine.speculation import MOST_SEQUENCES, draft_lengths
 from corral.engine.tiers import Tiers
 from corral.errors import CorralError
 from corral.llama.batch import Floats
-from corral.llama.context import NoRoom
 from corral.protocol import AnyEvent, Delta, Failed, Status
 
 _LOGITS_PER_THREAD = 1_000_000
@@ -77,20 +75,15 @@ class Generator:
         chunks = self._scheduler.plan(self._runner.budget.tokens(self._scheduler.generating > 0))
         self._tiers.clear_idle()
         events: list[AnyEvent] = []
-        crowded = False
         for call in split_calls(self._with_drafts(chunks)):
             try:
                 events += self._sample(self._run(call))
-            except NoRoom:  # A sliding window's own cells, which are not counted, have run out.
-                crowded = True
             except CorralError as error:
                 events += self._fail(call, error)
         for event in events:
             if isinstance(event, Failed):
                 self.cancel(event.job)
         self._slide([chunk.sequence for chunk in chunks])
-        if crowded:
-            self._scheduler.make_room()
         return events
 
     def _fail(self, call: list[Chunk], error: CorralError) -> list[Failed]:
@@ -122,13 +115,12 @@ class Generator:
             self._choices[chunk.sequence].start()
         logits, results = self._runner.run(call), []
         for chunk in call:
+            choice = self._choices[chunk.sequence]
             if outputs := chunk.outputs:
-                results.append(
-                    _Result(self._choices[chunk.sequence], logits[:outputs], chunk.draft)
-                )
+                results.append(_Result(choice, logits[:outputs], chunk.draft))
                 logits = logits[outputs:]
             self._scheduler.commit(chunk)
-            if chunk.end in chunk.sequence.boundaries:
+            if chunk.end in chunk.sequence.boundaries and choice.job.cache_scope is not None:
                 self._tiers.reached_boundary(chunk.sequence)
         return results
 
@@ -145,8 +137,7 @@ class Generator:
             if result.draft:
                 self._scheduler.settle_draft(sequence, accepted=len(result.events) - 1)
             if isinstance(last, Delta) and last.ending:
-                kept = Saved(sequence.scope, sequence.tokens[: sequence.computed])
-                self.states.latest[result.choice.job.slot] = kept
+                self.states.label(result.choice)
                 self._remove(sequence)
         return [event for result in results for event in result.events]
 

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future
+from typing import NamedTuple
 
 from corral.engine.cache import PrefixCache
+from corral.engine.choice import Choice
 from corral.engine.disk import DiskShelf
 from corral.engine.shelf import Saved
 from corral.engine.state_file import Unusable
@@ -12,13 +14,27 @@ from corral.errors import CorralError, InvalidRequest
 from corral.protocol import AnyEvent, Failed, ManageState, StateManaged
 
 
+class _Exchange(NamedTuple):
+    prompt: Saved
+    whole: Saved
+    """With the reply."""
+
+
 class NamedStates:
     """Clients cannot pick real slots, so their slot ids label the latest reply that had them."""
 
     def __init__(self, cache: PrefixCache, tiers: Tiers) -> None:
-        self.latest: dict[int, Saved] = {}
+        self._latest: dict[int, _Exchange] = {}
         self._cache = cache
         self._tiers = tiers
+
+    def label(self, finished: Choice) -> None:
+        job, sequence = finished.job, finished.sequence
+        if job.cache_scope is None:
+            self._latest.pop(job.slot, None)
+        else:
+            whole = Saved(sequence.scope, sequence.tokens[: sequence.computed])
+            self._latest[job.slot] = _Exchange(finished.asked, whole)
 
     def manage(self, job: ManageState, answer: Callable[[AnyEvent], None]) -> None:
         try:
@@ -40,12 +56,13 @@ class NamedStates:
         return self._tiers.disk
 
     def _save(self, job: ManageState, answer: Callable[[AnyEvent], None]) -> None:
-        disk, slots = self._disk, self._holders(job)
-        if not slots:
+        disk, latest = self._disk, self._latest.get(job.slot)
+        if not (found := latest and self._tiers.find(latest.whole)):
             raise InvalidRequest(
-                f"Slot {job.slot} holds nothing, or what it held has been evicted."
+                f"Slot {job.slot} holds nothing: it has had no request with cache_prompt, or the "
+                "last one has been evicted or has slid past its context."
             )
-        entry, state = Saved(*self._cache.contents(slots[0])), self._cache.memory.save(slots[0])
+        entry, state = found
 
         def written(write: Future[None]) -> None:
             if error := write.exception():
@@ -59,24 +76,19 @@ class NamedStates:
         entry, state = self._disk.read_named(job.name)
         if not self._cache.adopt(entry.scope, entry.tokens, state):
             raise InvalidRequest(f"The KV memory has no room for {len(entry.tokens)} more tokens.")
-        self.latest[job.slot] = entry
+        self._latest[job.slot] = _Exchange(entry, entry)
         return StateManaged(job.id, len(entry.tokens), len(state))
 
     def _erase(self, job: ManageState) -> StateManaged:
         if job.name:
             self._disk.erase_named(job.name)
             return StateManaged(job.id, 0, 0)
-        entry = self.latest.pop(job.slot, None)
-        if not entry:
+        latest = self._latest.pop(job.slot, None)
+        if not latest:
             return StateManaged(job.id, 0, 0)
-        self._cache.forget(entry.scope, entry.tokens)
-        for shelf in self._tiers.shelves:
-            shelf.discard_prefixes(entry)
-        return StateManaged(job.id, len(entry.tokens), 0)
-
-    def _holders(self, job: ManageState) -> list[int]:
-        entry = self.latest.get(job.slot)
-        return self._cache.holders(entry.scope, entry.tokens) if entry else []
+        self._tiers.forget(latest.prompt)
+        self._tiers.forget(latest.whole)
+        return StateManaged(job.id, len(latest.whole.tokens), 0)
 
 
 def _refusal(job: ManageState, cause: str) -> Failed:

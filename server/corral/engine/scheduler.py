@@ -73,7 +73,7 @@ class Scheduler:
         self._grant_prompts(grants, budget)
         chunks = [Chunk(s, s.computed, s.chunk_end(size)) for s, size in grants.items()]
         while sum(chunk.size for chunk in chunks) > self._cache.free_cells:
-            self.make_room()
+            self._make_room()
             chunks = [chunk for chunk in chunks if chunk.sequence.slot is not None]
         return chunks or (self.plan(budget) if grants else [])
 
@@ -113,7 +113,7 @@ class Scheduler:
         assert sequence.slot is not None
         self._cache.spoil(sequence.slot)
 
-    def make_room(self) -> None:
+    def _make_room(self) -> None:
         """Drop an idle prefix or, if there is none, send the youngest sequence back to wait."""
         if self._cache.evict():
             return

@@ -1,6 +1,7 @@
 """States that are kept outside the KV memory, and can be put back faster than computed."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from corral.engine.radix import Tokens, common_length
@@ -10,6 +11,9 @@ from corral.engine.radix import Tokens, common_length
 class Saved:
     scope: str
     tokens: Tokens
+
+    def starts(self, other: "Saved") -> bool:
+        return self.scope == other.scope and other.tokens[: len(self.tokens)] == self.tokens
 
 
 class Shelf(ABC):
@@ -21,7 +25,12 @@ class Shelf(ABC):
         """None if the state is gone or damaged."""
 
     @abstractmethod
-    def put(self, entry: Saved, state: bytearray) -> None: ...
+    def put(self, entry: Saved, state: bytearray, outgrown: Sequence[Saved] = ()) -> None:
+        """The `outgrown` entries go, but only if there is a place for the new one."""
+
+    @abstractmethod
+    def refresh(self, entry: Saved) -> bool:
+        """Count an entry as just used. False if it is gone."""
 
     @abstractmethod
     def discard(self, entry: Saved) -> None: ...
@@ -37,11 +46,6 @@ class Shelf(ABC):
                     best = length, entry
         return best
 
-    def discard_prefixes(self, of: Saved) -> None:
-        for entry in self.entries():
-            if entry.scope == of.scope and of.tokens[: len(entry.tokens)] == entry.tokens:
-                self.discard(entry)
-
 
 class HostShelf(Shelf):
     """In the host's memory, least recently used first."""
@@ -54,12 +58,18 @@ class HostShelf(Shelf):
         return list(self._states)
 
     def read(self, entry: Saved) -> bytearray:
-        state = self._states[entry] = self._states.pop(entry)
-        return state
+        self.refresh(entry)
+        return self._states[entry]
 
-    def put(self, entry: Saved, state: bytearray) -> None:
+    def refresh(self, entry: Saved) -> bool:
+        self._states[entry] = self._states.pop(entry)
+        return True
+
+    def put(self, entry: Saved, state: bytearray, outgrown: Sequence[Saved] = ()) -> None:
         if len(state) > self._most_bytes:
             return
+        for old in outgrown:
+            self.discard(old)
         self._states[entry] = state
         while sum(map(len, self._states.values())) > self._most_bytes:
             self.discard(next(iter(self._states)))

@@ -17,7 +17,7 @@ class Tiers:
         """`crowded` says that attention pays for every cell, the idle ones too."""
         self._crowded = crowded
         self.disk = disk
-        self.shelves: list[Shelf] = [shelf for shelf in (host, disk) if shelf]
+        self._shelves: list[Shelf] = [shelf for shelf in (host, disk) if shelf]
         self._cache = cache
         self._host = host
         self._rewinds = cache.memory.rewinds
@@ -29,7 +29,7 @@ class Tiers:
         wanted = Saved(sequence.scope, sequence.tokens)
         found = [
             (*shelf.best(wanted, sequence.first_output, rewinds=self._rewinds), shelf)
-            for shelf in self.shelves
+            for shelf in self._shelves
         ]
         for length, entry, shelf in sorted(found, key=lambda each: -each[0]):
             # All of an entry is read, however little of it matches.
@@ -37,6 +37,24 @@ class Tiers:
                 state = shelf.read(entry)
                 if state and self._cache.adopt(entry.scope, entry.tokens, state):
                     return
+
+    def find(self, wanted: Saved) -> tuple[Saved, bytearray] | None:
+        """A state that holds all of `wanted`, from wherever it is."""
+        for slot in self._cache.holders(wanted.scope, wanted.tokens):
+            return Saved(*self._cache.contents(slot)), self._cache.memory.save(slot)
+        for shelf in self._shelves:
+            for entry in shelf.entries():
+                if wanted.starts(entry) and (state := shelf.read(entry)):
+                    return entry, state
+        return None
+
+    def forget(self, unwanted: Saved) -> None:
+        """Drop every state that holds all of `unwanted`, or nothing but a start of it."""
+        self._cache.forget(unwanted.scope, unwanted.tokens)
+        for shelf in self._shelves:
+            for entry in shelf.entries():
+                if entry.starts(unwanted) or unwanted.starts(entry):
+                    shelf.discard(entry)
 
     def reached_boundary(self, sequence: Sequence) -> None:
         if self.disk and sequence.slot is not None:
@@ -53,13 +71,18 @@ class Tiers:
         assert self._host is not None
         # All of a state is copied, though other slots may go on holding most of it.
         size, lost = len(self._cache.contents(slot)[1]), self._cache.private_length(slot)
-        if lost >= max(WORTH_MOVING, size // 8):
+        least = max(WORTH_MOVING, size // 8)
+        if not self._rewinds:  # A longer slot holds a checkpoint's cells, but cannot stand for it.
+            self._shelve(self._host, slot, least)
+        elif lost >= least:
             self._shelve(self._host, slot, WORTH_MOVING)
 
     def _shelve(self, shelf: Shelf, slot: int, least_gain: int) -> None:
         entry = Saved(*self._cache.contents(slot))
         size = len(entry.tokens)
-        if size - shelf.best(entry, size, rewinds=self._rewinds)[0] >= least_gain:
-            if self._rewinds:
-                shelf.discard_prefixes(entry)
-            shelf.put(entry, self._cache.memory.save(slot))
+        held, holder = shelf.best(entry, size, rewinds=self._rewinds)
+        if holder and size - held < least_gain and shelf.refresh(holder):
+            return
+        if size >= least_gain:
+            outgrown = [old for old in shelf.entries() if self._rewinds and old.starts(entry)]
+            shelf.put(entry, self._cache.memory.save(slot), outgrown)

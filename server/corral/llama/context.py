@@ -24,10 +24,6 @@ POOLING_TYPES: dict[PoolingName, int] = {
 }
 
 
-class NoRoom(CorralError):
-    """The KV memory could not take the batch, and is unchanged."""
-
-
 class _Context:
     def __init__(
         self, model: Model, *, cells: int, slots: int, batch_size: int, threads: int, **more: Any
@@ -61,8 +57,6 @@ class _Context:
 
     @staticmethod
     def check(status: int) -> None:
-        if status == 1:
-            raise NoRoom("The KV memory is full.")
         if status:
             raise CorralError(f"llama.cpp failed with status {status}: {last_error()}")
 
@@ -84,8 +78,7 @@ class DecoderContext(_Context):
     @property
     def takes_drafts(self) -> bool:
         """Whether the tokens of the latest call can be taken back."""
-        one_pass = llama_cpp.llama_n_ubatch(self.handle) == self.batch_size
-        return self.rewinds or (one_pass and not self.model.recurrent)
+        return not self.model.recurrent
 
     def decode(self, runs: Sequence[tuple[int, Sequence[int], int, int]]) -> Floats:
         """Run `Batch.add`'s arguments. The rows of logits last until the next call."""

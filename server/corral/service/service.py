@@ -9,6 +9,7 @@ from corral.chat.conversation import Conversation, OutputFormat
 from corral.chat.grammar import answer_grammar
 from corral.chat.template import ChatTemplate, Turn
 from corral.errors import InvalidRequest
+from corral.overflow_options import OverflowOptions
 from corral.pool.models import Model, Pool
 from corral.protocol import (
     Ability,
@@ -22,6 +23,7 @@ from corral.protocol import (
     Infill,
     ListDevices,
     ManageState,
+    Rendered,
     ReportStatus,
     Rerank,
     Scores,
@@ -85,7 +87,6 @@ class Service:
             logprobs=request.logprobs,
             echo=request.echo,
             adapters=model.adapters if request.lora is None else model.chosen(request.lora),
-            sliding=request.overflow.sliding(model.settings),
             cache_scope=request.cache_salt if request.cache_prompt else None,
             slot=request.slot,
             prediction=request.prediction,
@@ -99,6 +100,10 @@ class Service:
         else:
             job.prompts = [*prompt] if isinstance(prompt, list) else [prompt]
             job.grammar = answer_grammar(output) if output else None
+        # Neither kind of prompt can slide, and clients should not have to undo a model's default.
+        scored = job.echo and job.logprobs is not None
+        fixed = scored or any(isinstance(each, Rendered) and each.media for each in job.prompts)
+        job.sliding = request.overflow.sliding(OverflowOptions() if fixed else model.settings)
         if len(job.prompts) * job.n > MOST_CHOICES:
             raise InvalidRequest(
                 f"{len(job.prompts)} prompts times n of {job.n} is over the limit of "

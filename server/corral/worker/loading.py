@@ -1,5 +1,6 @@
 """Serving a model file as what it turns out to be: a generator, an embedder or a reranker."""
 
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -42,12 +43,20 @@ _MOST_PARKED_BYTES = 4 * 2**30
 
 
 def load(spec: Load) -> Served:
-    loaded = Loaded(spec)
-    if not (pooling := _pooling(loaded)):
-        return _generator(loaded)
-    if spec.adapters:
-        raise ModelError("Adapters are supported on models that generate, and this one encodes.")
-    return _encoder(loaded, pooling)
+    with _turn_at_gpus(spec):
+        loaded = Loaded(spec)
+        if not (pooling := _pooling(loaded)):
+            return _generator(loaded)
+        if spec.adapters:
+            raise ModelError("Adapters go with models that generate, and this one encodes.")
+        return _encoder(loaded, pooling)
+
+
+def _turn_at_gpus(spec: Load) -> AbstractContextManager[None]:
+    """Models that loaded at once would each plan to fill the same free memory."""
+    if spec.turns_folder and any(device.kind != "cpu" for device in host.devices()):
+        return host.Turn(Path(spec.turns_folder, "gpus"))
+    return nullcontext()
 
 
 def _pooling(loaded: Loaded) -> PoolingName | None:
@@ -75,10 +84,13 @@ def _generator(loaded: Loaded) -> ServedGenerator:
     projector = Projector(model, spec, threads, on_gpu=on_gpu) if spec.projector else None
     sizes = loaded.sizes(spec)
     prompt_tokens = spec.n_batch or _PROMPT_TOKENS_PER_STEP
+    if spec.n_ubatch and model.window:
+        # In planning a call's later passes, llama.cpp frees window cells that its first one needs.
+        prompt_tokens = min(prompt_tokens, spec.n_ubatch)
     batch_size = max(prompt_tokens + sizes.parallel, speculation.MOST_TOKENS)
     if projector and projector.sees_whole:
         batch_size = max(batch_size, _WHOLE_PICTURE_TOKENS)
-    elif spec.n_ubatch:
+    elif spec.n_ubatch and not model.window:
         loaded.parameters["n_ubatch"] = max(spec.n_ubatch, sizes.slots)
     context = DecoderContext(
         model,

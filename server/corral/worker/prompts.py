@@ -114,7 +114,8 @@ class PromptReader:
             )
         # Blocks, because each slide touches the whole memory and equal cuts keep the prefix cache.
         block = (size - keep) // (4 if asked.window else 2)
-        prompt.window = Window(size, keep, min(asked.discard or block, size - keep - 1))
+        block = min(asked.discard or block, size - keep - 1)
+        prompt.window = Window(size, keep, block)
         excess = len(prompt.tokens) - size + 1
         if excess > 0:
             prompt.dropped = -(-excess // block) * block

@@ -9,7 +9,7 @@ from corral.api.anthropic.tools import GivenChoice, GivenTool, OpenChoice
 from corral.api.anthropic.turns import EffortConfig, Turn, messages_of
 from corral.api.http import Body, Unsupported
 from corral.api.openai.chat_request import MOST_MESSAGES
-from corral.api.openai.generation import StopString
+from corral.api.openai.generation_request import StopString
 from corral.api.openai.tools import MOST_TOOLS, Schema
 from corral.chat.conversation import Conversation, Message, OutputFormat, Thinking, Tool
 from corral.errors import InvalidRequest

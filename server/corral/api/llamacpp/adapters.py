@@ -5,7 +5,7 @@ from pydantic import RootModel
 from typing_extensions import TypedDict
 
 from corral.api.http import Json, JsonRoute, TheService
-from corral.api.openai.generation import AdapterScale
+from corral.api.openai.generation_request import AdapterScale
 
 router = APIRouter(route_class=JsonRoute, tags=["llama-server"])
 

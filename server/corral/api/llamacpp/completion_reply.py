@@ -9,7 +9,7 @@ from typing_extensions import TypedDict
 from corral.api.llamacpp.completion_request import ContinuationBody
 from corral.api.llamacpp.lines import LineLimits
 from corral.api.openai.chat import TokenLogprob, token_logprobs
-from corral.api.openai.generation import StopType, Timings, timings
+from corral.api.openai.generation_reply import StopType, Timings, timings
 from corral.protocol import Sampling
 from corral.service.generation import Finish, Generation, Update
 

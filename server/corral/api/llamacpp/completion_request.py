@@ -6,7 +6,7 @@ from msgspec.structs import asdict
 from pydantic import AliasChoices, Field, field_validator, model_validator
 
 from corral.api.http import Body, Unsupported
-from corral.api.openai.generation import GenerationBody, TopLogprobs
+from corral.api.openai.generation_request import GenerationBody, TopLogprobs
 from corral.api.openai.inputs import MOST_TEXTS
 from corral.protocol import Infill, Sampling
 from corral.sampling_options import INT32_MAX, TokenId

@@ -8,7 +8,7 @@ from corral.api.http import Body, Unsupported
 from corral.api.media import media_from
 from corral.api.ollama.tools import EarlierCall, GivenTool
 from corral.api.openai.chat_request import MOST_MESSAGES
-from corral.api.openai.generation import StopString, TopLogprobs
+from corral.api.openai.generation_request import StopString, TopLogprobs
 from corral.api.openai.tools import MOST_TOOLS, Schema
 from corral.chat.conversation import Conversation, Effort, Message, OutputFormat, Role, Thinking
 from corral.errors import InvalidRequest

@@ -9,7 +9,13 @@ from typing_extensions import TypedDict
 
 from corral.api.http import EventStream, Json, JsonRoute, TheService
 from corral.api.openai.chat_request import ChatBody
-from corral.api.openai.generation import ChoiceFrame, Reply, ReplyFrame, choice_frame, token_text
+from corral.api.openai.generation_reply import (
+    ChoiceFrame,
+    Reply,
+    ReplyFrame,
+    choice_frame,
+    token_text,
+)
 from corral.api.openai.tools import CustomTool
 from corral.chat.freeform import FreeformText
 from corral.chat.parser import Call

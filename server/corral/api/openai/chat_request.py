@@ -7,7 +7,7 @@ from pydantic import AliasChoices, Field
 from corral.api.http import Body, Unsupported
 from corral.api.media import media_from
 from corral.api.openai import tools
-from corral.api.openai.generation import GenerationBody, TopLogprobs
+from corral.api.openai.generation_request import GenerationBody, TopLogprobs
 from corral.chat.conversation import Conversation, Effort, Message, Role, Thinking, ToolChoice
 from corral.errors import InvalidRequest
 from corral.protocol import Media

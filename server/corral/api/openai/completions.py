@@ -5,15 +5,14 @@ from pydantic import Field
 from typing_extensions import TypedDict
 
 from corral.api.http import EventStream, Json, JsonRoute, TheService
-from corral.api.openai.generation import (
+from corral.api.openai.generation_reply import (
     ChoiceFrame,
-    GenerationBody,
     Reply,
     ReplyFrame,
-    TopLogprobs,
     choice_frame,
     token_text,
 )
+from corral.api.openai.generation_request import GenerationBody, TopLogprobs
 from corral.api.openai.inputs import Texts, as_list
 from corral.errors import InvalidRequest
 from corral.protocol import Infill, ScoredToken, Text

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from corral.api.http import Body, Unsupported
 from corral.api.openai.chat_request import MOST_MESSAGES
-from corral.api.openai.generation import GenerationBody, TopLogprobs
+from corral.api.openai.generation_request import GenerationBody, TopLogprobs
 from corral.api.openai.responses.forms import Object, written
 from corral.api.openai.responses.items import Item, MessageItem, ToolsItem, messages_of
 from corral.api.openai.responses.tools import GivenChoice, GivenTools, HostedTool, Toolbox

@@ -1,0 +1,135 @@
+"""The fields that requests for chat and text completions share."""
+
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import AliasChoices, Field
+
+from corral.api.http import Body, Unsupported
+from corral.api.openai.tools import ResponseFormat, Schema
+from corral.chat.conversation import Conversation, OutputFormat
+from corral.errors import InvalidRequest
+from corral.overflow_options import OverflowOptions
+from corral.protocol import Infill, Text
+from corral.sampling_options import INT32_MAX, SamplingOptions
+from corral.service.generation import GenerationRequest
+
+StopString = Annotated[str, Field(max_length=1024)]
+TopLogprobs = Annotated[int, Field(ge=0, le=100)]
+
+
+class AdapterScale(Body):
+    inert = frozenset({"name", "path", "task_name", "prompt_prefix"})
+
+    id: int
+    scale: float = Field(1.0, ge=-100, le=100)
+
+
+class PredictedText(Body):
+    type: Literal["text"]
+    text: str
+
+
+class Prediction(Body):
+    type: Literal["content"]
+    content: str | list[PredictedText]
+
+    @property
+    def text(self) -> str:
+        parts = self.content
+        return parts if isinstance(parts, str) else "".join(part.text for part in parts)
+
+
+class StreamOptions(Body):
+    inert = frozenset({"include_obfuscation"})
+
+    include_usage: bool = False
+
+
+class GenerationBody(Body, SamplingOptions, OverflowOptions):
+    unsupported: ClassVar[Unsupported] = {
+        "grammar_lazy": (False,),
+        "structured_outputs": (),
+        "guided_json": (),
+        "guided_regex": (),
+        "guided_choice": (),
+        "guided_grammar": (),
+        "n_probs": (0,),
+        "post_sampling_probs": (False,),
+        "dynatemp_range": (0,),
+        "min_keep": (0, 1),
+        "min_tokens": (0,),
+        "stop_token_ids": ([],),
+    }
+    inert = frozenset({"user", "max_tokens", "n_predict"})
+
+    model: str | None = Field(None, description="Left out, it is the first that can do the job.")
+    max_tokens: int | None = Field(
+        None,
+        ge=-1,
+        le=INT32_MAX,
+        validation_alias=AliasChoices("max_completion_tokens", "max_tokens", "n_predict"),
+        description="Also `max_tokens`. -1 is no limit; 0 only fills the cache.",
+    )
+    n: int = Field(1, ge=1, le=128)
+    stop: StopString | Annotated[list[StopString], Field(max_length=64)] = []
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    cache_prompt: bool = Field(True, description="false computes the prompt afresh.")
+    cache_salt: str = Field(
+        "", max_length=1024, description="Only requests with the same salt share cached prefixes."
+    )
+    lora: list[AdapterScale] | None = Field(None, description="Adapters that it omits are off.")
+    id_slot: int = Field(-1, ge=-1, le=255, description="The label for `POST /slots/{id_slot}`.")
+    prediction: Prediction | None = Field(
+        None, description="Speeds up a reply that is much like it."
+    )
+    return_tokens: bool = Field(False, description="Adds the generated token ids to each choice.")
+    response_format: ResponseFormat | None = None
+    json_schema: Schema | None = Field(None, description="The same as a `response_format`.")
+    grammar: str = Field("", description="GBNF, or llguidance's Lark.")
+    regex: str = Field("", description="The whole answer must match it.")
+    choices: Annotated[list[str], Field(min_length=1, max_length=10_000)] | None = Field(
+        None, description="The answer must be one of these."
+    )
+
+    def output(self) -> OutputFormat | None:
+        asked = [
+            self.response_format.output() if self.response_format else None,
+            None
+            if self.json_schema is None
+            else OutputFormat("json", self.json_schema, "json_schema"),
+            OutputFormat("gbnf", self.grammar, "grammar") if self.grammar else None,
+            OutputFormat("regex", self.regex, "regex") if self.regex else None,
+            OutputFormat("choice", self.choices, "choices") if self.choices else None,
+        ]
+        first, second, *_ = *filter(None, asked), None, None
+        if first and second:
+            message = f"{first.param} and {second.param} cannot both be enforced. Give one."
+            raise InvalidRequest(message, param=second.param)
+        return first
+
+    def request(
+        self,
+        prompt: Conversation | Infill | list[Text],
+        *,
+        logprobs: int | None,
+        echo: bool = False,
+    ) -> GenerationRequest:
+        stop = [self.stop] if isinstance(self.stop, str) else self.stop
+        return GenerationRequest(
+            model=self.model,
+            prompt=prompt,
+            sampling=self,
+            output=self.output(),
+            n=self.n,
+            max_tokens=None if self.max_tokens == -1 else self.max_tokens,
+            stop=tuple(word for word in stop if word),
+            logprobs=logprobs,
+            echo=echo,
+            cache_prompt=self.cache_prompt,
+            cache_salt=self.cache_salt,
+            overflow=self,
+            lora=None if self.lora is None else [(each.id, each.scale) for each in self.lora],
+            slot=max(self.id_slot, 0),
+            prediction=self.prediction.text if self.prediction else "",
+        )
