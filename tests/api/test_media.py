@@ -239,7 +239,7 @@ def test_a_models_sliding_default_does_not_keep_pictures_out(tmp_path):
     table = f'[models.tiles]\nsource = "{source}"\nn_threads = 1\nctx_shift = true'
     with serve_config(tmp_path, table) as server:
         message = user(image(noise(0)))
-        assert len(scores(ask(server, "tiles", message))) == 6
+        assert scores(ask(server, "tiles", message)).size == 6
         assert server.refusal(CHAT, messages=[message], ctx_shift=True)["param"] == "ctx_shift"
 
 
