@@ -8,7 +8,7 @@ import re
 import string
 from collections.abc import Iterable
 from functools import cached_property
-from itertools import groupby
+from itertools import accumulate, groupby
 
 ESCAPE = "\ufdd0"
 """A noncharacter, which Unicode sets aside for a program's own use."""
@@ -43,20 +43,19 @@ class Markers:
 
     def seal(self, text: str) -> str:
         """Escaped text, sealed where it holds a part of a marker. Templates may trim it first."""
-        heads, tails, names, longest = self._fragments
+        reversed_heads, tails, names, longest = self._fragments
         core = text.strip()
-        sizes = range(1, min(len(core) + 1, longest))
         inside = len(core) < longest and core.strip(_SIGNS) in names
-        before = inside or any(core[:size] in tails for size in sizes)
-        after = any(core[-size:] in heads for size in sizes)
+        before = inside or not tails.isdisjoint(accumulate(core[:longest]))
+        after = not reversed_heads.isdisjoint(accumulate(core[-longest:][::-1]))
         return text.replace(core, SEAL * before + core + SEAL * after, 1) if core else text
 
     @cached_property
     def _fragments(self) -> tuple[set[str], set[str], set[str], int]:
         cuts = [(each[:at], each[at:]) for each in self._markers for at in range(1, len(each))]
         names = {each.strip(_SIGNS) for each in self._markers}
-        longest = max(map(len, self._markers), default=0)
-        return {head for head, _ in cuts}, {tail for _, tail in cuts}, names, longest
+        longest = max(map(len, self._markers), default=1)
+        return {head[::-1] for head, _ in cuts}, {tail for _, tail in cuts}, names, longest
 
     def split(self, text: str) -> list[str]:
         """Text and unescaped markers in turn."""
