@@ -285,7 +285,9 @@ def test_responses_show_media_and_keep_them(server):
         ("tiles", picture, image(noise(22))),
         ("ears", *[audio(tone(50))] * 2),
     ]:
-        first = responses.create(model=model, input=[user(part, "?")], max_output_tokens=1)
+        # Greedy, because a sampled reply can be empty, and then leaves no turn in the history.
+        asked = [user(part, "?")]
+        first = responses.create(model=model, input=asked, max_output_tokens=1, temperature=0)
         assert recognised(server, model, user(same, "?"))
         second = responses.create(
             model=model, input="More", previous_response_id=first.id, max_output_tokens=1

@@ -146,7 +146,7 @@ def test_a_port_in_use_is_one_clear_line(tiny):
 def test_a_file_that_cannot_be_served_is_one_clear_line(tiny, tmp_path):
     assert "does not exist" in failure(tmp_path / "absent.gguf")
     tiny.write_bytes(tiny.read_bytes()[:-5000])
-    assert "corrupted or incomplete" in failure(tiny)
+    assert "is truncated or damaged" in failure(tiny)
 
 
 def test_a_reranker_that_lost_its_pooler_is_refused(tmp_path):
