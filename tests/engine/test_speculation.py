@@ -5,7 +5,7 @@ import pytest
 from corral.engine.lookup import Draft, Lookup
 from corral.engine.speculation import StepCosts, draft_lengths
 from tests.engine.probing import PRINTABLE, assert_scores_as_alone, complete, random_tokens
-from tests.support import serve_config
+from tests.support import serve, serve_config
 from tests.tiny_models import write_model
 
 SLOW_IN_PAIRS = {1: 12, 2: 30, 3: 40, 4: 42, 5: 50, 6: 54, 7: 58, 8: 49, 9: 200}
@@ -49,13 +49,24 @@ def test_the_longest_match_is_followed_and_a_wrong_one_loses_trust():
     assert chances[-1] < chances[0] / 3
 
 
+EVERY_CALL_COSTS_THE_SAME = """
+from corral.engine.speculation import MOST_TOKENS, StepCosts
+
+StepCosts.table = lambda self, least: [1.0] * (MOST_TOKENS + 1 - least)
+"""
+
+
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
+    """Whether a real server drafts depends on the clock, so this one's costs are fixed."""
     folder = tmp_path_factory.mktemp("drafts")
+    (folder / "sitecustomize.py").write_text(EVERY_CALL_COSTS_THE_SAME)
     tables = (
         f'[models.{k}]\nsource = "{write_model(folder, k).name}"\n' for k in ("llama", "gemma3")
     )
-    with serve_config(folder, "".join(tables), "--kv-size", 512) as server:
+    (folder / "corral.toml").write_text("".join(tables))
+    arguments = ("--config", folder / "corral.toml", "--kv-size", 512)
+    with serve(*arguments, env={"PYTHONPATH": str(folder)}) as server:
         yield server
 
 
