@@ -9,7 +9,7 @@ from corral.store.importer.checkpoint import Checkpoint, Unsupported
 from corral.store.importer.pooling import read_pooling
 from corral.store.importer.recipe import Recipe, Shape
 from corral.store.importer.rope import Rope
-from corral.store.importer.tensors import Tensor, Weights
+from corral.store.importer.tensors import Tensor, Weights, in_each_layer
 
 LAYER_MODULES = {
     "input_layernorm": "attn_norm",
@@ -82,9 +82,7 @@ class _Decoder(Recipe):
 
     def tensors(self, weights: Weights) -> dict[str, Tensor]:
         modules = {"embed_tokens": "token_embd"}
-        for layer in range(self.config.num_hidden_layers):
-            for module, target in self.layer_modules.items():
-                modules[f"layers.{layer}.{module}"] = f"blk.{layer}.{target}"
+        modules |= in_each_layer(self.layer_modules, self.config.num_hidden_layers, "layers")
         modules["norm"] = "output_norm"
         if self.pooling is None and not self.config.tie_word_embeddings:
             modules["lm_head"] = "output"

@@ -8,7 +8,7 @@ from gguf import GGUFWriter, PoolingType
 from corral.store.importer.checkpoint import Checkpoint, Unsupported
 from corral.store.importer.pooling import read_pooling
 from corral.store.importer.recipe import Recipe, Shape
-from corral.store.importer.tensors import Tensor, Weights
+from corral.store.importer.tensors import Tensor, Weights, in_each_layer
 
 _EMBEDDING_MODULES = {
     "embeddings.word_embeddings": "token_embd",
@@ -75,10 +75,8 @@ class Bert(Recipe):
         writer.add_causal_attention(False)
 
     def tensors(self, weights: Weights) -> dict[str, Tensor]:
-        modules = dict(_EMBEDDING_MODULES)
-        for layer in range(self.config.num_hidden_layers):
-            for module, target in _LAYER_MODULES.items():
-                modules[f"encoder.layer.{layer}.{module}"] = f"blk.{layer}.{target}"
+        layers = in_each_layer(_LAYER_MODULES, self.config.num_hidden_layers, "encoder.layer")
+        modules = _EMBEDDING_MODULES | layers
         if self.pooling == PoolingType.RANK:
             modules |= self.head_modules
 

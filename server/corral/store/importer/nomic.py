@@ -6,7 +6,7 @@ from corral.store.importer.checkpoint import Checkpoint, Unsupported
 from corral.store.importer.pooling import read_pooling
 from corral.store.importer.recipe import Recipe, Shape
 from corral.store.importer.rope import Rope
-from corral.store.importer.tensors import Tensor, Weights
+from corral.store.importer.tensors import Tensor, Weights, in_each_layer
 
 _EMBEDDING_MODULES = {
     "embeddings.word_embeddings": "token_embd",
@@ -84,8 +84,5 @@ class NomicBert(Recipe):
         self.rope.describe(writer)
 
     def tensors(self, weights: Weights) -> dict[str, Tensor]:
-        modules = dict(_EMBEDDING_MODULES)
-        for layer in range(self.config.num_hidden_layers):
-            for module, target in _LAYER_MODULES.items():
-                modules[f"encoder.layers.{layer}.{module}"] = f"blk.{layer}.{target}"
-        return weights.modules(modules)
+        layers = in_each_layer(_LAYER_MODULES, self.config.num_hidden_layers, "encoder.layers")
+        return weights.modules(_EMBEDDING_MODULES | layers)

@@ -78,6 +78,17 @@ class Weights:
         return tensors
 
 
+def in_each_layer(
+    modules: dict[str, str], layers: int, source: str, target: str = "blk"
+) -> dict[str, str]:
+    """One layer's module names, numbered for all layers under the two prefixes."""
+    return {
+        f"{source}.{layer}.{module}": f"{target}.{layer}.{name}"
+        for layer in range(layers)
+        for module, name in modules.items()
+    }
+
+
 class _Index(msgspec.Struct):
     weight_map: dict[str, str]
 

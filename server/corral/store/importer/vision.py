@@ -6,7 +6,7 @@ from gguf import GGUFWriter, VisionProjectorType
 from corral.store.importer.checkpoint import Checkpoint, Unsupported
 from corral.store.importer.decoders import Llama
 from corral.store.importer.recipe import Projector
-from corral.store.importer.tensors import Tensor, Weights
+from corral.store.importer.tensors import Tensor, Weights, in_each_layer
 
 _OUTER_MODULES = {
     "vision_model.embeddings.patch_embedding": "v.patch_embd",
@@ -81,11 +81,9 @@ class _Siglip(Projector):
         )
 
     def tensors(self, weights: Weights) -> dict[str, Tensor]:
-        modules = dict(_OUTER_MODULES)
-        for layer in range(self._config.num_hidden_layers):
-            for module, target in _LAYER_MODULES.items():
-                modules[f"vision_model.encoder.layers.{layer}.{module}"] = f"v.blk.{layer}.{target}"
-        return weights.modules(modules)
+        count = self._config.num_hidden_layers
+        layers = in_each_layer(_LAYER_MODULES, count, "vision_model.encoder.layers", "v.blk")
+        return weights.modules(_OUTER_MODULES | layers)
 
 
 class Idefics3(Llama):
