@@ -67,6 +67,9 @@ class PrefixCache:
         """A slot's scope and tokens."""
         return self._tree.contents(slot)
 
+    def length(self, slot: int) -> int:
+        return self._tree.length(slot)
+
     def holders(self, scope: str, tokens: Tokens) -> list[int]:
         """The idle slots that hold all of `tokens`, shortest first."""
         matches = self._tree.matches(scope, tokens, len(tokens))

@@ -45,7 +45,7 @@ class NamedStates:
         except FileNotFoundError:
             answer(_refusal(job, "there is no saved state of that name"))
         except (OSError, Unusable) as error:
-            answer(_refusal(job, getattr(error, "strerror", None) or str(error)))
+            answer(_refusal(job, _cause(error)))
         except CorralError as error:
             answer(Failed.of(job.id, error))
 
@@ -66,7 +66,7 @@ class NamedStates:
 
         def written(write: Future[None]) -> None:
             if error := write.exception():
-                answer(_refusal(job, getattr(error, "strerror", None) or str(error)))
+                answer(_refusal(job, _cause(error)))
             else:
                 answer(StateManaged(job.id, len(entry.tokens), len(state)))
 
@@ -87,8 +87,13 @@ class NamedStates:
         if not latest:
             return StateManaged(job.id, 0, 0)
         self._tiers.forget(latest.prompt)
-        self._tiers.forget(latest.whole)
+        self._tiers.forget(latest.whole)  # After a slide, it does not start with the prompt.
         return StateManaged(job.id, len(latest.whole.tokens), 0)
+
+
+def _cause(error: BaseException) -> str:
+    """Without the file's path, which is no business of a client's."""
+    return getattr(error, "strerror", None) or str(error)
 
 
 def _refusal(job: ManageState, cause: str) -> Failed:

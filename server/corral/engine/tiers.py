@@ -70,11 +70,10 @@ class Tiers:
     def _park(self, slot: int) -> None:
         assert self._host is not None
         # All of a state is copied, though other slots may go on holding most of it.
-        size, lost = len(self._cache.contents(slot)[1]), self._cache.private_length(slot)
-        least = max(WORTH_MOVING, size // 8)
+        least = max(WORTH_MOVING, self._cache.length(slot) // 8)
         if not self._rewinds:  # A longer slot holds a checkpoint's cells, but cannot stand for it.
             self._shelve(self._host, slot, least)
-        elif lost >= least:
+        elif self._cache.private_length(slot) >= least:
             self._shelve(self._host, slot, WORTH_MOVING)
 
     def _shelve(self, shelf: Shelf, slot: int, least_gain: int) -> None:
