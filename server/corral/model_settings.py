@@ -78,6 +78,7 @@ class ModelSettings(SamplingOptions, OverflowOptions, Sizes):
     image_min_tokens: int | None = Field(None, ge=1, le=2**16)
     image_max_tokens: int | None = Field(None, ge=1, le=2**16)
     lora_list: list[AdapterSettings] = []
+    model_draft: str | None = None
 
     devices: list[str] = []
     n_gpu_layers: int | None = Field(None, ge=-1, le=10_000)
@@ -97,5 +98,6 @@ class ModelSettings(SamplingOptions, OverflowOptions, Sizes):
     use_mmap: bool | None = None
     use_mlock: bool = False
     no_extra_bufts: bool = False
+    batch_weights: bool | None = None
     rope_freq_base: float | None = Field(None, gt=0, le=1e12)
     rope_freq_scale: float | None = Field(None, ge=2**-10, le=2**10)

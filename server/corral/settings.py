@@ -114,8 +114,9 @@ def _read_file(path: Path) -> dict[str, Any]:
 
 def _anchor(table: dict[str, Any], folder: Path) -> None:
     """Take a table's paths from `folder`."""
-    if isinstance(table.get("source"), str):
-        table["source"] = str(parse_source(table["source"], folder))
+    for name in ("source", "model_draft"):
+        if isinstance(table.get(name), str):
+            table[name] = str(parse_source(table[name], folder))
     for name in ("home", "mmproj", "lib_variant"):
         if isinstance(table.get(name), str):
             table[name] = str(folder / Path(table[name]).expanduser())

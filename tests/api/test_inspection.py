@@ -66,3 +66,17 @@ def test_a_query_does_not_wait_for_a_corpus(starters):
         starters.post("/v1/embeddings", input="a query")
         starters.post("/v1/completions", prompt="Another model", max_tokens=2)
         assert starters.slots("embed")["active_slots"] == 1
+
+
+def test_status_counts_what_each_model_has_done(starters):
+    def totals():
+        models = starters.http.get("/status").json()["models"]
+        assert [each["model"] for each in models] == ["chat", "embed", "rerank"]
+        return models[0]["totals"]
+
+    before = totals()
+    usage = starters.post("/v1/completions", prompt="Count", max_tokens=3, ignore_eos=True)["usage"]
+    grown = {name: value - before[name] for name, value in totals().items()}
+    assert (grown["generated_tokens"], grown["first_tokens"]) == (3, 1)
+    assert grown["prompt_tokens"] == usage["prompt_tokens"]
+    assert grown["first_token_seconds"] > 0

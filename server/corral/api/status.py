@@ -1,13 +1,17 @@
-"""What the server is doing, and on what: `/health`, `/slots` and `/v1/devices`."""
+"""What the server is doing, and on what: `/health`, `/status`, `/slots` and `/v1/devices`."""
 
+import asyncio
 from typing import Literal
 
+import msgspec
 from fastapi import APIRouter
 from typing_extensions import TypedDict
 
 from corral.api.http import TheService
 from corral.errors import Unavailable
+from corral.pool.models import Model
 from corral.protocol import Activity
+from corral.service.service import Service
 
 router = APIRouter(tags=["Inspect"])
 
@@ -32,7 +36,19 @@ class KvMemory(TypedDict):
 
     size: int
     live: int
+    shared: int
+    """Of the live ones, those that several requests hold."""
     cached: int
+
+
+class Totals(TypedDict):
+    """Since the model was loaded."""
+
+    generated_tokens: int
+    prompt_tokens: int
+    cached_tokens: int
+    first_tokens: int
+    first_token_seconds: float
 
 
 class Slots(TypedDict):
@@ -43,7 +59,12 @@ class Slots(TypedDict):
     queued_requests: int
     preemptions: int
     kv: KvMemory
+    totals: Totals
     requests: list[RequestStatus]
+
+
+class ServerStatus(TypedDict):
+    models: list[Slots]
 
 
 class DeviceCard(TypedDict):
@@ -70,10 +91,21 @@ async def health(service: TheService) -> Health:
     return {"status": "ok"}
 
 
+@router.get("/status")
+async def server_status(service: TheService) -> ServerStatus:
+    """What `/slots` says, for every model that is loaded."""
+    pool = service.pool
+    loaded = [pool.models[instance.name] for instance in pool.instances if instance.loaded]
+    return {"models": await asyncio.gather(*(_slots(service, model) for model in loaded))}
+
+
 @router.get("/slots")
 async def slots(service: TheService, model: str | None = None) -> Slots:
     """A model's running and queued work, the first model's by default. It shows no text."""
-    chosen = service.pool.choose(model)
+    return await _slots(service, service.pool.choose(model))
+
+
+async def _slots(service: Service, chosen: Model) -> Slots:
     status, facts = await service.status(chosen), chosen.facts
     queued = sum(activity.state == "queued" for activity in status.activities)
     return {
@@ -83,7 +115,13 @@ async def slots(service: TheService, model: str | None = None) -> Slots:
         "active_slots": len(status.activities) - queued,
         "queued_requests": queued,
         "preemptions": status.preemptions,
-        "kv": {"size": facts.kv_size, "live": status.live_cells, "cached": status.cached_cells},
+        "kv": {
+            "size": facts.kv_size,
+            "live": status.live_cells,
+            "shared": status.shared_cells,
+            "cached": status.cached_cells,
+        },
+        "totals": msgspec.to_builtins(status.totals),
         "requests": list(map(_request_status, status.activities)),
     }
 

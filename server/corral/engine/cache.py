@@ -63,6 +63,10 @@ class PrefixCache:
     def live_cells(self) -> int:
         return self._tree.cells_of(self._live)
 
+    @property
+    def shared_cells(self) -> int:
+        return self._tree.cells_of(self._live, least=2)
+
     def contents(self, slot: int) -> tuple[str, Tokens]:
         """A slot's scope and tokens."""
         return self._tree.contents(slot)

@@ -16,7 +16,7 @@ from corral.engine.speculation import MOST_TOKENS
 from corral.engine.text import TextStream
 from corral.llama.batch import Floats
 from corral.llama.vocab import Vocab
-from corral.protocol import Activity, Candidate, Delta, Ending, Generate, ScoredToken
+from corral.protocol import Activity, Candidate, Delta, Ending, Generate, ScoredToken, Totals
 
 _PADDING = 3
 _LOWEST_LOGPROB = -9999.0
@@ -50,7 +50,7 @@ class Choice:
         """The prompt as the cache knows it. Sliding changes the sequence's own."""
         self.generated = 0
         self._dropped = prompt.dropped
-        self._drafted = self._accepted = 0
+        self._drafted = self._accepted = self._counted = 0
         self._index = index
         self._prompt = prompt
         self._steering = steering
@@ -119,6 +119,16 @@ class Choice:
             self._accepted += 1
             deltas.append(self._generate(logits))
         return deltas
+
+    def count(self, totals: Totals) -> None:
+        """Add what has happened since the last count."""
+        if self._first_token and not self._counted:
+            totals.prompt_tokens += len(self._prompt.tokens)
+            totals.cached_tokens += self.sequence.reused or 0
+            totals.first_tokens += 1
+            totals.first_token_seconds += self._first_token - self._created
+        totals.generated_tokens += self.generated - self._counted
+        self._counted = self.generated
 
     def activity(self) -> Activity:
         state: Literal["queued", "processing_prompt", "generating"] = "generating"

@@ -14,7 +14,7 @@ from corral.engine.speculation import MOST_SEQUENCES, draft_lengths
 from corral.engine.tiers import Tiers
 from corral.errors import CorralError
 from corral.llama.batch import Floats
-from corral.protocol import AnyEvent, Delta, Failed, Status
+from corral.protocol import AnyEvent, Delta, Failed, Status, Totals
 
 _LOGITS_PER_THREAD = 1_000_000
 """With fewer logits than this to read, handing them to another thread costs more than it saves."""
@@ -44,6 +44,7 @@ class Generator:
         self._samplers = ThreadPoolExecutor(threads, thread_name_prefix="sampler")
         self._choices: dict[Sequence, Choice] = {}
         self._jobs: dict[int, set[Sequence]] = {}
+        self._totals = Totals()
 
     @property
     def busy(self) -> bool:
@@ -63,7 +64,8 @@ class Generator:
         live = self._cache.live_cells
         activities = [choice.activity() for choice in self._choices.values()]
         cached = self._cache.used_cells - live
-        return Status(job, activities, live, cached, self._scheduler.preemptions)
+        preemptions, shared = self._scheduler.preemptions, self._cache.shared_cells
+        return Status(job, activities, live, cached, preemptions, shared, self._totals)
 
     def finish(self) -> None:
         if self._tiers.disk:
@@ -134,6 +136,7 @@ class Generator:
             _advance(results)
         for result in results:
             sequence, last = result.choice.sequence, next(reversed(result.events), None)
+            result.choice.count(self._totals)
             if result.draft:
                 self._scheduler.settle_draft(sequence, accepted=len(result.events) - 1)
             if isinstance(last, Delta) and last.ending:

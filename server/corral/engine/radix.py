@@ -56,15 +56,15 @@ class RadixTree:
             tokens += run.tokens
         return self._last.get(slot, self._root).scope, tokens
 
-    def cells_of(self, slots: Set[int]) -> int:
-        """The cells that at least one of `slots` owns."""
+    def cells_of(self, slots: Set[int], least: int = 1) -> int:
+        """The cells that at least `least` of `slots` own."""
         seen: set[Run] = set()
         for slot in slots:
             for run in self._path(slot):
                 if run in seen:
                     break
                 seen.add(run)
-        return sum(len(run.tokens) for run in seen)
+        return sum(len(run.tokens) for run in seen if len(run.owners & slots) >= least)
 
     def shared_length(self, slot: int, others: Set[int]) -> int:
         """How many of a slot's first cells one of `others` owns."""

@@ -40,6 +40,7 @@ class Instance:
             path=str(path),
             projector=settings.mmproj or (str(found) if found else None),
             adapters=adapters,
+            draft_path=settings.model_draft and str(await fetcher.model(settings.model_draft)),
             cache_disk=int(server.cache_disk),
             state_folder=str(Path(server.home, "state")),
             turns_folder=turns_folder,

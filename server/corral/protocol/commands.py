@@ -24,6 +24,7 @@ class Load(Struct, tag=True):
     path: str
     projector: str | None = None
     adapters: list[str] = []
+    draft_path: str | None = None
     ctx_size: int | None = None
     kv_size: int | None = None
     parallel: int | None = None
@@ -47,6 +48,7 @@ class Load(Struct, tag=True):
     use_mmap: bool | None = None
     use_mlock: bool = False
     no_extra_bufts: bool = False
+    batch_weights: bool | None = None
     rope_freq_base: float | None = None
     rope_freq_scale: float | None = None
     cache_ram: int | None = None

@@ -2,7 +2,7 @@
 
 from typing import Literal, TypeAlias
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from corral.errors import CorralError, InvalidRequest
 from corral.protocol.values import Ability, Marker, Sampling
@@ -137,11 +137,25 @@ class Activity(Struct, kw_only=True):
     generation_ms: float = 0.0
 
 
+class Totals(Struct):
+    """What a generator has done since it was loaded."""
+
+    generated_tokens: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    """Of the prompts' tokens, those that were found computed."""
+    first_tokens: int = 0
+    first_token_seconds: float = 0.0
+
+
 class Status(Event):
     activities: list[Activity]
     live_cells: int = 0
     cached_cells: int = 0
     preemptions: int = 0
+    shared_cells: int = 0
+    """Of the live cells, those that several running sequences hold."""
+    totals: Totals = field(default_factory=Totals)
 
 
 class Failed(Event):
