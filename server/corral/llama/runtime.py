@@ -21,10 +21,11 @@ _listeners: list[list[str]] = []
 @functools.cache
 def start() -> None:
     llama_cpp.llama_log_set(log_callback, ctypes.c_void_p())
-    if folder := os.environ.get(
-        "LLAMA_CPP_LIB_PATH"
-    ):  # Its back ends may be libraries of their own.
-        declare("ggml_backend_load_all_from_path", None, ctypes.c_char_p)(os.fsencode(folder))
+    # A build that picks its instruction set at run time has its back ends as separate libraries.
+    # llama.cpp would look for those beside Python and in the current folder, not beside itself.
+    if not declare("ggml_backend_reg_count", ctypes.c_size_t)():
+        load_all = declare("ggml_backend_load_all_from_path", None, ctypes.c_char_p)
+        load_all(os.fsencode(binding._base_path))
     llama_cpp.llama_backend_init()
 
 
@@ -52,6 +53,14 @@ def last_error() -> str:
 def declare(name: str, result: type | None, *arguments: type) -> Callable[..., Any]:
     """A function of ggml, found through libllama, which links to it."""
     return ctypes.CFUNCTYPE(result, *arguments)((name, binding._lib))
+
+
+def declare_for_cpu(name: str, result: type | None, *arguments: type) -> Callable[..., Any]:
+    """A function of the CPU back end, which libllama does not link to in every build."""
+    handle, text = ctypes.c_void_p, ctypes.c_char_p
+    backend = declare("ggml_backend_reg_by_name", handle, text)(b"CPU")
+    find = declare("ggml_backend_reg_get_proc_address", handle, handle, text)
+    return ctypes.CFUNCTYPE(result, *arguments)(find(backend, name.encode()))
 
 
 def _on_log(level: int, text: bytes, _: ctypes.c_void_p) -> None:

@@ -6,7 +6,7 @@ from ctypes import c_bool, c_int, c_uint32, c_void_p
 
 import llama_cpp
 
-from corral.llama.runtime import declare
+from corral.llama.runtime import declare, declare_for_cpu
 
 MOST_CORES = 512
 
@@ -26,6 +26,6 @@ def pin_threads(context: llama_cpp.llama_context_p, cores: Collection[int], thre
     """The pool lasts as long as the process."""
     mask = (c_bool * MOST_CORES)(*(core in cores for core in range(MOST_CORES)))
     parameters = _Parameters(mask, threads, prio=0, poll=50, strict_cpu=True, paused=False)
-    new_pool = declare("ggml_threadpool_new", c_void_p, ctypes.POINTER(_Parameters))
+    new_pool = declare_for_cpu("ggml_threadpool_new", c_void_p, ctypes.POINTER(_Parameters))
     attach = declare("llama_attach_threadpool", None, c_void_p, c_void_p, c_void_p)
     attach(context, new_pool(ctypes.byref(parameters)), None)
