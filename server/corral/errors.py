@@ -31,6 +31,10 @@ class TooLarge(CorralError):
     """The request body is over the limit."""
 
 
+class Busy(CorralError):
+    """The caller already has as many requests open as it may."""
+
+
 class Unavailable(CorralError):
     """The request is sound and may succeed if it is sent again."""
 

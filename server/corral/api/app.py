@@ -8,9 +8,11 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
+from corral.api import metrics
 from corral.api.dialects import DIALECTS
 from corral.api.errors import handle_error
 from corral.api.guard import Guard
+from corral.api.journal import Journal
 from corral.api.openai.errors import Error
 from corral.errors import CorralError
 from corral.service.service import Service
@@ -39,10 +41,13 @@ def create_app(service: Service, settings: Settings) -> FastAPI:
             allow_origins=settings.cors_origin,
             allow_methods=["*"],
             allow_headers=["*"],
+            expose_headers=["retry-after", "request-id", "x-request-id"],
         )
-    for kind in (CorralError, RequestValidationError, HTTPException, RecursionError, Exception):
+    app.add_middleware(Journal)
+    for kind in (CorralError, RequestValidationError, HTTPException, RecursionError):
         app.add_exception_handler(kind, handle_error)
     for dialect in reversed(DIALECTS):
         for router in dialect.routers:
             app.include_router(router)
+    app.include_router(metrics.router)
     return app

@@ -9,9 +9,11 @@ from starlette.exceptions import HTTPException
 from corral.api.dialects import dialect_of
 from corral.api.http import Json, status_of
 from corral.errors import CorralError, InvalidRequest
+from corral.service.visit import VISIT
 from corral.validation import first_problem
 
-_HEADERS = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "1"}}
+_RETRY = {"retry-after": "1"}
+_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: _RETRY, 503: _RETRY}
 
 
 def error_response(
@@ -21,6 +23,7 @@ def error_response(
     headers: Mapping[str, str] | None = None,
 ) -> Json:
     status = status or status_of(error)
+    VISIT.get().failed(error)
     return Json(dialect_of(path).error_body(error, status), status, headers or _HEADERS.get(status))
 
 
@@ -44,4 +47,4 @@ async def handle_error(request: Request, error: Exception) -> Json:
             return error_response(path, CorralError(error.detail), error.status_code)
         case RecursionError():
             return error_response(path, InvalidRequest("The request's JSON is nested too deeply."))
-    return error_response(path, CorralError("The server failed. Its log says why."))
+    raise error

@@ -1,20 +1,28 @@
 """What a request passes before any route sees it, and its end when the client leaves."""
 
-import hashlib
 import ipaddress
 import re
-import secrets
+from collections import Counter
+from collections.abc import Callable
 
 import anyio
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from corral.api.errors import error_response
-from corral.errors import CorralError, Forbidden, TooLarge, Unauthorized
+from corral.api.keys import Keys, require_admin
+from corral.errors import Busy, CorralError, Forbidden, TooLarge
+from corral.service.visit import VISIT
 from corral.settings import Settings
 
 MOST_BODY_BYTES = 64 * 2**20
+MOST_HELD_BYTES = 2**30
+"""In the bodies of all of one key's open requests."""
 
+_SMALL_BODY_BYTES = 2**14
+"""Such a body is never refused for the others, so that a key can always see its queue."""
+_OPEN = re.compile(r"(GET|HEAD) /(console(/.*)?)?|\w+ /health")
+_FOR_ADMINS = re.compile(r"POST /(models/(load|unload)|lora-adapters|slots/.*)\s*", re.DOTALL)
 _PORT = re.compile(r":\d+$")
 _OWN_NAMES = {"0.0.0.0", "host.docker.internal", "host.containers.internal"}
 """Other names for this machine, none of which a stranger can register."""
@@ -22,27 +30,39 @@ _OWN_NAMES = {"0.0.0.0", "host.docker.internal", "host.containers.internal"}
 
 class Guard:
     def __init__(self, app: ASGIApp, settings: Settings) -> None:
-        api_key = settings.api_key
-        self._origins = settings.cors_origin
-        self._trusts_its_address = is_loopback(settings.host) and not api_key
         self._app = app
-        self._api_key = api_key
-        self._caller = hashlib.sha256(api_key.encode()).hexdigest() if api_key else ""
+        self._keys = Keys([settings.api_key] if settings.api_key else [], None)
+        self._origins = settings.cors_origin
+        self._trusts_its_address = is_loopback(settings.host) and not self._keys.required
+        self._held: Counter[str] = Counter()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers = Headers(scope=scope)
+        headers, visit = Headers(scope=scope), VISIT.get()
+        asked, held = f"{scope['method']} {scope['path']}", 0
+
+        def hold(size: int) -> None:
+            nonlocal held
+            held += size
+            self._held[visit.caller] += size
+            _check_size(held, self._held[visit.caller])
+
         try:
             self._check_origin(headers)
-            if scope["path"] != "/health":
-                self._check_key(headers)
-            scope["state"] = {"caller": self._caller}
-            body = await _read_body(receive)
+            if _OPEN.fullmatch(asked):  # Whoever has no key must not make the server hold a body.
+                await self._app(scope, receive, send)
+                return
+            self._keys.identify(headers, visit)
+            if _FOR_ADMINS.fullmatch(asked):
+                require_admin()
+            _check_size(int(headers.get("content-length", 0)))
+            if (body := await _read_body(receive, hold)) is not None:
+                await self._serve(scope, body, receive, send)
         except CorralError as error:
             await error_response(scope["path"], error)(scope, receive, send)
-            return
-        if body is None:
-            return
+        finally:
+            self._held[visit.caller] -= held
 
+    async def _serve(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
         unread: list[Message] = [{"type": "http.request", "body": body}]
 
         async def replay() -> Message:
@@ -72,18 +92,6 @@ class Guard:
             message = f"Without an API key, this server answers only to localhost, not to {name}."
             raise Forbidden(message, code="foreign_host")
 
-    def _check_key(self, headers: Headers) -> None:
-        if self._api_key is None:
-            return
-        scheme, _, bearer = headers.get("authorization", "").partition(" ")
-        sent = (bearer.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
-        expected = self._api_key.encode()
-        if not any(secrets.compare_digest(key.encode("latin-1"), expected) for key in sent):
-            raise Unauthorized(
-                "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'.",
-                code="invalid_api_key",
-            )
-
 
 def is_loopback(host: str) -> bool:
     try:
@@ -92,13 +100,23 @@ def is_loopback(host: str) -> bool:
         return host == "localhost" or host.endswith(".localhost")
 
 
-async def _read_body(receive: Receive) -> bytes | None:
+async def _read_body(receive: Receive, hold: Callable[[int], None]) -> bytes | None:
     """None if the client left first."""
     body = bytearray()
     while (message := await receive())["type"] == "http.request":
-        body += message.get("body", b"")
-        if len(body) > MOST_BODY_BYTES:
-            raise TooLarge(f"The request body is over the limit of {MOST_BODY_BYTES >> 20} MiB.")
+        hold(len(part := message.get("body", b"")))
+        body += part
         if not message.get("more_body"):
             return bytes(body)
     return None
+
+
+def _check_size(size: int, with_others: int = 0) -> None:
+    if size > MOST_BODY_BYTES:
+        raise TooLarge(f"The request body is over the limit of {MOST_BODY_BYTES >> 20} MiB.")
+    if size > _SMALL_BODY_BYTES and with_others > MOST_HELD_BYTES:
+        raise Busy(
+            f"This key's open requests already hold {MOST_HELD_BYTES >> 20} MiB. Send this one "
+            "again when some have ended.",
+            code="rate_limit_exceeded",
+        )

@@ -15,6 +15,7 @@ from starlette.datastructures import MutableHeaders
 from corral import errors
 from corral.errors import CorralError, InvalidRequest
 from corral.service.service import Service
+from corral.service.visit import VISIT
 
 _MOST_UNKNOWN_FIELDS = 256
 _STATUSES: dict[type[CorralError], int] = {
@@ -23,6 +24,7 @@ _STATUSES: dict[type[CorralError], int] = {
     errors.Forbidden: 403,
     errors.NotFound: 404,
     errors.TooLarge: 413,
+    errors.Busy: 429,
     errors.Unavailable: 503,
 }
 
@@ -121,11 +123,16 @@ async def _service(request: Request) -> Service:
     return service
 
 
-async def _caller(request: Request) -> str:
-    caller: str = request.state.caller
-    return caller
+async def _caller() -> str:
+    return VISIT.get().caller
+
+
+async def _is_admin() -> bool:
+    return VISIT.get().admin
 
 
 TheService = Annotated[Service, Depends(_service)]
 Caller = Annotated[str, Depends(_caller)]
 """Stands for the request's API key, and does not reveal it. Empty on a server without one."""
+IsAdmin = Annotated[bool, Depends(_is_admin)]
+"""Whether the caller has the admin key, or the server has none. `keys.require_admin` refuses."""

@@ -6,10 +6,13 @@ from typing import Literal, TypeAlias
 
 from corral.chat.conversation import Conversation, OutputFormat
 from corral.chat.parser import Call, Part, ReplyParser, Thought, Words, join_parts
+from corral.errors import CorralError
 from corral.overflow_options import OverflowOptions
 from corral.pool.worker import Replies
 from corral.protocol import Delta, Ending, Infill, ScoredToken, Text
 from corral.sampling_options import SamplingOptions
+from corral.service.metrics import metrics_of
+from corral.service.visit import VISIT
 
 Finish: TypeAlias = Literal["eos", "calls", "word", "limit", "context"]
 """`calls` is an end of the model's own after tool calls, all of which are then whole."""
@@ -98,13 +101,21 @@ class Generation:
         self._n = n
         self._parsers = [parser() for _ in range(self.choices)] if parser else None
         self._endings: dict[int, Ending] = {}
+        self._metrics, self._visit = metrics_of(model), VISIT.get()
+        self._visit.notes["model"] = model
+        self._seconds_to_worker = self._visit.seconds
 
     async def __aiter__(self) -> AsyncIterator[list[Update]]:
         """Each item is all that has arrived since the last, so a late reader catches up at once."""
         while not self.finished:
-            updates = [self._update(await self._replies.next(Delta))]
-            while self._replies.ready:
-                updates.append(self._update(await self._replies.next(Delta)))
+            try:
+                updates = [self._update(await self._replies.next(Delta))]
+                while self._replies.ready:
+                    updates.append(self._update(await self._replies.next(Delta)))
+            except CorralError as error:
+                self._visit.failed(error)
+                raise
+            self._measure(updates)
             yield updates
         self._replies.close()
 
@@ -149,6 +160,21 @@ class Generation:
             total_ms=max(e.queued_ms + e.prompt_ms + e.generation_ms for e in endings),
         )
 
+    def _measure(self, updates: list[Update]) -> None:
+        metrics, visit = self._metrics, self._visit
+        if "first_token_ms" not in visit.notes:
+            metrics.first_token.observe(seconds := visit.seconds)
+            visit.notes["first_token_ms"] = round(seconds * 1e3)
+        tokens = sum([len(update.tokens) for update in updates])
+        metrics.generated_tokens.inc(tokens)
+        visit.count("generated_tokens", tokens)
+        if self.finished:  # The two go in together, so that their ratio is always the hit rate.
+            cached = self.usage().cached_tokens
+            metrics.prompt_tokens.inc(self.prompt_tokens)
+            metrics.cached_tokens.inc(cached)
+            visit.count("prompt_tokens", self.prompt_tokens)
+            visit.count("cached_tokens", cached)
+
     def _update(self, delta: Delta) -> Update:
         parser, ending = self._parsers[delta.choice] if self._parsers else None, delta.ending
         parts: list[Part] = [Words(delta.text)] if delta.text else []
@@ -157,6 +183,7 @@ class Generation:
         update = Update(delta.choice, parts, delta.tokens, delta.scored, None, None)
         if ending:
             self._endings[delta.choice] = ending
+            self._metrics.choice_ended(ending, self._seconds_to_worker)
             update.dropped_tokens = ending.dropped_tokens
             update.finish, update.stop_word = ending.reason, ending.word
             if parser and parser.calls and ending.reason == "eos":

@@ -18,6 +18,7 @@ class Error(TypedDict):
 
 def error_body(error: CorralError, status: int) -> Error:
     kind = "invalid_request_error" if status < 500 else "server_error"
+    kind = "rate_limit_error" if status == 429 else kind
     return {
         "error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}
     }

@@ -1,0 +1,72 @@
+"""Giving each request an id, a line in the log and its place in the metrics."""
+
+import logging
+import re
+import secrets
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from corral.api.errors import error_response
+from corral.errors import CorralError
+from corral.service.metrics import request_ended
+from corral.service.visit import VISIT, Visit
+
+_CLIENT_LEFT = 499
+"""nginx's code for it."""
+_PROBES = {"/health", "/metrics"}
+_PLAIN_ID = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
+
+_log = logging.getLogger(__name__)
+
+
+class Journal:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        given = Headers(scope=scope).get("x-request-id", "")
+        visit = Visit(given if _PLAIN_ID.fullmatch(given) else f"req_{secrets.token_hex(12)}")
+        VISIT.set(visit)
+        status, finished = None, False
+
+        async def watch(message: Message) -> None:
+            nonlocal status, finished
+            if message["type"] == "http.response.start":
+                status, name = message["status"], visit.id.encode()
+                # OpenAI's SDKs read the first of these, and Anthropic's the second.
+                ids = (b"x-request-id", name), (b"request-id", name)
+                message["headers"] = [*message["headers"], *ids]
+            else:
+                finished = not message.get("more_body")
+            await send(message)
+
+        try:
+            await self._app(scope, receive, watch)
+        except Exception:
+            _log.exception("Request %s failed", visit.id)
+            if status is None:
+                error = CorralError(f"The server failed. Its log says why, under {visit.id}.")
+                await error_response(scope["path"], error)(scope, receive, watch)
+            status, finished = 500, True
+        finally:
+            _record(scope, visit, status if status and finished else _CLIENT_LEFT)
+
+
+def _record(scope: Scope, visit: Visit, status: int) -> None:
+    route, seconds = _route(scope), visit.seconds
+    request_ended(str(visit.notes.get("model", "")), route, status, seconds)
+    level = logging.DEBUG if route in _PROBES and status == 200 else logging.INFO
+    if _log.isEnabledFor(level):
+        fields = {"id": visit.id, "method": scope["method"], "route": route, "status": status}
+        fields |= {"ms": round(seconds * 1e3, 1), **visit.notes}
+        line = " ".join([f"{name}={value}" for name, value in fields.items()])
+        _log.log(level, line, extra={"fields": fields})
+
+
+def _route(scope: Scope) -> str:
+    """Never the client's own words: a path can hold a key, and there is no end to new ones."""
+    if "route" not in scope:
+        return "none"
+    route: str = scope["route"].path if scope.get("path_params") else scope["path"].rstrip()
+    return route

@@ -1,0 +1,44 @@
+"""Telling who sent a request."""
+
+import hashlib
+from collections.abc import Sequence
+
+from starlette.datastructures import Headers
+
+from corral.errors import Forbidden, Unauthorized
+from corral.service.visit import VISIT, Visit
+
+_ADMIN = "admin"
+
+
+class Keys:
+    def __init__(self, keys: Sequence[str], admin_key: str | None) -> None:
+        self.required = bool(keys)
+        self._has_admin = admin_key is not None
+        # Looking a hash up takes no time that would say how much of a guess was right.
+        self._labels = {_digest(key.encode()): str(place) for place, key in enumerate(keys, 1)}
+        if admin_key:
+            self._labels[_digest(admin_key.encode())] = _ADMIN
+
+    def identify(self, headers: Headers, visit: Visit) -> None:
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        sent = (bearer.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+        digests = (_digest(key.encode("latin-1")) for key in sent if self._labels)
+        if caller := next(filter(self._labels.__contains__, digests), None):
+            visit.caller, visit.notes["key"] = caller, self._labels[caller]
+        elif self.required:
+            raise Unauthorized(
+                "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'.",
+                code="invalid_api_key",
+            )
+        visit.admin = not self._has_admin or self._labels.get(visit.caller) == _ADMIN
+
+
+def require_admin() -> None:
+    """For whatever changes what the server does for others."""
+    if not VISIT.get().admin:
+        raise Forbidden("This needs the server's admin key.", code="admin_key_required")
+
+
+def _digest(key: bytes) -> str:
+    return hashlib.sha256(key).hexdigest()

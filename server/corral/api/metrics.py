@@ -1,0 +1,65 @@
+"""`/metrics`: what has been counted, and what the workers say of this moment."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+
+from fastapi import APIRouter, Response
+from fastapi.responses import PlainTextResponse
+from prometheus_client import CollectorRegistry, Counter, Gauge, generate_latest
+from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
+
+from corral.api.http import TheService
+from corral.errors import CorralError
+from corral.pool.models import Model
+from corral.protocol import Facts, Status
+from corral.service.metrics import REGISTRY
+from corral.service.service import Service
+
+_PATIENCE_SECONDS = 2
+"""A worker that takes longer is left out, so that the others are still reported."""
+
+router = APIRouter(tags=["Inspect"])
+
+
+def _queued(status: Status) -> int:
+    return sum(activity.state == "queued" for activity in status.activities)
+
+
+_GAUGES: dict[str, tuple[str, Callable[[Status, Facts], int]]] = {
+    "running_sequences": ("Choices and jobs at work.", lambda s, _: len(s.activities) - _queued(s)),
+    "queued_sequences": ("Choices and jobs that wait.", lambda s, _: _queued(s)),
+    "kv_size_tokens": ("The size of the KV memory.", lambda _, facts: facts.kv_size),
+    "kv_live_tokens": ("KV memory that running sequences hold.", lambda s, _: s.live_cells),
+    "kv_cached_tokens": ("KV memory that only the cache holds.", lambda s, _: s.cached_cells),
+}
+
+
+@router.get("/metrics", response_class=PlainTextResponse)
+async def metrics(service: TheService) -> Response:
+    """Counts, times and each loaded model's load, in Prometheus's text format."""
+    now, labels = CollectorRegistry(), ["model"]
+    gauges = {
+        Gauge(f"corral_{name}", meaning, labels, registry=now): read
+        for name, (meaning, read) in _GAUGES.items()
+    }
+    preemptions = Counter(
+        "corral_preemptions", "Sequences sent back to wait.", labels, registry=now
+    )
+
+    async def report(model: Model) -> None:
+        with suppress(TimeoutError, CorralError):
+            async with asyncio.timeout(_PATIENCE_SECONDS):
+                status = await service.status(model)
+            for gauge, read in gauges.items():
+                gauge.labels(model.name).set(read(status, model.facts))
+            preemptions.labels(model.name).inc(status.preemptions)
+
+    await asyncio.gather(*map(report, _one_for_each_worker(service)))
+    text = generate_latest(REGISTRY) + generate_latest(now)
+    return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+
+def _one_for_each_worker(service: Service) -> list[Model]:
+    models = service.pool.models.values()
+    return [model for model in models if model.loaded and model.name == model.instance.name]
