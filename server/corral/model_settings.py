@@ -15,6 +15,7 @@ from pydantic import (
     model_validator,
 )
 
+from corral.durations import Duration
 from corral.overflow_options import OverflowOptions
 from corral.protocol import CacheType, Pooling
 from corral.sampling_options import SamplingOptions
@@ -72,6 +73,9 @@ class ModelSettings(SamplingOptions, OverflowOptions, Sizes):
     model_config = ConfigDict(strict=True)
 
     source: str
+    load_on_startup: bool = True
+    keep_alive: Duration | None = None
+    pinned: bool | None = None
     pooling_type: Pooling | None = None
     chat_template: str | None = None
     mmproj: str | Literal[False] | None = None
@@ -101,3 +105,9 @@ class ModelSettings(SamplingOptions, OverflowOptions, Sizes):
     batch_weights: bool | None = None
     rope_freq_base: float | None = Field(None, gt=0, le=1e12)
     rope_freq_scale: float | None = Field(None, ge=2**-10, le=2**10)
+
+    @property
+    def is_pinned(self) -> bool:
+        """By default, a model that loads at the start and has no `keep_alive` of its own is."""
+        by_default = self.load_on_startup and self.keep_alive is None
+        return by_default if self.pinned is None else self.pinned

@@ -5,7 +5,7 @@ import os
 import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import platformdirs
 from pydantic import (
@@ -14,8 +14,10 @@ from pydantic import (
     ByteSize,
     Field,
     ValidationError,
+    model_validator,
 )
 
+from corral.durations import Duration
 from corral.errors import ConfigError
 from corral.model_settings import AdapterSettings, ModelSettings, Sizes
 from corral.store.sources import parse_source
@@ -45,7 +47,27 @@ class Settings(Sizes):
     media_hosts: Annotated[list[str], BeforeValidator(_split_commas)] = []
     cors_origin: Annotated[list[str], BeforeValidator(_split_commas)] = []
     log_level: Literal["debug", "info", "warning", "error"] = "info"
+    serve_store: bool = True
+    max_loaded: int | None = Field(None, ge=1)
+    keep_alive: Duration = 300.0
+    hang_timeout: float = Field(30, ge=2, le=86_400)
+    drain_timeout: float = Field(10, ge=0, le=86_400)
     models: dict[str, ModelSettings]
+
+    @model_validator(mode="after")
+    def _pinned_models_fit(self) -> Self:
+        pinned = [name for name, model in self.models.items() if model.is_pinned]
+        if self.max_loaded and len(pinned) > self.max_loaded:
+            raise ValueError(
+                f"max_loaded is {self.max_loaded}, but {', '.join(pinned)} are all to stay loaded. "
+                "Raise it, or set pinned = false for some"
+            )
+        return self
+
+    def for_stored(self, source: str) -> ModelSettings:
+        """The settings of a model that is in the store and that no table names."""
+        sizes = self.model_dump(include=set(Sizes.model_fields))
+        return ModelSettings(source=source, load_on_startup=False, **sizes)
 
 
 def load_settings(

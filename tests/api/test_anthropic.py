@@ -350,7 +350,7 @@ def test_a_wrong_key_and_a_wrong_model(locked, thinker):
 
 
 def test_models(client):
-    assert [model.display_name for model in client.models.list()] == ["chat", "embed", "rerank"]
+    assert [model.display_name for model in client.models.list()][:3] == ["chat", "embed", "rerank"]
     model = anthropic.types.ModelInfo.model_validate_json(
         json.dumps(client.models.with_raw_response.retrieve("embed").json())
     )

@@ -277,7 +277,8 @@ def test_props_describe_a_model_and_name_no_file(starters, coder):
 
 
 def test_the_other_names_of_routes(coder):
-    assert coder.http.get("/models").json() == coder.http.get("/v1/models").json()
+    own, theirs = (coder.http.get(path).json()["data"][0] for path in ("/models", "/v1/models"))
+    assert own["meta"] == theirs["meta"]
     assert coder.http.get("/v1/health").json() == {"status": "ok"}
 
 

@@ -194,7 +194,7 @@ def test_embed_truncates_unless_told_not_to(client):
 
 def test_inspection(starters, client):
     names = ["chat:latest", "embed:latest", "rerank:latest"]
-    assert [model.model for model in client.list().models] == names
+    assert [model.model for model in client.list().models][:3] == names
     running = client.ps().models
     assert [model.name for model in running] == names
     chat, embed = client.show("chat:latest"), client.show("embed")

@@ -2,9 +2,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from corral import machine
 from corral.errors import ModelError
 from corral.protocol import Load
-from corral.worker import host
 from corral.worker.sizing import CPU, GPU, Costs, choose_sizes
 
 GIB = 2**30
@@ -44,5 +44,5 @@ def test_a_containers_limits_count(tmp_path, monkeypatch):
     (tmp_path / "memory.max").write_text(f"{GIB}\n")
     (tmp_path / "memory.stat").write_text("anon 1000\nfile 999999\nshmem 24\n")
     (tmp_path / "cpu.max").write_text("50000 100000\n")
-    monkeypatch.setattr(host, "_cgroups", lambda: [tmp_path / "unlimited", tmp_path])
-    assert (host.free_memory(), host.core_count()) == (GIB - 1024, 1)
+    monkeypatch.setattr(machine, "_cgroups", lambda: [tmp_path / "unlimited", tmp_path])
+    assert (machine.free_memory(), machine.core_count()) == (GIB - 1024, 1)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from fastapi import APIRouter
 
-from corral.api import rerank, status, tokens
+from corral.api import pool, rerank, status, tokens
 from corral.api.anthropic import errors as anthropic_errors
 from corral.api.anthropic import routes as anthropic
 from corral.api.llamacpp import routes as llamacpp
@@ -24,7 +24,18 @@ class Dialect(NamedTuple):
     routers: tuple[APIRouter, ...]
 
 
-_OPENAI_STYLE = (chat, completions, responses, embeddings, rerank, models, tokens, status, llamacpp)
+_OPENAI_STYLE = (
+    chat,
+    completions,
+    responses,
+    embeddings,
+    rerank,
+    models,
+    pool,
+    tokens,
+    status,
+    llamacpp,
+)
 
 DIALECTS = (
     Dialect("/v1/messages", anthropic_errors.error_body, (anthropic.router,)),

@@ -17,7 +17,8 @@ from corral.pool.models import Pool
 from corral.service.service import Service
 from corral.settings import Settings
 
-_DRAIN_SECONDS = 10
+_LAST_WORDS_SECONDS = 1
+"""For clients to read the error that ends their request, once the drain's time is up."""
 _KEEP_ALIVE_SECONDS = 75
 """Longer than clients and load balancers keep a connection, so that it never closes under them."""
 
@@ -44,6 +45,21 @@ class _Server(uvicorn.Server):
         self.force_exit, self.should_exit = self.should_exit, True
         if self._life:
             self._loop.call_soon_threadsafe(self._life.cancel)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._pool.drain()
+        deadline = asyncio.create_task(self._cut_short())
+        await super().shutdown(sockets)
+        deadline.cancel()
+
+    async def _cut_short(self) -> None:
+        """Where uvicorn's own deadline would cut streams off with no word, and log tracebacks."""
+        await asyncio.sleep(self._pool.settings.drain_timeout)
+        stopping = asyncio.create_task(self._pool.stop())
+        await asyncio.sleep(_LAST_WORDS_SECONDS)
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+        await stopping
 
     async def _live(self) -> None:
         await self._pool.start()
@@ -73,7 +89,6 @@ async def _serve(settings: Settings, listener: socket.socket) -> None:
         log_level="warning",
         access_log=False,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-        timeout_graceful_shutdown=_DRAIN_SECONDS,
     )
     try:
         await _Server(config, pool, url).serve([listener])

@@ -85,7 +85,7 @@ class DeviceList(TypedDict):
 
 @router.get("/health")
 async def health(service: TheService) -> Health:
-    """503 until every model is ready, then 200. It needs no API key."""
+    """503 until the models that load at the start are ready, then 200. It needs no API key."""
     if not service.pool.ready:
         raise Unavailable("The models are still loading.", code="model_loading")
     return {"status": "ok"}
@@ -102,21 +102,22 @@ async def server_status(service: TheService) -> ServerStatus:
 @router.get("/slots")
 async def slots(service: TheService, model: str | None = None) -> Slots:
     """A model's running and queued work, the first model's by default. It shows no text."""
-    return await _slots(service, service.pool.choose(model))
+    return await _slots(service, service.pool.named(model))
 
 
 async def _slots(service: Service, chosen: Model) -> Slots:
-    status, facts = await service.status(chosen), chosen.facts
+    status = await service.status(chosen)
+    facts = chosen.facts if chosen.loaded else None
     queued = sum(activity.state == "queued" for activity in status.activities)
     return {
         "model": chosen.name,
-        "n_ctx": facts.ctx_size,
-        "n_parallel": facts.parallel,
+        "n_ctx": facts.ctx_size if facts else 0,
+        "n_parallel": facts.parallel if facts else 0,
         "active_slots": len(status.activities) - queued,
         "queued_requests": queued,
         "preemptions": status.preemptions,
         "kv": {
-            "size": facts.kv_size,
+            "size": facts.kv_size if facts else 0,
             "live": status.live_cells,
             "shared": status.shared_cells,
             "cached": status.cached_cells,

@@ -6,7 +6,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from corral.errors import ModelError
+from corral.protocol import Device
 from corral.store.catalog import locate, locate_adapter, locate_projector
 from corral.store.sources import Source, parse_source
 
@@ -17,21 +20,34 @@ _DEFAULTS = {"GOMP_SPINCOUNT": "3000"}
 
 
 async def spawn(
-    module: str, *arguments: object, libraries: str | None = None, **options: Any
+    module: str,
+    *arguments: object,
+    libraries: str | None = None,
+    stdin: int = asyncio.subprocess.DEVNULL,
+    **options: Any,
 ) -> asyncio.subprocess.Process:
     """`libraries` is a folder with a build of llama.cpp to use instead of the binding's own."""
     variant = dict.fromkeys(("LLAMA_CPP_LIB_PATH", "MTMD_CPP_LIB"), libraries) if libraries else {}
     return await asyncio.create_subprocess_exec(
         *(sys.executable, "-P", "-m", module, *map(str, arguments)),
         env=_DEFAULTS | os.environ | _ENVIRONMENT | variant,
-        stdin=asyncio.subprocess.DEVNULL,
         start_new_session=True,  # Ctrl-C is for the front, which lets requests finish first.
+        stdin=stdin,
         **options,
     )
 
 
 def describe_exit(status: int) -> str:
     return f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+
+
+async def list_devices(libraries: str | None = None) -> list[Device]:
+    pipe = asyncio.subprocess.PIPE
+    child = await spawn("corral.worker.devices", libraries=libraries, stdout=pipe)
+    output, _ = await child.communicate()
+    if status := await child.wait():
+        raise ModelError(f"The process that lists the devices {describe_exit(status)}.")
+    return msgspec.json.decode(output, type=list[Device])
 
 
 class Fetcher:
@@ -54,12 +70,15 @@ class Fetcher:
     async def _fetch(self, source: str, *options: object) -> Path:
         async with self._fetching:
             pipe = asyncio.subprocess.PIPE
-            child = await spawn("corral.store", source, self._home, *options, stdout=pipe)
+            arguments = (source, self._home, "--until-stdin-closes", *options)
+            child = await spawn("corral.store", *arguments, stdin=pipe, stdout=pipe)
+            assert child.stdin
+            assert child.stdout
             try:
-                output, _ = await child.communicate()
+                output = await child.stdout.read()
+                await child.wait()
             finally:
-                if child.returncode is None:
-                    child.terminate()
+                child.stdin.close()  # As happens by itself if this process is killed.
         answer = os.fsdecode(output).strip()
         if status := await child.wait():
             raise ModelError(answer or f"The import of {source} {describe_exit(status)}.")

@@ -3,183 +3,175 @@
 import asyncio
 import logging
 import socket
-from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
-from typing import TypeVar
 
 import msgspec
+import psutil
 
-from corral.errors import CorralError, ModelError, Unavailable
+from corral.errors import CorralError, ModelError
 from corral.pool.children import describe_exit, spawn
+from corral.pool.replies import Replies
+from corral.pool.watchdog import Watchdog
 from corral.protocol import (
     AnyJob,
     Cancel,
     Command,
     Event,
     Facts,
-    Failed,
     Load,
     LoadFailed,
+    Loading,
+    Ping,
+    Pong,
     Ready,
     Report,
     Unframer,
     frame,
 )
 
-MOST_UNREAD = 100_000
-"""Events kept for a client that has stopped reading, before its job is cancelled."""
+__all__ = ["Replies", "Worker"]
 
 _EXIT_SECONDS = 10
 
-E = TypeVar("E", bound=Event)
-
 _log = logging.getLogger(__name__)
-
-
-class Replies:
-    """The events of one job. The job lives no longer than the task that submitted it."""
-
-    def __init__(self, worker: "Worker", job: int) -> None:
-        self.job = job
-        self._worker = worker
-        self._events: deque[Event] = deque()
-        self._error: CorralError | None = None
-        self._arrived = asyncio.Event()
-        task = asyncio.current_task()
-        assert task is not None
-        self._task = task
-        task.add_done_callback(self._abandon)
-
-    @property
-    def ready(self) -> bool:
-        """Whether `next` would return at once."""
-        return bool(self._events)
-
-    async def next(self, kind: type[E]) -> E:
-        while not self._events:
-            if self._error:
-                raise self._error
-            self._arrived.clear()
-            await self._arrived.wait()
-        event = self._events.popleft()
-        assert isinstance(event, kind)
-        return event
-
-    async def last(self, kind: type[E]) -> E:
-        event = await self.next(kind)
-        self.close()
-        return event
-
-    def close(self) -> None:
-        """Note that the job is over."""
-        self._task.remove_done_callback(self._abandon)
-        self._worker.jobs.pop(self.job, None)
-
-    def put(self, event: Event) -> None:
-        if isinstance(event, Failed):
-            self.fail(event.error())
-        elif len(self._events) >= MOST_UNREAD:
-            self._abandon()
-            self.fail(CorralError("The reply was cancelled because the client stopped reading it."))
-        else:
-            self._events.append(event)
-            self._arrived.set()
-
-    def fail(self, error: CorralError) -> None:
-        self.close()
-        self._error = error
-        self._arrived.set()
-
-    def _abandon(self, _: object = None) -> None:
-        self.close()
-        self._worker.send(Cancel(self.job))
+_job_ids = count(1)
 
 
 class Worker(asyncio.Protocol):
     _transport: asyncio.Transport
     _process: asyncio.subprocess.Process
+    _watchdog: Watchdog
     facts: Facts
 
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self.jobs: dict[int, Replies] = {}
-        self._job_ids = count(1)
+    def __init__(
+        self, on_progress: Callable[[float], None], on_death: Callable[[list[Replies]], None]
+    ) -> None:
+        """`on_death` gets the unfinished jobs of a worker that loaded, and ended unasked."""
+        self._on_progress = on_progress
+        self._on_death = on_death
+        self._jobs: dict[int, Replies] = {}
         self._unframer: Unframer[Report] = Unframer(msgspec.msgpack.Decoder(list[Report]))
         self._greeting: asyncio.Future[Ready | LoadFailed | None] = asyncio.Future()
+        self._serving = False
+        self._hang: str | None = None
 
-    @classmethod
-    async def start(cls, name: str, spec: Load) -> "Worker":
+    async def start(self, spec: Load, hang_timeout: float) -> None:
         """Returns once the model is loaded."""
         if spec.lib_variant and not any(Path(spec.lib_variant).glob("libllama.*")):  # noqa: ASYNC240
             raise ModelError(f"lib_variant: {spec.lib_variant} holds no libllama.")
-        worker = cls(name)
         ours, theirs = socket.socketpair()
         with theirs:
             level = logging.getLevelName(_log.getEffectiveLevel())
             descriptor = theirs.fileno()
-            worker._process = await spawn(
+            self._process = await spawn(
                 "corral.worker",
                 descriptor,
                 level,
                 libraries=spec.lib_variant,
                 pass_fds=[descriptor],
             )
+        self._watchdog = Watchdog(self._process.pid, hang_timeout, ping=self._ping, kill=self._hung)
         loop = asyncio.get_running_loop()
-        worker._transport, _ = await loop.create_unix_connection(lambda: worker, sock=ours)
+        self._transport, _ = await loop.create_unix_connection(lambda: self, sock=ours)
         try:
-            worker.facts = await worker._load(spec)
+            self.facts = await self._load(spec)
         except BaseException:
-            await worker.stop()
+            self._kill()
+            await self._process.wait()
             raise
-        return worker
+        self._serving = True
 
     @property
-    def alive(self) -> bool:
-        return not self._transport.is_closing()
+    def private_memory(self) -> int:
+        """Its resident bytes, less the files that it has mapped."""
+        with suppress(psutil.NoSuchProcess):
+            memory = psutil.Process(self._process.pid).memory_info()
+            return int(memory.rss - getattr(memory, "shared", 0))
+        return 0
 
     def submit(self, job: AnyJob) -> Replies:
-        job.id = next(self._job_ids)
-        self.send(job)
-        replies = self.jobs[job.id] = Replies(self, job.id)
-        if not self.alive:
-            self._fail_jobs()
+        job.id = next(_job_ids)
+        replies = Replies(job)
+        self.adopt(replies)
         return replies
 
-    def send(self, command: Command) -> None:
-        if self.alive:
-            self._transport.write(frame([command]))
+    def adopt(self, replies: Replies) -> None:
+        self._send(replies.job)
+        self._jobs[replies.job.id] = replies
+        replies.when_over.append(self._forget)
+        self._watchdog.watch()
 
-    async def stop(self) -> None:
+    async def stop(self, error: CorralError) -> None:
+        """Its unfinished jobs end with `error`."""
+        self._serving = False
         self._transport.abort()
+        for replies in list(self._jobs.values()):
+            replies.fail(error)
         try:  # It sees the socket close, completes its writes to disk, and exits.
             await asyncio.wait_for(self._process.wait(), _EXIT_SECONDS)
         except TimeoutError:
-            self._process.kill()
+            self._kill()
             await self._process.wait()
+
+    async def ending(self) -> str:
+        """How it died, as the end of a sentence about it."""
+        status = await self._process.wait()
+        return f"{self._hang} and was killed" if self._hang else describe_exit(status)
 
     def data_received(self, data: bytes) -> None:
         for report in self._unframer.feed(data):
-            if not isinstance(report, Event):
-                self._greeting.set_result(report)
-            elif replies := self.jobs.get(report.job):
-                replies.put(report)
+            match report:
+                case Event():
+                    if replies := self._jobs.get(report.job):
+                        replies.put(report)
+                case Pong():
+                    self._watchdog.answered()
+                case Loading(progress):
+                    self._watchdog.progressed()
+                    self._on_progress(progress)
+                case _ if not self._greeting.done():
+                    self._watchdog.answered()
+                    self._greeting.set_result(report)
 
     def connection_lost(self, exc: Exception | None) -> None:
+        self._watchdog.stop()
         if not self._greeting.done():
             self._greeting.set_result(None)
-        self._fail_jobs()
+        if self._serving:
+            self._on_death(list(self._jobs.values()))
 
     async def _load(self, spec: Load) -> Facts:
-        self.send(spec)
+        self._send(spec)
+        self._watchdog.watch()
         match await self._greeting:
-            case Ready(facts):
+            case Ready(facts) if not self._transport.is_closing():
                 return facts
             case LoadFailed(message):
                 raise ModelError(message)
-        raise ModelError(f"Its worker {describe_exit(await self._process.wait())} while loading.")
+        raise ModelError(f"Its worker {await self.ending()} while loading.")
 
-    def _fail_jobs(self) -> None:
-        message = f"The worker of model '{self.name}' has stopped. The next request restarts it."
-        for replies in list(self.jobs.values()):
-            replies.fail(Unavailable(message, code="worker_stopped"))
+    def _send(self, command: Command) -> None:
+        if not self._transport.is_closing():
+            self._transport.write(frame([command]))
+
+    def _forget(self, replies: Replies) -> None:
+        del self._jobs[replies.job.id]
+        if replies.abandoned:
+            self._send(Cancel(replies.job.id))
+
+    def _ping(self) -> bool:
+        if self._jobs:
+            self._send(Ping())
+        return bool(self._jobs)
+
+    def _hung(self, symptom: str) -> None:
+        self._hang = symptom
+        self._kill()
+
+    def _kill(self) -> None:
+        with suppress(ProcessLookupError):
+            self._process.kill()
+        self._transport.abort()

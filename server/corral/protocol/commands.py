@@ -134,7 +134,11 @@ class Cancel(Struct, tag=True):
     job: int
 
 
+class Ping(Struct, tag=True):
+    """Answered by `Pong` once it has passed through both of a worker's threads."""
+
+
 AnyJob: TypeAlias = (
     Generate | Embed | Rerank | Tokenize | Detokenize | ManageState | ListDevices | ReportStatus
 )
-Command: TypeAlias = Load | Cancel | AnyJob
+Command: TypeAlias = Load | Cancel | Ping | AnyJob

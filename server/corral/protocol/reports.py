@@ -33,6 +33,15 @@ class Facts(Struct, kw_only=True):
     sampling: Sampling
 
 
+class Loading(Struct, tag=True):
+    progress: float
+    """From 0 to 1."""
+
+
+class Pong(Struct, tag=True):
+    pass
+
+
 class Ready(Struct, tag=True):
     facts: Facts
 
@@ -185,4 +194,4 @@ AnyEvent: TypeAlias = (
     | Status
     | Failed
 )
-Report: TypeAlias = Ready | LoadFailed | AnyEvent
+Report: TypeAlias = Loading | Ready | LoadFailed | Pong | AnyEvent

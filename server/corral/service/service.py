@@ -2,13 +2,15 @@
 
 import math
 import struct
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from corral.chat.conversation import Conversation, OutputFormat
 from corral.chat.grammar import answer_grammar
 from corral.chat.template import ChatTemplate, Turn
-from corral.errors import InvalidRequest
+from corral.errors import InvalidRequest, Unavailable
 from corral.overflow_options import OverflowOptions
 from corral.pool.models import Model, Pool
 from corral.protocol import (
@@ -72,12 +74,12 @@ class Ranking:
 class Service:
     def __init__(self, pool: Pool) -> None:
         self.pool = pool
-        self._templates: dict[Model, ChatTemplate] = {}
+        self._templates: WeakKeyDictionary[Model, ChatTemplate] = WeakKeyDictionary()
 
     async def generate(self, request: GenerationRequest) -> Generation:
         """Returns once the request is known to be sound, before any token is generated."""
         prompt, output = request.prompt, request.output
-        model = self.pool.choose(request.model, *_abilities_for(prompt))
+        model = await self.pool.choose(request.model, *_abilities_for(prompt))
         job = Generate(
             prompts=[],
             sampling=request.sampling.over(model.sampling),
@@ -110,7 +112,7 @@ class Service:
                 f"{MOST_CHOICES} choices in one request.",
                 param="n",
             )
-        replies = (await model.worker()).submit(job)
+        replies = await model.submit(job)
         accepted = await replies.next(Accepted)
         return Generation(
             model.name,
@@ -121,27 +123,27 @@ class Service:
             parser=parser,
         )
 
-    def render(
+    async def render(
         self, name: str | None, conversation: Conversation, output: OutputFormat | None = None
     ) -> Turn:
-        return self.template(self.pool.choose(name, "chat")).turn(conversation, output)
+        return self.template(await self.pool.choose(name, "chat")).turn(conversation, output)
 
     async def prompt_tokens(self, name: str | None, conversation: Conversation) -> list[int]:
         """The tokens that a reply to the conversation would start from."""
-        model = self.pool.choose(name, *_abilities_for(conversation))
+        model = await self.pool.choose(name, *_abilities_for(conversation))
         prompt = self.template(model).turn(conversation).rendered
         await download(prompt.media, self.pool.settings.media_hosts)
         return (await self.tokenize(model.name, Tokenize(prompt))).tokens
 
     async def embed(self, name: str | None, job: Embed) -> Embeddings:
-        model = self.pool.choose(name, "embed")
-        replies = (await model.worker()).submit(job)
+        model = await self.pool.choose(name, "embed")
+        replies = await model.submit(job)
         accepted = await replies.next(Accepted)
         return Embeddings(model.name, (await replies.last(Vectors)).rows, accepted.prompt_tokens)
 
     async def rerank(self, name: str | None, job: Rerank) -> Ranking:
-        model = self.pool.choose(name, "rerank")
-        replies = (await model.worker()).submit(job)
+        model = await self.pool.choose(name, "rerank")
+        replies = await model.submit(job)
         accepted = await replies.next(Accepted)
         scores = await replies.last(Scores)
         ranked = [Ranked(*scored) for scored in enumerate(scores.logits)]
@@ -149,29 +151,34 @@ class Service:
         return Ranking(model.name, ranked, accepted.prompt_tokens)
 
     async def tokenize(self, name: str | None, job: Tokenize) -> Tokenized:
-        worker = await self.pool.choose(name).worker()
-        return await worker.submit(job).last(Tokenized)
+        model = await self.pool.choose(name)
+        return await (await model.submit(job)).last(Tokenized)
 
     async def detokenize(self, name: str | None, job: Detokenize) -> str:
-        worker = await self.pool.choose(name).worker()
-        return (await worker.submit(job).last(Detokenized)).text
+        model = await self.pool.choose(name)
+        return (await (await model.submit(job)).last(Detokenized)).text
 
     async def manage_state(self, name: str | None, job: ManageState) -> StateManaged:
-        worker = await self.pool.choose(name, "complete").worker()
-        return await worker.submit(job).last(StateManaged)
+        model = await self.pool.choose(name, "complete")
+        return await (await model.submit(job)).last(StateManaged)
 
     async def status(self, model: Model) -> Status:
-        return await (await model.worker()).submit(ReportStatus()).last(Status)
+        """Watching a model neither loads it nor keeps it loaded."""
+        if worker := model.instance.running:
+            with suppress(Unavailable):
+                return await worker.submit(ReportStatus()).last(Status)
+        return Status(0, [])
 
     async def devices(self) -> list[Device]:
         """Workers may have different builds of llama.cpp, so one of each is asked."""
         instances = self.pool.instances
-        builds = {each.settings.lib_variant: each for each in instances if each.loaded}
+        builds = {each.settings.lib_variant: each.running for each in instances if each.running}
         found: dict[str, Device] = {}
-        for instance in builds.values() or instances[:1]:
-            listed = await (await instance.worker()).submit(ListDevices()).last(Devices)
-            found |= {device.name: device for device in listed.devices}
-        return list(found.values())
+        for worker in builds.values():
+            with suppress(Unavailable):
+                listed = await worker.submit(ListDevices()).last(Devices)
+                found |= {device.name: device for device in listed.devices}
+        return list(found.values()) or await self.pool.devices()
 
     def template(self, model: Model) -> ChatTemplate:
         if model not in self._templates:

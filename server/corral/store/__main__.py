@@ -3,6 +3,8 @@
 import argparse
 import os
 import signal
+import threading
+from contextlib import suppress
 from pathlib import Path
 
 from corral.errors import ModelError
@@ -17,7 +19,10 @@ def main() -> int:
     parser.add_argument(
         "--adapter-for", type=Path, metavar="GGUF", help="fetch a LoRA adapter for this model"
     )
+    parser.add_argument("--until-stdin-closes", action="store_true", help="end with the parent")
     arguments = parser.parse_args()
+    if arguments.until_stdin_closes:
+        threading.Thread(target=_end_with_stdin, daemon=True).start()
 
     try:
         source = parse_source(arguments.source, Path.cwd())
@@ -34,6 +39,11 @@ def main() -> int:
     return 0
 
 
+def _end_with_stdin() -> None:
+    os.read(0, 1)
+    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+
+
 def _fail(message: str) -> int:
     print(" ".join(message.splitlines()))
     return 1
@@ -45,5 +55,6 @@ if __name__ == "__main__":
     try:
         raise SystemExit(main())
     except KeyboardInterrupt:
-        print("Interrupted.", flush=True)
+        with suppress(BrokenPipeError):
+            print("Interrupted.", flush=True)
         os._exit(1)  # A normal exit would wait for llama.cpp to finish quantizing.

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
@@ -14,6 +15,7 @@ from corral.store.sources import Folder, GgufFile, Repository, Source
 # Raise it when a record changes shape, or when imports made before would now come out differently.
 FORMAT_VERSION = 1
 
+_RECORD = "record.json"
 _IMPORT_INPUTS = (".safetensors", ".json", ".jinja")
 
 
@@ -76,7 +78,7 @@ class Entry:
         self.folder = home.absolute() / "models" / _folder_name(source, base)
         self.imported = self.folder / "model.gguf"
         self.imported_projector = self.folder / "mmproj.gguf"
-        self._record = self.folder / "record.json"
+        self._record = self.folder / _RECORD
 
     def read(self) -> Path | None:
         """The recorded GGUF, if it is up to date and all of it is still there."""
@@ -88,14 +90,8 @@ class Entry:
         return self.folder / record.projector if record and record.projector else None
 
     def _current(self) -> _Record | None:
-        try:
-            record = msgspec.json.decode(self._record.read_bytes(), type=_Record)
-        except (OSError, msgspec.DecodeError):
-            return None
-        if (record.format, record.fingerprint) != (FORMAT_VERSION, self._fingerprint):
-            return None
-        paths = [self.folder / name for name in (*record.parts, record.projector) if name]
-        return record if record.parts and all(path.is_file() for path in paths) else None
+        record = _whole_record(self.folder)
+        return record if record and record.fingerprint == self._fingerprint else None
 
     def write(self, parts: list[Path], projector: Path | None = None) -> None:
         def name(path: Path) -> str:
@@ -111,6 +107,63 @@ class Entry:
             draft.replace(self._record)
         finally:
             draft.unlink(missing_ok=True)
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A model in the store. It can be served even if the folder that it came from has gone."""
+
+    name: str
+    source: str
+    folder: Path
+    parts: list[Path]
+    projector: Path | None
+    modified: float
+
+    @property
+    def path(self) -> Path:
+        return self.parts[0]
+
+
+def stored_models(home: Path) -> list[Stored]:
+    """In the order of their names, none of which is a path."""
+    models: dict[str, Stored] = {}
+    for folder in sorted(home.absolute().glob("models/*")):
+        if (record := _whole_record(folder)) and (source := _model_source(record, folder)):
+            name = source.default_name
+            if isinstance(source, Folder) and source.tag:
+                name += f":{source.tag}"
+            if name in models:  # Two folders of one name, in different places.
+                name += f"-{folder.name[-6:]}"
+            parts = [folder / part for part in record.parts]
+            projector = folder / record.projector if record.projector else None
+            modified = (folder / _RECORD).stat().st_mtime
+            models[name] = Stored(name, record.source, folder, parts, projector, modified)
+    return [models[name] for name in sorted(models, key=str.casefold)]
+
+
+def _whole_record(folder: Path) -> _Record | None:
+    """If it is of this format, and all of its files are still there."""
+    try:
+        record = msgspec.json.decode((folder / _RECORD).read_bytes(), type=_Record)
+    except (OSError, msgspec.DecodeError):
+        return None
+    paths = [folder / name for name in (*record.parts, record.projector) if name]
+    whole = record.parts and all(path.is_file() for path in paths)
+    return record if whole and record.format == FORMAT_VERSION else None
+
+
+def _model_source(record: _Record, folder: Path) -> Folder | Repository | None:
+    """The reading of a record's source that gives its folder's name. An adapter's has none."""
+    location, _, tag = record.source.rpartition(":")
+    for place, its_tag in ((record.source, None), (location, tag)):
+        repository = place.removeprefix("hf.co/")
+        source = (
+            Folder(Path(place), its_tag) if place == repository else Repository(repository, its_tag)
+        )
+        if _folder_name(source, None) == folder.name:
+            return source
+    return None
 
 
 def _folder_name(source: Folder | Repository, base: Path | None) -> str:

@@ -29,6 +29,8 @@ from corral.protocol import (
     Load,
     LoadFailed,
     ManageState,
+    Ping,
+    Pong,
     Ready,
     Rendered,
     Report,
@@ -83,7 +85,10 @@ class Worker:
     def finish(self) -> None:
         self._served.engine.finish()
 
-    def take(self, command: Cancel | AnyJob) -> None:
+    def take(self, command: Cancel | Ping | AnyJob) -> None:
+        if isinstance(command, Ping):
+            self._engine_tasks.put(lambda: self._channel.send([Pong()]))
+            return
         if isinstance(command, Cancel):
             self._engine_tasks.put(lambda: self._served.engine.cancel(command.job))
             return

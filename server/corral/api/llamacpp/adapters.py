@@ -27,7 +27,7 @@ class AdaptersSet(TypedDict):
 @router.get("/lora-adapters", response_model=AdapterCards)
 async def list_adapters(service: TheService, model: str | None = None) -> Response:
     """A model's adapters, with the scales of a request that gives no `lora`."""
-    chosen = service.pool.choose(model, "complete")
+    chosen = await service.pool.choose(model, "complete")
     scales = dict(chosen.adapters)
     listed = enumerate(chosen.settings.lora_list)
     return Json([AdapterCard(id=at, name=a.name, scale=scales.get(at, 0.0)) for at, a in listed])
@@ -38,6 +38,6 @@ async def set_adapters(
     body: list[AdapterScale], service: TheService, model: str | None = None
 ) -> AdaptersSet:
     """Set the scales for later requests to this model. Adapters that are left out are off."""
-    chosen = service.pool.choose(model, "complete")
+    chosen = await service.pool.choose(model, "complete")
     chosen.adapters = chosen.chosen((each.id, each.scale) for each in body)
     return {"success": True}

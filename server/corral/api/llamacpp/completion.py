@@ -31,7 +31,7 @@ async def complete(body: PromptBody, service: TheService) -> Response:
     if len(prompts) * body.n > MOST_CHOICES:
         message = f"A request may ask for {MOST_CHOICES} completions in all. Send fewer prompts."
         raise InvalidRequest(message, param="prompt")
-    model = service.pool.choose(body.model, "complete").name
+    model = (await service.pool.choose(body.model, "complete")).name
     return await _reply(service, body, [[await _text(service, model, each)] for each in prompts])
 
 

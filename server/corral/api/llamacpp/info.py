@@ -1,7 +1,6 @@
 """`/models/info`."""
 
 import asyncio
-from pathlib import Path
 from typing import Any, NotRequired
 
 from fastapi import APIRouter, Response
@@ -34,19 +33,18 @@ class ModelInfo(TypedDict):
 
 @router.get("/models/info", response_model=ModelInfo)
 async def model_info(service: TheService, model: str | None = None) -> Response:
-    """A GGUF header, less its vocabulary, and a memory estimate, even while the model loads."""
-    chosen = service.pool.choose(model)
-    if not (spec := chosen.instance.spec):
-        raise chosen.instance.still_loading()
-    header = await asyncio.to_thread(read_header, Path(spec.path))
-    footprint = estimate(header, spec.cache_type_k, spec.cache_type_v)
+    """A GGUF header, less its vocabulary, and a memory estimate, without loading the model."""
+    chosen = service.pool.named(model)
+    settings = chosen.settings
+    header = await asyncio.to_thread(read_header, chosen.instance.here().path)
+    footprint = estimate(header, settings.cache_type_k, settings.cache_type_v)
     memory: MemoryEstimate = {
         "weights": footprint.weights,
         "experts": sum(layer.experts for layer in footprint.layers),
         "per_token": footprint.per_cell,
         "per_slot": footprint.per_slot,
     }
-    sizes = chosen.facts if chosen.loaded else spec
+    sizes = chosen.facts if chosen.loaded else settings
     if sizes.kv_size is not None and sizes.parallel is not None:
         memory["total"] = footprint.total(sizes.kv_size, sizes.parallel)
     reply: ModelInfo = {

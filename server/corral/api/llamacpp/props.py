@@ -48,7 +48,7 @@ class Props(TypedDict):
 @router.get("/props", response_model=Props)
 async def props(service: TheService, model: str | None = None) -> Response:
     """What a model is and how it is served, the first model's by default."""
-    chosen = service.pool.choose(model)
+    chosen = await service.pool.choose(model)
     facts = chosen.facts
     reply: Props = {
         "model_alias": chosen.name,

@@ -32,7 +32,7 @@ class AppliedTemplate(TypedDict):
 @router.post("/apply-template", response_model=AppliedTemplate)
 async def apply_template(body: ChatBody, service: TheService) -> Response:
     """The prompt that a chat request makes, and the grammar that its reply would be held to."""
-    turn = service.render(body.model, body.conversation(), body.output())
+    turn = await service.render(body.model, body.conversation(), body.output())
     reply: AppliedTemplate = {
         "prompt": unescape(turn.prompt),
         "grammar": None,

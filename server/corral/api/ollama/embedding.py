@@ -49,7 +49,7 @@ async def embed(body: EmbedBody, service: TheService) -> Response:
     started = time.perf_counter_ns()
     inputs = as_list(body.input) if body.input else []
     job = Embed(inputs, body.dimensions or None, truncate=body.truncate)
-    result = await _embed(service, body.model, job)
+    result = await _embed(service, body, job)
     reply: EmbedResponse = {
         "model": body.model or result.model,
         "embeddings": list(result.floats()),
@@ -64,10 +64,11 @@ async def embed(body: EmbedBody, service: TheService) -> Response:
 async def embed_prompt(body: PromptEmbeddingBody, service: TheService) -> Response:
     """One vector, not normalised. A prompt that is too long is cut."""
     job = Embed([body.prompt] if body.prompt else [], normalize=-1, truncate=True)
-    vectors = (await _embed(service, body.model, job)).floats()
+    vectors = (await _embed(service, body, job)).floats()
     return Json({"embedding": vectors[0] if vectors else []})
 
 
-async def _embed(service: Service, asked: str, job: Embed) -> Embeddings:
-    model = service.pool.choose(served_name(service.pool, asked), "embed")
+async def _embed(service: Service, body: ModelBody, job: Embed) -> Embeddings:
+    model = await service.pool.choose(served_name(service.pool, body.model), "embed")
+    body.keep(model)
     return await service.embed(model.name, job) if job.inputs else Embeddings(model.name, [], 0)

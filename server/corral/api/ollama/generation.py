@@ -18,6 +18,7 @@ from corral.api.ollama.reply import (
 from corral.api.ollama.request import GenerateBody, OllamaChatBody, ReplyBody
 from corral.pool.models import Model
 from corral.service.generation import Generation
+from corral.service.service import Service
 
 router = APIRouter(route_class=JsonRoute)
 
@@ -34,9 +35,9 @@ async def chat(body: OllamaChatBody, service: TheService) -> Response:
     """Reply to a conversation."""
     name = served_name(service.pool, body.model)
     if not body.messages:
-        return await _load(service.pool.choose(name), body, as_message)
+        return await _load(service.pool.named(name), body, as_message)
     generation = await service.generate(body.request(name, body.conversation()))
-    return await _respond(generation, body, as_message)
+    return await _respond(service, generation, body, as_message)
 
 
 @router.post("/generate", response_model=GenerateResponse, responses=_STREAMS)
@@ -44,17 +45,27 @@ async def generate(body: GenerateBody, service: TheService) -> Response:
     """Reply to one prompt, continue it, or fill the gap between it and a suffix."""
     name = served_name(service.pool, body.model)
     if not (body.prompt or body.suffix or body.images):
-        return await _load(service.pool.choose(name), body, as_response)
-    can_chat = "chat" in service.pool.choose(name, "complete").facts.abilities
+        return await _load(service.pool.named(name), body, as_response)
+    can_chat = "chat" in (await service.pool.choose(name, "complete")).facts.abilities
     generation = await service.generate(body.request(name, body.source(can_chat=can_chat)))
-    return await _respond(generation, body, as_response)
+    return await _respond(service, generation, body, as_response)
 
 
 async def _load(model: Model, body: ReplyBody, wording: Wording) -> Response:
-    await model.worker()
-    return Json(loaded(body.model or model.name, wording))
+    """Or unload it, if it is to be kept for no time."""
+    instance = model.instance
+    leaves = body.keep_alive == 0 and not instance.usage.pinned
+    if not leaves:
+        await instance.worker()
+    body.keep(model)
+    if leaves and not instance.usage.busy:  # Otherwise it leaves when its requests are done.
+        await instance.make_way(0)
+    return Json(loaded(body.model or model.name, wording, "unload" if leaves else "load"))
 
 
-async def _respond(generation: Generation, body: ReplyBody, wording: Wording) -> Response:
+async def _respond(
+    service: Service, generation: Generation, body: ReplyBody, wording: Wording
+) -> Response:
+    body.keep(service.pool.named(generation.model))
     reply = Reply(generation, body.model or generation.model, wording)
     return LineStream(reply.stream()) if body.stream else Json(await reply.whole())

@@ -1,6 +1,8 @@
 """`/api/tags`, `/api/ps`, `/api/show` and `/api/version`."""
 
 import hashlib
+import time
+from contextlib import suppress
 from datetime import UTC, datetime
 
 from fastapi import APIRouter
@@ -10,9 +12,12 @@ from typing_extensions import TypedDict
 from corral.api.http import JsonRoute, TheService
 from corral.api.ollama.names import served_name, tagged_name
 from corral.api.ollama.request import ModelBody
+from corral.chat.template import ChatTemplate
+from corral.errors import CorralError
 from corral.pool.models import Model
 from corral.protocol import Ability, Facts
 from corral.service.service import Service
+from corral.store.summary import Summary
 
 router = APIRouter(route_class=JsonRoute)
 
@@ -85,35 +90,45 @@ class Version(TypedDict):
 
 @router.get("/tags")
 async def list_tags(service: TheService) -> Tags:
-    """Every model that has finished loading."""
-    return {"models": [_listed(model) for model in service.pool.models.values() if model.loaded]}
+    """Every model whose files are here, loaded or not."""
+    listed = []
+    for model in service.pool.listed():
+        with suppress(CorralError):  # It is still on its way, or its file is damaged.
+            listed.append(_listed(model, await model.instance.summary()))
+    return {"models": listed}
 
 
 @router.get("/ps")
 async def list_running(service: TheService) -> RunningModels:
-    """The models that are in memory, which they never leave."""
-    return {"models": [_running(model) for model in service.pool.models.values() if model.loaded]}
+    """The models that are in memory."""
+    loaded = [model for model in service.pool.models.values() if model.loaded]
+    return {"models": [_running(model, await model.instance.summary()) for model in loaded]}
 
 
 @router.post("/show")
 async def show(body: ShowBody, service: TheService) -> Shown:
-    """What a model is and can do. The context length is the one that it is served with."""
+    """What a model is and can do, without loading it.
+
+    The context length is the one that it was last served with, or else the most that it may be.
+    """
     model = service.pool.named(served_name(service.pool, body.model))
-    facts = model.facts
+    summary, served = await model.instance.summary(), model.instance.last_facts
+    facts, trained = served or summary, summary.trained_ctx_size
+    ctx_size = served.ctx_size if served else min(model.settings.ctx_size or trained, trained)
     hint = _SUFFIX_HINT if "infill" in facts.abilities else ""
     return {
         "modelfile": f"FROM {tagged_name(model.name)}\n",
-        "parameters": f"num_ctx {facts.ctx_size}",
+        "parameters": f"num_ctx {ctx_size}",
         "template": (facts.chat_template or "") + hint,
-        "details": _details(facts),
+        "details": _details(summary),
         "model_info": {
             "general.architecture": facts.architecture,
             "general.basename": model.name,
             "general.parameter_count": facts.parameters,
-            f"{facts.architecture}.context_length": facts.ctx_size,
+            f"{facts.architecture}.context_length": ctx_size,
             f"{facts.architecture}.embedding_length": facts.dimensions,
         },
-        "capabilities": _capabilities(service, model),
+        "capabilities": _capabilities(service, model, facts),
         "modified_at": datetime.fromtimestamp(model.created, UTC),
     }
 
@@ -124,43 +139,47 @@ async def api_version() -> Version:
     return {"version": API_VERSION}
 
 
-def _listed(model: Model) -> Listed:
-    name, facts = tagged_name(model.name), model.facts
+def _listed(model: Model, summary: Summary) -> Listed:
+    name = tagged_name(model.name)
     return {
         "name": name,
         "model": name,
         "modified_at": datetime.fromtimestamp(model.created, UTC),
-        "size": facts.size,
+        "size": summary.size,
         # Clients use it only to tell models apart, which is not worth reading the weights for.
-        "digest": hashlib.sha256(f"{name} {facts.size}".encode()).hexdigest(),
-        "details": _details(facts),
+        "digest": hashlib.sha256(f"{name} {summary.size}".encode()).hexdigest(),
+        "details": _details(summary),
     }
 
 
-def _running(model: Model) -> Running:
-    facts = model.facts
+def _running(model: Model, summary: Summary) -> Running:
+    facts, usage = model.facts, model.instance.usage
+    expiry = usage.expires_at or min(time.time() + usage.keep_alive, _NEVER.timestamp())
     return {
-        **_listed(model),
-        "expires_at": _NEVER,
+        **_listed(model, summary),
+        "expires_at": datetime.fromtimestamp(expiry, UTC),
         "size_vram": 0 if facts.devices == ["CPU"] else facts.size,
         "context_length": facts.ctx_size,
     }
 
 
-def _details(facts: Facts) -> ModelDetails:
-    millions = facts.parameters / 1e6
+def _details(summary: Summary) -> ModelDetails:
     return {
         "parent_model": "",
         "format": "gguf",
-        "family": facts.architecture,
-        "families": [facts.architecture],
-        "parameter_size": f"{millions:.2f}M" if millions < 1000 else f"{millions / 1000:.1f}B",
-        "quantization_level": facts.weight_type,
+        "family": summary.architecture,
+        "families": [summary.architecture],
+        "parameter_size": summary.parameter_size,
+        "quantization_level": summary.weight_type,
     }
 
 
-def _capabilities(service: Service, model: Model) -> list[str]:
-    abilities = model.facts.abilities
-    capabilities = [name for ability, name in _CAPABILITIES.items() if ability in abilities]
-    thinks = "chat" in abilities and service.template(model).habits.wire.reasoning
-    return [*capabilities, "thinking"] if thinks else capabilities
+def _capabilities(service: Service, model: Model, known: Facts | Summary) -> list[str]:
+    capabilities = [name for ability, name in _CAPABILITIES.items() if ability in known.abilities]
+    if "chat" not in known.abilities or not known.chat_template:
+        return capabilities
+    loaded_once = isinstance(known, Facts)
+    template = (
+        service.template(model) if loaded_once else ChatTemplate(known.chat_template, "", "", {})
+    )
+    return [*capabilities, "thinking"] if template.habits.wire.reasoning else capabilities

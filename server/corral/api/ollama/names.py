@@ -7,7 +7,7 @@ _LATEST = ":latest"
 
 def served_name(pool: Pool, asked: str) -> str:
     spellings = (asked, asked.removesuffix(_LATEST), asked + _LATEST)
-    return next((name for name in spellings if name in pool.models), asked)
+    return next((name for name in spellings if name and pool.find(name)), asked)
 
 
 def tagged_name(served: str) -> str:

@@ -67,9 +67,9 @@ def as_response(words: str, more: Fields) -> Fields:
     return {"response": words, **more}
 
 
-def loaded(model: str, wording: Wording) -> Fields:
+def loaded(model: str, wording: Wording, reason: str) -> Fields:
     """The answer to a request that asks for no text."""
-    return _frame(model, wording("", {})) | {"done": True, "done_reason": "load"}
+    return _frame(model, wording("", {})) | {"done": True, "done_reason": reason}
 
 
 class Reply:

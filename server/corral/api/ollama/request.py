@@ -11,8 +11,10 @@ from corral.api.openai.chat_request import MOST_MESSAGES
 from corral.api.openai.generation_request import StopString, TopLogprobs
 from corral.api.openai.tools import MOST_TOOLS, Schema
 from corral.chat.conversation import Conversation, Effort, Message, OutputFormat, Role, Thinking
+from corral.durations import Duration
 from corral.errors import InvalidRequest
 from corral.overflow_options import OverflowOptions
+from corral.pool.models import Model
 from corral.protocol import Infill, Media, Text
 from corral.sampling_options import INT32_MAX, SamplingOptions
 from corral.service.generation import GenerationRequest
@@ -61,9 +63,16 @@ class Options(Body, SamplingOptions):
 
 
 class ModelBody(Body):
-    inert = frozenset({"keep_alive", "options", "runner"})
+    inert = frozenset({"options", "runner"})
 
     model: str = Field("", description="Left out, it is the first that can do the job.")
+    keep_alive: Duration | None = Field(
+        None, description="How long the model stays once it is idle, unless it is pinned."
+    )
+
+    def keep(self, model: Model) -> None:
+        if self.keep_alive is not None:
+            model.instance.usage.keep_for(self.keep_alive)
 
 
 class ReplyBody(ModelBody):

@@ -1,13 +1,16 @@
 """`/v1/models`. Anthropic's clients use the same paths, so replies have their fields too."""
 
+from contextlib import suppress
 from datetime import UTC, datetime
-from typing import Annotated, Literal, NotRequired
+from typing import Annotated, Literal, NotRequired, TypeAlias
 
 from fastapi import APIRouter, Header
 from typing_extensions import TypedDict
 
 from corral.api.http import TheService
+from corral.errors import CorralError
 from corral.pool.models import Model
+from corral.pool.news import Phase
 from corral.protocol import Ability
 
 router = APIRouter(tags=["Inspect"])
@@ -16,6 +19,15 @@ AnthropicVersion = Annotated[
     str | None,
     Header(description="Leaves out `capabilities`, which Anthropic's clients read as an object."),
 ]
+
+
+Readiness: TypeAlias = Literal["loading", "ready", "unloaded"]
+_STATUSES: dict[Phase, Readiness] = {
+    "downloading": "loading",
+    "loading": "loading",
+    "loaded": "ready",
+    "unloaded": "unloaded",
+}
 
 
 class ModelMeta(TypedDict):
@@ -32,7 +44,7 @@ class ModelCard(TypedDict):
     object: Literal["model"]
     created: int
     owned_by: str
-    status: Literal["loading", "ready"]
+    status: Readiness
     capabilities: NotRequired[list[Ability]]
     meta: NotRequired[ModelMeta]
     type: Literal["model"]
@@ -52,8 +64,8 @@ class ModelList(TypedDict):
 
 @router.get("/v1/models")
 async def list_models(service: TheService, anthropic_version: AnthropicVersion = None) -> ModelList:
-    """Every model that this server has."""
-    cards = [_card(model, anthropic_version) for model in service.pool.models.values()]
+    """Every model that this server has, loaded or not."""
+    cards = [await card_of(model, anthropic_version) for model in service.pool.listed()]
     return {
         "object": "list",
         "data": cards,
@@ -68,25 +80,26 @@ async def retrieve_model(
     model: str, service: TheService, anthropic_version: AnthropicVersion = None
 ) -> ModelCard:
     """One model, by its name."""
-    return _card(service.pool.named(model), anthropic_version)
+    return await card_of(service.pool.named(model), anthropic_version)
 
 
-def _card(model: Model, anthropic_version: str | None) -> ModelCard:
+async def card_of(model: Model, anthropic_version: str | None) -> ModelCard:
     card: ModelCard = {
         "id": model.name,
         "object": "model",
         "created": model.created,
         "owned_by": "corral",
-        "status": "ready" if model.loaded else "loading",
+        "status": _STATUSES[model.instance.state.phase],
         "type": "model",
         "display_name": model.name,
         "created_at": datetime.fromtimestamp(model.created, UTC),
         "lifecycle": "active",
     }
+    if not anthropic_version:
+        with suppress(CorralError):  # It is still on its way, or its file is damaged.
+            card["capabilities"] = await model.abilities()
     if model.loaded:
         facts = model.facts
-        if not anthropic_version:
-            card["capabilities"] = facts.abilities
         card["max_input_tokens"] = facts.ctx_size
         card["meta"] = {
             "architecture": facts.architecture,

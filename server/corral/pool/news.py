@@ -1,0 +1,51 @@
+"""Each model's state, and telling those who follow it of every change."""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Iterable
+from typing import Literal, NamedTuple, TypeAlias
+
+Phase: TypeAlias = Literal["downloading", "loading", "loaded", "unloaded"]
+
+_MOST_UNREAD = 1024
+"""A follower that falls further behind loses the oldest changes."""
+
+
+class State(NamedTuple):
+    phase: Phase
+    progress: float = 0.0
+    """Of loading, from 0 to 1."""
+    error: str | None = None
+    """Why it is unloaded, if nobody asked for that."""
+
+
+Change: TypeAlias = tuple[str, State]
+
+
+class News:
+    def __init__(self) -> None:
+        self._followers: dict[asyncio.Event, deque[Change]] = {}
+        self._closed = False
+
+    def tell(self, name: str, state: State) -> None:
+        for arrived, unread in self._followers.items():
+            unread.append((name, state))
+            arrived.set()
+
+    def close(self) -> None:
+        self._closed = True
+        for arrived in self._followers:
+            arrived.set()
+
+    async def follow(self, present: Callable[[], Iterable[Change]]) -> AsyncIterator[Change]:
+        """The present states, then each change until the server stops."""
+        arrived, unread = asyncio.Event(), deque(present(), _MOST_UNREAD)
+        self._followers[arrived] = unread
+        try:
+            while not self._closed:
+                arrived.clear()
+                while unread:
+                    yield unread.popleft()
+                await arrived.wait()
+        finally:
+            del self._followers[arrived]
