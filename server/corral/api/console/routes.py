@@ -1,0 +1,49 @@
+"""`/` and `/console/`. They hold no data, so they need no key."""
+
+from pathlib import Path
+from typing import Annotated
+
+from fastapi import APIRouter, Header, Request, Response
+from fastapi.responses import PlainTextResponse
+from fastapi.staticfiles import StaticFiles
+
+_POLICY = (
+    "default-src 'none'",
+    "script-src 'self'",
+    "style-src 'self'",
+    "img-src 'self' data:",
+    "connect-src 'self'",
+    "base-uri 'none'",
+    "form-action 'none'",
+    "frame-ancestors 'none'",
+    # With these two, the browser refuses to parse any string as HTML.
+    "require-trusted-types-for 'script'",
+    "trusted-types 'none'",
+)
+_HEADERS = {
+    "content-security-policy": "; ".join(_POLICY),
+    "x-content-type-options": "nosniff",
+    "cache-control": "no-cache",  # Or an upgrade would leave browsers with a mix of old and new.
+}
+
+_files = StaticFiles(directory=Path(__file__).with_name("static"))
+
+router = APIRouter(include_in_schema=False)
+
+
+@router.api_route("/", methods=["GET", "HEAD"])
+async def root(request: Request, accept: Annotated[str, Header()] = "") -> Response:
+    """The page for a browser. Ollama's clients probe here, and many compare the exact words."""
+    if "text/html" in accept:
+        response = await static_file("index.html", request)
+    else:
+        response = PlainTextResponse("Ollama is running")
+    response.headers.add_vary_header("accept")
+    return response
+
+
+@router.api_route("/console/{path:path}", methods=["GET", "HEAD"])
+async def static_file(path: str, request: Request) -> Response:
+    response = await _files.get_response(path, request.scope)
+    response.headers.update(_HEADERS)
+    return response
