@@ -2,7 +2,7 @@
 
 export const byId = (id) => document.getElementById(id);
 
-/** `h("p.hint", { title }, "text", node)`. Children that are false, null or "" are left out. */
+/** `h("p.hint", { title }, "text", node)`. Children that are falsy are left out. */
 export function h(selector, ...contents) {
   const [tag, ...classes] = selector.split(".");
   const node = document.createElement(tag);
@@ -34,7 +34,7 @@ export function patch(parent, ...children) {
   while (parent.children.length > nodes.length) parent.lastChild.remove();
 }
 
-export const failure = (error) => h("p.failure", { role: "alert" }, error.message);
+export const failure = (message) => h("p.failure", { role: "alert" }, message);
 
 /** A number with its unit, such as "42 tokens/s". */
 export const figure = (value, unit) => h("span.figure", h("b", value), ` ${unit}`);

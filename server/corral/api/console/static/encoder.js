@@ -23,7 +23,10 @@ export function encoderPanel({ name, ability, read, draw }) {
     const { signal } = (latest = new AbortController());
     const body = { model: form.elements.model.value || undefined, ...read(form.elements) };
     result.ariaBusy = true;
-    const [nodes, figures] = await run(body, signal).catch((error) => [[failure(error)], []]);
+    const [nodes, figures] = await run(body, signal).catch((error) => [
+      [failure(error.message)],
+      [],
+    ]);
     if (signal.aborted) return;
     const foot = h("footer", h("p.figures", figures), h("div.actions", curlButton(path, body)));
     result.replaceChildren(...nodes, foot);

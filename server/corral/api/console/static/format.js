@@ -13,4 +13,7 @@ export const duration = (ms) => (ms < 1000 ? `${count(ms)} ms` : `${rough(ms / 1
 export const bytes = (size) =>
   size < 2 ** 30 ? `${rate(size / 2 ** 20)} MiB` : `${rate(size / 2 ** 30)} GiB`;
 
+export const clock = (unixSeconds) =>
+  new Date(1000 * unixSeconds).toLocaleTimeString([], { timeStyle: "short" });
+
 export const plural = (amount, noun) => (amount === 1 ? noun : `${noun}s`);

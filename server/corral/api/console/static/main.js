@@ -5,7 +5,7 @@ import "./embeddings.js";
 import "./rerank.js";
 import { byId, h } from "./dom.js";
 import { liveView } from "./live/view.js";
-import { refreshModels } from "./models.js";
+import { isOnItsWay, refreshModels } from "./models.js";
 
 const LIVE_MS = 1000;
 const UNSETTLED_MS = 2000;
@@ -37,7 +37,7 @@ async function keepFresh(isLive, signal) {
     try {
       const models = await refresh(signal);
       trouble.replaceChildren();
-      if (!isLive && models.every((model) => model.state !== "loading")) return;
+      if (!isLive && !models.some(isOnItsWay)) return;
     } catch (error) {
       if (signal.aborted) return;
       if (error.code === "invalid_api_key") return askAgainLater();

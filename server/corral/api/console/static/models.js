@@ -9,24 +9,19 @@ const menus = new Map();
 export const offerModels = (menu, ability) => menus.set(menu, ability);
 
 export async function refreshModels(signal) {
-  const models = (await call("models", { signal })).data.map(fromCard);
+  const { data: models } = await call("models", { signal });
   for (const [menu, ability] of menus) fill(menu, ability, models);
   return models;
 }
 
-const fromCard = (card) => ({
-  name: card.id,
-  state: card.status === "ready" ? "loaded" : card.status,
-  abilities: card.capabilities,
-  size: card.meta?.size,
-});
+export const isOnItsWay = ({ status }) => ["downloading", "loading"].includes(status.value);
 
 function fill(menu, ability, models) {
-  // What a model can do may be unknown until it has loaded.
-  const able = models.filter(({ abilities }) => abilities?.includes(ability) ?? true);
-  const options = able.map(({ name }) => new Option(name, name));
-  const kept = able.find(({ name }) => name === menu.value);
-  const chosen = kept ?? able.find(({ state }) => state === "loaded") ?? able[0];
+  // What a model can do is unknown until it has been downloaded.
+  const able = models.filter(({ capabilities }) => capabilities?.includes(ability) ?? true);
+  const options = able.map(({ id }) => new Option(id, id));
+  const kept = able.find(({ id }) => id === menu.value);
+  const chosen = kept ?? able.find(({ status }) => status.value === "loaded") ?? able[0];
   patch(menu, able.length ? options : new Option(`No model can ${ability}`, ""));
-  menu.value = chosen?.name ?? "";
+  menu.value = chosen?.id ?? "";
 }

@@ -51,7 +51,7 @@ export class Reply {
     this.node.ariaBusy = false;
     // A call that was cut short has no valid arguments, and cannot go back to the model.
     if (this.#ending.finish_reason !== "tool_calls") delete this.message.tool_calls;
-    if (error) this.node.append(failure(error));
+    if (error) this.node.append(failure(error.message));
     const note = stopped ? "Stopped" : cutShort(this.#ending);
     const copy = this.message.content && copyButton("Copy", () => this.message.content);
     const timings = h("p.figures", note && h("span.note", note), figures(this.#timings));

@@ -2,9 +2,16 @@
 
 import { call } from "../api.js";
 import { failure, h, patch } from "../dom.js";
-import { bytes, percent } from "../format.js";
+import { bytes, clock, percent } from "../format.js";
+import { isOnItsWay } from "../models.js";
 
-const STATES = { loaded: "Loaded", loading: "Loading", unloaded: "Not loaded", failed: "Failed" };
+const STATES = {
+  downloading: "Downloading",
+  loading: "Loading",
+  loaded: "Loaded",
+  unloaded: "Not loaded",
+  failed: "Failed",
+};
 
 export class ModelRow {
   #title = h("div");
@@ -12,40 +19,54 @@ export class ModelRow {
   #problem = h("div.problem");
   #model;
   #refusal;
+  #acting = false;
 
   node = h("li", this.#title, this.#button, this.#problem);
 
+  /** `model` is an entry of `/models`. */
   show(model) {
-    if (model.state !== this.#model?.state) this.#refusal = null;
+    if (model.status.value !== this.#model?.status.value) this.#refusal = null;
     this.#model = model;
-    const { name, state, progress, error } = model;
-    const label = STATES[state] + (progress ? ` ${percent(progress)}` : "");
-    patch(this.#title, h("h3", name), h("p.detail", h(`span.state.${state}`, label), facts(model)));
-    if (this.#button.textContent !== this.#verb) this.#button.textContent = this.#verb;
-    this.#button.ariaLabel = `${this.#verb} ${name}`;
-    const problem = this.#refusal ?? (error && new Error(error));
+    patch(this.#title, h("h3", model.id), h("p.detail", state(model.status), facts(model)));
+    this.#button.textContent = this.#verb;
+    this.#button.ariaLabel = `${this.#verb} ${model.id}`;
+    this.#button.ariaDisabled = this.#isBusy; // `disabled` would drop the focus.
+    const problem = this.#refusal ?? model.status.error;
     patch(this.#problem, problem && failure(problem));
   }
 
   get #verb() {
-    return ["loaded", "loading"].includes(this.#model.state) ? "Unload" : "Load";
+    return this.#model.status.value === "loaded" ? "Unload" : "Load";
+  }
+
+  get #isBusy() {
+    return this.#acting || isOnItsWay(this.#model);
   }
 
   async #act() {
-    if (this.#button.ariaDisabled) return;
-    this.#button.ariaDisabled = true; // `disabled` would drop the focus.
+    if (this.#isBusy) return;
+    this.#acting = true;
     this.#refusal = null;
-    const body = { model: this.#model.name };
+    this.show(this.#model);
+    const body = { model: this.#model.id };
     try {
       await call(`models/${this.#verb.toLowerCase()}`, { body, admin: true });
     } catch (error) {
-      this.#refusal = error;
+      this.#refusal = error.message;
     }
-    this.#button.ariaDisabled = null;
+    this.#acting = false;
   }
 }
 
-const facts = ({ abilities = [], size }) =>
-  [abilities.filter((each) => each !== "complete").join(", "), size && bytes(size)]
-    .filter(Boolean)
-    .join(" · ");
+function state({ value, failed, progress }) {
+  const name = failed ? "failed" : value;
+  return h(`span.state.${name}`, STATES[name], progress?.value && ` ${percent(progress.value)}`);
+}
+
+function facts({ capabilities = [], meta, expires_at: expiry }) {
+  const abilities = capabilities.includes("chat")
+    ? capabilities.filter((each) => each !== "complete")
+    : capabilities;
+  const all = [abilities.join(", "), meta && bytes(meta.size), expiry && `until ${clock(expiry)}`];
+  return all.filter(Boolean).join(" · ");
+}

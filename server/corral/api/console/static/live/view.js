@@ -14,28 +14,30 @@ let rows = new Map();
 
 /** Begins a spell of watching. The result takes one look at the server, and draws it. */
 export function liveView() {
+  let wasEmpty = false;
   history.interrupt();
   return async (signal) => {
-    const [models, status, devices] = await Promise.all([
-      refreshModels(signal),
-      call("status", { signal }),
-      call("v1/devices", { signal }),
-    ]);
+    const [models, status] = await Promise.all([refreshModels(signal), call("status", { signal })]);
     const now = performance.now();
     history.add(status.models, now);
     const totals = sum(status.models.map((each) => each.totals));
     patch(byId("plots"), plots(history.intervals, totals, now));
     patch(byId("activity"), activityCards(status.models));
     showModels(models);
-    patch(byId("devices"), devices.data.map(deviceCard));
+    // With no worker to ask, the server starts a process to list its devices. Once is enough.
+    const isEmpty = status.models.length === 0;
+    if (!(isEmpty && wasEmpty)) {
+      patch(byId("devices"), (await call("v1/devices", { signal })).data.map(deviceCard));
+    }
+    wasEmpty = isEmpty;
   };
 }
 
 function showModels(models) {
-  const same = models.length === rows.size && models.every(({ name }) => rows.has(name));
+  const same = models.length === rows.size && models.every(({ id }) => rows.has(id));
   if (!same) {
-    rows = new Map(models.map(({ name }) => [name, rows.get(name) ?? new ModelRow()]));
+    rows = new Map(models.map(({ id }) => [id, rows.get(id) ?? new ModelRow()]));
     byId("models").replaceChildren(...[...rows.values()].map((row) => row.node));
   }
-  for (const model of models) rows.get(model.name).show(model);
+  for (const model of models) rows.get(model.id).show(model);
 }
