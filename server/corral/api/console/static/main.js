@@ -17,6 +17,7 @@ let watch;
 addEventListener("hashchange", show);
 document.addEventListener("visibilitychange", show);
 show();
+if (!views[0].hidden) byId("composer").elements.message.focus();
 
 function show() {
   const chosen = views.find((view) => `#${view.dataset.view}` === location.hash) ?? views[0];

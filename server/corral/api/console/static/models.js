@@ -18,7 +18,7 @@ export const isOnItsWay = ({ status }) => ["downloading", "loading"].includes(st
 
 function fill(menu, ability, models) {
   // What a model can do is unknown until it has been downloaded.
-  const able = models.filter(({ capabilities }) => capabilities?.includes(ability) ?? true);
+  const able = models.filter((model) => model.capabilities?.includes(ability) ?? isOnItsWay(model));
   const options = able.map(({ id }) => new Option(id, id));
   const kept = able.find(({ id }) => id === menu.value);
   const chosen = kept ?? able.find(({ status }) => status.value === "loaded") ?? able[0];

@@ -94,7 +94,9 @@ function followTheEnd(scroller) {
     follows = atEnd || (follows && scroller.scrollTop >= top);
     top = scroller.scrollTop;
   };
-  new ResizeObserver(() => {
+  const observer = new ResizeObserver(() => {
     if (follows) scroller.scrollTop = scroller.scrollHeight;
-  }).observe(transcript);
+  });
+  observer.observe(transcript);
+  observer.observe(scroller);
 }

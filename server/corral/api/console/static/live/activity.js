@@ -3,7 +3,8 @@
 import { figure, h } from "../dom.js";
 import { count, duration, plural, rate } from "../format.js";
 
-const MOST_SLOTS = 128;
+const MOST_SLOTS = 64;
+const SLOTS_IN_A_ROW = 32;
 const MOST_REQUESTS = 8;
 const STATES = { generating: "Generating", processing_prompt: "Reading", queued: "Queued" };
 const MEANINGS = {
@@ -50,12 +51,13 @@ function occupancy({
   const length = Math.min(all, MOST_SLOTS);
   const taken = Math.ceil((active * length) / all);
   const cells = Array.from({ length }, (_, at) => h(at < taken ? "i.live" : "i.free"));
+  const style = { "--columns": Math.min(length, SLOTS_IN_A_ROW) };
   const legend = [
     figure(count(active), "running"),
     figure(count(queued), "queued"),
     preemptions > 0 && figure(count(preemptions), plural(preemptions, "preemption")),
   ];
-  return gauge("Slots", count(all), h("div.slots", cells), legend);
+  return gauge("Slots", count(all), h("div.slots", { style }, cells), legend);
 }
 
 function requests(all) {
