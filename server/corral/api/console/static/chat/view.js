@@ -4,6 +4,7 @@ import { stream } from "../api.js";
 import { curlButton } from "../curl.js";
 import { byId, h, submitOnEnter } from "../dom.js";
 import { offerModels } from "../models.js";
+import { followTheEnd } from "./follow.js";
 import { bubble, resultsForm, userMessage } from "./messages.js";
 import { hasPictures, takePictures } from "./pictures.js";
 import { Reply } from "./reply.js";
@@ -13,6 +14,7 @@ const PATH = "v1/chat/completions";
 const composer = byId("composer");
 const field = composer.elements.message;
 const transcript = byId("transcript");
+const followAgain = followTheEnd(byId("scroller"), transcript);
 
 /** Each is `{ asked, reply, node }`: the messages that were added, and the answer to them. */
 const exchanges = [];
@@ -20,7 +22,6 @@ const exchanges = [];
 let running = null;
 
 offerModels(byId("chat-model"), "chat");
-followTheEnd(byId("scroller"));
 submitOnEnter(field, (event) => !event.shiftKey);
 
 composer.onsubmit = (event) => {
@@ -51,7 +52,7 @@ async function ask(asked) {
   const node = h("div.exchange", asked.map(bubble), reply.node);
   exchanges.push({ asked, reply, node });
   transcript.append(node);
-  node.scrollIntoView({ block: "end" });
+  followAgain();
   field.focus();
 
   const outcome = await receive(body, reply);
@@ -83,20 +84,4 @@ function retry() {
   const { asked, node } = exchanges.pop();
   node.remove();
   ask(asked);
-}
-
-/** Keeps the newest text in view, until the reader scrolls up. */
-function followTheEnd(scroller) {
-  let follows = true;
-  let top = 0;
-  scroller.onscroll = () => {
-    const atEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 8;
-    follows = atEnd || (follows && scroller.scrollTop >= top);
-    top = scroller.scrollTop;
-  };
-  const observer = new ResizeObserver(() => {
-    if (follows) scroller.scrollTop = scroller.scrollHeight;
-  });
-  observer.observe(transcript);
-  observer.observe(scroller);
 }
