@@ -11,6 +11,7 @@ from corral.engine.speculation import StepCosts
 from corral.llama.adapters import AdapterSwitch
 from corral.llama.batch import Floats
 from corral.llama.context import DecoderContext
+from corral.llama.layouts import Layouts
 from corral.llama.projector import Projector
 
 ADAPTER_SECONDS = 0.25
@@ -23,6 +24,7 @@ class Runner:
         context: DecoderContext,
         budget: PromptBudget,
         adapters: AdapterSwitch,
+        layouts: Layouts,
         projector: Projector | None,
         turn: AbstractContextManager[object],
     ) -> None:
@@ -31,6 +33,7 @@ class Runner:
         self.costs = StepCosts()
         self._context = context
         self._adapters = adapters
+        self._layouts = layouts
         self._projector = projector
         self._turn = turn
         self._switched = 0.0
@@ -45,6 +48,7 @@ class Runner:
         with self._turn:
             if switching:
                 self._adapters.use(first.adapters)
+            self._layouts.fit(sum(chunk.size + len(chunk.draft) for chunk in call))
             logits = self._media(call[0]) if first.span_at(call[0].start) else self._text(call)
         if switching:
             self._switched = time.perf_counter()

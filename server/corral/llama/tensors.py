@@ -8,8 +8,10 @@ from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from corral.errors import ModelError
+from corral.gguf_header import part_names
 from corral.llama.batch import Floats
 from corral.llama.runtime import declare, last_error
 
@@ -45,36 +47,41 @@ _traits = declare("ggml_get_type_traits", ctypes.POINTER(_TypeTraits), c_int)
 class Table:
     """A matrix that stays on disk, in its stored type, until rows are asked for."""
 
-    def __init__(self, path: Path, offset: int, size: int, ggml_type: int, width: int) -> None:
-        stored = np.memmap(path, np.uint8, "r", offset, size)
-        self._stored = stored.reshape(-1, _row_size(ggml_type, width))
+    def __init__(self, stored: NDArray[np.uint8], ggml_type: int, width: int) -> None:
+        self.stored = stored.reshape(-1, _row_size(ggml_type, width))
         self._type = ggml_type
-        self._width = width
+        self.width = width
 
     def __len__(self) -> int:
-        return len(self._stored)
+        return len(self.stored)
 
-    def rows(self, indices: Sequence[int]) -> Floats:
-        stored = self._stored.take(indices, axis=0)
+    def rows(self, indices: Sequence[int] | NDArray[np.intp]) -> Floats:
+        stored = self.stored.take(indices, axis=0)
         if self._type == _F32:
             return stored.view(np.float32)
-        rows = np.empty((len(indices), self._width), np.float32)
+        rows = np.empty((len(indices), self.width), np.float32)
         _traits(self._type).contents.to_float(stored.ctypes.data, rows.ctypes.data, rows.size)
         return rows
 
 
 class TensorFile:
+    """All parts of a split file too."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._handle = _open(os.fsencode(path), _InitParams(no_alloc=True))
-        if not self._handle:
-            raise ModelError(f"{path} cannot be read: {last_error()}")
-        weakref.finalize(self, _free, self._handle)
+        self._parts: list[tuple[int, NDArray[np.uint8]]] = []
+        for part in map(path.with_name, part_names(path.name)):
+            handle = _open(os.fsencode(part), _InitParams(no_alloc=True))
+            if not handle:
+                raise ModelError(f"{part} cannot be read: {last_error()}")
+            weakref.finalize(self, _free, handle)
+            self._parts.append((handle, np.asarray(np.memmap(part, np.uint8, "r"))))
 
     def table(self, name: str, width: int) -> Table:
-        index = _find(self._handle, name.encode())
-        if index < 0:
-            raise ModelError(f"{self._path} has no tensor {name}.")
-        offset = _data_offset(self._handle) + _offset(self._handle, index)
-        size, ggml_type = _size(self._handle, index), _type(self._handle, index)
-        return Table(self._path, offset, size, ggml_type, width)
+        for handle, content in self._parts:
+            if (index := _find(handle, name.encode())) >= 0:
+                start = _data_offset(handle) + _offset(handle, index)
+                return Table(
+                    content[start : start + _size(handle, index)], _type(handle, index), width
+                )
+        raise ModelError(f"{self._path} has no tensor {name}.")

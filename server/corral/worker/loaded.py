@@ -1,8 +1,11 @@
 """A model whose weights are on their devices, and what it takes to make contexts for it."""
 
 import hashlib
+import math
 import os
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +15,7 @@ from corral import footprint
 from corral.errors import ModelError
 from corral.gguf_header import read_header
 from corral.llama.context import DecoderContext, EncoderContext
+from corral.llama.layouts import Layouts
 from corral.llama.model import Model
 from corral.llama.settings import context_parameters
 from corral.llama.threads import pin_threads
@@ -20,6 +24,7 @@ from corral.worker import host, sizing
 from corral.worker.placement import place
 from corral.worker.tokenizer import Tokenizer
 
+_SPARE_SHARE = 0.2
 _SAMPLING_KEYS = {
     "temp": "temperature",
     "penalty_last_n": "repeat_last_n",
@@ -39,6 +44,7 @@ class Loaded:
         self.placement = placement = place(spec, host.devices(), estimate)
         gpus = [gpu.name for gpu in placement.gpus]
         self.model = Model(spec, gpus, placement.gpu_layers)
+        self.layouts = Layouts(self.model)
         self.threads = spec.n_threads or len(spec.cpu_mask) or host.core_count()
         self.template = spec.chat_template or self.model.metadata("tokenizer.chat_template")
         self.tokenizer = Tokenizer(self.model, self.template)
@@ -52,6 +58,18 @@ class Loaded:
         if self.spec.cpu_strict:
             pin_threads(context.handle, self.spec.cpu_mask or os.sched_getaffinity(0), self.threads)
 
+    def add_layout(self, probe: Callable[..., object]) -> None:
+        """`probe` makes a context with the parameters that it is given, and one call."""
+        if self.spec.batch_weights is not False and not self.placement.gpus:
+            with self.turn:
+                self.layouts.add(partial(probe, **self.parameters), self.threads, self.spare_memory)
+
+    @property
+    def spare_memory(self) -> float:
+        """The bytes that may go to a second copy of the weights."""
+        spare = self.placement.host.free_memory - self.placement.host_weights
+        return math.inf if self.spec.batch_weights else spare * _SPARE_SHARE
+
     def sizes(self, spec: Load) -> sizing.Sizes:
         """For a model with a KV memory."""
         model, placement = self.model, self.placement
@@ -59,7 +77,7 @@ class Loaded:
             costs = sizing.measure_costs(model, self.threads, self.parameters)
         now = {device.name: device.free_memory for device in host.devices()}
         # Weights that are mapped from their file still count as free, and copied ones no longer.
-        before = placement.host.free_memory - placement.host_weights
+        before = placement.host.free_memory - placement.host_weights - self.layouts.size
         on_host = max(min(before, now[placement.host.name]), 0)
         on_gpus = sum(now[gpu.name] for gpu in placement.gpus)
         shares = ((on_host, 1 - placement.gpu_share), (on_gpus, placement.gpu_share))

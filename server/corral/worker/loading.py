@@ -1,14 +1,16 @@
 """Serving a model file as what it turns out to be: a generator, an embedder or a reranker."""
 
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from msgspec.structs import replace
 
 from corral.engine import speculation
 from corral.engine.cache import PrefixCache
 from corral.engine.disk import DiskShelf
-from corral.engine.encoder import Encoder, Segments
+from corral.engine.encoder import PACK_TOKENS, Encoder, Segments
 from corral.engine.generator import Generator
 from corral.engine.runner import Runner
 from corral.engine.shapes import PromptBudget
@@ -17,6 +19,7 @@ from corral.engine.tiers import Tiers
 from corral.errors import ModelError
 from corral.llama.adapters import AdapterSwitch
 from corral.llama.context import POOLING_TYPES, DecoderContext, EncoderContext, PoolingName
+from corral.llama.model import Model
 from corral.llama.projector import Projector
 from corral.llama.tensors import TensorFile
 from corral.protocol import Ability, Load
@@ -40,6 +43,7 @@ _MOST_LANES = 4
 _LONGEST_SINGLE_PASS = 8192
 """Unless `ctx_size` says more: a bidirectional model's memory grows as an input's square."""
 _MOST_PARKED_BYTES = 4 * 2**30
+_PROBE = {"cells": 256, "slots": 1, "batch_size": 32, "threads": 1}
 
 
 def load(spec: Load) -> Served:
@@ -82,6 +86,7 @@ def _generator(loaded: Loaded) -> ServedGenerator:
     spec, model, threads = loaded.spec, loaded.model, loaded.threads
     on_gpu = bool(loaded.placement.gpus)
     projector = Projector(model, spec, threads, on_gpu=on_gpu) if spec.projector else None
+    loaded.add_layout(partial(_decode_a_token, model))
     sizes = loaded.sizes(spec)
     prompt_tokens = spec.n_batch or _PROMPT_TOKENS_PER_STEP
     if spec.n_ubatch and model.window:
@@ -102,7 +107,9 @@ def _generator(loaded: Loaded) -> ServedGenerator:
     )
     loaded.pin(context)
     adapters = AdapterSwitch(context, spec.adapters)
-    runner = Runner(context, PromptBudget(prompt_tokens), adapters, projector, loaded.turn)
+    runner = Runner(
+        context, PromptBudget(prompt_tokens), adapters, loaded.layouts, projector, loaded.turn
+    )
     cache = PrefixCache(context)
     crowded = model.attends and not context.skips_idle_cells
     tiers = Tiers(cache, _host_shelf(spec, sizes, crowded), _disk_shelf(spec), crowded=crowded)
@@ -114,6 +121,14 @@ def _generator(loaded: Loaded) -> ServedGenerator:
         PromptReader(loaded.tokenizer, sizes.ctx_size, context.rewinds, media),
         Grammars(loaded.tokenizer),
     )
+
+
+def _decode_a_token(model: Model, **parameters: Any) -> None:
+    DecoderContext(model, **_PROBE, **parameters).decode([(0, [0], 0, 1)])
+
+
+def _encode_a_token(model: Model, pooling: PoolingName, **parameters: Any) -> None:
+    EncoderContext(model, pooling, **_PROBE, **parameters).encode([[0]])
 
 
 def _generator_abilities(loaded: Loaded, projector: Projector | None) -> list[Ability]:
@@ -148,6 +163,7 @@ def _disk_shelf(spec: Load) -> DiskShelf | None:
 def _encoder(loaded: Loaded, pooling: PoolingName) -> ServedEncoder:
     spec, model = loaded.spec, loaded.model
     pairs = _pairs(loaded) if pooling == "rank" else None
+    loaded.add_layout(partial(_encode_a_token, model, pooling))
     if model.autoregressive:  # It has a KV memory, and so can take an input in several passes.
         size = loaded.sizes(replace(spec, kv_size=None, parallel=1)).ctx_size
         batch_size, slots, lanes = min(size, _PROMPT_TOKENS_PER_STEP), _INPUTS_PER_PACK, 1
@@ -160,6 +176,7 @@ def _encoder(loaded: Loaded, pooling: PoolingName) -> ServedEncoder:
     shape = {"cells": size, "slots": slots, "batch_size": batch_size, "threads": loaded.threads}
     contexts = [EncoderContext(model, pooling, **shape, **loaded.parameters) for _ in range(lanes)]
     loaded.pin(contexts[0])
+    loaded.layouts.fit(PACK_TOKENS)
     facts = loaded.facts(["rerank" if pairs else "embed"], Sizes(size, 0, slots, slots, 0))
     engine = Encoder(contexts, loaded.threads, _segments(loaded) if pairs else None, loaded.turn)
     return ServedEncoder(facts, loaded.tokenizer, engine, pairs)
