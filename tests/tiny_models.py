@@ -107,6 +107,20 @@ def _qwen35(writer):
     )
 
 
+def _qwen35_with_head(writer):
+    """An MTP head is one more layer, which reads a token beside the state before it."""
+    writer.add_block_count(LAYERS + 1)
+    writer.add_nextn_predict_layers(1)
+    shapes = _qwen35(writer)
+    last = {
+        n.removeprefix(f"blk.{LAYERS - 1}."): s
+        for n, s in shapes.items()
+        if f"blk.{LAYERS - 1}." in n
+    }
+    own = {"nextn.eh_proj": (WIDTH, 2 * WIDTH), "nextn.enorm": _NORM, "nextn.hnorm": _NORM}
+    return shapes | {f"blk.{LAYERS}.{n}": s for n, s in last.items()} | _layers(own, [LAYERS])
+
+
 def _qwen3moe(writer):
     """A mixture of experts."""
     experts = 4
@@ -141,6 +155,7 @@ _ARCHITECTURES = {
     "lfm2": _lfm2,
     "mamba": _mamba,
     "qwen35": _qwen35,
+    "qwen35-mtp": _qwen35_with_head,
     "qwen3moe": _qwen3moe,
     "bert": _bert,
 }
@@ -164,10 +179,17 @@ def _add_vocabulary(writer, size, markers):
 
 
 def write_model(
-    folder, architecture, vocab_size=400, extend=lambda writer: None, markers=(), template=TEMPLATE
+    folder,
+    architecture,
+    vocab_size=400,
+    extend=lambda writer: None,
+    markers=(),
+    template=TEMPLATE,
+    edit=lambda tensors: None,
 ):
+    """`extend` adds metadata, and `edit` changes the dictionary of weights."""
     path = folder / f"{architecture}.gguf"
-    writer = gguf.GGUFWriter(path, architecture)
+    writer = gguf.GGUFWriter(path, architecture.partition("-")[0])
     writer.add_context_length(1024)
     writer.add_embedding_length(WIDTH)
     writer.add_feed_forward_length(HIDDEN)
@@ -179,9 +201,13 @@ def write_model(
     extend(writer)
     shapes = {"token_embd.weight": (vocab_size, WIDTH)} | _ARCHITECTURES[architecture](writer)
     generator = np.random.default_rng(0)
-    for name, shape in shapes.items():
-        mean = 1 if name.endswith("norm.weight") else 0
-        writer.add_tensor(name, generator.normal(mean, shape[-1] ** -0.5, shape).astype(np.float32))
+    tensors = {
+        name: generator.normal(name.endswith("norm.weight"), shape[-1] ** -0.5, shape)
+        for name, shape in shapes.items()
+    }
+    edit(tensors)
+    for name, values in tensors.items():
+        writer.add_tensor(name, values.astype(np.float32))
     return _finish(writer, path)
 
 

@@ -1,10 +1,27 @@
 """Asking tiny models for tokens, and holding their scores against those of a lone run."""
 
+import os
 from random import Random
 
 import pytest
 
+from tests.support import serve
+
 PRINTABLE = range(262, 400)
+
+_EVERY_CALL_COSTS_THE_SAME = """
+from corral.engine.speculation import MOST_TOKENS, StepCosts
+
+StepCosts.table = lambda self, least: [1.0] * (MOST_TOKENS + 1 - least)
+"""
+
+
+def serve_eager_to_draft(folder, config):
+    """Whether a real server drafts depends on the clock, so this one's costs are fixed."""
+    (folder / "sitecustomize.py").write_text(_EVERY_CALL_COSTS_THE_SAME)
+    (folder / "corral.toml").write_text(config)
+    path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+    return serve("--config", folder / "corral.toml", "--kv-size", 512, env={"PYTHONPATH": path})
 
 
 def random_tokens(size, seed=0):

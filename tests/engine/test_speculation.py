@@ -2,10 +2,17 @@ from collections import Counter
 
 import pytest
 
-from corral.engine.lookup import Draft, Lookup
-from corral.engine.speculation import StepCosts, draft_lengths
-from tests.engine.probing import PRINTABLE, assert_scores_as_alone, complete, random_tokens
-from tests.support import serve, serve_config
+from corral.engine.draft import Draft
+from corral.engine.lookup import Lookup
+from corral.engine.speculation import StepCosts, draft_lengths, guessing_depth
+from tests.engine.probing import (
+    PRINTABLE,
+    assert_scores_as_alone,
+    complete,
+    random_tokens,
+    serve_eager_to_draft,
+)
+from tests.support import serve_config
 from tests.tiny_models import write_model
 
 SLOW_IN_PAIRS = {1: 12, 2: 30, 3: 40, 4: 42, 5: 50, 6: 54, 7: 58, 8: 49, 9: 200}
@@ -24,11 +31,35 @@ def draft(chance, size=7):
 
 def test_a_draft_is_taken_only_where_it_beats_its_measured_cost():
     costs = costs_of(SLOW_IN_PAIRS)
-    assert draft_lengths([draft(0.95)], costs) == [7]
-    assert draft_lengths([draft(0.6)], costs) == draft_lengths([draft(1, size=1)], costs) == [0]
-    assert draft_lengths([draft(0.3)], costs_of({1: 5, 2: 5, 3: 9, 8: 20})) == [1]
-    assert draft_lengths([draft(0.2), draft(0.95)], costs) == [0, 6]
-    assert draft_lengths([draft(1)], StepCosts()) == [0]
+    assert draft_lengths([draft(0.95)], costs).lengths == [7]
+    assert (
+        draft_lengths([draft(0.6)], costs).lengths
+        == draft_lengths([draft(1, size=1)], costs).lengths
+        == [0]
+    )
+    assert draft_lengths([draft(0.3)], costs_of({1: 5, 2: 5, 3: 9, 8: 20})).lengths == [1]
+    assert draft_lengths([draft(0.2), draft(0.95)], costs).lengths == [0, 6]
+    assert draft_lengths([draft(1)], StepCosts()).lengths == [0]
+
+
+def test_one_slow_timing_does_not_rule_a_size_out_for_long():
+    costs = costs_of({1: 10} | dict.fromkeys(range(2, 9), 500))
+    assert draft_lengths([draft(0.9)], costs).lengths == [0]
+    for _ in range(40):
+        costs.observe(1, 10)
+    assert draft_lengths([draft(0.9)], costs).lengths != [0]
+
+
+def test_a_draft_model_guesses_only_as_far_as_repays_its_own_time():
+    def depth(acceptance, seconds):
+        costs = costs_of({size: 10 + size for size in range(1, 13)})
+        return guessing_depth(
+            [acceptance], 8, costs, seconds_per_guess=seconds, rate_to_beat=1 / 11
+        )
+
+    assert depth(0.9, 0.1) == 8
+    assert 0 < depth(0.6, 2) < 4
+    assert depth(0.9, 10) == depth(0.05, 0.1) == depth(0, 0) == 0
 
 
 def test_the_longest_match_is_followed_and_a_wrong_one_loses_trust():
@@ -49,24 +80,14 @@ def test_the_longest_match_is_followed_and_a_wrong_one_loses_trust():
     assert chances[-1] < chances[0] / 3
 
 
-EVERY_CALL_COSTS_THE_SAME = """
-from corral.engine.speculation import MOST_TOKENS, StepCosts
-
-StepCosts.table = lambda self, least: [1.0] * (MOST_TOKENS + 1 - least)
-"""
-
-
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    """Whether a real server drafts depends on the clock, so this one's costs are fixed."""
     folder = tmp_path_factory.mktemp("drafts")
-    (folder / "sitecustomize.py").write_text(EVERY_CALL_COSTS_THE_SAME)
     tables = (
-        f'[models.{k}]\nsource = "{write_model(folder, k).name}"\n' for k in ("llama", "gemma3")
+        f'[models.{k}]\nsource = "{write_model(folder, k).name}"\nn_threads = 1\n'
+        for k in ("llama", "gemma3")
     )
-    (folder / "corral.toml").write_text("".join(tables))
-    arguments = ("--config", folder / "corral.toml", "--kv-size", 512)
-    with serve(*arguments, env={"PYTHONPATH": str(folder)}) as server:
+    with serve_eager_to_draft(folder, "".join(tables)) as server:
         yield server
 
 

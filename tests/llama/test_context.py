@@ -26,3 +26,15 @@ def test_a_shift_moves_keys_as_if_the_dropped_tokens_had_never_been_there(tmp_pa
     context.shift(0, 4, 30)
     shifted = context.decode([(0, tokens[-1:], 69, 1)]).copy()
     assert np.allclose(shifted, context.decode([(1, tokens[:4] + tokens[34:], 0, 1)]), atol=0.02)
+
+
+def test_a_recurrent_slot_that_was_taken_back_forks_from_where_it_now_is(tmp_path):
+    model = load_tiny(tmp_path, "qwen35")
+    context = DecoderContext(model, cells=256, slots=3, batch_size=32, threads=1, n_rs_seq=3)
+    context.decode([(0, [300, 301, 302], 0, 1), (2, [300, 301, 302], 0, 1)])
+    context.decode([(0, [303, 310, 311, 312], 3, 4)])
+    context.truncate(0, 4)
+    context.share(0, 1, 4)
+    expected = context.decode([(2, [303, 304], 3, 1)]).copy()
+    for slot in (1, 0):
+        assert context.decode([(slot, [304], 4, 1)]) == pytest.approx(expected, abs=0.01)

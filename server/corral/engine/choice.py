@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from typing import Literal
 
 from corral.engine.constraint import Constraint
-from corral.engine.lookup import Draft, Lookup
+from corral.engine.draft import Draft
+from corral.engine.lookup import Lookup
 from corral.engine.prompt import Prompt
 from corral.engine.reasoning import ReasoningWatch
 from corral.engine.sampling import Sampler, log_probabilities
 from corral.engine.sequence import Sequence
 from corral.engine.shelf import Saved
-from corral.engine.speculation import MOST_TOKENS
 from corral.engine.text import TextStream
 from corral.llama.batch import Floats
 from corral.llama.vocab import Vocab
@@ -77,17 +77,28 @@ class Choice:
         """Note that the model is about to work on this choice."""
         self._started = self._started or time.perf_counter()
 
-    def draft(self) -> Draft:
-        """Guesses at what follows the token that is about to be computed."""
-        sequence, lookup, constraint = (
-            self.sequence,
-            self._steering.lookup,
-            self._steering.constraint,
+    @property
+    def draft_room(self) -> int:
+        """The most tokens that a draft may have now."""
+        sequence = self.sequence
+        # A checkpoint at a boundary would be taken before the wrong guesses are undone.
+        able = (
+            self._steering.lookup
+            and sequence.gap == 1
+            and len(sequence.tokens) not in sequence.boundaries
         )
-        most = min(sequence.max_length - len(sequence.tokens) - 1, MOST_TOKENS)
-        if not (lookup and self.generated and sequence.gap == 1 and most > 0):
+        return (
+            max(sequence.max_length - len(sequence.tokens) - 1, 0) if able and self.generated else 0
+        )
+
+    def draft(self, longest: int, guess: Draft | None = None) -> Draft:
+        """What may follow the token that is about to be computed: `guess`, or else lookup's."""
+        lookup, constraint = self._steering.lookup, self._steering.constraint
+        if not (lookup and (most := min(self.draft_room, longest))):
             return Draft([], [])
-        tokens, chances = lookup.draft(most)
+        tokens, chances = (
+            (guess.tokens[:most], guess.chances[:most]) if guess else lookup.draft(most)
+        )
         if constraint:
             forced = constraint.forced()[:most]
             if tokens[: len(forced)] != forced:

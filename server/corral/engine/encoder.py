@@ -3,25 +3,34 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import islice
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
 from corral.errors import CorralError
 from corral.llama.batch import Floats
-from corral.llama.context import EncoderContext
 from corral.llama.tensors import Table
 from corral.protocol import Activity, AnyEvent, Failed, Status
 
 PACK_TOKENS = 256
 """Attention spans a whole pack, padded to a multiple of this, so a larger one is slower."""
 STEP_SECONDS = 0.1
+
+
+class Lane(Protocol):
+    """Runs one pack at a time, as `EncoderContext` does."""
+
+    batch_size: int
+    slots: int
+
+    def use_threads(self, threads: int) -> None: ...
+    def encode(self, inputs: Sequence[Sequence[int]], rows: Floats | None = None) -> Floats: ...
 
 
 class Input(NamedTuple):
@@ -80,7 +89,7 @@ class Encoder:
 
     def __init__(
         self,
-        lanes: list[EncoderContext],
+        lanes: list[Lane],
         threads: int,
         segments: Segments | None,
         turn: AbstractContextManager[object],
@@ -132,9 +141,7 @@ class Encoder:
             list(others)
         return list(map(_result, finished))
 
-    def _work(
-        self, finished: list[Encoding], until: float, lane: EncoderContext, pack: Pack
-    ) -> None:
+    def _work(self, finished: list[Encoding], until: float, lane: Lane, pack: Pack) -> None:
         while pack:
             inputs = [encoding.inputs[index] for encoding, index in pack]
             rows = self._segments.rows(inputs) if self._segments else None

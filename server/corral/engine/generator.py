@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 
 from corral.engine.cache import PrefixCache
 from corral.engine.choice import Choice
+from corral.engine.drafting import Drafting
 from corral.engine.named_states import NamedStates
 from corral.engine.runner import Runner
 from corral.engine.scheduler import Scheduler
 from corral.engine.sequence import Chunk, Sequence
 from corral.engine.shapes import split_calls
-from corral.engine.speculation import MOST_SEQUENCES, draft_lengths
 from corral.engine.tiers import Tiers
 from corral.errors import CorralError
 from corral.llama.batch import Floats
@@ -37,7 +37,7 @@ class Generator:
         self.states = NamedStates(cache, tiers)
         self._runner = runner
         self._cache = cache
-        self._takes_drafts = cache.memory.takes_drafts
+        self._drafting = Drafting(cache, runner.costs, runner.drafter)
         self._tiers = tiers
         self._scheduler = Scheduler(cache, parallel, tiers.recall)
         self._threads = threads
@@ -77,7 +77,7 @@ class Generator:
         chunks = self._scheduler.plan(self._runner.budget.tokens(self._scheduler.generating > 0))
         self._tiers.clear_idle()
         events: list[AnyEvent] = []
-        for call in split_calls(self._with_drafts(chunks)):
+        for call in split_calls(self._drafting.add_to(chunks, self._choices)):
             try:
                 events += self._sample(self._run(call))
             except CorralError as error:
@@ -93,23 +93,6 @@ class Generator:
             self._scheduler.spoil(chunk.sequence)
         jobs = {self._choices[chunk.sequence].job.id for chunk in call}
         return [Failed.of(job, error) for job in jobs]
-
-    def _with_drafts(self, chunks: list[Chunk]) -> list[Chunk]:
-        singles = [chunk for chunk in chunks if chunk.size == 1]
-        if not (self._takes_drafts and 0 < len(singles) <= MOST_SEQUENCES):
-            return chunks
-        drafts = [self._choices[chunk.sequence].draft() for chunk in singles]
-        lengths = draft_lengths(drafts, self._runner.costs)
-        needed = sum(chunk.size for chunk in chunks) + sum(lengths)
-        if not any(lengths) or self._cache.live_cells + needed > self._cache.memory.cells:
-            return chunks
-        while self._cache.free_cells < needed:
-            self._cache.evict()
-        drafted = {
-            chunk: chunk._replace(draft=tuple(draft.tokens[:length]))
-            for chunk, draft, length in zip(singles, drafts, lengths, strict=True)
-        }
-        return [drafted.get(chunk, chunk) for chunk in chunks]
 
     def _run(self, call: list[Chunk]) -> list[_Result]:
         """Compute the chunks, and return each choice that has logits to read."""
@@ -153,6 +136,7 @@ class Generator:
     def _remove(self, sequence: Sequence) -> None:
         job = self._choices.pop(sequence).job.id
         self._scheduler.remove(sequence)
+        self._drafting.forget(sequence)
         self._jobs[job].remove(sequence)
         if not self._jobs[job]:
             del self._jobs[job]

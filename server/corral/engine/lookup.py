@@ -2,21 +2,14 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+
+from corral.engine.draft import Draft, Odds
 
 _MATCHES = (1, 2, 3, 4, 6, 8, 12, 16, 32)
 """The lengths of match that are searched for, and told apart."""
 _PRIORS = (0.1, 0.25, 0.4, 0.5, 0.65, 0.75, 0.85, 0.9, 0.95)
 """How often the token after such a match comes again, until a reply has shown its own habits."""
-_PRIOR_WEIGHT = 4
-_MEMORY = 0.97
 _NO_TOKEN = chr(0x10FFFF)
-
-
-class Draft(NamedTuple):
-    tokens: list[int]
-    chances: list[float]
-    """For each token, that it and all before it will be accepted."""
 
 
 class Lookup:
@@ -28,16 +21,14 @@ class Lookup:
         self._next = 0
         """Where the token after the match stands."""
         self._matched = _MATCHES[-2] if prediction else 0
-        self._hits = [prior * _PRIOR_WEIGHT for prior in _PRIORS]
-        self._tries = [float(_PRIOR_WEIGHT)] * len(_PRIORS)
+        self._odds = Odds(_PRIORS)
 
     def see(self, token: int) -> None:
         """Every token says whether a guess would have been right, drafted or not."""
         self._text += chr(token)
         if self._matched:
-            right, kind = self._text[self._next] == self._text[-1], _kind(self._matched)
-            self._hits[kind] = self._hits[kind] * _MEMORY + right
-            self._tries[kind] = self._tries[kind] * _MEMORY + 1
+            right = self._text[self._next] == self._text[-1]
+            self._odds.note(_kind(self._matched), right)
             self._matched = self._matched + 1 if right else 0
             self._next += 1
 
@@ -47,8 +38,7 @@ class Lookup:
         draft, chance = Draft([], []), 1.0
         following = self._text[self._next : self._next + most] if self._matched else ""
         for matched, character in enumerate(following.partition(_NO_TOKEN)[0], self._matched):
-            kind = _kind(matched)
-            chance *= self._hits[kind] / self._tries[kind]
+            chance *= self._odds[_kind(matched)]
             draft.tokens.append(ord(character))
             draft.chances.append(chance)
         return draft

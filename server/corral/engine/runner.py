@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 
 import numpy as np
 
+from corral.engine.draft_model import DraftModel
 from corral.engine.sequence import Chunk
 from corral.engine.shapes import PromptBudget
 from corral.engine.speculation import StepCosts
@@ -26,11 +27,13 @@ class Runner:
         adapters: AdapterSwitch,
         layouts: Layouts,
         projector: Projector | None,
+        drafter: DraftModel | None,
         turn: AbstractContextManager[object],
     ) -> None:
         """`turn` is held while the model computes."""
         self.budget = budget
         self.costs = StepCosts()
+        self.drafter = drafter
         self._context = context
         self._adapters = adapters
         self._layouts = layouts
@@ -68,6 +71,11 @@ class Runner:
         self.budget.observe(size, seconds)
         if all(chunk.size == 1 for chunk in call):
             self.costs.observe(size, seconds)
+        if self.drafter and self.drafter.reads_states:
+            states = self._context.states(size)
+            for chunk, (_, ran, _, _) in zip(call, runs, strict=True):
+                self.drafter.see(chunk.sequence, chunk.start, states[: len(ran)])
+                states = states[len(ran) :]
         return logits
 
     def _media(self, chunk: Chunk) -> Floats:

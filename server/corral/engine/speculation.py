@@ -6,8 +6,9 @@ It survives as long as it agrees, so it changes the speed of a reply and never i
 
 from bisect import bisect_left
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from corral.engine.lookup import Draft
+from corral.engine.draft import Draft
 
 MOST_TOKENS = 32
 """In a call that holds drafts."""
@@ -17,6 +18,8 @@ MOST_SEQUENCES = 16
 _MARGIN = 1.05
 """What a draft must promise, since both its cost and its chances are estimates."""
 _FRESH_CALLS = 500
+_FRESH_CALLS_AT_FIRST = 20
+"""A single timing may have been a slow one, and would keep its size from being tried again."""
 _UNMEASURED_GROWTH = 0.15
 """Hopeful, so that a size which has not been measured gets tried."""
 
@@ -26,7 +29,7 @@ class StepCosts:
 
     def __init__(self) -> None:
         self._seconds: dict[int, float] = {}
-        self._measured_at: dict[int, int] = {}
+        self._fresh_until: dict[int, int] = {}
         self._calls = 0
 
     def observe(self, tokens: int, seconds: float) -> None:
@@ -35,12 +38,15 @@ class StepCosts:
         self._calls += 1
         known = self._seconds.get(tokens, seconds)
         # Other programs only ever slow a call down, so a slow one is believed less.
-        self._seconds[tokens] = known + (min(seconds, 1.5 * known) - known) / 4
-        self._measured_at[tokens] = self._calls
+        change = min(seconds, 1.5 * known) - known
+        self._seconds[tokens] = known + change / (4 if change > 0 else 2)
+        seen = tokens in self._fresh_until
+        self._fresh_until[tokens] = self._calls + (_FRESH_CALLS if seen else _FRESH_CALLS_AT_FIRST)
         # Costs move with the length of the context. One old figure at a time is tried again.
-        oldest = min(self._measured_at, key=self._measured_at.__getitem__)
-        if self._calls - self._measured_at[oldest] > _FRESH_CALLS:
-            del self._seconds[oldest], self._measured_at[oldest]
+        oldest = min(self._fresh_until, key=self._fresh_until.__getitem__)
+        if self._calls > self._fresh_until[oldest]:
+            self._seconds.pop(oldest, None)
+            self._fresh_until[oldest] = self._calls + _FRESH_CALLS
 
     def table(self, least: int) -> list[float] | None:
         """From `least` tokens up to the most. None until that first size has been measured."""
@@ -60,12 +66,18 @@ class StepCosts:
         return table
 
 
-def draft_lengths(drafts: Sequence[Draft], costs: StepCosts) -> list[int]:
+class Plan(NamedTuple):
+    lengths: list[int]
+    rate: float
+    """The tokens a second that another plan would have to promise."""
+
+
+def draft_lengths(drafts: Sequence[Draft], costs: StepCosts) -> Plan:
     """How much of each sequence's draft gives the most tokens a second, which is often none."""
     lengths = [0] * len(drafts)
     table = costs.table(len(drafts))
     if not table:
-        return lengths
+        return Plan(lengths, 0.0)
     # A draft's chances only fall, so taking the likeliest tokens takes a start of each.
     likeliest = sorted(
         ((chance, at) for at, draft in enumerate(drafts) for chance in draft.chances),
@@ -79,4 +91,25 @@ def draft_lengths(drafts: Sequence[Draft], costs: StepCosts) -> list[int]:
             best, best_rate = taken, expected / seconds
     for _, at in likeliest[:best]:
         lengths[at] += 1
-    return lengths
+    return Plan(lengths, best_rate)
+
+
+def guessing_depth(
+    acceptances: Sequence[float],
+    deepest: int,
+    costs: StepCosts,
+    *,
+    seconds_per_guess: float,
+    rate_to_beat: float,
+) -> int:
+    """How far a draft model, whose guesses cost time themselves, should look ahead. Often 0."""
+    guessing = sum(map(bool, acceptances))
+    table = costs.table(len(acceptances))
+    if not (table and guessing):
+        return 0
+    best, expected = 0, float(len(acceptances))
+    for depth, seconds in enumerate(table[guessing::guessing][:deepest], 1):
+        expected += sum(acceptance**depth for acceptance in acceptances)
+        if (rate := expected / (seconds + depth * seconds_per_guess)) > rate_to_beat:
+            best, rate_to_beat = depth, rate
+    return best

@@ -49,10 +49,10 @@ class Batch:
     def output_count(self) -> int:
         return int(np.count_nonzero(self._outputs[: self.size]))
 
-    def struct(self, rows: Floats | None = None) -> Any:
-        """The C view. With `rows`, the model reads those in place of the tokens' embeddings."""
+    def struct(self, rows: Floats | None = None, *, with_tokens: bool = True) -> Any:
+        """The C view. The model reads `rows` beside the tokens, or in place of their embeddings."""
         self._struct.n_tokens = self.size
-        self._struct.token = self._token_pointer if rows is None else None
+        self._struct.token = self._token_pointer if with_tokens else None
         self._struct.embd = None if rows is None else _pointer(rows, ctypes.c_float)
         return self._struct
 

@@ -3,7 +3,8 @@
 import ctypes
 import weakref
 from collections.abc import Sequence
-from typing import Any, Literal, TypeAlias
+from functools import cached_property
+from typing import Any, Literal, Self, TypeAlias
 
 import llama_cpp
 import numpy as np
@@ -14,6 +15,10 @@ from corral.llama.model import Model
 from corral.llama.runtime import last_error, logged
 
 MAX_SLOTS = 256
+PROBE = {"cells": 256, "slots": 1, "batch_size": 32, "threads": 1}
+"""The sizes of a context that is made only to learn something from a token or two."""
+
+_ALL, _RECURRENT_PART = 0, llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
 
 PoolingName: TypeAlias = Literal["mean", "cls", "last", "rank"]
 POOLING_TYPES: dict[PoolingName, int] = {
@@ -64,6 +69,18 @@ class _Context:
 class DecoderContext(_Context):
     """Computes next-token logits for many slots, which share one KV memory."""
 
+    @classmethod
+    def of_head(cls, model: Model, **sizes: Any) -> Self:
+        """Runs the model's MTP head, which predicts from a token and the state before it."""
+        context = cls(model, ctx_type=llama_cpp.LLAMA_CONTEXT_TYPE_MTP, **sizes)
+        context.keep_states()
+        return context
+
+    @cached_property
+    def _undone(self) -> set[int]:
+        """Recurrent slots that llama.cpp takes back only as it next reads them."""
+        return set()
+
     @property
     def rewinds(self) -> bool:
         """Whether a slot can be resumed at any position, whatever came after."""
@@ -76,16 +93,27 @@ class DecoderContext(_Context):
         return simple and bool(llama_cpp.llama_memory_can_shift(self._memory))
 
     @property
-    def takes_drafts(self) -> bool:
-        """Whether the tokens of the latest call can be taken back."""
-        return not self.model.recurrent
+    def undo_limit(self) -> int | None:
+        """How many tokens of the latest call can be taken back. None for any number."""
+        return llama_cpp.llama_n_rs_seq(self.handle) if self.model.recurrent else None
 
-    def decode(self, runs: Sequence[tuple[int, Sequence[int], int, int]]) -> Floats:
+    def keep_states(self) -> None:
+        llama_cpp.llama_set_embeddings_nextn(self.handle, True, False)
+
+    def states(self, count: int) -> Floats:
+        """The latest call's last hidden states, which an MTP head reads."""
+        rows = llama_cpp.llama_get_embeddings_nextn(self.handle)
+        return np.ctypeslib.as_array(rows, (count, self.model.dimensions))
+
+    def decode(
+        self, runs: Sequence[tuple[int, Sequence[int], int, int]], states: Floats | None = None
+    ) -> Floats:
         """Run `Batch.add`'s arguments. The rows of logits last until the next call."""
         self._batch.clear()
         for run in runs:
             self._batch.add(*run)
-        self.check(llama_cpp.llama_decode(self.handle, self._batch.struct()))
+            self._undone.discard(run[0])
+        self.check(llama_cpp.llama_decode(self.handle, self._batch.struct(states)))
         shape = (self._batch.output_count, self.model.vocab.size)
         if not shape[0]:
             llama_cpp.llama_synchronize(self.handle)  # or a GPU's step would seem to cost nothing
@@ -104,30 +132,41 @@ class DecoderContext(_Context):
 
     def share(self, source: int, target: int, position: int) -> None:
         """Give the empty slot `target` the cells of `source` up to `position`, copying nothing."""
+        if source in self._undone:  # `target` would get the state from before the undoing.
+            self._undone.remove(source)
+            restored = self.restore(source, self.save(source, _RECURRENT_PART), _RECURRENT_PART)
+            assert restored
         llama_cpp.llama_memory_seq_cp(self._memory, source, target, 0, position)
 
     def clear(self, slot: int) -> None:
+        self._undone.discard(slot)
         llama_cpp.llama_memory_seq_rm(self._memory, slot, -1, -1)
 
     def truncate(self, slot: int, position: int) -> None:
-        llama_cpp.llama_memory_seq_rm(self._memory, slot, position, -1)
+        if llama_cpp.llama_memory_seq_pos_max(self._memory, slot) >= position:
+            removed = llama_cpp.llama_memory_seq_rm(self._memory, slot, position, -1)
+            assert removed, "more was taken back than the undo limit"
+            if self.model.recurrent:
+                self._undone.add(slot)
 
     def shift(self, slot: int, keep: int, discard: int) -> None:
         """The slot must share no cell."""
         llama_cpp.llama_memory_seq_rm(self._memory, slot, keep, keep + discard)
         llama_cpp.llama_memory_seq_add(self._memory, slot, keep + discard, -1, -discard)
 
-    def state_size(self, slot: int) -> int:
-        return int(llama_cpp.llama_state_seq_get_size(self.handle, slot))
+    def state_size(self, slot: int, part: int = _ALL) -> int:
+        return int(llama_cpp.llama_state_seq_get_size_ext(self.handle, slot, part))
 
-    def save(self, slot: int) -> bytearray:
-        state = bytearray(self.state_size(slot))
-        llama_cpp.llama_state_seq_get_data(self.handle, _view(state), len(state), slot)
+    def save(self, slot: int, part: int = _ALL) -> bytearray:
+        state = bytearray(self.state_size(slot, part))
+        llama_cpp.llama_state_seq_get_data_ext(self.handle, _view(state), len(state), slot, part)
         return state
 
-    def restore(self, slot: int, state: bytearray) -> bool:
+    def restore(self, slot: int, state: bytearray, part: int = _ALL) -> bool:
         """Replace a slot's cells with ones of its own. If that fails, it is left empty."""
-        if llama_cpp.llama_state_seq_set_data(self.handle, _view(state), len(state), slot):
+        if llama_cpp.llama_state_seq_set_data_ext(
+            self.handle, _view(state), len(state), slot, part
+        ):
             return True
         last_error()
         self.clear(slot)
@@ -175,6 +214,6 @@ class EncoderContext(_Context):
         for slot, tokens in enumerate(inputs):
             self._batch.add(slot, tokens, position, len(tokens))
         run = llama_cpp.llama_decode if self._memory else llama_cpp.llama_encode
-        self.check(run(self.handle, self._batch.struct(rows)))
+        self.check(run(self.handle, self._batch.struct(rows, with_tokens=rows is None)))
         pooled = (llama_cpp.llama_get_embeddings_seq(self.handle, s) for s in range(len(inputs)))
         return np.stack([np.ctypeslib.as_array(row, (self._width,)) for row in pooled])

@@ -8,7 +8,7 @@ can serve one context and one KV memory: switching rewrites the tensors' descrip
 import ctypes
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from ctypes import c_int, c_int64, c_size_t, c_void_p
+from ctypes import c_int, c_size_t, c_void_p
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,10 +29,7 @@ _TILED = (llama_cpp.GGML_TYPE_Q4_K, llama_cpp.GGML_TYPE_Q2_K)
 """llama.cpp repacks these at load, but its kernel for prompts takes them as the file has them."""
 _TILED_FROM = 32
 _PLAIN_BUFFERS = ("CPU", "CPU_Mapped")
-_ALIGNMENT = 64
-_VALUES_IN_CACHE = 2**16
 
-_to_bf16 = declare("ggml_fp32_to_bf16_row", None, c_void_p, c_void_p, c_int64)
 _wrap = declare("ggml_backend_cpu_buffer_from_ptr", c_void_p, c_void_p, c_size_t)
 _set_usage = declare("ggml_backend_buffer_set_usage", None, c_void_p, c_int)
 _bytes = declare("ggml_nbytes", c_size_t, ctypes.POINTER(Tensor))
@@ -81,7 +78,7 @@ class Layouts:
             return file.table(weight.name.decode(), weight.ne[0])
 
         with ThreadPoolExecutor(threads) as converters:
-            copies = converters.map(_as_bf16, map(_in_memory, rounded))
+            copies = converters.map(Table.as_bf16, map(_in_memory, rounded))
             # Twice the bytes must be read, which costs more than it saves until every thread
             # has about a token to compute.
             self._switches[min(max(threads, 2), _TILED_FROM - 1)] = [
@@ -102,17 +99,6 @@ class Layouts:
 def _in_memory(weight: Tensor) -> Table:
     content = (ctypes.c_uint8 * _bytes(weight)).from_address(weight.data)
     return Table(np.ctypeslib.as_array(content), weight.type, weight.ne[0])
-
-
-def _as_bf16(table: Table) -> NDArray[np.uint16]:
-    padded = np.empty(len(table) * table.width + _ALIGNMENT, np.uint16)
-    start = -padded.ctypes.data % _ALIGNMENT // padded.itemsize
-    copy = padded[start : start + len(table) * table.width].reshape(len(table), -1)
-    block = max(_VALUES_IN_CACHE // table.width, 1)
-    for first in range(0, len(table), block):
-        rows = table.rows(np.arange(first, min(first + block, len(table))))
-        _to_bf16(rows.ctypes.data, copy[first:].ctypes.data, rows.size)
-    return copy
 
 
 def _switch(weight: Tensor, content: NDArray[Any], ggml_type: int) -> _Switch:

@@ -35,7 +35,10 @@ def _experts_on_cpu(layers: int) -> list[_Override]:
 
 
 class Model:
-    def __init__(self, spec: Load, gpus: Sequence[str] = (), gpu_layers: int = 0) -> None:
+    def __init__(
+        self, spec: Load, gpus: Sequence[str] = (), gpu_layers: int = 0, *, head: bool = False
+    ) -> None:
+        """`head` loads the file's MTP head too."""
         start()
         path = Path(spec.path)
         params: Any = llama_cpp.llama_model_default_params()
@@ -47,6 +50,7 @@ class Model:
         params.n_gpu_layers = gpu_layers
         params.load_mode = load_mode(spec)
         params.use_extra_bufts = not spec.no_extra_bufts
+        params.load_mtp = head
         handle = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
         if not handle:
             raise ModelError(f"{path} cannot be loaded: {last_error()}")
@@ -54,6 +58,7 @@ class Model:
 
         self.path = path
         self.handle = handle
+        self.has_head = head
         self.vocab = Vocab(handle, owner=self)
         self.architecture = self.metadata("general.architecture") or ""
         self.parameters: int = llama_cpp.llama_model_n_params(handle)

@@ -16,6 +16,8 @@ from corral.llama.batch import Floats
 from corral.llama.runtime import declare, last_error
 
 _F32 = 0
+_ALIGNMENT = 64
+_VALUES_IN_CACHE = 2**16
 
 
 class _InitParams(ctypes.Structure):
@@ -41,6 +43,7 @@ _offset = declare("gguf_get_tensor_offset", c_size_t, c_void_p, c_int64)
 _size = declare("gguf_get_tensor_size", c_size_t, c_void_p, c_int64)
 _type = declare("gguf_get_tensor_type", c_int, c_void_p, c_int64)
 _row_size = declare("ggml_row_size", c_size_t, c_int, c_int64)
+_to_bf16 = declare("ggml_fp32_to_bf16_row", None, c_void_p, c_void_p, c_int64)
 _traits = declare("ggml_get_type_traits", ctypes.POINTER(_TypeTraits), c_int)
 
 
@@ -62,6 +65,18 @@ class Table:
         rows = np.empty((len(indices), self.width), np.float32)
         _traits(self._type).contents.to_float(stored.ctypes.data, rows.ctypes.data, rows.size)
         return rows
+
+    def as_bf16(self) -> NDArray[np.uint16]:
+        """A copy in memory, aligned as vector loads like it."""
+        size = len(self) * self.width
+        padded = np.empty(size + _ALIGNMENT, np.uint16)
+        start = -padded.ctypes.data % _ALIGNMENT // padded.itemsize
+        copy = padded[start : start + size].reshape(len(self), self.width)
+        block = max(_VALUES_IN_CACHE // self.width, 1)
+        for first in range(0, len(self), block):
+            rows = self.rows(np.arange(first, min(first + block, len(self))))
+            _to_bf16(rows.ctypes.data, copy[first:].ctypes.data, rows.size)
+        return copy
 
 
 class TensorFile:

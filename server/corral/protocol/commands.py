@@ -25,6 +25,7 @@ class Load(Struct, tag=True):
     projector: str | None = None
     adapters: list[str] = []
     draft_path: str | None = None
+    speculative: bool | None = None
     ctx_size: int | None = None
     kv_size: int | None = None
     parallel: int | None = None

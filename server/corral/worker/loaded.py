@@ -13,7 +13,7 @@ import msgspec
 
 from corral import footprint
 from corral.errors import ModelError
-from corral.gguf_header import read_header
+from corral.gguf_header import Header, read_header
 from corral.llama.context import DecoderContext, EncoderContext
 from corral.llama.layouts import Layouts
 from corral.llama.model import Model
@@ -34,6 +34,38 @@ _SAMPLING_KEYS = {
 """The `general.sampling` keys whose names differ from the setting's."""
 
 
+_RUN_THEIR_HEADS = frozenset(
+    [
+        "bailingmoe3",
+        "cohere2moe",
+        "deepseek2",
+        "deepseek32",
+        "deepseek4",
+        "deepseek41",
+        "glm-dsa",
+        "glm4moe",
+        "glm5-next",
+        "hy_v3",
+        "mellum",
+        "mimo2",
+        "nemotron_h_moe",
+        "qwen35",
+        "qwen35moe",
+        "qwen3next",
+        "qwen4exp",
+        "step35",
+        "xing4_0",
+    ]
+)
+"""Files of other architectures may have an MTP head too, but llama.cpp has no graph for it."""
+
+
+def _wants_head(spec: Load, header: Header) -> bool:
+    present = any(".nextn.eh_proj." in name for name in header.tensors)
+    runs = header.metadata.get("general.architecture") in _RUN_THEIR_HEADS
+    return present and runs and spec.speculative is not False and not spec.draft_path
+
+
 class Loaded:
     def __init__(self, spec: Load) -> None:
         if spec.cpu_mask:
@@ -43,7 +75,7 @@ class Loaded:
         estimate = footprint.estimate(self.header, spec.cache_type_k, spec.cache_type_v)
         self.placement = placement = place(spec, host.devices(), estimate)
         gpus = [gpu.name for gpu in placement.gpus]
-        self.model = Model(spec, gpus, placement.gpu_layers)
+        self.model = Model(spec, gpus, placement.gpu_layers, head=_wants_head(spec, self.header))
         self.layouts = Layouts(self.model)
         self.threads = spec.n_threads or len(spec.cpu_mask) or host.core_count()
         self.template = spec.chat_template or self.model.metadata("tokenizer.chat_template")
@@ -60,13 +92,15 @@ class Loaded:
 
     def add_layout(self, probe: Callable[..., object]) -> None:
         """`probe` makes a context with the parameters that it is given, and one call."""
-        if self.spec.batch_weights is not False and not self.placement.gpus:
+        if self.spare_memory > 0:
             with self.turn:
                 self.layouts.add(partial(probe, **self.parameters), self.threads, self.spare_memory)
 
     @property
     def spare_memory(self) -> float:
         """The bytes that may go to a second copy of the weights."""
+        if self.spec.batch_weights is False or self.placement.gpus:
+            return 0
         spare = self.placement.host.free_memory - self.placement.host_weights
         return math.inf if self.spec.batch_weights else spare * _SPARE_SHARE
 

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from corral.engine import speculation
 from corral.engine.cache import PrefixCache
 from corral.engine.disk import DiskShelf
-from corral.engine.encoder import PACK_TOKENS, Encoder, Segments
+from corral.engine.encoder import Encoder, Segments
 from corral.engine.generator import Generator
 from corral.engine.runner import Runner
 from corral.engine.shapes import PromptBudget
@@ -18,16 +18,18 @@ from corral.engine.shelf import HostShelf
 from corral.engine.tiers import Tiers
 from corral.errors import ModelError
 from corral.llama.adapters import AdapterSwitch
-from corral.llama.context import POOLING_TYPES, DecoderContext, EncoderContext, PoolingName
+from corral.llama.context import POOLING_TYPES, PROBE, DecoderContext, PoolingName
 from corral.llama.model import Model
 from corral.llama.projector import Projector
 from corral.llama.tensors import TensorFile
 from corral.protocol import Ability, Load
 from corral.worker import host
+from corral.worker.drafters import load_drafter
 from corral.worker.encoding import ServedEncoder
 from corral.worker.fingerprint import fingerprint
 from corral.worker.generation import ServedGenerator
 from corral.worker.grammars import Grammars
+from corral.worker.lanes import make_lanes
 from corral.worker.loaded import Loaded
 from corral.worker.media import MediaReader
 from corral.worker.pairs import CrossEncoderPairs, TemplatePairs
@@ -43,7 +45,6 @@ _MOST_LANES = 4
 _LONGEST_SINGLE_PASS = 8192
 """Unless `ctx_size` says more: a bidirectional model's memory grows as an input's square."""
 _MOST_PARKED_BYTES = 4 * 2**30
-_PROBE = {"cells": 256, "slots": 1, "batch_size": 32, "threads": 1}
 
 
 def load(spec: Load) -> Served:
@@ -86,6 +87,7 @@ def _generator(loaded: Loaded) -> ServedGenerator:
     spec, model, threads = loaded.spec, loaded.model, loaded.threads
     on_gpu = bool(loaded.placement.gpus)
     projector = Projector(model, spec, threads, on_gpu=on_gpu) if spec.projector else None
+    drafter = load_drafter(loaded)
     loaded.add_layout(partial(_decode_a_token, model))
     sizes = loaded.sizes(spec)
     prompt_tokens = spec.n_batch or _PROMPT_TOKENS_PER_STEP
@@ -106,9 +108,19 @@ def _generator(loaded: Loaded) -> ServedGenerator:
         **loaded.parameters,
     )
     loaded.pin(context)
+    if drafter and drafter.reads_states:
+        context.keep_states()
+    if drafter and spec.draft_path and context.undo_limit == 0:
+        raise ModelError(f"A {model.architecture} cannot take a draft back. Remove model_draft.")
     adapters = AdapterSwitch(context, spec.adapters)
     runner = Runner(
-        context, PromptBudget(prompt_tokens), adapters, loaded.layouts, projector, loaded.turn
+        context,
+        PromptBudget(prompt_tokens),
+        adapters,
+        loaded.layouts,
+        projector,
+        drafter,
+        loaded.turn,
     )
     cache = PrefixCache(context)
     crowded = model.attends and not context.skips_idle_cells
@@ -124,11 +136,7 @@ def _generator(loaded: Loaded) -> ServedGenerator:
 
 
 def _decode_a_token(model: Model, **parameters: Any) -> None:
-    DecoderContext(model, **_PROBE, **parameters).decode([(0, [0], 0, 1)])
-
-
-def _encode_a_token(model: Model, pooling: PoolingName, **parameters: Any) -> None:
-    EncoderContext(model, pooling, **_PROBE, **parameters).encode([[0]])
+    DecoderContext(model, **PROBE, **parameters).decode([(0, [0], 0, 1)])
 
 
 def _generator_abilities(loaded: Loaded, projector: Projector | None) -> list[Ability]:
@@ -163,7 +171,6 @@ def _disk_shelf(spec: Load) -> DiskShelf | None:
 def _encoder(loaded: Loaded, pooling: PoolingName) -> ServedEncoder:
     spec, model = loaded.spec, loaded.model
     pairs = _pairs(loaded) if pooling == "rank" else None
-    loaded.add_layout(partial(_encode_a_token, model, pooling))
     if model.autoregressive:  # It has a KV memory, and so can take an input in several passes.
         size = loaded.sizes(replace(spec, kv_size=None, parallel=1)).ctx_size
         batch_size, slots, lanes = min(size, _PROMPT_TOKENS_PER_STEP), _INPUTS_PER_PACK, 1
@@ -173,10 +180,7 @@ def _encoder(loaded: Loaded, pooling: PoolingName) -> ServedEncoder:
         size = batch_size = min(spec.ctx_size or _LONGEST_SINGLE_PASS, model.trained_ctx_size)
         several = not (loaded.placement.gpus or spec.cpu_strict)
         slots, lanes = _INPUTS_PER_PACK, min(loaded.threads, _MOST_LANES) if several else 1
-    shape = {"cells": size, "slots": slots, "batch_size": batch_size, "threads": loaded.threads}
-    contexts = [EncoderContext(model, pooling, **shape, **loaded.parameters) for _ in range(lanes)]
-    loaded.pin(contexts[0])
-    loaded.layouts.fit(PACK_TOKENS)
+    contexts = make_lanes(loaded, pooling, lanes, size=size, batch_size=batch_size, slots=slots)
     facts = loaded.facts(["rerank" if pairs else "embed"], Sizes(size, 0, slots, slots, 0))
     engine = Encoder(contexts, loaded.threads, _segments(loaded) if pairs else None, loaded.turn)
     return ServedEncoder(facts, loaded.tokenizer, engine, pairs)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from corral.errors import ModelError
-from corral.llama.context import MAX_SLOTS, DecoderContext
+from corral.llama.context import MAX_SLOTS, PROBE, DecoderContext
 from corral.llama.model import Model
 from corral.protocol import Load
 
@@ -44,14 +44,15 @@ class Sizes(NamedTuple):
 
 def measure_costs(model: Model, threads: int, parameters: Mapping[str, Any]) -> Costs:
     """Run two tokens and weigh the state, which holds for any architecture's memory."""
-    probe = DecoderContext(model, cells=256, slots=1, batch_size=32, threads=threads, **parameters)
+    probe = DecoderContext(model, **PROBE | {"threads": threads}, **parameters)
     sizes = []
     for position in range(2):
         probe.decode([(0, [0], position, 1)])
         sizes.append(probe.state_size(0))
     per_cell = sizes[1] - sizes[0]
     logits_row = 4 * model.vocab.size
-    return Costs(per_cell, sizes[0] - per_cell + logits_row)
+    states = 1 + (probe.undo_limit or 0)
+    return Costs(per_cell, (sizes[0] - per_cell) * states + logits_row)
 
 
 def choose_sizes(spec: Load, trained: int, costs: Costs, policy: Policy, free: int) -> Sizes:

@@ -1,0 +1,50 @@
+"""Choosing what runs an encoder's packs: llama.cpp's contexts, or OpenVINO where that is faster."""
+
+from typing import Any
+
+from corral.engine.encoder import PACK_TOKENS, Lane
+from corral.llama.context import PROBE, EncoderContext, PoolingName
+from corral.llama.layouts import cpu_has
+from corral.worker.loaded import Loaded
+
+_LONGEST_BERT = 512
+"""Longer ones stay with llama.cpp, whose attention needs no room for all pairs of tokens."""
+_LAYER_MODULES = (
+    "attn_q attn_k attn_v attn_output attn_output_norm ffn_up ffn_down layer_output_norm"
+)
+
+
+def make_lanes(
+    loaded: Loaded, pooling: PoolingName, count: int, *, size: int, batch_size: int, slots: int
+) -> list[Lane]:
+    if size <= _LONGEST_BERT and _suits_openvino(loaded, pooling):
+        from corral.engine.bert import Bert, BertLane
+
+        bert = Bert(loaded.model, loaded.header.metadata, pooling, count, loaded.threads)
+        return [BertLane(bert, batch_size, slots) for _ in range(count)]
+
+    def probe(**parameters: Any) -> None:
+        EncoderContext(loaded.model, pooling, **PROBE, **parameters).encode([[0]])
+
+    loaded.add_layout(probe)
+    loaded.layouts.fit(PACK_TOKENS)
+    shape = {"cells": size, "slots": slots, "batch_size": batch_size, "threads": loaded.threads}
+    contexts = [
+        EncoderContext(loaded.model, pooling, **shape, **loaded.parameters) for _ in range(count)
+    ]
+    loaded.pin(contexts[0])
+    return list(contexts)
+
+
+def _suits_openvino(loaded: Loaded, pooling: PoolingName) -> bool:
+    """For plain BERT, unless the operator has asked for full precision or for little memory."""
+    spec, model, header = loaded.spec, loaded.model, loaded.header
+    if model.architecture != "bert" or model.weight_type == "F32" or not cpu_has("AVX512_BF16"):
+        return False
+    layers = range(int(model.metadata("bert.block_count") or 0))
+    modules = [f"blk.{layer}.{name}" for layer in layers for name in _LAYER_MODULES.split()]
+    modules += ["token_embd_norm", *(("cls", "cls.output") if pooling == "rank" else ())]
+    expected = {f"{module}.{part}" for module in modules for part in ("weight", "bias")}
+    expected |= {"token_embd.weight", "position_embd.weight", "token_types.weight"}
+    fits = 2 * model.parameters <= loaded.spare_memory
+    return header.tensors.keys() == expected and fits and not spec.cpu_strict

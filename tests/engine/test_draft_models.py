@@ -1,0 +1,105 @@
+"""Drafts from a second model, and from a model's own MTP head."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from corral.errors import ModelError
+from corral.protocol import Load
+from corral.worker.loading import load
+from tests.engine.probing import (
+    PRINTABLE,
+    assert_scores_as_alone,
+    cached,
+    complete,
+    random_tokens,
+    serve_eager_to_draft,
+)
+from tests.tiny_models import LAYERS, WIDTH, write_model
+
+CYCLE = PRINTABLE[:WIDTH]
+CONFIG = """
+[models]
+twin = { source = "llama.gguf", model_draft = "llama.gguf", n_threads = 1 }
+stranger = { source = "gemma3.gguf", model_draft = "llama.gguf", n_threads = 1 }
+hybrid = { source = "lfm2.gguf", model_draft = "llama.gguf", n_threads = 1 }
+headed = { source = "qwen35-mtp.gguf", n_threads = 1 }
+counting = { source = "counting/qwen35-mtp.gguf", n_threads = 1 }
+"""
+
+
+def count_along_the_cycle(tensors):
+    """The head sees only the state, not the token: it is right only if the two are well paired."""
+    for name, values in tensors.items():
+        values[:] = name.endswith("norm.weight")
+    following = np.roll(np.eye(WIDTH), 1, axis=0)
+    tensors["token_embd.weight"][CYCLE.start : CYCLE.stop] = np.eye(WIDTH)
+    tensors["output.weight"] = np.zeros_like(tensors["token_embd.weight"])
+    tensors["output.weight"][CYCLE.start : CYCLE.stop] = 4 * following
+    tensors[f"blk.{LAYERS}.nextn.eh_proj.weight"][:, WIDTH:] = following
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("draft-models")
+    for architecture in ("llama", "gemma3", "lfm2", "qwen35-mtp"):
+        write_model(folder, architecture)
+    (folder / "counting").mkdir()
+    write_model(folder / "counting", "qwen35-mtp", edit=count_along_the_cycle)
+    with serve_eager_to_draft(folder, CONFIG) as server:
+        yield server
+
+
+def test_a_head_is_used_unasked_and_reads_the_right_states(server):
+    reply = complete(server, "counting", [*random_tokens(20), CYCLE[0]], 60, temperature=0)
+    assert reply["choices"][0]["tokens"] == list(CYCLE[1:61])  # No token repeats: lookup is blind.
+    assert reply["timings"]["draft_n_accepted"] >= 42
+
+
+def test_a_draft_model_that_agrees_is_followed_and_changes_nothing(server):
+    def greedy(**more):
+        body = {"model": "twin", "prompt": random_tokens(9), "max_tokens": 24, "temperature": 0}
+        return server.post("/v1/completions", **body, ignore_eos=True, return_tokens=True, **more)
+
+    drafted, plain = greedy(), greedy(speculative=False)
+    assert drafted["choices"][0]["tokens"] == plain["choices"][0]["tokens"]
+    assert drafted["timings"]["draft_n_accepted"] >= 12
+    assert plain["timings"]["draft_n"] == 0
+
+
+@pytest.mark.parametrize("model", ["stranger", "hybrid", "headed"])
+def test_wrong_guesses_leave_no_trace_in_this_turn_or_the_next(server, model):
+    def converse(seed):
+        history, drafted = random_tokens(20, seed), 0
+        for turn in range(3):
+            reply = complete(server, model, history, 15 + seed + turn, n=1 + turn // 2)
+            assert_scores_as_alone(server, model, history, reply)
+            assert not turn or seed or cached(reply) >= len(history) - 6
+            history += reply["choices"][0]["tokens"] + random_tokens(4, turn)
+            drafted += reply["timings"]["draft_n"]
+        return drafted
+
+    assert converse(0) > 20
+    with ThreadPoolExecutor(3) as clients:
+        list(clients.map(converse, range(1, 4)))
+
+
+def test_a_reply_may_outrun_the_drafters_window_and_slide(server):
+    reply = complete(server, "twin", random_tokens(300), 900, ctx_shift=True)
+    assert reply["usage"]["completion_tokens"] == 900
+    assert reply["timings"]["draft_n"] > 100
+
+
+@pytest.mark.parametrize(
+    ("served", "drafter", "size", "cause"),
+    [
+        ("llama", "gemma3", 900, "another vocabulary"),
+        ("llama", "lfm2", 400, "must be an attention model"),
+        ("mamba", "llama", 400, "cannot take a draft back"),
+    ],
+)
+def test_a_draft_model_that_cannot_work_is_refused(tmp_path, served, drafter, size, cause):
+    paths = write_model(tmp_path, served), write_model(tmp_path, drafter, vocab_size=size)
+    with pytest.raises(ModelError, match=cause):
+        load(Load(str(paths[0]), draft_path=str(paths[1]), n_threads=1))
