@@ -13,7 +13,7 @@ _COLUMNS = (
 )
 
 
-def table(results):
+def table(results, flags):
     """`results` maps each workload to its rounds, each a pair: corral's and the peer's."""
     rows, ratios = [_COLUMNS, ["---"] * len(_COLUMNS)], []
     for workload, rounds in results.items():
@@ -24,7 +24,8 @@ def table(results):
         gaps = [[gap for each in side for gap in each.gaps] for side in sides]
         rows.append(
             [
-                workload.title,
+                workload.title
+                + (f" (`{' '.join(found)}`)" if (found := flags.get(workload)) else ""),
                 *(f"{median(m.rate for m in side):.1f} {workload.unit}/s" for side in sides),
                 f"**{ratios[-1]:.2f}x** ({min(by_round):.2f} to {max(by_round):.2f})",
                 _both(median, waits),

@@ -4,6 +4,7 @@ import pytest
 
 from corral.engine.draft import Draft
 from corral.engine.lookup import Lookup
+from corral.engine.punctuation import AFTER_FORCED, Punctuation
 from corral.engine.speculation import StepCosts, draft_lengths, guessing_depth
 from tests.engine.probing import (
     PRINTABLE,
@@ -151,3 +152,15 @@ def test_side_requests_do_not_cost_a_long_chat_its_context(tmp_path):
             reply = complete(server, "m", random_tokens(400, seed), 5)
         assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == 399
         assert_scores_as_alone(server, "m", random_tokens(400), reply)
+
+
+def test_punctuation_is_learnt_and_words_are_not():
+    pieces = [b'",', b"\n ", b" ", b"secret"]
+    punctuation = Punctuation(pieces.__getitem__)
+    for previous, token in [(0, 1), (0, 1), (2, 3), (3, 0), (AFTER_FORCED, 3)]:
+        punctuation.note(previous, token)
+    assert punctuation.after(0).token == 1
+    assert punctuation.after(2) is punctuation.after(3) is punctuation.after(AFTER_FORCED) is None
+    for _ in range(3):
+        punctuation.note(0, 2)
+    assert punctuation.after(0).token == 2

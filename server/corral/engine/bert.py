@@ -82,10 +82,14 @@ class Bert:
             if pooled and layer == layers - 1:  # No other token's last state is read.
                 states, attended = (op.gather(each, pooled[0], 1) for each in (states, attended))
             attended = self._linear(attended, f"{name}.attn_output")
-            states = self._norm(op.add(op.convert(attended, np.float32), states), f"{name}.attn_output_norm")
+            states = self._norm(
+                op.add(op.convert(attended, np.float32), states), f"{name}.attn_output_norm"
+            )
             hidden = op.gelu(self._linear(states, f"{name}.ffn_up"), "erf")
             hidden = self._linear(hidden, f"{name}.ffn_down")
-            states = self._norm(op.add(op.convert(hidden, np.float32), states), f"{name}.layer_output_norm")
+            states = self._norm(
+                op.add(op.convert(hidden, np.float32), states), f"{name}.layer_output_norm"
+            )
         return openvino.Model([states], [embedded, mask, *pooled])
 
     def _attention(self, states: Any, mask: Any, layer: str) -> Any:
@@ -96,7 +100,9 @@ class Bert:
             return op.transpose(op.reshape(self._linear(states, name), shape, True), swap)
 
         query, key, value = (by_head(f"{layer}.attn_{part}") for part in "qkv")
-        attended = op.transpose(op.scaled_dot_product_attention(query, key, value, _rounded(mask)), swap)
+        attended = op.transpose(
+            op.scaled_dot_product_attention(query, key, value, _rounded(mask)), swap
+        )
         return op.reshape(attended, np.array([0, 0, self._width]), True)
 
     def _linear(self, states: Any, name: str) -> Any:
@@ -104,7 +110,9 @@ class Bert:
         weights = self._file.table(f"{name}.weight", width).as_bf16()
         tensor = openvino.Tensor(weights, openvino.Shape(weights.shape), openvino.Type.bf16)
         product = op.matmul(_rounded(states), op.constant(tensor, shared_memory=False), False, True)
-        if name.endswith("attn_k"):  # Softmax cancels its bias, which is large enough to cost digits.
+        if name.endswith(
+            "attn_k"
+        ):  # Softmax cancels its bias, which is large enough to cost digits.
             return product
         return op.add(product, _rounded(op.constant(self._bias(name))))
 
@@ -125,7 +133,7 @@ class Bert:
 
 
 def _rounded(values: Any) -> Any:
-    """Only products are computed in BF16. Rounding the residual too would add up over the layers."""
+    """Only products are computed in BF16: errors in the residual would add up over the layers."""
     return op.convert(values, openvino.Type.bf16)
 
 

@@ -96,19 +96,11 @@ class Choice:
         lookup, constraint = self._steering.lookup, self._steering.constraint
         if not (lookup and (most := min(self.draft_room, longest))):
             return Draft([], [])
-        tokens, chances = (
-            (guess.tokens[:most], guess.chances[:most]) if guess else lookup.draft(most)
-        )
-        if constraint:
-            forced = constraint.forced()[:most]
-            if tokens[: len(forced)] != forced:
-                tokens, chances = forced, [1.0] * len(forced)
-            # What the grammar forces is certain, and what it forbids has no chance.
-            given = chances[len(forced) - 1] if forced else 1.0
-            chances = [min(c / given, 1.0) for c in chances[: constraint.allowed(tokens)]]
+        draft = Draft(guess.tokens[:most], guess.chances[:most]) if guess else lookup.draft(most)
+        tokens, chances = constraint.draft(draft, most) if constraint else draft
         # A guess that is sure to fail can still make a call a size that runs faster.
         padding = max(min(_PADDING, most - len(chances)), 0)
-        return Draft(tokens[: len(chances)] + [0] * padding, chances + [0.0] * padding)
+        return Draft(tokens + [0] * padding, chances + [0.0] * padding)
 
     def advance(self, rows: Floats, draft: tuple[int, ...] = ()) -> list[Delta]:
         """Take the logits of the positions that were computed last, and of any draft after them."""

@@ -3,36 +3,64 @@
 import numpy as np
 from llguidance import LLMatcher
 
+from corral.engine.draft import HOPELESS, Draft
+from corral.engine.punctuation import AFTER_FORCED, Guess, Punctuation
 from corral.errors import CorralError
 from corral.llama.batch import Floats
 
 
 class Constraint:
-    def __init__(self, matcher: LLMatcher) -> None:
+    def __init__(self, matcher: LLMatcher, punctuation: Punctuation) -> None:
         self._matcher = matcher
+        self._punctuation = punctuation
+        self._previous = AFTER_FORCED
+        self._allowed = np.ones(0, np.bool_)
 
     @property
     def complete(self) -> bool:
         """Whether only the end of the text may follow."""
         return self._matcher.is_stopped()
 
-    def forced(self) -> list[int]:
-        """The tokens that must come next."""
-        return self._matcher.compute_ff_tokens()
-
-    def allowed(self, tokens: list[int]) -> int:
-        """How many of `tokens` could come next."""
-        return self._matcher.validate_tokens(tokens)
+    def draft(self, guessed: Draft, most: int) -> Draft:
+        """The forced runs, joined by the likeliest allowed token of `guessed` or of punctuation."""
+        matcher, previous = self._matcher, self._previous
+        draft, chance = Draft([], []), 1.0
+        while len(draft.tokens) < most and chance > HOPELESS:
+            if tokens := matcher.compute_ff_tokens():
+                previous = AFTER_FORCED
+            else:
+                guesses = filter(
+                    None, [_next_of(guessed, draft), self._punctuation.after(previous)]
+                )
+                allowed = [guess for guess in guesses if matcher.validate_tokens([guess.token])]
+                if not allowed:
+                    break
+                best = max(allowed, key=lambda guess: guess.chance)
+                tokens, previous, chance = [best.token], best.token, chance * best.chance
+            draft.tokens.extend(tokens)
+            draft.chances.extend([chance] * len(tokens))
+            matcher = matcher.deep_copy() if matcher is self._matcher else matcher
+            if not matcher.consume_tokens(tokens) or matcher.is_stopped():
+                break
+        return Draft(draft.tokens[:most], draft.chances[:most])
 
     def mask(self, logits: Floats) -> None:
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._check()
-        allowed = np.unpackbits(bits, count=len(logits), bitorder="little").view(np.bool_)
-        np.putmask(logits, ~allowed, -np.inf)
+        self._allowed = np.unpackbits(bits, count=len(logits), bitorder="little").view(np.bool_)
+        np.putmask(logits, ~self._allowed, -np.inf)
 
     def accept(self, token: int) -> None:
         self._matcher.consume_token(token)
         self._check()
+        forced, guess = (
+            np.count_nonzero(self._allowed) == 1,
+            self._punctuation.after(self._previous),
+        )
+        # A guess that the grammar ruled out would not have been made, so it was not wrong.
+        if not forced and (not guess or self._allowed[guess.token : guess.token + 1].any()):
+            self._punctuation.note(self._previous, token)
+        self._previous = AFTER_FORCED if forced else token
 
     def _check(self) -> None:
         # A failed matcher allows only the end of the text, which would pass for a clean stop.
@@ -41,3 +69,11 @@ class Constraint:
             raise CorralError(
                 f"The reply could not be held to its format: {cause}", code="constraint_failed"
             )
+
+
+def _next_of(guessed: Draft, so_far: Draft) -> Guess | None:
+    at = len(so_far.tokens)
+    if len(guessed.tokens) <= at or guessed.tokens[:at] != so_far.tokens:
+        return None
+    before = guessed.chances[at - 1] if at else 1.0
+    return Guess(guessed.tokens[at], guessed.chances[at] / before) if before else None

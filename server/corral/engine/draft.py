@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+HOPELESS = 0.2
+"""A draft with a lower chance is not worth the work of making it longer."""
+
 _PRIOR_WEIGHT = 4
 _MEMORY = 0.97
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from corral.engine.draft import Draft, Odds
+from corral.engine.draft import HOPELESS, Draft, Odds
 from corral.engine.sequence import Sequence
 from corral.llama.batch import Floats
 from corral.llama.context import DecoderContext
@@ -27,7 +27,6 @@ _READ_PER_TOKEN = 16
 _BY_CONFIDENCE = (0.15, 0.35, 0.55, 0.75, 0.95)
 _ANY = len(_BY_CONFIDENCE)
 _USUAL = 0.75
-_HOPELESS = 0.2
 
 
 @dataclass(slots=True)
@@ -157,7 +156,7 @@ class DraftModel:
         for (sequence, (tokens, _)), row in zip(inputs.items(), logits, strict=True):
             token = self._add_guess(sequence, drafts[sequence], row[: self._vocabulary])
             end += len(tokens)
-            if drafts[sequence].chances[-1] > _HOPELESS:
+            if drafts[sequence].chances[-1] > HOPELESS:
                 state = self._context.states(size)[end - 1 : end].copy() if states else None
                 following[sequence] = [token], state
         if size <= DEEPEST * len(runs):

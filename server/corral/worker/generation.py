@@ -11,6 +11,7 @@ from corral.engine.choice import Choice, Steering
 from corral.engine.constraint import Constraint
 from corral.engine.generator import Generator
 from corral.engine.lookup import Lookup
+from corral.engine.punctuation import Punctuation
 from corral.engine.reasoning import ReasoningWatch
 from corral.engine.sampling import Bias, Sampler
 from corral.errors import InvalidRequest
@@ -29,6 +30,9 @@ class ServedGenerator:
     prompts: PromptReader
     grammars: Grammars
 
+    def __post_init__(self) -> None:
+        self._punctuation = Punctuation(self.tokenizer.vocab.piece)
+
     def prepare(self, job: Generate | Embed | Rerank) -> Prepared:
         assert isinstance(job, Generate)
         vocab, ctx_size, rules = self.tokenizer.vocab, self.facts.ctx_size, job.reasoning
@@ -44,7 +48,7 @@ class ServedGenerator:
             for k in range(job.n):
                 steering = Steering(
                     Sampler(vocab, job.sampling, bias, k, longest=ctx_size),
-                    Constraint(matcher.deep_copy()) if matcher else None,
+                    Constraint(matcher.deep_copy(), self._punctuation) if matcher else None,
                     ReasoningWatch(rules, closing) if rules else None,
                     copy.deepcopy(lookup),
                 )

@@ -1,0 +1,79 @@
+import subprocess
+import sys
+from functools import partial
+
+import numpy as np
+import pytest
+
+from corral.llama.context import PROBE, DecoderContext
+from corral.llama.layouts import Layouts, cpu_has
+from corral.llama.model import Model
+from corral.llama.quantize import quantize
+from corral.protocol import Load
+from tests import tiny_models
+from tests.engine.probing import random_tokens
+
+pytestmark = pytest.mark.skipif(not cpu_has("AVX512_BF16"), reason="there is no second layout")
+
+
+def probe(model, **parameters):
+    DecoderContext(model, **PROBE, **parameters).decode([(0, [0], 0, 1)])
+
+
+def quantized(folder, architecture, kind):
+    quantize(tiny_models.write_model(folder, architecture), folder / "small.gguf", kind)
+    return Model(Load(str(folder / "small.gguf")))
+
+
+@pytest.fixture
+def wide_enough_for_k_quants(monkeypatch):
+    monkeypatch.setattr(tiny_models, "WIDTH", 256)
+    monkeypatch.setattr(tiny_models, "HIDDEN", 256)
+    matrices = [*tiny_models._ATTENTION, "ffn_up", "ffn_gate", "ffn_down"]
+    shapes = dict.fromkeys(matrices, (256, 256)) | {"attn_norm": (256,), "ffn_norm": (256,)}
+    tensors = {"output_norm.weight": (256,)} | tiny_models._layers(shapes)
+    monkeypatch.setitem(tiny_models._ARCHITECTURES, "llama", lambda writer: tensors)
+
+
+def assert_layouts_agree(model):
+    layouts, tokens = Layouts(model), random_tokens(100)
+    layouts.add(partial(probe, model), threads=2, room=2**30)
+    assert layouts.size
+    context = DecoderContext(model, cells=256, slots=1, batch_size=64, threads=1)
+
+    def logits(fit):
+        context.clear(0)
+        rows, start = [], 0
+        for size in (40, 1, 1, 5, 1, 51, 1):
+            fit(size)
+            rows.append(context.decode([(0, tokens[start : start + size], start, size)]).copy())
+            start += size
+        return np.concatenate(rows)
+
+    own, switched = logits(lambda size: None), logits(layouts.fit)
+    assert 0 < np.abs(own - switched).mean() < 0.05 * own.std()
+    assert np.array_equal(logits(lambda size: layouts.fit(1)), own)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma3", "lfm2", "mamba", "qwen35", "qwen3moe"])
+def test_calls_in_both_layouts_share_one_memory(tmp_path, architecture):
+    assert_layouts_agree(quantized(tmp_path, architecture, "Q8_0"))
+
+
+@pytest.mark.usefixtures("wide_enough_for_k_quants")
+def test_k_quants_are_read_from_the_file_for_prompts(tmp_path):
+    assert_layouts_agree(quantized(tmp_path, "llama", "Q4_K_M"))
+
+
+def test_a_layout_without_room_is_not_made(tmp_path):
+    model = quantized(tmp_path, "llama", "Q8_0")
+    layouts = Layouts(model)
+    layouts.add(partial(probe, model), threads=2, room=1000)
+    assert layouts.size == 0
+
+
+def test_openvino_is_imported_without_its_telemetry():
+    program = "import sys, corral.engine.bert; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", program], text=True)
+    assert "openvino" in modules
+    assert "telemetry" not in modules
