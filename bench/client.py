@@ -3,7 +3,6 @@
 import json
 import time
 from dataclasses import dataclass, field
-from itertools import pairwise
 
 
 @dataclass
@@ -36,7 +35,7 @@ class Client:
             "stream_options": {"include_usage": True},
             **options,
         }
-        times, parts, generated = [time.perf_counter()], [], None
+        last, parts, generated = time.perf_counter(), [], None
         async with self.session.post("/v1/chat/completions", json=body) as response:
             async for line in response.content:
                 if line.startswith(b"data: {"):
@@ -44,14 +43,13 @@ class Client:
                     if chunk.get("usage"):
                         generated = chunk["usage"]["completion_tokens"]
                     if chunk["choices"] and (text := chunk["choices"][0]["delta"].get("content")):
-                        times.append(time.perf_counter())
+                        before, last = last, time.perf_counter()
+                        noted = self.measurement.gaps if parts else self.measurement.waits
+                        noted.append(last - before)
                         parts.append(text)
         if not generated or (body["ignore_eos"] and generated != tokens):
             raise RuntimeError(f"{tokens} tokens were asked for, and {generated} came")
-        wait, *gaps = (later - earlier for earlier, later in pairwise(times))
         self.measurement.units += generated
-        self.measurement.waits.append(wait)
-        self.measurement.gaps += gaps
         return {"role": "assistant", "content": "".join(parts)}
 
     async def embed(self, texts):

@@ -42,7 +42,10 @@ async def running(command):
         )
         try:
             async with aiohttp.ClientSession(
-                f"http://127.0.0.1:{port}", raise_for_status=True, timeout=aiohttp.ClientTimeout()
+                f"http://127.0.0.1:{port}",
+                connector=aiohttp.TCPConnector(limit=0),
+                raise_for_status=True,
+                timeout=aiohttp.ClientTimeout(),
             ) as session:
                 while not await _healthy(session):
                     if process.returncode is not None:

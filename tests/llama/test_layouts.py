@@ -35,34 +35,35 @@ def wide_enough_for_k_quants(monkeypatch):
     monkeypatch.setitem(tiny_models._ARCHITECTURES, "llama", lambda writer: tensors)
 
 
-def assert_layouts_agree(model):
-    layouts, tokens = Layouts(model), random_tokens(100)
-    layouts.add(partial(probe, model), threads=2, room=2**30)
-    assert layouts.size
+def logits(model, fit=lambda size: None):
     context = DecoderContext(model, cells=256, slots=1, batch_size=64, threads=1)
+    rows, start, tokens = [], 0, random_tokens(100)
+    for size in (40, 1, 1, 5, 1, 51, 1):
+        fit(size)
+        rows.append(context.decode([(0, tokens[start : start + size], start, size)]).copy())
+        start += size
+    return np.concatenate(rows)
 
-    def logits(fit):
-        context.clear(0)
-        rows, start = [], 0
-        for size in (40, 1, 1, 5, 1, 51, 1):
-            fit(size)
-            rows.append(context.decode([(0, tokens[start : start + size], start, size)]).copy())
-            start += size
-        return np.concatenate(rows)
 
-    own, switched = logits(lambda size: None), logits(layouts.fit)
-    assert 0 < np.abs(own - switched).mean() < 0.05 * own.std()
-    assert np.array_equal(logits(lambda size: layouts.fit(1)), own)
+def assert_layouts_agree(folder, architecture, kind):
+    model = quantized(folder, architecture, kind)
+    own, exact = logits(model), logits(tiny_models.load_tiny(folder, architecture))
+    layouts = Layouts(model)
+    layouts.add(partial(probe, model), threads=2, room=2**30)
+    switched = logits(model, layouts.fit)
+    assert not np.array_equal(own, switched)
+    assert np.abs(switched - exact).mean() < 1.05 * np.abs(own - exact).mean()
+    assert np.array_equal(logits(model, lambda size: layouts.fit(1)), own)
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma3", "lfm2", "mamba", "qwen35", "qwen3moe"])
 def test_calls_in_both_layouts_share_one_memory(tmp_path, architecture):
-    assert_layouts_agree(quantized(tmp_path, architecture, "Q8_0"))
+    assert_layouts_agree(tmp_path, architecture, "Q8_0")
 
 
 @pytest.mark.usefixtures("wide_enough_for_k_quants")
 def test_k_quants_are_read_from_the_file_for_prompts(tmp_path):
-    assert_layouts_agree(quantized(tmp_path, "llama", "Q4_K_M"))
+    assert_layouts_agree(tmp_path, "llama", "Q4_K_M")
 
 
 def test_a_layout_without_room_is_not_made(tmp_path):
