@@ -27,7 +27,7 @@ class LoadBody(UnloadBody):
     unsupported: ClassVar[Unsupported] = {"extra_args": ([],)}
 
     keep_alive: Duration | None = Field(None, description="Holds until it is next unloaded.")
-    pinned: bool | None = Field(None, description="Keeps it from expiring and from making way.")
+    pinned: bool | None = Field(None, description="Keeps it loaded until it is told to unload.")
 
 
 class Success(TypedDict):

@@ -241,6 +241,7 @@ class Instance:
         if self._starting and self._starting.cancel():
             await asyncio.wait([self._starting])
         worker, self.running = self.running, None
+        self.usage.pin(self.settings.is_pinned)
         self.usage.keep_for(self._keep_alive)
         if self.state.phase in ("loading", "loaded"):
             self._enter("unloaded")

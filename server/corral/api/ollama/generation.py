@@ -54,11 +54,11 @@ async def generate(body: GenerateBody, service: TheService) -> Response:
 async def _load(model: Model, body: ReplyBody, wording: Wording) -> Response:
     """Or unload it, if it is to be kept for no time."""
     instance = model.instance
-    leaves = body.keep_alive == 0 and not instance.usage.pinned
+    leaves = body.keep_alive == 0 and body.keep(model)
     if not leaves:
         await instance.worker()
-    body.keep(model)
-    if leaves and not instance.usage.busy:  # Otherwise it leaves when its requests are done.
+        body.keep(model)
+    elif not instance.usage.busy:  # Otherwise it leaves when its requests are done.
         await instance.make_way(0)
     return Json(loaded(body.model or model.name, wording, "unload" if leaves else "load"))
 

@@ -18,6 +18,7 @@ from corral.pool.models import Model
 from corral.protocol import Infill, Media, Text
 from corral.sampling_options import INT32_MAX, SamplingOptions
 from corral.service.generation import GenerationRequest
+from corral.service.visit import VISIT
 
 Images = Annotated[list[str], Field(description="In base64. They go before the text.")]
 
@@ -70,9 +71,13 @@ class ModelBody(Body):
         None, description="How long the model stays once it is idle, unless it is pinned."
     )
 
-    def keep(self, model: Model) -> None:
-        if self.keep_alive is not None:
-            model.instance.usage.keep_for(self.keep_alive)
+    def keep(self, model: Model) -> bool:
+        """Whether `keep_alive` applied. Front ends send it unasked, so it is never refused."""
+        usage = model.instance.usage
+        if self.keep_alive is None or usage.pinned or not VISIT.get().admin:
+            return False
+        usage.keep_for(self.keep_alive)
+        return True
 
 
 class ReplyBody(ModelBody):

@@ -1,0 +1,175 @@
+"""Which models are in memory, and when."""
+
+import json
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
+
+import ollama
+import pytest
+
+from corral.store.fetch import fetch
+from corral.store.sources import Folder
+from tests.pool.serving import ENDLESS, LAZY, ask, cards, loaded, serve_tiny, states, streaming
+from tests.store import tiny
+from tests.support import wait_for
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("pool")
+
+
+@pytest.fixture(scope="module")
+def hub():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.setblocking(False)
+        yield listener
+
+
+@pytest.fixture(scope="module")
+def running(folder, hub):
+    top = 'max_loaded = 3\ndrain_timeout = 0.2\nadmin_key = "admin"'
+    env = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.getsockname()[1]}"}
+    with serve_tiny(folder, top, env=env, first="", a=LAZY, b=LAZY, c=LAZY) as server:
+        server.http.headers["authorization"] = "Bearer admin"
+        yield server
+
+
+@pytest.fixture
+def server(running):
+    """With room for two models beside the first, which is pinned."""
+    yield running
+    for name in loaded(running) - {"first"}:
+        running.post("/models/unload", model=name)
+
+
+def test_a_model_that_comes_to_the_store_loads_once_on_first_use(server, folder):
+    fetch(Folder(tiny.QWEN2.write(folder / "newcomer")), folder / "home")
+    card = server.openai.models.retrieve("newcomer")
+    assert card.status == "unloaded"
+    assert "newcomer:latest" in [tag["name"] for tag in server.http.get("/api/tags").json()["models"]]
+    shown = server.post("/api/show", model="newcomer:latest")
+    assert server.slots("newcomer")["n_parallel"] == 0
+    assert loaded(server) == {"first"}
+
+    with ThreadPoolExecutor(8) as clients:
+        list(clients.map(lambda _: ask(server, "newcomer"), range(8)))
+    assert (len(server.workers), server.log.count("newcomer: ")) == (2, 1)
+    assert server.openai.models.retrieve("newcomer").capabilities == card.capabilities
+    assert server.post("/api/show", model="newcomer") == shown
+
+
+@pytest.mark.parametrize("path", ["/v1/completions", "/models/load"])
+def test_a_request_neither_downloads_nor_names_a_path(server, folder, hub, path):
+    for name in ("org/absent", "hf.co/org/absent", str(folder / "llama.gguf"), str(folder), ".."):
+        assert server.refusal(path, 404, model=name, prompt="a")["code"] == "model_not_found"
+    with pytest.raises(BlockingIOError):
+        hub.accept()
+
+
+def test_the_least_recently_used_idle_model_leaves(server):
+    for name in "abac":
+        ask(server, name)
+    assert loaded(server) == {"first", "a", "c"}
+    with streaming(server, "a"):
+        ask(server, "c")
+        ask(server, "b")
+        assert loaded(server) == {"first", "a", "b"}
+    assert len(server.workers) == 3
+
+
+def test_a_busy_model_finishes_before_it_makes_way_and_a_pinned_one_never_does(server):
+    server.post("/models/load", model="c", pinned=True)
+    with ThreadPoolExecutor() as clients:
+        with streaming(server, "a"):
+            waiting = clients.submit(ask, server, "b")
+            wait_for(lambda: cards(server)["b"]["status"]["value"] == "loading")
+            assert states(server, "a") == ["generating"]
+            assert not waiting.done()
+        assert waiting.result()["choices"]
+    server.post("/models/load", model="b", pinned=True)
+    refusal = server.refusal("/v1/completions", 503, model="a", prompt="a")
+    assert "every model that is loaded is pinned" in refusal["message"]
+
+
+def test_ollamas_keep_alive_sets_how_long_a_model_stays(server):
+    client = ollama.Client(str(server.http.base_url), headers={"authorization": "Bearer admin"})
+    assert client.generate("a", keep_alive="1h30m").done_reason == "load"
+    first, a = client.ps().models
+    assert first.expires_at.year > 2100
+    assert (a.expires_at - datetime.now(UTC)).total_seconds() == pytest.approx(5400, abs=60)
+
+    stranger = {"json": {"model": "a", "keep_alive": 0}, "headers": {"authorization": ""}}
+    assert server.http.post("/api/generate", **stranger).json()["done_reason"] == "load"
+    assert client.generate("first", keep_alive=0).done_reason == "load"
+    assert client.generate("a", keep_alive=0).done_reason == "unload"
+    assert loaded(server) == {"first"}
+
+    assert client.generate("a", "Hi", keep_alive=0.2, options={"num_predict": 2}).done
+    wait_for(lambda: not server.slots("a")["n_ctx"])  # Being watched does not keep it.
+    with pytest.raises(ollama.ResponseError, match="keep_alive: Write a number of seconds"):
+        client.generate("a", keep_alive="soon")
+    client._client.close()
+
+
+def test_loading_and_unloading_are_told_as_they_happen(server):
+    with server.http.stream("GET", "/models/sse") as response:
+        events = (json.loads(line[6:]) for line in response.iter_lines() if line)
+        present = {}
+        for _ in cards(server):
+            each = next(events)
+            present[each["model"]] = each["data"]["status"]
+        assert (present["first"], present["a"]) == ("loaded", "unloaded")
+
+        assert server.post("/models/load", model="a") == {"success": True}
+        assert cards(server)["a"]["expires_at"] == pytest.approx(time.time() + 300, abs=60)
+        with streaming(server, "a") as lines:
+            assert server.post("/models/unload", model="a") == {"success": True}
+            assert "model_unloaded" in list(lines)[-1]
+
+        told = [next(events)]
+        while told[-1]["data"]["status"] != "unloaded":
+            told.append(next(events))
+    assert {(each["model"], each["event"]) for each in told} == {("a", "model_status")}
+    *loading, done, _ = (each["data"] for each in told)
+    progress = [each["progress"]["value"] for each in loading]
+    assert (progress[0], done) == (0, {"status": "loaded"})
+    assert progress == sorted(progress)
+
+
+def test_a_client_that_stalls_holds_up_nobody(server):
+    server.post("/models/load", model="c", pinned=True)
+    flood = ENDLESS | {"max_tokens": 200, "n": 32, "logprobs": 20, "stream": True}  # Over 4 MB.
+    with server.hanging("/v1/completions", model="a", **flood):
+        wait_for(lambda: states(server, "a"))
+        ask(server, "a")
+        ask(server, "b")
+        assert loaded(server) == {"first", "b", "c"}
+
+
+def test_memory_decides_who_leaves_and_who_is_refused(tmp_path):
+    """Each of the three needs 260 MiB to start, and then holds about 160."""
+    sized, vast = f"{LAZY}\nkv_size = 65536", f"{LAZY}\nkv_size = 1048576"
+    machine = {"TEST_MEMORY": str(500 * 2**20)}
+    with serve_tiny(tmp_path, env=machine, a=sized, b=sized, c=sized, vast=vast) as server:
+        assert server.http.get("/v1/devices").json()["data"]
+        for name in "abc":
+            ask(server, name)
+        assert loaded(server) == {"b", "c"}
+        refusal = server.refusal("/v1/completions", 503, model="vast", prompt="a")
+        assert refusal["code"] == "insufficient_memory"
+        assert "needs 2.60 GiB of memory, but 0." in refusal["message"]
+        assert cards(server)["vast"]["status"]["error"] == refusal["message"]
+        assert loaded(server) == {"b", "c"}
+
+
+def test_a_model_with_a_keep_alive_of_its_own_leaves_and_comes_back(tmp_path):
+    with serve_tiny(tmp_path, brief='keep_alive = "300ms"') as server:
+        wait_for(lambda: not server.workers)
+        assert server.http.get("/health").status_code == 200
+        with streaming(server, "brief"):
+            time.sleep(0.5)
+            assert states(server, "brief") == ["generating"]
+        wait_for(lambda: not server.workers)
