@@ -64,6 +64,11 @@ class Settings(Sizes):
             )
         return self
 
+    def only(self, name: str, model: ModelSettings) -> Self:
+        """These settings, with one model in the place of theirs and the store's."""
+        kept = model.model_copy(update={"load_on_startup": True, "pinned": True})
+        return self.model_copy(update={"models": {name: kept}, "serve_store": False})
+
     def for_stored(self, source: str) -> ModelSettings:
         """The settings of a model that is in the store and that no table names."""
         sizes = self.model_dump(include=set(Sizes.model_fields))

@@ -113,7 +113,8 @@ def test_a_step_that_never_ends_is_a_hang(monkeypatch):
 
 
 def test_a_crash_loop_backs_off_and_recovers(server):
-    others = set(server.workers) - {fresh_worker(server, "single")}
+    first = fresh_worker(server, "single")
+    others = set(server.workers) - {first}
     for _ in range(3):
         ask(server, "single")
         (worker,) = set(server.workers) - others

@@ -5,12 +5,15 @@ import gc
 import logging
 import os
 import socket
+import threading
+from concurrent.futures import Future
 from types import FrameType
 
 import uvicorn
 import uvloop
 
 from corral.api.app import create_app
+from corral.api.example import curl_example
 from corral.api.guard import is_loopback
 from corral.errors import ConfigError
 from corral.pool.models import Pool
@@ -65,12 +68,29 @@ class _Server(uvicorn.Server):
         await self._pool.start()
         gc.freeze()  # Scanning all that was imported would stall a stream for tens of milliseconds.
         _log.info("Ready at %s", self._url)
+        _log.info("Try: %s", await curl_example(self._pool, self._url))
         await asyncio.Future()
 
 
 def run(settings: Settings) -> None:
     with _listen(settings.host, settings.port) as listener:
         uvloop.run(_serve(settings, listener))
+
+
+def run_in_background(settings: Settings) -> tuple[int, Future[None]]:
+    """Until the process ends. Returns the port, and what holds the failure if it cannot start."""
+    listener, life = _listen(settings.host, settings.port), Future[None]()
+
+    def serve() -> None:
+        try:
+            with listener:
+                uvloop.run(_serve(settings, listener))
+        except Exception as error:
+            life.set_exception(error)
+
+    port: int = listener.getsockname()[1]
+    threading.Thread(target=serve, name="server", daemon=True).start()
+    return port, life
 
 
 async def _serve(settings: Settings, listener: socket.socket) -> None:

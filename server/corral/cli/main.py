@@ -1,15 +1,40 @@
 """The commands. Each imports what it needs when it runs, so that `--help` is quick."""
 
+import functools
 import logging
-from pathlib import Path
-from typing import Annotated
+from collections.abc import Callable
+from typing import Annotated, ParamSpec
 
 import typer
 from typer import Argument, Option
 
+from corral.cli import commands
+from corral.cli.options import Config
+from corral.cli.output import printable
 from corral.errors import CorralError
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+P = ParamSpec("P")
+
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+def command(function: Callable[P, None]) -> Callable[P, None]:
+    """Add a command, whose failure is one line."""
+
+    @functools.wraps(function)
+    def run(*arguments: P.args, **options: P.kwargs) -> None:
+        try:
+            return function(*arguments, **options)
+        except CorralError as error:
+            cause = error.message
+        except BrokenPipeError:
+            raise  # Typer ends quietly, as `corral list | head` should.
+        except OSError as error:
+            cause = ": ".join(map(str, filter(None, (error.strerror or error, error.filename))))
+        typer.echo(f"corral: {printable(cause)}", err=True)
+        raise typer.Exit(1)
+
+    return app.command(function.__name__.removesuffix("_"))(run)
 
 
 @app.callback()
@@ -17,7 +42,7 @@ def corral() -> None:
     """An OpenAI-compatible inference server for local models."""
 
 
-@app.command()
+@command
 def serve(
     sources: Annotated[
         list[str] | None,
@@ -48,7 +73,13 @@ def serve(
     cors_origin: Annotated[
         list[str] | None, Option(help="An origin whose web pages may use the server, or *.")
     ] = None,
-    config: Annotated[Path | None, Option(help="TOML file, for per-model settings too.")] = None,
+    max_loaded: Annotated[
+        int | None, Option(help="Most models in memory at once.", show_default="as many as fit")
+    ] = None,
+    keep_alive: Annotated[
+        str | None, Option(help="How long an idle model of the store stays.", show_default="5m")
+    ] = None,
+    config: Config = None,
 ) -> None:
     """Serve models over HTTP. Each option is also a variable, such as CORRAL_PORT."""
     from corral.api.server import run
@@ -63,11 +94,13 @@ def serve(
         "parallel": parallel,
         "cache_disk": cache_disk,
         "cors_origin": cors_origin or None,
+        "max_loaded": max_loaded,
+        "keep_alive": keep_alive,
     }
-    try:
-        settings = load_settings(sources or [], flags, config)
-        logging.basicConfig(format="%(message)s", level=settings.log_level.upper())
-        run(settings)
-    except CorralError as error:
-        typer.echo(f"corral: {error}", err=True)
-        raise typer.Exit(1) from None
+    settings = load_settings(sources or [], flags, config)
+    logging.basicConfig(format="%(message)s", level=settings.log_level.upper())
+    run(settings)
+
+
+for each in commands.ALL:
+    command(each)

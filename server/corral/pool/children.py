@@ -3,6 +3,7 @@
 import asyncio
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from corral.protocol import Device
 from corral.store.catalog import locate, locate_adapter, locate_projector
 from corral.store.sources import Source, parse_source
 
+_CLEARING_SECONDS = 5
 _ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
 """These libraries' own thread pools would spin against ggml's."""
 _DEFAULTS = {"GOMP_SPINCOUNT": "3000"}
@@ -57,17 +59,24 @@ class Fetcher:
         self._home = home
         self._fetching = asyncio.Lock()  # One at a time, so that progress bars do not collide.
 
+    def found(self, source: str) -> Path | None:
+        return locate(_parsed(source), self._home)
+
     async def model(self, source: str) -> Path:
-        return locate(_parsed(source), self._home) or await self._fetch(source)
+        return self.found(source) or Path(await self._ask(source))
 
     async def adapter(self, source: str, base: Path) -> Path:
         found = locate_adapter(_parsed(source), base, self._home)
-        return found or await self._fetch(source, "--adapter-for", base)
+        return found or Path(await self._ask(source, "--adapter-for", base))
 
     def projector(self, source: str) -> Path | None:
         return locate_projector(_parsed(source), self._home)
 
-    async def _fetch(self, source: str, *options: object) -> Path:
+    async def remove(self, entry: Path) -> int:
+        """Returns the bytes that were freed."""
+        return int(await self._ask(str(entry), "--remove"))
+
+    async def _ask(self, source: str, *options: object) -> str:
         async with self._fetching:
             pipe = asyncio.subprocess.PIPE
             arguments = (source, self._home, "--until-stdin-closes", *options)
@@ -79,10 +88,12 @@ class Fetcher:
                 await child.wait()
             finally:
                 child.stdin.close()  # As happens by itself if this process is killed.
+                with suppress(TimeoutError):  # For it to clear up after itself.
+                    await asyncio.wait_for(child.wait(), _CLEARING_SECONDS)
         answer = os.fsdecode(output).strip()
         if status := await child.wait():
             raise ModelError(answer or f"The import of {source} {describe_exit(status)}.")
-        return Path(answer)
+        return answer
 
 
 def _parsed(source: str) -> Source:

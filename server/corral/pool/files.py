@@ -19,13 +19,19 @@ class ModelFiles:
     @classmethod
     async def fetch(cls, settings: ModelSettings, fetcher: Fetcher) -> "ModelFiles":
         path = await fetcher.model(settings.source)
-        named = Path(settings.mmproj) if settings.mmproj else None
         return cls(
             path,
-            fetcher.projector(settings.source) if settings.mmproj is None else named,
+            _projector(settings, fetcher),
             [await fetcher.adapter(each.source, path) for each in settings.lora_list],
             await fetcher.model(settings.model_draft) if settings.model_draft else None,
         )
+
+    @classmethod
+    def find(cls, settings: ModelSettings, home: Path) -> "ModelFiles | None":
+        """The model and its projector, if they are here already."""
+        fetcher = Fetcher(home)
+        path = fetcher.found(settings.source)
+        return cls(path, _projector(settings, fetcher)) if path else None
 
     def spec(self, settings: ModelSettings, server: Settings, turns_folder: str) -> Load:
         return Load(
@@ -38,3 +44,9 @@ class ModelFiles:
             turns_folder=turns_folder,
             **settings.model_dump(include=set(Load.__struct_fields__)),
         )
+
+
+def _projector(settings: ModelSettings, fetcher: Fetcher) -> Path | None:
+    if settings.mmproj is None:
+        return fetcher.projector(settings.source)
+    return Path(settings.mmproj) if settings.mmproj else None

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from corral.errors import ModelError
 from corral.store.fetch import fetch, fetch_adapter
+from corral.store.removal import remove
 from corral.store.sources import parse_source
 
 
@@ -19,6 +20,7 @@ def main() -> int:
     parser.add_argument(
         "--adapter-for", type=Path, metavar="GGUF", help="fetch a LoRA adapter for this model"
     )
+    parser.add_argument("--remove", action="store_true", help="delete the entry in this folder")
     parser.add_argument("--until-stdin-closes", action="store_true", help="end with the parent")
     arguments = parser.parse_args()
     if arguments.until_stdin_closes:
@@ -26,7 +28,9 @@ def main() -> int:
 
     try:
         source = parse_source(arguments.source, Path.cwd())
-        if arguments.adapter_for:
+        if arguments.remove:
+            print(remove(Path(arguments.source), arguments.home))
+        elif arguments.adapter_for:
             print(fetch_adapter(source, arguments.adapter_for, arguments.home))
         else:
             print(fetch(source, arguments.home))

@@ -2,14 +2,17 @@
 
 import hashlib
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 
 from corral.errors import ModelError
+from corral.gguf_header import part_names
 from corral.store import gguf_names, weight_types
 from corral.store.files import LocalFiles, ready_made, ready_made_adapter
+from corral.store.locking import alone_in
 from corral.store.sources import Folder, GgufFile, Repository, Source
 
 # Raise it when a record changes shape, or when imports made before would now come out differently.
@@ -65,12 +68,14 @@ class _Record(msgspec.Struct):
     fingerprint: str
     parts: list[str]
     projector: str | None = None
+    downloads: list[str] = []
+    """The files that corral brought to the Hugging Face cache for it."""
 
 
 class Entry:
     """One source's folder in the store: a record of its files and, if it is imported, the GGUF."""
 
-    def __init__(self, source: Folder | Repository, home: Path, base: Path | None = None) -> None:
+    def __init__(self, source: Source, home: Path, base: Path | None = None) -> None:
         """An adapter has an entry for each `base`, since its import depends on the model."""
         self._source = source
         # Taken before any import, so that a folder which changes meanwhile is imported again.
@@ -93,7 +98,7 @@ class Entry:
         record = _whole_record(self.folder)
         return record if record and record.fingerprint == self._fingerprint else None
 
-    def write(self, parts: list[Path], projector: Path | None = None) -> None:
+    def write(self, parts: list[Path], projector: Path | None = None, downloads: Iterable[Path] = ()) -> None:
         def name(path: Path) -> str:
             # An import is named relative to its record, so that the store can be moved.
             return path.name if path.parent == self.folder else str(path)
@@ -101,6 +106,7 @@ class Entry:
         names = [name(part) for part in parts]
         record = _Record(FORMAT_VERSION, str(self._source), self._fingerprint, names)
         record.projector = name(projector) if projector else None
+        record.downloads = list(map(str, downloads))
         draft = self._record.with_suffix(".draft")
         try:
             draft.write_bytes(msgspec.json.encode(record))
@@ -118,11 +124,16 @@ class Stored:
     folder: Path
     parts: list[Path]
     projector: Path | None
+    downloads: list[Path]
     modified: float
 
     @property
     def path(self) -> Path:
         return self.parts[0]
+
+    @property
+    def files(self) -> list[Path]:
+        return [*self.parts, self.projector] if self.projector else self.parts
 
 
 def stored_models(home: Path) -> list[Stored]:
@@ -138,8 +149,30 @@ def stored_models(home: Path) -> list[Stored]:
             parts = [folder / part for part in record.parts]
             projector = folder / record.projector if record.projector else None
             modified = (folder / _RECORD).stat().st_mtime
-            models[name] = Stored(name, record.source, folder, parts, projector, modified)
+            downloads = list(map(Path, record.downloads))
+            models[name] = Stored(name, record.source, folder, parts, projector, downloads, modified)
     return [models[name] for name in sorted(models, key=str.casefold)]
+
+
+def find_stored(name: str, home: Path) -> Stored | None:
+    """By its name, as Ollama's clients spell it too, or by its source."""
+    spellings = {name, name.removesuffix(":latest")}
+    return next((m for m in stored_models(home) if spellings & {m.name, m.source}), None)
+
+
+def stored_model(name: str, home: Path) -> Stored:
+    if model := find_stored(name, home):
+        return model
+    raise ModelError(f"The store has no model named {name}. `corral list` shows those that it has.")
+
+
+def register(source: Source, path: Path, projector: Path | None, home: Path) -> Stored:
+    """List a model that `locate` finds. Files that are served where they are stay there."""
+    entry = Entry(source, home)
+    with alone_in(entry.folder, home):
+        if entry.read() != path:
+            entry.write([path.with_name(name) for name in part_names(path.name)], projector)
+    return next(model for model in stored_models(home) if model.folder == entry.folder)
 
 
 def _whole_record(folder: Path) -> _Record | None:
@@ -153,7 +186,7 @@ def _whole_record(folder: Path) -> _Record | None:
     return record if whole and record.format == FORMAT_VERSION else None
 
 
-def _model_source(record: _Record, folder: Path) -> Folder | Repository | None:
+def _model_source(record: _Record, folder: Path) -> Source | None:
     """The reading of a record's source that gives its folder's name. An adapter's has none."""
     location, _, tag = record.source.rpartition(":")
     for place, its_tag in ((record.source, None), (location, tag)):
@@ -162,11 +195,11 @@ def _model_source(record: _Record, folder: Path) -> Folder | Repository | None:
             Folder(Path(place), its_tag) if place == repository else Repository(repository, its_tag)
         )
         if _folder_name(source, None) == folder.name:
-            return source
+            return GgufFile(Path(place)) if record.parts[0] == record.source else source
     return None
 
 
-def _folder_name(source: Folder | Repository, base: Path | None) -> str:
+def _folder_name(source: Source, base: Path | None) -> str:
     location = source.id if isinstance(source, Repository) else str(source.path)
     tag = (source.tag or "").upper()
     readable = re.sub(r"[^\w.-]", "_", f"{Path(location).name}-{tag}", flags=re.ASCII)
@@ -174,7 +207,7 @@ def _folder_name(source: Folder | Repository, base: Path | None) -> str:
     return f"{readable[:80].strip('.-')}-{_digest(identity)}"
 
 
-def _fingerprint(source: Folder | Repository, base: Path | None) -> str:
+def _fingerprint(source: Source, base: Path | None) -> str:
     """Changes when the same source would give another import."""
     inputs: list[object] = []
     if source.tag is None:

@@ -2,12 +2,9 @@
 
 import os
 import shutil
-import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
-
-from filelock import FileLock, Timeout
 
 from corral.errors import ModelError
 from corral.store import gguf_names
@@ -16,9 +13,8 @@ from corral.store.files import Files, LocalFiles, ready_made, ready_made_adapter
 from corral.store.hub import open_repository
 from corral.store.importer.adapter import convert_adapter
 from corral.store.importer.convert import convert
+from corral.store.locking import alone_in
 from corral.store.sources import Folder, GgufFile, Repository, Source
-
-_PRIVATE = 0o700
 
 
 def fetch(source: Source, home: Path) -> Path:
@@ -31,14 +27,14 @@ def fetch(source: Source, home: Path) -> Path:
     with _open(source) as files:
         names = ready_made(files, source.tag)
         entry = Entry(source, home)
-        with _alone_in(entry.folder, home):
+        with alone_in(entry.folder, home):
             if found := entry.read():
                 return found
             if names is None:
                 return _import(files, source, entry)
             parts = [files.get(name) for name in names]
             projector = gguf_names.projector(files.names, names[0])
-            entry.write(parts, files.get(projector) if projector else None)
+            entry.write(parts, files.get(projector) if projector else None, files.downloads)
             return parts[0]
 
 
@@ -52,7 +48,7 @@ def fetch_adapter(source: Source, base: Path, home: Path) -> Path:
     with _open(source) as files:
         name = ready_made_adapter(files, source.tag)
         entry = Entry(source, home, base)
-        with _alone_in(entry.folder, home):
+        with alone_in(entry.folder, home):
             if found := entry.read():
                 return found
             path = files.get(name) if name else _import_adapter(files, source, base, entry)
@@ -66,28 +62,13 @@ def _open(source: Folder | Repository) -> AbstractContextManager[Files]:
     return nullcontext(LocalFiles(source.path))
 
 
-@contextmanager
-def _alone_in(folder: Path, home: Path) -> Iterator[None]:
-    for each in (home, folder.parent, folder):
-        each.mkdir(_PRIVATE, parents=True, exist_ok=True)
-    lock = FileLock(folder / "lock")
-    try:
-        lock.acquire(blocking=False)
-    except Timeout:
-        print("Waiting for another process that is fetching the same model", file=sys.stderr)
-        lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()
-
-
 def _import(files: Files, source: Folder | Repository, entry: Entry) -> Path:
     with _scratch(entry) as scratch:
         model, projector = convert(files, _name(source), source.tag, scratch)
         entry.write(
             [_keep(model, entry.imported)],
             _keep(projector, entry.imported_projector) if projector else None,
+            files.downloads,
         )
     return entry.imported
 

@@ -11,6 +11,8 @@ from corral.store import gguf_names
 class Files(Protocol):
     names: frozenset[str]
     """Relative, with forward slashes."""
+    downloads: list[Path]
+    """Those that `get` has had to download."""
 
     def get(self, name: str) -> Path:
         """The file on this machine, downloaded first if need be."""
@@ -22,6 +24,7 @@ class LocalFiles:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
+        self.downloads: list[Path] = []
         paths = (path for pattern in ("[!.]*", "[!.]*/[!.]*") for path in folder.glob(pattern))
         self.names = frozenset(
             path.relative_to(folder).as_posix() for path in paths if path.is_file()

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Self, cast
 
-from huggingface_hub import HfApi, constants, errors, hf_hub_download, snapshot_download
+from huggingface_hub import HfApi, constants, errors, hf_hub_download, snapshot_download, try_to_load_from_cache
 from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
 
 from corral.errors import ModelError
@@ -49,6 +49,7 @@ class _HubFiles:
     def __init__(self, repository: str) -> None:
         api = HfApi()
         self._repository = repository
+        self.downloads: list[Path] = []
         # Asked first because, unlike the other calls, it fails at once when there is no network.
         listing = api.model_info(repository, timeout=constants.HF_HUB_ETAG_TIMEOUT).siblings
         self.names = frozenset(file.rfilename for file in listing or ())
@@ -57,6 +58,7 @@ class _HubFiles:
 
     def get(self, name: str) -> Path:
         meter = cast(Any, _meter_class(f"Downloading {Path(self._repository).name}/{name}"))
+        cached = try_to_load_from_cache(self._repository, name, revision=self._revision.resolved)
         try:
             path = hf_hub_download(
                 self._repository, name, revision=self._revision, tqdm_class=meter
@@ -68,6 +70,8 @@ class _HubFiles:
                 f"Cannot save {name} in the Hugging Face cache: {error.strerror or error}. "
                 "HF_HOME moves the cache."
             ) from error
+        if not isinstance(cached, str):
+            self.downloads.append(Path(path))
         return Path(path)
 
 

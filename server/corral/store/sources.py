@@ -4,6 +4,7 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 from urllib.parse import unquote
 
 from corral.errors import ModelError
@@ -23,6 +24,7 @@ class GgufFile:
     """A GGUF file on this machine: its first part, if it is split."""
 
     path: Path
+    tag: ClassVar[None] = None
 
     @property
     def default_name(self) -> str:

@@ -11,7 +11,8 @@ import psutil
 
 def shrink_memory(total):
     def virtual_memory():
-        taken = [child.memory_info() for child in psutil.Process().children()]
+        children = psutil.Process().children()
+        taken = [child.memory_info() for child in children if "corral.worker" in child.cmdline()]
         return SimpleNamespace(available=total - sum(each.rss - each.shared for each in taken))
 
     psutil.virtual_memory = virtual_memory

@@ -1,0 +1,28 @@
+"""A first request, for the operator to paste."""
+
+import json
+import shlex
+from contextlib import suppress
+
+from corral.errors import CorralError
+from corral.pool.models import Pool
+from corral.protocol import Ability
+
+_REQUESTS: dict[Ability, tuple[str, dict[str, object]]] = {
+    "chat": ("chat/completions", {"messages": [{"role": "user", "content": "Hello!"}]}),
+    "complete": ("completions", {"prompt": "Once upon a time"}),
+    "embed": ("embeddings", {"input": "Hello!"}),
+    "rerank": ("rerank", {"query": "tea", "documents": ["coffee", "green tea"]}),
+}
+
+
+async def curl_example(pool: Pool, url: str) -> str:
+    """For the first model. The key stays out of it, since it goes to the log."""
+    model = pool.named(None)
+    key = ' -H "Authorization: Bearer $KEY"' if pool.settings.api_key else ""
+    with suppress(CorralError):  # A file that is not loaded at the start may be damaged.
+        for ability in filter(_REQUESTS.__contains__, await model.abilities()):
+            path, fields = _REQUESTS[ability]
+            body = shlex.quote(json.dumps({"model": model.name, **fields}))
+            return f"curl {shlex.quote(f'{url}/v1/{path}')}{key} -d {body}"
+    return f"curl {shlex.quote(f'{url}/v1/models')}{key}"

@@ -1,0 +1,87 @@
+"""Speaking to a running server, and `ps`."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import httpx
+
+from corral.cli.output import period, print_json, print_table, size
+from corral.errors import CorralError, Unavailable
+from corral.settings import Settings
+
+_ANY_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+class NoServer(Unavailable):
+    """Nothing answers at the address."""
+
+
+@contextmanager
+def connect(settings: Settings, url: str | None, key: str | None) -> Iterator[httpx.Client]:
+    """The settings' key goes only to the settings' server, and through no proxy."""
+    own = url is None
+    if url is None:
+        host = _ANY_ADDRESS.get(settings.host, settings.host)
+        url = str(httpx.URL(scheme="http", host=host, port=settings.port))
+        key = key or settings.api_key
+    url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+    headers = {b"authorization": f"Bearer {key}".encode()} if key else {}
+    timeout = httpx.Timeout(None, connect=10)  # A reply may wait for its model to load.
+    try:
+        with httpx.Client(base_url=url, headers=headers, timeout=timeout, trust_env=not own) as client:
+            yield client
+    except httpx.ConnectError:
+        raise NoServer(f"No server answers at {url}. Start one with: corral serve") from None
+    except (httpx.HTTPError, httpx.InvalidURL) as error:
+        raise Unavailable(f"The connection to {url} failed: {error}") from None
+
+
+def read_json(response: httpx.Response) -> Any:
+    """Raises the server's own words if it refused."""
+    response.read()
+    try:
+        body = response.json()
+        message = None if response.is_success else body["error"]["message"]
+    except (ValueError, LookupError, TypeError):
+        message = f"{response.url} answered {response.status_code}, and not as corral does."
+    if message:
+        raise CorralError(message)
+    return body
+
+
+def ps(client: httpx.Client, as_json: bool) -> None:
+    cards = read_json(client.get("/models"))["data"]
+    slots = {each["model"]: each for each in read_json(client.get("/status"))["models"]}
+    devices = read_json(client.get("/v1/devices"))["data"]
+    running = [
+        {
+            "name": card["id"],
+            "size": card["meta"]["size"],
+            "devices": [each["device_name"] for each in devices if card["id"] in each["models"]],
+            "n_ctx": card["meta"]["n_ctx"],
+            "active": slots[card["id"]]["active_slots"],
+            "queued": slots[card["id"]]["queued_requests"],
+            "pinned": card["pinned"],
+            "expires_at": card["expires_at"],
+        }
+        for card in cards
+        if card["id"] in slots and "meta" in card
+    ]
+    if as_json:
+        print_json(running)
+        return
+    rows = (
+        (m["name"], size(m["size"]), "+".join(m["devices"]), m["n_ctx"], m["active"], m["queued"], _stay(m))
+        for m in running
+    )
+    print_table(rows, header=("NAME", "SIZE", "DEVICES", "CONTEXT", "ACTIVE", "QUEUED", "STAYS"))
+
+
+def _stay(model: dict[str, Any]) -> str:
+    if model["expires_at"]:
+        return period(model["expires_at"] - time.time())
+    if model["pinned"]:
+        return "pinned"
+    return "while in use" if model["active"] or model["queued"] else "until room is needed"

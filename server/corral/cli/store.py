@@ -1,0 +1,145 @@
+"""`pull`, `list`, `show`, `rm` and `devices`, none of which needs a server."""
+
+import time
+from collections.abc import Iterable
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from corral import machine
+from corral.cli.output import period, print_json, print_table, size
+from corral.errors import ModelError
+from corral.model_settings import ModelSettings
+from corral.pool.children import Fetcher, list_devices
+from corral.pool.files import ModelFiles
+from corral.pool.room import free_on_gpus
+from corral.settings import Settings
+from corral.store.catalog import Stored, find_stored, register, stored_model, stored_models
+from corral.store.sources import parse_source
+from corral.store.summary import Summary, summarize
+
+
+async def pull(sources: Iterable[str], settings: Settings, as_json: bool) -> None:
+    pulled = []
+    for text in sources:
+        source = parse_source(text, Path.cwd())
+        own = settings.for_stored(str(source))
+        files = await ModelFiles.fetch(own, Fetcher(settings.home))
+        summarize(files.path, files.projector, own)  # A damaged file is refused here.
+        model = register(source, files.path, files.projector, settings.home)
+        pulled.append(_card(model, settings))
+        if not as_json:
+            print(f"{model.name} is ready.")
+    if as_json:
+        print_json(pulled)
+
+
+def list_models(settings: Settings, as_json: bool) -> None:
+    models = stored_models(settings.home)
+    cards = [_card(model, settings) for model in models]
+    if as_json:
+        print_json(cards)
+        return
+    rows = (
+        (
+            model.name,
+            card.get("weight_type", "damaged"),
+            size(card["size"]),
+            ", ".join(card.get("capabilities", ())),
+            f"{period(time.time() - model.modified)} ago",
+        )
+        for model, card in zip(models, cards, strict=True)
+    )
+    print_table(rows, header=("NAME", "TYPE", "SIZE", "CAN", "PULLED"))
+
+
+async def show(name: str, settings: Settings, as_json: bool) -> None:
+    own = resolve(name, settings)
+    if not (files := ModelFiles.find(own, settings.home)):
+        raise ModelError(f"{name} is not on this machine. Get it with: corral pull {own.source}")
+    summary = summarize(files.path, files.projector, own)
+    free = machine.free_memory() + await free_on_gpus(own.lib_variant)
+    fits = summary.least_memory <= free
+    if as_json:
+        where = {"name": name, "path": str(files.path)}
+        memory = {"memory_needed": summary.least_memory, "memory_free": free, "fits": fits}
+        print_json(where | _facts(summary) | memory | {"chat_template": summary.chat_template})
+        return
+    verdict = f"it needs at least {size(summary.least_memory)}, and {size(free)} is free"
+    rows = {
+        "File": files.path,
+        "Architecture": summary.architecture,
+        "Parameters": summary.parameter_size,
+        "Weights": f"{summary.weight_type}, {size(summary.size)}",
+        "Context": f"{summary.trained_ctx_size} tokens",
+        "Dimensions": summary.dimensions,
+        "Can": ", ".join(summary.abilities),
+        "Fits": f"{'yes' if fits else 'no'}: {verdict}",
+    }
+    print_table(rows.items())
+
+
+async def remove(names: Iterable[str], settings: Settings, as_json: bool) -> None:
+    # Every name is checked before anything goes.
+    models = {model.name: model for model in (stored_model(name, settings.home) for name in names)}
+    removed = []
+    for name, model in models.items():
+        freed = await Fetcher(settings.home).remove(model.folder)
+        kept = [str(path) for path in model.files if path.exists()]
+        removed.append({"name": name, "freed": freed, "kept": kept})
+        if not as_json:
+            print(f"Removed {name}, which freed {size(freed)}.")
+            for path in kept:
+                print(f"Kept {path}, which corral did not fetch for this model alone.")
+    if as_json:
+        print_json(removed)
+
+
+async def devices(as_json: bool) -> None:
+    found = await list_devices()
+    if as_json:
+        print_json(msgspec.to_builtins(found))
+        return
+    rows = (
+        (d.name, d.kind, d.backend, size(d.total_memory), size(d.free_memory), d.description)
+        for d in found
+    )
+    print_table(rows, header=("NAME", "KIND", "BACKEND", "MEMORY", "FREE", "DESCRIPTION"))
+
+
+def resolve(name: str, settings: Settings) -> ModelSettings:
+    """A model of the settings, one in the store, or else a source."""
+    if name in settings.models:
+        return settings.models[name]
+    if stored := find_stored(name, settings.home):
+        own = settings.for_stored(str(stored.path))  # What it was made from may have gone.
+        return own.model_copy(update={"mmproj": str(stored.projector) if stored.projector else None})
+    return settings.for_stored(str(parse_source(name, Path.cwd())))
+
+
+def _card(model: Stored, settings: Settings) -> dict[str, Any]:
+    card = {
+        "name": model.name,
+        "source": model.source,
+        "path": str(model.path),
+        "size": sum(path.stat().st_size for path in model.files),
+        "pulled_at": datetime.fromtimestamp(model.modified, UTC).isoformat(timespec="seconds"),
+    }
+    try:
+        summary = summarize(model.path, model.projector, settings.for_stored(model.source))
+    except ModelError as error:
+        return card | {"error": error.message}
+    return card | _facts(summary)
+
+
+def _facts(summary: Summary) -> dict[str, object]:
+    return {
+        "architecture": summary.architecture,
+        "weight_type": summary.weight_type,
+        "n_params": summary.parameters,
+        "n_ctx_train": summary.trained_ctx_size,
+        "n_embd": summary.dimensions,
+        "capabilities": summary.abilities,
+    }
