@@ -30,7 +30,7 @@ def hub():
 
 @pytest.fixture(scope="module")
 def running(folder, hub):
-    top = 'max_loaded = 3\ndrain_timeout = 0.2'
+    top = "max_loaded = 3\ndrain_timeout = 0.2"
     env = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.getsockname()[1]}"}
     with serve_tiny(folder, top, env=env, first="", a=LAZY, b=LAZY, c=LAZY) as server:
         yield server
@@ -48,7 +48,9 @@ def test_a_model_that_comes_to_the_store_loads_once_on_first_use(server, folder)
     fetch(Folder(tiny.QWEN2.write(folder / "newcomer")), folder / "home")
     card = server.openai.models.retrieve("newcomer")
     assert card.status == "unloaded"
-    assert "newcomer:latest" in [tag["name"] for tag in server.http.get("/api/tags").json()["models"]]
+    assert "newcomer:latest" in [
+        tag["name"] for tag in server.http.get("/api/tags").json()["models"]
+    ]
     shown = server.post("/api/show", model="newcomer:latest")
     assert server.slots("newcomer")["n_parallel"] == 0
     assert loaded(server) == {"first"}

@@ -67,8 +67,9 @@ class _Server(uvicorn.Server):
     async def _live(self) -> None:
         await self._pool.start()
         gc.freeze()  # Scanning all that was imported would stall a stream for tens of milliseconds.
+        example = await curl_example(self._pool, self._url)
         _log.info("Ready at %s", self._url)
-        _log.info("Try: %s", await curl_example(self._pool, self._url))
+        _log.info("Try: %s", example)
         await asyncio.Future()
 
 

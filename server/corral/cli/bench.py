@@ -139,7 +139,11 @@ def _report(model: Model, results: dict[Trial, Speeds], as_json: bool) -> None:
         return
     print(f"{model.name}, {facts.weight_type} on {'+'.join(facts.devices)}, in tokens a second")
     cells = (
-        (trial.batch, f"{prompt:.0f}", *(f"{rate / n:.1f}" if rate else "-" for n in (1, trial.batch)))
+        (
+            trial.batch,
+            f"{prompt:.0f}",
+            *(f"{rate / n:.1f}" if rate else "-" for n in (1, trial.batch)),
+        )
         for trial, (prompt, rate) in results.items()
     )
     print_table(cells, header=("BATCH", "PROMPT", "GENERATION", "EACH SEQUENCE"))

@@ -20,7 +20,9 @@ from corral.errors import CorralError, InvalidRequest
 from corral.settings import Settings, load_settings
 
 _QUOTES = '"""'
-_HELP = f"/clear starts afresh, {_QUOTES} encloses several lines, Ctrl-C stops a reply, /bye leaves."
+_HELP = (
+    f"/clear starts afresh, {_QUOTES} encloses several lines, Ctrl-C stops a reply, /bye leaves."
+)
 
 
 class Chat:

@@ -30,7 +30,9 @@ def connect(settings: Settings, url: str | None, key: str | None) -> Iterator[ht
     headers = {b"authorization": f"Bearer {key}".encode()} if key else {}
     timeout = httpx.Timeout(None, connect=10)  # A reply may wait for its model to load.
     try:
-        with httpx.Client(base_url=url, headers=headers, timeout=timeout, trust_env=not own) as client:
+        with httpx.Client(
+            base_url=url, headers=headers, timeout=timeout, trust_env=not own
+        ) as client:
             yield client
     except httpx.ConnectError:
         raise NoServer(f"No server answers at {url}. Start one with: corral serve") from None
@@ -73,7 +75,15 @@ def ps(client: httpx.Client, as_json: bool) -> None:
         print_json(running)
         return
     rows = (
-        (m["name"], size(m["size"]), "+".join(m["devices"]), m["n_ctx"], m["active"], m["queued"], _stay(m))
+        (
+            m["name"],
+            size(m["size"]),
+            "+".join(m["devices"]),
+            m["n_ctx"],
+            m["active"],
+            m["queued"],
+            _stay(m),
+        )
         for m in running
     )
     print_table(rows, header=("NAME", "SIZE", "DEVICES", "CONTEXT", "ACTIVE", "QUEUED", "STAYS"))

@@ -55,7 +55,9 @@ def rm(
     _run(store.remove(models, settings_from(config), as_json))
 
 
-def ps(url: Url = None, api_key: Key = None, config: Config = None, as_json: AsJson = False) -> None:
+def ps(
+    url: Url = None, api_key: Key = None, config: Config = None, as_json: AsJson = False
+) -> None:
     """List the models that the running server has in memory."""
     from corral.cli import client
 

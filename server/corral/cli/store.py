@@ -115,7 +115,9 @@ def resolve(name: str, settings: Settings) -> ModelSettings:
         return settings.models[name]
     if stored := find_stored(name, settings.home):
         own = settings.for_stored(str(stored.path))  # What it was made from may have gone.
-        return own.model_copy(update={"mmproj": str(stored.projector) if stored.projector else None})
+        return own.model_copy(
+            update={"mmproj": str(stored.projector) if stored.projector else None}
+        )
     return settings.for_stored(str(parse_source(name, Path.cwd())))
 
 

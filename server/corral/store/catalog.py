@@ -98,7 +98,9 @@ class Entry:
         record = _whole_record(self.folder)
         return record if record and record.fingerprint == self._fingerprint else None
 
-    def write(self, parts: list[Path], projector: Path | None = None, downloads: Iterable[Path] = ()) -> None:
+    def write(
+        self, parts: list[Path], projector: Path | None = None, downloads: Iterable[Path] = ()
+    ) -> None:
         def name(path: Path) -> str:
             # An import is named relative to its record, so that the store can be moved.
             return path.name if path.parent == self.folder else str(path)
@@ -150,7 +152,9 @@ def stored_models(home: Path) -> list[Stored]:
             projector = folder / record.projector if record.projector else None
             modified = (folder / _RECORD).stat().st_mtime
             downloads = list(map(Path, record.downloads))
-            models[name] = Stored(name, record.source, folder, parts, projector, downloads, modified)
+            models[name] = Stored(
+                name, record.source, folder, parts, projector, downloads, modified
+            )
     return [models[name] for name in sorted(models, key=str.casefold)]
 
 
