@@ -140,7 +140,7 @@ def test_loading_and_unloading_are_told_as_they_happen(server):
 
 def test_a_client_that_stalls_holds_up_nobody(server):
     server.post("/models/load", model="c", pinned=True)
-    flood = ENDLESS | {"max_tokens": 200, "n": 32, "logprobs": 20, "stream": True}  # Over 4 MB.
+    flood = ENDLESS | {"max_tokens": 200, "n": 32, "logprobs": 20, "stream": True}
     with server.hanging("/v1/completions", model="a", **flood):
         wait_for(lambda: states(server, "a"))
         ask(server, "a")

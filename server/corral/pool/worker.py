@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 import psutil
 
-from corral.errors import CorralError, ModelError
+from corral.errors import CorralError, ModelError, Unavailable
 from corral.pool.children import describe_exit, spawn
 from corral.pool.replies import Replies
 from corral.pool.watchdog import Watchdog
@@ -102,7 +102,10 @@ class Worker(asyncio.Protocol):
         self._send(replies.job)
         self._jobs[replies.job.id] = replies
         replies.when_over.append(self._forget)
-        self._watchdog.watch()
+        if self._serving:
+            self._watchdog.watch()
+        else:
+            replies.fail(Unavailable("The model's worker has stopped.", code="worker_stopped"))
 
     async def stop(self, error: CorralError) -> None:
         """Its unfinished jobs end with `error`."""
@@ -141,6 +144,7 @@ class Worker(asyncio.Protocol):
         if not self._greeting.done():
             self._greeting.set_result(None)
         if self._serving:
+            self._serving = False
             self._on_death(list(self._jobs.values()))
 
     async def _load(self, spec: Load) -> Facts:
