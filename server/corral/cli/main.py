@@ -1,7 +1,9 @@
 """The commands. Each imports what it needs when it runs, so that `--help` is quick."""
 
 import functools
+import io
 import logging
+import sys
 from collections.abc import Callable
 from typing import Annotated, ParamSpec
 
@@ -40,6 +42,8 @@ def command(function: Callable[P, None]) -> Callable[P, None]:
 @app.callback()
 def corral() -> None:
     """An OpenAI-compatible inference server for local models."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A reply may hold what the terminal cannot show.
+        sys.stdout.reconfigure(errors="replace")
 
 
 @command
