@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from fastapi import APIRouter
 
-from corral.api import pool, rerank, status, tokens
+from corral.api import pool, rerank, routers, status, tokens
 from corral.api.anthropic import errors as anthropic_errors
 from corral.api.anthropic import routes as anthropic
 from corral.api.llamacpp import routes as llamacpp
@@ -35,6 +35,7 @@ _OPENAI_STYLE = (
     tokens,
     status,
     llamacpp,
+    routers,
 )
 
 DIALECTS = (
