@@ -118,6 +118,16 @@ def test_a_download_that_fills_the_disk_is_one_line_and_leaves_nothing(shell, gg
     assert (shell.files("hf"), shell.json("list")) == ([], [])
 
 
+def test_ctrl_c_ends_a_download_quietly_and_leaves_nothing(shell):
+    shell.hub.repositories["org/m"], shell.hub.stalls = {"m-Q8_0.gguf": bytes(24 * 2**20)}, True
+    command, variables = [CORRAL, "pull", "org/m"], environment(**shell.variables)
+    with subprocess.Popen(command, env=variables, stderr=subprocess.PIPE, text=True) as pull:
+        wait_for(lambda: shell.files("hf"))
+        pull.send_signal(signal.SIGINT)
+        assert "Traceback" not in pull.stderr.read()
+    assert (pull.returncode, shell.files("hf")) == (130, [])
+
+
 def test_show_says_what_does_not_fit_and_fetches_nothing(shell, gguf):
     (shell.folder / "c.toml").write_text(f'[models.m]\nsource = "{gguf.name}"\nkv_size = 16777216')
     assert re.search(

@@ -20,6 +20,8 @@ class MockHub:
         """Each one's file contents, by name."""
         self.gated = set()
         self.downloads = []
+        self.stalls = False
+        """Whether a download stops halfway, until its client leaves."""
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
         self._server.hub = self
         self.url = f"http://127.0.0.1:{self._server.server_port}"
@@ -69,7 +71,10 @@ class _Handler(BaseHTTPRequestHandler):
         for name, value in ({"Content-Length": len(body)} | (headers or {})).items():
             self.send_header(name, value)
         self.end_headers()
-        if self.command == "GET":
+        if self.server.hub.stalls and self.command == "GET" and _FILE.fullmatch(self.path):
+            self.wfile.write(body[: len(body) // 2])
+            self.rfile.read(1)
+        elif self.command == "GET":
             self.wfile.write(body)
 
     def log_message(self, *_):
