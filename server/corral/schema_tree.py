@@ -1,5 +1,6 @@
 """Walking a JSON schema."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote
@@ -60,3 +61,41 @@ def follow(root: Any, reference: object) -> Any:
     except (LookupError, TypeError, ValueError):
         return None
     return root
+
+
+def endless_references(root: Any) -> dict[str, dict[str, Any]]:
+    """The subschemas, by pointer, whose `$ref` leads round and round and never to a whole value."""
+    nodes = dict(places(root))
+    if not any("$ref" in node for node in nodes.values()):
+        return {}
+    known = set(map(id, nodes.values()))
+    unmet: dict[int, set[int]] = {}
+    waiting = defaultdict(list)
+    for node in nodes.values():
+        needs = [need for need in _needs(root, node) if need and known.issuperset(map(id, need))]
+        unmet[id(node)] = set(range(len(needs)))
+        for number, need in enumerate(needs):
+            for option in need:
+                waiting[id(option)].append((id(node), number))
+    finite = [node for node, needs in unmet.items() if not needs]
+    while finite:
+        for waiter, number in waiting.pop(finite.pop(), ()):
+            unmet[waiter].discard(number)
+            if not unmet[waiter]:
+                finite.append(waiter)
+    return {at: node for at, node in nodes.items() if "$ref" in node and unmet[id(node)]}
+
+
+def _needs(root: Any, node: dict[str, Any]) -> Iterator[list[Any]]:
+    """Lists of subschemas. A value for `node` takes a value for one from each list."""
+
+    def listed(keyword: str) -> list[Any]:
+        return value if isinstance(value := node.get(keyword), list) else []
+
+    yield [follow(root, node.get("$ref"))]
+    yield from ([each] for each in listed("allOf"))
+    yield from map(listed, ("anyOf", "oneOf"))
+    if node.get("type") == "object" and isinstance(properties := node.get("properties"), dict):
+        yield from ([properties.get(str(name))] for name in listed("required"))
+    if node.get("type") == "array" and node.get("minItems") and "prefixItems" not in node:
+        yield [node.get("items")]

@@ -10,6 +10,8 @@ def first_problem(errors: Sequence[Mapping[str, Any]], data: object) -> tuple[st
     first = located[0][0]
     # A union fails once for each of its forms. The one that got furthest is the one that was meant.
     rivals = [(path, error) for path, error in located if path[: len(first)] == first]
+    # A list that is only too long had items of the right form, however far another form got.
+    rivals = [rival for rival in rivals if rival[1]["type"] == "too_long"] or rivals
     path, error = max(rivals, key=lambda rival: (len(rival[0]), not _is_type_error(rival[1])))
     message = error["msg"].removeprefix("Value error, ")
     if _is_type_error(error):

@@ -3,18 +3,16 @@ import re
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support import serve_config, wait_for
-from tests.tiny_models import write_model
+from tests.support import wait_for
+from tests.tiny_server import ENDLESS, serve_tiny
 
 COMPLETE = "/v1/completions"
-ENDLESS = {"prompt": "a", "max_tokens": -1, "ignore_eos": True, "ctx_shift": True}
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    write_model(folder := tmp_path_factory.mktemp("metrics"), "llama")
-    config = '[models.m]\nsource = "llama.gguf"\nn_threads = 1\nparallel = 2\nkv_size = 512'
-    with serve_config(folder, config) as server:
+    folder = tmp_path_factory.mktemp("metrics")
+    with serve_tiny(folder, models=["m"], parallel=2, kv_size=512) as server:
         yield server
 
 

@@ -298,7 +298,12 @@ def test_a_reply_outlives_a_broken_store_and_a_stream_reports_a_dead_worker(tmp_
         (worker,) = server.workers
         endless = {"input": "Hi", "stream": True, "ignore_eos": True}
         with server.http.stream("POST", PATH, json=endless) as stream:
-            worker.kill()
-            events = events_of(list(stream.iter_lines()))
+            lines = []
+            for line in stream.iter_lines():
+                # A job that has given no output would go to the worker's replacement.
+                if line == "event: response.output_item.added" and line not in lines:
+                    worker.kill()
+                lines.append(line)
+            events = events_of(lines)
     assert stages(events)[-2:] == ["error", "failed"]
     assert events[-2]["error"]["message"] == events[-1]["response"]["error"]["message"]

@@ -105,6 +105,12 @@ def test_a_cut_reply_says_so(starters):
         ({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}, "uniqueItems"),
         ({"$ref": "#/$defs/absent"}, "absent"),
         ({"type": "integer", "minimum": 2, "maximum": 1}, "minimum"),
+        ({"properties": {"a": {"$ref": "#/properties/a"}}}, "#/properties/a"),
+        ({"type": "object", "properties": {"a": {"$ref": "#"}}, "required": ["a"]}, "circle"),
+        (
+            {"items": {"$ref": "#/$defs/b"}, "$defs": {"b": {"anyOf": [{"$ref": "#/items"}]}}},
+            "circle",
+        ),
     ],
 )
 def test_a_schema_that_cannot_be_enforced_is_refused_by_keyword(starters, schema, keyword):
@@ -131,7 +137,7 @@ def test_a_broken_format_is_a_400(starters, asked, param):
 
 def test_a_format_that_fails_midway_is_an_error_and_no_clean_stop(starters):
     body = {"messages": ASKED, "regex": "1 2", "logit_bias": [[" ", False]]}
-    assert "No token is left" in starters.refusal(PATH, 500, **body)["message"]
+    assert "No token is left" in starters.refusal(PATH, **body)["message"]
     assert (
         '"error"' in starters.http.post(PATH, json=body | {"stream": True}).text.split("\n\n")[-2]
     )

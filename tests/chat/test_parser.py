@@ -1,4 +1,6 @@
 import json
+import os
+import re
 from random import Random
 
 import pytest
@@ -7,9 +9,9 @@ from hypothesis import strategies as st
 
 from corral.chat.formats import CALL_FORMATS, GENERIC, REASONING
 from corral.chat.freeform import FreeformText
-from corral.chat.parser import Call, ReplyParser, Syntax, Thought, Words
+from corral.chat.parser import Call, ReplyParser, Syntax, Thought, Words, join_parts
 from corral.chat.schemas import Node
-from corral.chat.wire import Wire
+from corral.chat.wire import GAPS, Wire, fill
 from corral.protocol import Marker
 from tests.chat.speaker import read
 
@@ -72,3 +74,31 @@ def test_a_call_that_the_prompt_began_comes_out_whole():
     assert parts("1}}</tool_call>", opening='<tool_call>{"name": "f", "arguments": {"k": ') == [
         ("f", '{"k": 1}')
     ]
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_no_text_makes_a_parser_fail_or_depend_on_where_it_was_cut(name):
+    """A prefill is held to no grammar before it is parsed, so this text is not either."""
+    calls, random = FORMATS[name], Random(name)
+    for _ in range(int(os.environ.get("FUZZ_EXAMPLES", 60))):
+        reasoning = random.choice(REASONING)
+        literals = re.findall(r"'(.+?)'", repr((calls, reasoning)).replace("\\n", "\n"), re.DOTALL)
+        head = fill(calls.opening + calls.heads[0], name="f", id="abcdefghi", index=0)
+        words = [piece for each in literals for piece in GAPS.split(each)[::2]]
+        words += [*"{}[]()\"',:=\\ \nfk1\0é", "null", "True", "1e999", "\\ud800", head, head]
+        text = "".join(random.choices(words, k=random.randrange(30)))
+        syntax = Syntax(Wire(calls, reasoning, {}), TOOLS)
+        whole, cut = (
+            ReplyParser(syntax).feed(text, last=True),
+            read(ReplyParser(syntax), text, random),
+        )
+        said = [[(type(part), part.text) for part in join_parts(each)] for each in (whole, cut)]
+        assert said[0] == said[1], text
+        assert json.dumps([part.text for part in whole], ensure_ascii=False).encode()
+        ReplyParser(syntax, opening=text).feed(text, last=True)
+
+
+@given(st.lists(st.sampled_from([*'{}":\\ua0', '{"input": "', "\\ud83d", "\\ude00", "\\u00"])))
+def test_free_text_is_text_whatever_its_json(pieces):
+    reader = FreeformText()
+    assert "".join(map(reader.feed, pieces)).encode() is not None

@@ -139,3 +139,11 @@ def test_only_a_strict_tool_is_refused_for_its_size(speaker):
     assert not passes(speaker, "hermes", schema, {"a": "1"})
     with pytest.raises(InvalidRequest, match="longer than"):
         passes(speaker, "hermes", schema, {"a": 1}, strict=True)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_only_a_strict_tool_is_refused_for_a_reference_to_itself(speaker, name):
+    schema = shape(a={"$ref": "#/properties/a"}, b=WHOLE)
+    assert passes(speaker, name, schema, {"a": 1, "b": 2})
+    with pytest.raises(InvalidRequest, match="circle"):
+        passes(speaker, name, schema, {"a": 1, "b": 2}, strict=True)

@@ -1,5 +1,7 @@
 """With llama.cpp's own tokenizer, on a SentencePiece vocabulary."""
 
+from random import Random
+
 import pytest
 
 from corral.markers import Markers
@@ -31,3 +33,11 @@ def test_the_start_token_is_added_once(tokenizer):
     opened = tokenizer.open(tokenizer.encode("a", parse_special=True))
     assert tokenizer.text_of(opened[0]) == "<s>"
     assert tokenizer.open(opened) == opened
+
+
+@pytest.mark.parametrize("parse_special", [True, False])
+def test_a_text_with_thousands_of_added_tokens_is_tokenized_as_if_whole(tmp_path, parse_special):
+    tokenizer = Tokenizer(load_tiny(tmp_path, "llama"))
+    text = "".join(Random(0).choices(["</s>", "<b>", "<think>", " ", "w1", "<", "\n"], k=12_000))
+    whole = tokenizer.vocab.tokenize(text, add_special=False, parse_special=parse_special)
+    assert tokenizer.encode(text, parse_special=parse_special) == whole

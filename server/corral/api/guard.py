@@ -1,6 +1,5 @@
 """What a request passes before any route sees it, and its end when the client leaves."""
 
-import ipaddress
 import re
 from collections import Counter
 from collections.abc import Callable
@@ -9,6 +8,7 @@ import anyio
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from corral.access_settings import is_loopback
 from corral.api.errors import error_response
 from corral.api.keys import Keys, require_admin
 from corral.errors import Busy, CorralError, Forbidden, TooLarge
@@ -31,20 +31,19 @@ _OWN_NAMES = {"0.0.0.0", "host.docker.internal", "host.containers.internal"}
 class Guard:
     def __init__(self, app: ASGIApp, settings: Settings) -> None:
         self._app = app
-        self._keys = Keys([settings.api_key] if settings.api_key else [], None)
+        self._keys = Keys(settings.api_key, settings.admin_key)
         self._origins = settings.cors_origin
         self._trusts_its_address = is_loopback(settings.host) and not self._keys.required
         self._held: Counter[str] = Counter()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers, visit = Headers(scope=scope), VISIT.get()
-        asked, held = f"{scope['method']} {scope['path']}", 0
+        asked = f"{scope['method']} {scope['path']}"
 
         def hold(size: int) -> None:
-            nonlocal held
-            held += size
+            visit.body_bytes += size
             self._held[visit.caller] += size
-            _check_size(held, self._held[visit.caller])
+            _check_size(visit.body_bytes, self._held[visit.caller])
 
         try:
             self._check_origin(headers)
@@ -60,7 +59,7 @@ class Guard:
         except CorralError as error:
             await error_response(scope["path"], error)(scope, receive, send)
         finally:
-            self._held[visit.caller] -= held
+            self._held[visit.caller] -= visit.body_bytes
 
     async def _serve(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
         unread: list[Message] = [{"type": "http.request", "body": body}]
@@ -91,13 +90,6 @@ class Guard:
         if self._trusts_its_address and not (is_loopback(name) or name in _OWN_NAMES):
             message = f"Without an API key, this server answers only to localhost, not to {name}."
             raise Forbidden(message, code="foreign_host")
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost" or host.endswith(".localhost")
 
 
 async def _read_body(receive: Receive, hold: Callable[[int], None]) -> bytes | None:

@@ -1,21 +1,30 @@
 """What every route needs: JSON in, JSON or server-sent events out, and the service."""
 
-import codecs
+import asyncio
 import logging
+import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
 from typing import Annotated, Any, ClassVar, TypeAlias
 
 import msgspec
-from fastapi import Depends, HTTPException, Request, Response
+from fastapi import Depends, Request, Response
+from fastapi.exceptions import RequestValidationError
 from fastapi.responses import StreamingResponse
 from fastapi.routing import APIRoute
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, ConfigDict, GetCoreSchemaHandler, model_validator
+from pydantic_core import CoreSchema
 from starlette.datastructures import MutableHeaders
+from starlette.types import Send
 
 from corral import errors
+from corral.api.parsing import fail_fast, parse
 from corral.errors import CorralError, InvalidRequest
+from corral.service.aside import LARGE_BYTES, aside
 from corral.service.service import Service
 from corral.service.visit import VISIT
+
+KEEP_ALIVE_SECONDS = 5
+"""Of silence in a stream. Proxies and clients give up on one that says nothing for long."""
 
 _MOST_UNKNOWN_FIELDS = 256
 _STATUSES: dict[type[CorralError], int] = {
@@ -44,6 +53,11 @@ class Body(BaseModel):
     inert: ClassVar[frozenset[str]] = frozenset()
     """Fields of the API that have no bearing on a reply."""
 
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
+        fail_fast(schema := handler(source))
+        return schema
+
     @model_validator(mode="before")
     @classmethod
     def _drop_nulls(cls, data: Any) -> Any:
@@ -68,13 +82,11 @@ def _note_unknown(name: str) -> None:
         _log.warning("Passing over the unknown request field %r", name)
 
 
-class _JsonRequest(Request):
+class _ParsedRequest(Request):
+    parsed: Any
+
     async def json(self) -> Any:
-        # Unlike the standard parser, this one refuses NaN and lone surrogates.
-        try:
-            return msgspec.json.decode((await self.body()).removeprefix(codecs.BOM_UTF8))
-        except (ValueError, RecursionError) as error:
-            raise HTTPException(400, f"The request body is not valid JSON: {error}.") from error
+        return self.parsed
 
 
 class JsonRoute(APIRoute):
@@ -83,11 +95,23 @@ class JsonRoute(APIRoute):
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
 
-        async def handle_json(request: Request) -> Response:
-            MutableHeaders(scope=request.scope)["content-type"] = "application/json"
-            return await handle(_JsonRequest(request.scope, request.receive))
+        async def handle_json(given: Request) -> Response:
+            MutableHeaders(scope=given.scope)["content-type"] = "application/json"
+            request = _ParsedRequest(given.scope, given.receive)
+            if self.body_field and (body := await request.body()):
+                large = len(body) > LARGE_BYTES
+                request.parsed = await aside(self._validated, body) if large else parse(body)
+            return await handle(request)
 
         return handle_json
+
+    def _validated(self, body: bytes) -> object:
+        """FastAPI would do this in the event loop. Given the finished model, it passes it on."""
+        assert self.body_field
+        model, problems = self.body_field.validate(data := parse(body), loc=("body",))
+        if problems:
+            raise RequestValidationError(problems, body=data)
+        return model
 
 
 class Json(Response):
@@ -100,9 +124,37 @@ class Json(Response):
 class EventStream(StreamingResponse):
     media_type = "text/event-stream"
 
-    def __init__(self, events: AsyncIterator[bytes]) -> None:
+    def __init__(self, events: AsyncIterator[bytes], keep_alive: bytes | None = None) -> None:
         # The second header stops nginx from holding the stream back.
         super().__init__(events, headers={"cache-control": "no-cache", "x-accel-buffering": "no"})
+        # A reader of JSON lines knows no comments, but passes over space ahead of a value.
+        nothing = b": keep-alive\n\n" if self.media_type == EventStream.media_type else b" "
+        self._events = events
+        self._keep_alive = keep_alive or nothing
+
+    async def stream_response(self, send: Send) -> None:
+        written = time.monotonic()
+
+        async def write(chunk: bytes) -> None:
+            nonlocal written
+            written = time.monotonic()
+            await send({"type": "http.response.body", "body": chunk, "more_body": True})
+
+        async def keep_alive() -> None:
+            while True:
+                if (left := written + KEEP_ALIVE_SECONDS - time.monotonic()) > 0:
+                    await asyncio.sleep(left)
+                else:
+                    await write(self._keep_alive)
+
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        keeper = asyncio.create_task(keep_alive())
+        try:
+            async for chunk in self._events:
+                await write(chunk)
+        finally:
+            keeper.cancel()
+        await send({"type": "http.response.body"})
 
 
 def event(data: object) -> bytes:

@@ -1,10 +1,13 @@
 """Pictures and sounds as requests carry them."""
 
 import base64
+import string
 from typing import Literal
 
 from corral.errors import InvalidRequest
 from corral.protocol import Media
+
+_SPACE = string.whitespace.encode()
 
 
 def media_from(kind: Literal["image", "audio"], given: str, param: str) -> Media:
@@ -14,8 +17,8 @@ def media_from(kind: Literal["image", "audio"], given: str, param: str) -> Media
     encoded = given.partition(";base64,")[2] if given.startswith("data:") else given
     try:
         # Line breaks, the URL-safe letters and missing padding all occur in real clients' base64.
-        letters = "".join(encoded.split()).rstrip("=")
-        data = base64.b64decode(letters + "=" * (-len(letters) % 4), b"-_", validate=True)
+        letters = encoded.encode().translate(None, _SPACE).rstrip(b"=")
+        data = base64.b64decode(letters + b"=" * (-len(letters) % 4), b"-_", validate=True)
     except ValueError:
         data = b""
     if not data:

@@ -2,8 +2,9 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import groupby
 from typing import Any, Literal, TypeAlias
 
@@ -26,13 +27,33 @@ class ToolCall:
 
     @classmethod
     def from_json(cls, call_id: str, name: str, arguments: str) -> "ToolCall":
+        return cls(call_id, name, _EncodedArguments(arguments))
+
+
+class _EncodedArguments(Mapping[str, Any]):
+    """Decoded only when they are rendered, which is where costly work has its limits."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    @cached_property
+    def _decoded(self) -> dict[str, Any]:
         """Agents replay calls that a limit cut short, so what is no object is kept as text."""
         try:
-            decoded = json.loads(arguments or "{}")
+            decoded = json.loads(self._text or "{}")
             json.dumps(decoded, ensure_ascii=False).encode()  # A lone surrogate is no text.
         except (ValueError, RecursionError):
             decoded = None
-        return cls(call_id, name, decoded if isinstance(decoded, dict) else {"text": arguments})
+        return decoded if isinstance(decoded, dict) else {"text": self._text}
+
+    def __getitem__(self, name: str) -> Any:
+        return self._decoded[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._decoded)
+
+    def __len__(self) -> int:
+        return len(self._decoded)
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,9 +8,9 @@ from corral.chat.conversation import Tool, ToolCall
 
 _KEY = "input"
 _OPENING = f'{{"{_KEY}": "'
-_WHOLE_CHARACTERS = re.compile(
-    r'(?:[^"\\]|\\[^u]|\\ud[89ab]..\\u....|\\u(?!d[89ab])....)*', re.IGNORECASE
-)
+_SURROGATE_PAIR = r"(?i:d[89ab][0-9a-f]{2})\\u(?i:d[c-f][0-9a-f]{2})"
+_ESCAPE = rf'\\["\\/bfnrt]|\\u(?:{_SURROGATE_PAIR}|(?i:(?!d[89a-f])[0-9a-f]{{4}}))'
+_WHOLE_CHARACTERS = re.compile(rf'(?:[^"\\]|{_ESCAPE})*')
 
 
 def freeform_tool(
@@ -50,5 +50,5 @@ class FreeformText:
         whole = _WHOLE_CHARACTERS.match(self._unread)
         assert whole is not None
         self._unread = self._unread[whole.end() :]
-        text: str = json.loads(f'"{whole[0]}"')
+        text: str = json.loads(f'"{whole[0]}"', strict=False)
         return text

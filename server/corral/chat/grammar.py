@@ -80,7 +80,7 @@ class _ReplyGrammar:
     def _answer(self, output: OutputFormat) -> str:
         kind, value = output.kind, output.value
         if kind == "json":
-            value = schemas.tidy(value)
+            value = schemas.tidy(value, output.param)
         elif kind == "choice":
             kind, value = "regex", "|".join(map(escape_regex, value))
         return self.lark.subgrammar(kind, value, output.param, strict=True)

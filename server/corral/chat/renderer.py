@@ -35,8 +35,9 @@ class Renderer:
         try:
             return self._template.render({"add_generation_prompt": True, **variables, **given})
         except Exception as error:  # A template is a program, and can fail in any way.
+            cause = "it ran out of memory" if type(error) is MemoryError else str(error)[:1000]
             raise InvalidRequest(
-                f"This model's chat template refused the messages: {error}", param="messages"
+                f"This model's chat template refused the messages: {cause}", param="messages"
             ) from error
 
     def _plain(self, message: Message) -> dict[str, Any]:

@@ -7,7 +7,16 @@ from urllib.parse import quote, unquote
 
 from corral.chat.conversation import Schema
 from corral.chat.text_patterns import FORMATS, uuid_pattern, whole_match
-from corral.schema_tree import APPLICATORS, DEFINITIONS, extend, follow, places, rewrite
+from corral.errors import InvalidRequest
+from corral.schema_tree import (
+    APPLICATORS,
+    DEFINITIONS,
+    endless_references,
+    extend,
+    follow,
+    places,
+    rewrite,
+)
 
 _COMBINING = {"anyOf", "oneOf", "allOf", "$ref"}
 _CONSTRAINING = (
@@ -33,7 +42,7 @@ def constraints(schema: Schema) -> set[str]:
     return _CONSTRAINING & schema.keys()
 
 
-def tidy(schema: Schema, *, strict: bool = True) -> dict[str, Any]:
+def tidy(schema: Schema, param: str = "schema", *, strict: bool = True) -> dict[str, Any]:
     """The schema to generate from. All that it allows, the original allows.
 
     Keywords that ask for nothing go. Objects get only the properties that they list, since a
@@ -58,6 +67,7 @@ def tidy(schema: Schema, *, strict: bool = True) -> dict[str, Any]:
     for node in nodes.values():
         if str(node.get("$ref")) in anchors:
             node["$ref"] = anchors[node["$ref"]]
+    _end_loops(tidied, param, strict)
     rivals = [
         branch
         for node in nodes.values()
@@ -71,6 +81,18 @@ def tidy(schema: Schema, *, strict: bool = True) -> dict[str, Any]:
             if id(node) not in kept_open:
                 _close(node)
     return tidied
+
+
+def _end_loops(schema: Schema, param: str, strict: bool) -> None:
+    for pointer, node in endless_references(schema).items():
+        if strict:
+            raise InvalidRequest(
+                f"{param} cannot be enforced: the $ref at #{pointer[:200]} leads round in a "
+                "circle, so no value can ever be complete.",
+                param=param,
+                code="invalid_format",
+            )
+        del node["$ref"]
 
 
 def _translate_format(node: dict[str, Any], strict: bool) -> None:
@@ -119,9 +141,9 @@ def _reached(starts: list["Node"]) -> set[int] | None:
     return reached
 
 
-def parameters(schema: Schema, *, strict: bool = True) -> dict[str, Any]:
+def parameters(schema: Schema, param: str = "tools", *, strict: bool = True) -> dict[str, Any]:
     """A tool's schema to generate from: always an object, and an empty one if it lists nothing."""
-    tidied = tidy(schema, strict=strict) | {"type": "object"}
+    tidied = tidy(schema, param, strict=strict) | {"type": "object"}
     if constraints(tidied) <= {"type", "properties", "required"} and not required(tidied):
         tidied.setdefault("additionalProperties", False)
     return tidied

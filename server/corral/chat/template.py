@@ -20,6 +20,7 @@ from corral.chat.writer import write_tools
 from corral.errors import InvalidRequest
 from corral.markers import ESCAPE, MEDIA_PLACE, SEAL, Markers
 from corral.protocol import Grammar, Marker, ReasoningRules, Rendered
+from corral.text_limit import check_text
 
 _CUT = f"{ESCAPE}cut{ESCAPE}here"
 """Escaped client text has no lone ESCAPE outside a marker, so it cannot spell this."""
@@ -82,7 +83,7 @@ class ChatTemplate:
         syntax = Syntax(
             wire,
             {
-                t.name: schemas.Node.of(schemas.parameters(t.parameters, strict=t.strict))
+                t.name: schemas.Node.of(schemas.parameters(t.parameters, t.param, strict=t.strict))
                 for t in tools
             },
             may_think=not closed,
@@ -125,6 +126,7 @@ class ChatTemplate:
             if conversation.continue_last
             else render(messages, variables)
         )
+        check_text(text, "messages")
         if len(set(MEDIA_PLACE.findall(text))) < len(media):
             message = (
                 "This model's chat template drops the message that holds a picture or a sound."

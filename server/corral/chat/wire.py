@@ -44,6 +44,10 @@ class Wire:
         self.split = functools.lru_cache(4096)(Markers(self.markers).split)
         """Text and markers in turn."""
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """Every turn is pickled with its wire, which is slow to build afresh."""
+        return _shared, (self.calls, self.reasoning, tuple(self.markers.items()))
+
     def tag(self, literal: str) -> str:
         parts = self.split(literal)
         return "".join(TAG + part if at % 2 else part for at, part in enumerate(parts))
@@ -73,3 +77,10 @@ class Wire:
         return "".join(
             gaps[part] if at % 2 else re.escape(self.tag(part)) for at, part in enumerate(parts)
         )
+
+
+@functools.cache
+def _shared(
+    calls: CallFormat, reasoning: Reasoning | None, markers: tuple[tuple[str, Marker], ...]
+) -> Wire:
+    return Wire(calls, reasoning, dict(markers))

@@ -1,8 +1,9 @@
 """A request for text, and its reply as a stream of updates. Every dialect speaks through these."""
 
+import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, TypeVar
 
 from corral.chat.conversation import Conversation, OutputFormat
 from corral.chat.parser import Call, Part, ReplyParser, Thought, Words, join_parts
@@ -11,11 +12,17 @@ from corral.overflow_options import OverflowOptions
 from corral.pool.worker import Replies
 from corral.protocol import Delta, Ending, Infill, ScoredToken, Text
 from corral.sampling_options import SamplingOptions
+from corral.service.aside import LARGE_BYTES, aside
 from corral.service.metrics import metrics_of
 from corral.service.visit import VISIT
 
 Finish: TypeAlias = Literal["eos", "calls", "word", "limit", "context"]
 """`calls` is an end of the model's own after tool calls, all of which are then whole."""
+
+_MOST_AT_ONCE = 128
+_SCORES_WORDED_AT_ONCE = 256
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -99,24 +106,32 @@ class Generation:
         self.prompt_tokens = prompt_tokens
         self._replies = replies
         self._n = n
-        self._parsers = [parser() for _ in range(self.choices)] if parser else None
+        self._new_parser = parser
+        self._parsers: list[ReplyParser] = []
         self._endings: dict[int, Ending] = {}
         self._metrics, self._visit = metrics_of(model), VISIT.get()
         self._visit.notes["model"] = model
         self._seconds_to_worker = self._visit.seconds
 
     async def __aiter__(self) -> AsyncIterator[list[Update]]:
-        """Each item is all that has arrived since the last, so a late reader catches up at once."""
+        """Each item is what has arrived since the last, so a late reader catches up quickly."""
+        if (parser := self._new_parser) and not self._parsers:
+            # Each reads the message that is continued, which can be most of the request.
+            parsers = (parser() for _ in range(self.choices))
+            slow = self._visit.body_bytes * self.choices > LARGE_BYTES
+            self._parsers = await aside(list, parsers) if slow else list(parsers)
         while not self.finished:
             try:
                 updates = [self._update(await self._replies.next(Delta))]
-                while self._replies.ready:
+                while self._replies.ready and len(updates) < _MOST_AT_ONCE:
                     updates.append(self._update(await self._replies.next(Delta)))
             except CorralError as error:
                 self._visit.failed(error)
                 raise
             self._measure(updates)
             yield updates
+            if self._replies.ready:  # Catching up must not keep the event loop from the others.
+                await asyncio.sleep(0)
         self._replies.close()
 
     @property
@@ -191,3 +206,9 @@ class Generation:
             elif parser and parser.in_call and ending.reason == "word":
                 update.finish, update.stop_word = "limit", None  # Half a call is no clean stop.
         return update
+
+
+async def worded(wording: Callable[[Update], T], updates: list[Update]) -> list[T]:
+    """Each score has up to a hundred alternatives, so a long reply's can take seconds to word."""
+    long = sum([len(update.scored) for update in updates]) > _SCORES_WORDED_AT_ONCE
+    return await aside(list, map(wording, updates)) if long else list(map(wording, updates))

@@ -15,6 +15,7 @@ class Visit:
     """Stands for the API key, and does not reveal it. Empty without one."""
     admin: bool = False
     """Whether the caller may change what the server does for others."""
+    body_bytes: int = 0
     notes: dict[str, str | int] = field(default_factory=dict)
     """For the request's line in the log, so never a client's text."""
 

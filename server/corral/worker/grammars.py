@@ -14,13 +14,16 @@ from corral.errors import InvalidRequest
 from corral.protocol import Grammar, Subgrammar
 from corral.schema_tree import DEFINITIONS, follow, places, rewrite
 from corral.worker.gbnf import gbnf_to_lark
+from corral.worker.intake import stop_if_cancelled
 from corral.worker.tokenizer import Tokenizer
 
 MOST_CHARACTERS = 2**19
 """In one schema or grammar. llguidance recurses along references, and this much fits the stack."""
 
+MOST_PROPERTIES = 5000
+"""In one schema, as at OpenAI. The time to compile grows with their square."""
+
 _MOST_FOR_ALL_TOOLS = 16 * MOST_CHARACTERS
-_TOO_LARGE = f"it is longer than {MOST_CHARACTERS:,} characters"
 _LIMITS = LLParserLimits(verbose_errors=False, max_items_in_row=20_000, step_max_items=500_000)
 _JSON_SPACE = r" |\n[ \t]{0,64}"
 """Bounded, or a model can write it for ever. With none, one that would indent invents odd keys."""
@@ -78,7 +81,7 @@ class Grammars:
     def _compile_afresh(self, lark: str, parts: tuple[Subgrammar, ...]) -> LLMatcher:
         if len(lark) > _MOST_FOR_ALL_TOOLS:
             raise _refusal("tools", "they have too many parameters")
-        fits = all(len(part.text) <= MOST_CHARACTERS for part in parts)
+        fits = not any(_excess(part.text, part.kind) for part in parts)
         matcher = self._build(lark, list(map(_definition if fits else _enforceable, parts)))
         if matcher.is_error():
             matcher = self._build(lark, list(map(_enforceable, parts)))
@@ -94,9 +97,20 @@ class Grammars:
         return LLMatcher(self._vocabulary, grammar, log_level=0, limits=_LIMITS)
 
 
+def _excess(text: str, kind: str) -> str:
+    """Why it is too large to compile, if it is."""
+    if len(text) > MOST_CHARACTERS:
+        return f"it is longer than {MOST_CHARACTERS:,} characters"
+    if kind == "json" and text.count(":") > MOST_PROPERTIES:
+        listed = (node.get("properties") for _, node in places(json.loads(text)))
+        if sum(len(each) for each in listed if isinstance(each, dict)) > MOST_PROPERTIES:
+            return f"it has more than {MOST_PROPERTIES:,} properties"
+    return ""
+
+
 def _definition(part: Subgrammar) -> dict[str, Any]:
-    if part.strict and len(part.text) > MOST_CHARACTERS:
-        raise _refusal(part.param, _TOO_LARGE)
+    if part.strict and (excess := _excess(part.text, part.kind)):
+        raise _refusal(part.param, excess)
     if part.kind == "json":
         schema = json.loads(part.text)
         if part.strict:
@@ -139,8 +153,8 @@ def _refuse_loopholes(param: str, node: dict[str, Any]) -> None:
 def _enforceable(part: Subgrammar) -> dict[str, Any]:
     """The part if it compiles. If it does not and need not be strict, as much of it as does."""
     definition = _definition(part)
-    fits = len(part.text) <= MOST_CHARACTERS
-    if not (problem := _problem(definition) if fits else _TOO_LARGE):
+    excess = _excess(part.text, part.kind)
+    if not (problem := excess or _problem(definition)):
         return definition
     if part.strict:
         broken: list[str] = []
@@ -152,10 +166,10 @@ def _enforceable(part: Subgrammar) -> dict[str, Any]:
         functools.partial(_drop_broken_keywords, schema),
         functools.partial(_keep_only, _BY_TYPE_ALONE | _REFERRING),
         functools.partial(_keep_only, _BY_TYPE_ALONE),
-    )[0 if fits else 1 :]:
+    )[1 if excess else 0 :]:
         schema = rewrite(schema, loosen)
         definition = _json_definition(schema, lenient=True)
-        if len(json.dumps(schema)) <= MOST_CHARACTERS and not _problem(definition):
+        if not (_excess(json.dumps(schema), "json") or _problem(definition)):
             return definition
     return _json_definition({"type": "object"} if _is_object(schema) else {}, lenient=True)
 
@@ -188,6 +202,7 @@ def _is_object(schema: Any) -> bool:
 
 
 def _problem(definition: dict[str, Any]) -> str:
+    stop_if_cancelled()
     return LLMatcher.validate_grammar(json.dumps({"grammars": [definition]}), limits=_LIMITS)
 
 

@@ -3,6 +3,7 @@
 import hashlib
 import io
 import re
+import threading
 import warnings
 from collections import OrderedDict
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from corral.engine.sequence import Span
 from corral.errors import InvalidRequest
 from corral.llama.projector import MediaChunk, Projector, sound_seconds
 from corral.protocol import Media
+from corral.worker.intake import stop_if_cancelled
 
 MOST_PIXELS = 64_000_000
 _TOO_LARGE = f"over the limit of {MOST_PIXELS:,} pixels"
@@ -25,7 +27,10 @@ _MOST_STRETCH = 50
 """A thinner picture gets margins, or a model would scale its short side to nothing."""
 _LONGEST_SIDE = 4096
 """No model looks at more, and mtmd shrinks a picture far more slowly than Pillow."""
-_REMEMBERED = 32
+_REMEMBERED = 1024
+_REMEMBERED_BYTES = 512 * 2**20
+_PIXEL_BYTES_PER_CELL = 2**16
+"""What a cell holds until it is encoded: at the most 64 by 64 pixels of three floats."""
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 _SOUND = re.compile(rb"RIFF....WAVE|(?:ID3|fLaC|\xff[\xe0-\xff]).{10}", re.DOTALL)
 
@@ -35,21 +40,43 @@ class Cells(NamedTuple):
     spans: list[Span]
     """Counted from the first of the tokens."""
 
+    @property
+    def size(self) -> int:
+        """In bytes. It shrinks as the chunks are encoded."""
+        chunks: list[MediaChunk] = [span.media for span in self.spans]
+        return sum(
+            chunk.cells * _PIXEL_BYTES_PER_CELL if chunk.rows is None else chunk.rows.nbytes
+            for chunk in chunks
+        )
+
 
 class MediaReader:
     """Remembers recent media with their encodings, so that none is read or encoded twice."""
 
-    def __init__(self, projector: Projector, most_in_a_call: int) -> None:
+    def __init__(
+        self, projector: Projector, most_in_a_call: int, most_bytes: int = _REMEMBERED_BYTES
+    ) -> None:
+        self._most_bytes = most_bytes
+        self._reading = threading.Lock()
+        """One at a time, since an unpacked picture can take a gigabyte."""
         self._projector = projector
         self._most_in_a_call = most_in_a_call
         self._recent: OrderedDict[bytes, Cells] = OrderedDict()
 
     def cells(self, media: Media) -> Cells:
         digest = hashlib.sha256(media.kind.encode() + media.data).digest()
-        self._recent[digest] = cells = self._recent.pop(digest, None) or self._read(media, digest)
-        if len(self._recent) > _REMEMBERED:
-            self._recent.popitem(last=False)
-        return cells
+        with self._reading:
+            stop_if_cancelled()
+            if digest not in self._recent:
+                self._recent[digest] = self._read(media, digest)
+                self._forget_oldest()
+            self._recent.move_to_end(digest)
+            return self._recent[digest]
+
+    def _forget_oldest(self) -> None:
+        excess = sum(cells.size for cells in self._recent.values()) - self._most_bytes
+        while len(self._recent) > 1 and (excess > 0 or len(self._recent) > _REMEMBERED):
+            excess -= self._recent.popitem(last=False)[1].size
 
     def _read(self, media: Media, digest: bytes) -> Cells:
         cells = Cells([], [])

@@ -1,8 +1,10 @@
 """From a request's text to tokens."""
 
+import threading
 from collections.abc import Callable
-from functools import partial
-from itertools import accumulate, groupby
+from contextlib import nullcontext
+from functools import cache, cached_property, partial
+from itertools import accumulate, groupby, pairwise
 
 import tokenizers
 
@@ -10,6 +12,47 @@ from corral.errors import InvalidRequest
 from corral.llama.model import Model
 from corral.markers import ESCAPE, Markers, unescape
 from corral.protocol import Marker
+from corral.text_limit import check_text
+from corral.worker.intake import stop_if_cancelled
+
+MOST_PIECES = 2**18
+_SHORT_TEXT = 2**14
+_ADDED_AT_ONCE = 1024
+_LONG_TEXT = 2**18
+
+
+class _Original:
+    """A Hugging Face tokenizer that several threads can use."""
+
+    def __init__(self, definition: str) -> None:
+        self._definition = definition
+        self._usual = self._load(parse_special=True)
+        added = self._usual.get_added_tokens_decoder()
+        self._special = {token for token, each in added.items() if each.special}
+
+    def encode(self, text: str, parse_special: bool) -> list[int]:
+        tokens = _ids(self._usual, text)
+        if parse_special or self._special.isdisjoint(tokens):
+            return tokens
+        return _ids(self._literal, text)
+
+    @cached_property
+    def _literal(self) -> tokenizers.Tokenizer:
+        """A second one, as the switch cannot be set for one call. Few texts need it."""
+        return self._load(parse_special=False)
+
+    def _load(self, *, parse_special: bool) -> tokenizers.Tokenizer:
+        tokenizer: tokenizers.Tokenizer = tokenizers.Tokenizer.from_str(self._definition)
+        tokenizer.no_padding()
+        tokenizer.no_truncation()
+        tokenizer.encode_special_tokens = not parse_special
+        return tokenizer
+
+
+def _ids(tokenizer: tokenizers.Tokenizer, text: str) -> list[int]:
+    # Unlike `encode`, the batch call lets the engine's thread run meanwhile.
+    ids: list[int] = tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
+    return ids
 
 
 class Tokenizer:
@@ -20,11 +63,10 @@ class Tokenizer:
 
     def __init__(self, model: Model, chat_template: str | None = None) -> None:
         self.vocab = vocab = model.vocab
-        self._original: tokenizers.Tokenizer | None = None
-        if definition := model.metadata("tokenizer.huggingface.json"):
-            self._original = tokenizers.Tokenizer.from_str(definition)
-            self._original.no_padding()
-            self._original.no_truncation()
+        definition = model.metadata("tokenizer.huggingface.json")
+        self._original = _Original(definition) if definition else None
+        self._long_text = threading.Lock()
+        self._added = cache(self._find_added)
 
         around = vocab.tokenize("", add_special=True, parse_special=False)
         self.opening = around[:1] if vocab.adds_bos or vocab.word_pieces else []
@@ -48,12 +90,37 @@ class Tokenizer:
         return "" if token is None else self.vocab.piece(token).decode(errors="replace")
 
     def encode(self, text: str, *, parse_special: bool) -> list[int]:
-        if not self._original:
-            return self.vocab.tokenize(text, add_special=False, parse_special=parse_special)
-        self._original.encode_special_tokens = not parse_special
-        # Unlike `encode`, the batch call lets the engine's thread run meanwhile.
-        (encoding,) = self._original.encode_batch_fast([text], add_special_tokens=False)
-        return self.checked(encoding.ids, None)
+        check_text(text)
+        # One at a time, since tokenizing takes a few hundred times the text's own memory.
+        with self._long_text if len(text) > _LONG_TEXT else nullcontext():
+            stop_if_cancelled()
+            if self._original:
+                return self.checked(self._original.encode(text, parse_special), None)
+            return self._tokenize(text, parse_special)
+
+    def _tokenize(self, text: str, parse_special: bool = False) -> list[int]:
+        """llama.cpp's time grows with the square of the added tokens, so it gets few at once."""
+        encode = partial(self.vocab.tokenize, add_special=False, parse_special=parse_special)
+        if len(text) < _SHORT_TEXT:
+            return encode(text)
+        parts, tokens = self._added(parse_special).split(text), []
+        cuts = [0, *range(2 * _ADDED_AT_ONCE + 1, len(parts), 2 * _ADDED_AT_ONCE), len(parts)]
+        for start, end in pairwise(cuts):
+            stop_if_cancelled()
+            tokens += encode("".join(parts[start:end]))
+        return tokens
+
+    def _find_added(self, parse_special: bool) -> Markers:
+        """The tokens at which llama.cpp cuts a text before it tokenizes the rest."""
+        vocab = self.vocab
+        added = vocab.user_defined | (vocab.control | vocab.unknown if parse_special else set())
+        return Markers(filter(None, map(self.text_of, added)))
+
+    def pieces(self, tokens: list[int]) -> list[bytes]:
+        if len(tokens) > MOST_PIECES:
+            message = f"with_pieces is for up to {MOST_PIECES:,} tokens, not {len(tokens):,}."
+            raise InvalidRequest(message, param="with_pieces")
+        return list(map(self.vocab.piece, tokens))
 
     def escape(self, text: str) -> str:
         return self._markers.escape(text)
@@ -62,6 +129,7 @@ class Tokenizer:
         """Tokenize a rendered conversation, in which only the template's markers count."""
         if ESCAPE not in text:
             return self.encode(text, parse_special=True)
+        check_text(text)
         tokens: list[int] = []
         for escaped, parts in groupby(self._markers.split(text), key=lambda part: ESCAPE in part):
             run = "".join(parts)
@@ -73,11 +141,11 @@ class Tokenizer:
 
     def encode_exactly(self, text: bytes) -> list[int]:
         """Tokens for plain text in the midst of a reply: they spell it, and nothing more."""
+        check_text(text)
         # Grammars call this from the engine's threads, and only llama.cpp's tokenizer allows that.
-        encode = partial(self.vocab.tokenize, add_special=False, parse_special=False)
         # After a line break, SentencePiece adds no space of its own.
         for lead in ("", "\n"):
-            tokens = self._plain(lead + text.decode(errors="replace"), encode)
+            tokens = self._plain(lead + text.decode(errors="replace"), self._tokenize)
             pieces = list(map(self.vocab.piece, tokens))
             starts = list(accumulate(map(len, pieces), initial=0))
             if b"".join(pieces).endswith(text) and starts[-1] - len(text) in starts:

@@ -165,7 +165,7 @@ def _input(call: Call) -> object:
     try:
         return from_json(call.text, allow_partial=True)
     except ValueError:
-        return ToolCall.from_json(call.id, call.name, call.text).arguments
+        return dict(ToolCall.from_json(call.id, call.name, call.text).arguments)
 
 
 def _stop(update: Update) -> Stop:

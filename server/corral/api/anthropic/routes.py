@@ -5,7 +5,9 @@ from typing_extensions import TypedDict
 
 from corral.api.anthropic.reply import AnthropicMessage, Reply
 from corral.api.anthropic.request import MessageBody, PromptBody
-from corral.api.http import EventStream, Json, JsonRoute, TheService
+from corral.api.http import EventStream, Json, JsonRoute, TheService, named_event
+
+_PING = named_event({"type": "ping"})
 
 router = APIRouter(route_class=JsonRoute, tags=["Anthropic"])
 
@@ -22,7 +24,7 @@ class InputTokenCount(TypedDict):
 async def create_message(body: MessageBody, service: TheService) -> Response:
     """Reply to a conversation."""
     reply = Reply(await service.generate(body.request()), shows_thinking=body.shows_thinking)
-    return EventStream(reply.stream()) if body.stream else Json(await reply.whole())
+    return EventStream(reply.stream(), _PING) if body.stream else Json(await reply.whole())
 
 
 @router.post("/v1/messages/count_tokens")

@@ -11,7 +11,7 @@ from corral.api.http import event, status_of
 from corral.api.openai.errors import error_body
 from corral.api.openai.generation_request import GenerationBody
 from corral.errors import CorralError
-from corral.service.generation import Finish, Generation, Update
+from corral.service.generation import Finish, Generation, Update, worded
 
 FinishReason = Literal["stop", "length", "tool_calls", "function_call"]
 StopType = Literal["eos", "word", "limit"]
@@ -116,7 +116,7 @@ class Reply:
         }
 
     async def whole(self, choice: Callable[[Update], object]) -> dict[str, Any]:
-        choices = list(map(choice, await self._generation.fold()))
+        choices = await worded(choice, await self._generation.fold())
         return {
             **self._head,
             "choices": choices,
@@ -133,7 +133,8 @@ class Reply:
             yield first
         try:
             async for updates in self._generation:
-                chunks = [{**head, "choices": [choice(u)]} for u in updates if self._shows(u)]
+                choices = await worded(choice, list(filter(self._shows, updates)))
+                chunks = [{**head, "choices": [each]} for each in choices]
                 if self._generation.finished:
                     if with_usage:
                         chunks.append({**head, "choices": [], "usage": self._usage()})

@@ -13,6 +13,9 @@ from corral.protocol import Infill, Text
 from corral.sampling_options import INT32_MAX, SamplingOptions
 from corral.service.generation import GenerationRequest
 
+_LONGEST_PREDICTION = 2**18
+"""Every step searches it. What lies further on changes no reply, only its speed."""
+
 StopString = Annotated[str, Field(max_length=1024)]
 TopLogprobs = Annotated[int, Field(ge=0, le=100)]
 
@@ -36,7 +39,8 @@ class Prediction(Body):
     @property
     def text(self) -> str:
         parts = self.content
-        return parts if isinstance(parts, str) else "".join(part.text for part in parts)
+        whole = parts if isinstance(parts, str) else "".join(part.text for part in parts)
+        return whole[:_LONGEST_PREDICTION]
 
 
 class StreamOptions(Body):

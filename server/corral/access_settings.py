@@ -1,0 +1,51 @@
+"""Who may use the server, and how much."""
+
+import ipaddress
+from typing import Annotated
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
+
+from corral.errors import ConfigError
+
+
+def split_commas(value: object) -> object:
+    """A variable gives a list as one string."""
+    return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost" or host.endswith(".localhost")
+
+
+def _sendable(key: str) -> str:
+    # An empty key, as from an unset shell variable, must not pass for "no key".
+    if not (key := key.strip()) or not key.isprintable():
+        raise ValueError("A key must be one line of text, and not empty")
+    return key
+
+
+_Key = Annotated[str, AfterValidator(_sendable)]
+
+
+class AccessSettings(BaseModel):
+    host: str = Field("127.0.0.1", min_length=1)
+    api_key: Annotated[list[_Key], BeforeValidator(split_commas)] = Field([], repr=False)
+    admin_key: _Key | None = Field(None, repr=False)
+    allow_keyless: bool = False
+    max_requests: int = Field(4096, ge=1)
+
+    @property
+    def several_keys(self) -> bool:
+        """Callers without a key count as one."""
+        return max(len(self.api_key), 1) + bool(self.admin_key) > 1
+
+    def check_guarded(self) -> None:
+        """For serving. Other commands read the same settings, and listen nowhere."""
+        if not (is_loopback(self.host) or self.api_key or self.allow_keyless):
+            raise ConfigError(
+                f"Anyone who can reach {self.host} could use the models. Set a key (--api-key or "
+                "CORRAL_API_KEY), or allow that (--allow-keyless or CORRAL_ALLOW_KEYLESS=true)."
+            )

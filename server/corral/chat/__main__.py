@@ -1,0 +1,57 @@
+"""Render conversations for the front, from standard input to standard output.
+
+Jinja's sandbox keeps a template from Python's insides, but not from `"x" * 10**12` or a loop that
+never ends, and a thread that runs one cannot be stopped. A process can.
+"""
+
+import pickle
+import resource
+import signal
+import sys
+from contextlib import suppress
+
+from corral.chat.grammar import answer_grammar
+from corral.chat.orders import HEADER_SIZE, MOST_BYTES, MOST_SECONDS, Order, TemplateSource, packed
+from corral.chat.template import ChatTemplate
+from corral.errors import CorralError, InvalidRequest
+
+_sources: dict[str, TemplateSource] = {}
+_templates: dict[str, ChatTemplate] = {}
+
+
+def _fulfil(order: Order) -> object:
+    if not (name := order.template):
+        return order.output and answer_grammar(order.output)
+    if order.source:
+        _sources[name] = order.source
+    if name not in _templates:
+        _templates[name] = ChatTemplate(*_sources[name])
+    template = _templates[name]
+    return (
+        template.turn(order.conversation, order.output) if order.conversation else template.habits
+    )
+
+
+def _answer(order: bytes) -> bytes:
+    try:
+        return packed(_fulfil(pickle.loads(order)))
+    except CorralError as error:
+        return packed(error)
+    except (MemoryError, RecursionError):
+        return packed(InvalidRequest("The request is too large or nested too deeply to render."))
+
+
+def _serve() -> None:
+    orders, answers = sys.stdin.buffer, sys.stdout.buffer
+    while size := int.from_bytes(orders.read(HEADER_SIZE)):
+        order = orders.read(size)
+        signal.setitimer(signal.ITIMER_PROF, MOST_SECONDS)  # Its signal ends the process.
+        answers.write(_answer(order))
+        answers.flush()
+
+
+if sys.platform == "linux":  # macOS has no limit on memory.
+    with suppress(ValueError):  # The operator's own limit is lower.
+        resource.setrlimit(resource.RLIMIT_AS, (MOST_BYTES, MOST_BYTES))
+signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+_serve()

@@ -1,0 +1,158 @@
+"""Requests and templates that cost a lot, while somebody else is being served."""
+
+import json
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import pytest
+
+from tests.support import wait_for
+from tests.tiny_models import TEMPLATE
+from tests.tiny_server import serve_tiny
+
+CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"
+HI = [{"role": "user", "content": "Hi"}]
+ATTACKS = {
+    "loop": "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
+    "huge": "{{ messages[0].content * 10**11 }}",
+    "long": "{{ messages[0].content | center(10**8) }}",
+    "escape": "{{ messages.__class__.__mro__[1].__subclasses__() }}",
+    "file": "{% include '/etc/hostname' %}",
+    "deep": "{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}",
+}
+TEMPLATES = {
+    "chat": None,
+    "moody": "".join(
+        f"{{% if messages[0].content == '{name}' %}}{attack}{{% endif %}}"
+        for name, attack in ATTACKS.items()
+    )
+    + TEMPLATE,
+    "hopeless": "{{ 10 ** (10 ** 10) }}",  # Jinja works this out as it compiles.
+}
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with serve_tiny(tmp_path_factory.mktemp("costly"), models=TEMPLATES) as server:
+        yield server
+
+
+@contextmanager
+def others_are_served(server):
+    """Throughout the block, `/health` answers within a second, and small chats go through."""
+    workers, done, served = set(server.workers), threading.Event(), []
+
+    def keep_asking(ask):
+        while not done.wait(0.05):
+            ask().raise_for_status()
+
+    def chat():
+        body = {"model": "chat", "messages": HI, "max_tokens": 4, "regex": "[a-z]+"}
+        served.append(response := server.http.post(CHAT, json=body, timeout=3))
+        return response
+
+    with ThreadPoolExecutor() as threads:
+        asks = (chat, lambda: server.http.get("/health", timeout=1))
+        watchers = [threads.submit(keep_asking, ask) for ask in asks]
+        try:
+            yield served
+        finally:
+            done.set()
+    for watcher in watchers:
+        watcher.result()
+    assert set(server.workers) == workers
+
+
+def test_a_hostile_template_fails_its_own_request_and_no_other(server):
+    def said(model, words):
+        body = {"model": model, "messages": [{"role": "user", "content": words}], "max_tokens": 1}
+        response = server.http.post(CHAT, json=body)
+        return response.status_code, response.json().get("error", {}).get("message")
+
+    with others_are_served(server), ThreadPoolExecutor(8) as threads:
+        hopeless = threads.submit(said, "hopeless", "Hi")
+        answers = dict(zip(ATTACKS, threads.map(said, ["moody"] * 9, ATTACKS), strict=True))
+    assert {status for status, _ in answers.values()} == {400}
+    causes = {"loop": "5 seconds", "huge": "memory", "long": "too long", "escape": "unsafe"}
+    assert all(cause in answers[name][1] for name, cause in causes.items()), answers
+    assert "template fails on any message" in hopeless.result()[1]
+    assert said("hopeless", "Again") == hopeless.result()
+    assert said("moody", "Hi") == (200, None)
+    wait_for(lambda: len(server.renderers) == 1)
+
+
+def test_a_renderer_that_was_killed_is_replaced(server):
+    for renderer in server.renderers:
+        renderer.kill()
+        renderer.wait()
+    assert server.post(CHAT, messages=HI, max_tokens=1)["choices"]
+
+
+def call_with(arguments):
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": arguments}}
+    return {"role": "assistant", "tool_calls": [call]}
+
+
+def words(count):
+    return [f"w{number * 7919:x}" for number in range(count)]
+
+
+COSTLY = {
+    "empty arrays": lambda: (CHAT, {"messages": [[]] * 3_000_000}, 413),
+    "a million faults": lambda: (
+        CHAT,
+        {"messages": [{"role": "user", "content": [1] * 10**6}]},
+        400,
+    ),
+    "many parts": lambda: (
+        CHAT,
+        {"messages": [{"role": "user", "content": [{"type": "text", "text": "a"}] * 10**5}]},
+        400,
+    ),
+    "JSON in a string": lambda: (
+        CHAT,
+        {"messages": [*HI, call_with(f'{{"a": [{"[]," * 10**6}1]}}')]},
+        400,
+    ),
+    "markers": lambda: (CHAT, {"messages": [{"role": "user", "content": "</s>" * 500_000}]}, 400),
+    "a long text": lambda: ("/tokenize", {"content": "ab " * 500_000}, 200),
+    "a wide grammar": lambda: (
+        COMPLETE,
+        {
+            "prompt": "a",
+            "grammar": "root ::= x+\nx ::= root '!' | ".replace("'", '"')
+            + " | ".join(map(json.dumps, words(5000))),
+        },
+        200,
+    ),
+    "a counting pattern": lambda: (
+        COMPLETE,
+        {"prompt": "a", "regex": "((a{999}){999}){999}(.*a.{999})"},
+        400,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", COSTLY)
+def test_a_costly_request_holds_up_nobody(server, name):
+    path, body, status = COSTLY[name]()
+    content = json.dumps(body | {"model": "chat", "max_tokens": 4}).encode()
+    with others_are_served(server):
+        response = server.http.post(path, content=content)
+    assert response.status_code == status, response.text[:500]
+
+
+def test_a_job_that_is_slow_to_prepare_is_overtaken_and_can_be_cancelled(server):
+    slow = {"prompt": ["ab " * 70_000] * 250, "ctx_shift": True, "model": "chat"}
+    with server.hanging(COMPLETE, **slow), others_are_served(server) as served:
+        wait_for(lambda: len(served) >= 10 or time.sleep(0.1))
+        assert server.slots("chat")["queued_requests"] < 250, "it is still being tokenized"
+
+    def busy():
+        before = sum(worker.cpu_times().user for worker in server.workers)
+        time.sleep(0.2)
+        return sum(worker.cpu_times().user for worker in server.workers) > before
+
+    wait_for(lambda: not busy(), seconds=3)

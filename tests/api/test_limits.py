@@ -1,0 +1,217 @@
+"""The table of limits in the docs, and odd values in every field."""
+
+import copy
+import json
+import re
+import socket
+from contextlib import ExitStack, closing
+from functools import reduce
+from http.client import HTTPConnection
+from operator import getitem
+from pathlib import Path
+
+import pytest
+
+from corral.access_settings import AccessSettings
+from corral.api import connection, guard, parsing
+from corral.chat import grammar, orders
+from corral.service.service import MOST_CHOICES
+from corral.text_limit import MOST_CHARACTERS
+from corral.worker import grammars, media, tokenizer
+from tests.support import wait_for
+from tests.tiny_server import serve_tiny
+
+CHAT, COMPLETE, EMBED = "/v1/chat/completions", "/v1/completions", "/v1/embeddings"
+USER = {"role": "user", "content": "Hi"}
+DOCS = (Path(__file__).parents[2] / "docs" / "operations.md").read_text()
+ROWS = re.findall(
+    r"^\| (.+?) \| ([\d,]+)( MiB)?.*\|$", DOCS.split("## Limits")[1].split("\n## ")[0], re.MULTILINE
+)
+STATED = {name: int(number.replace(",", "")) << 20 * bool(mib) for name, number, mib in ROWS}
+
+
+def nested(depth):
+    return reduce(lambda inner, _: [inner], range(depth - 1), [])
+
+
+def tools(count):
+    return [{"type": "function", "function": {"name": f"f{number}"}} for number in range(count)]
+
+
+REQUESTS = {
+    "JSON nesting": lambda n: (COMPLETE, {"prompt": "a", "user": nested(n - 1)}),
+    "Messages": lambda n: ("/apply-template", {"messages": [USER] * n}),
+    "Tools": lambda n: ("/apply-template", {"messages": [USER], "tools": tools(n)}),
+    "Prompts": lambda n: (COMPLETE, {"prompt": [[9]] * n}),
+    "Embedding inputs": lambda n: (EMBED, {"input": [[9]] * n}),
+    "Documents to rerank": lambda n: ("/v1/rerank", {"query": "a", "documents": ["b"] * n}),
+    "`n`": lambda n: (COMPLETE, {"prompt": "a", "n": n}),
+    "Stop strings": lambda n: (COMPLETE, {"prompt": "a", "stop": ["b"] * n}),
+    "Characters in a stop string": lambda n: (COMPLETE, {"prompt": "a", "stop": "b" * n}),
+    "Alternatives in logprobs": lambda n: (COMPLETE, {"prompt": "a", "logprobs": n}),
+    "`choices`": lambda n: (COMPLETE, {"prompt": "a", "choices": ["b"] * n}),
+}
+CONSTANTS = {
+    "Request body": guard.MOST_BODY_BYTES,
+    "Request headers": connection.MOST_HEADER_BYTES,
+    "Properties in a schema": grammars.MOST_PROPERTIES,
+    "Bodies of one key's open requests": guard.MOST_HELD_BYTES,
+    "One key's requests for one model": AccessSettings().max_requests,
+    "JSON values": parsing.MOST_VALUES,
+    "JSON arrays and objects": parsing.MOST_CONTAINERS,
+    "JSON fields": parsing.MOST_FIELDS,
+    "Characters in one prompt or text": MOST_CHARACTERS,
+    "Prompts times `n`": MOST_CHOICES,
+    "Tool calls in one reply": grammar.MOST_CALLS,
+    "Characters in a schema, grammar or regex": grammars.MOST_CHARACTERS,
+    "Seconds to render a prompt": orders.MOST_SECONDS,
+    "Memory to render a prompt": orders.MOST_BYTES,
+    "Tokens with `with_pieces`": tokenizer.MOST_PIECES,
+    "Pixels in a picture": media.MOST_PIXELS,
+    "Seconds of a sound": media.MOST_SECONDS,
+}
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    models = ("chat", "embed", "rerank")
+    with serve_tiny(tmp_path_factory.mktemp("limits"), models=models) as server:
+        yield server
+
+
+def test_the_table_states_the_codes_limits():
+    assert {name: STATED[name] for name in STATED.keys() - REQUESTS.keys()} == CONSTANTS
+
+
+@pytest.mark.parametrize("name", REQUESTS)
+def test_a_request_at_a_stated_limit_is_served_and_one_past_it_refused(server, name):
+    path, body = REQUESTS[name](STATED[name])
+    with server.http.stream("POST", path, json=body | {"max_tokens": 0, "stream": True}) as reply:
+        assert reply.status_code == 200
+    path, body = REQUESTS[name](STATED[name] + 1)
+    assert str(STATED[name]) in server.refusal(path, **body)["message"]
+
+
+def test_signs_inside_strings_are_no_json_values(server):
+    code = '[{"a\\\\": ,}]' * parsing.MOST_CONTAINERS
+    assert server.post(COMPLETE, prompt="a", max_tokens=0, user=code)
+
+
+def test_endless_headers_are_cut_off(server):
+    url = server.http.base_url
+    with socket.create_connection((url.host, url.port), timeout=9) as client:
+        client.sendall(b"GET /health HTTP/1.1\r\nlong: " + b"a" * connection.MOST_HEADER_BYTES)
+        assert client.recv(99).startswith(b"HTTP/1.1 400")
+
+
+def test_a_schema_with_too_many_properties_is_refused_unless_its_tool_is_not_strict(server):
+    schema = {"properties": {f"p{number}": {} for number in range(grammars.MOST_PROPERTIES + 1)}}
+    assert "5,000 properties" in server.refusal(COMPLETE, prompt="a", json_schema=schema)["message"]
+    tool = {"type": "function", "function": {"name": "f", "parameters": schema}}
+    server.post(CHAT, messages=[USER], tools=[tool], max_tokens=1, ctx_shift=True)
+
+
+def test_bodies_are_refused_by_their_stated_size_and_by_what_is_held(server):
+    url = server.http.base_url
+    with ExitStack() as stack:
+
+        def announce(size):
+            client = stack.enter_context(closing(HTTPConnection(url.host, url.port, timeout=9)))
+            client.request("POST", EMBED, headers={"content-length": size})
+            return client
+
+        assert announce(guard.MOST_BODY_BYTES + 1).getresponse().status == 413
+        almost = bytes(guard.MOST_BODY_BYTES - 1)
+        for _ in range(guard.MOST_HELD_BYTES // guard.MOST_BODY_BYTES):
+            announce(guard.MOST_BODY_BYTES).send(almost)
+        large = {"input": "a", "user": "b" * 2**16}
+        wait_for(lambda: server.http.post(EMBED, json=large).status_code == 429)
+        assert server.post(EMBED, input="a")
+    wait_for(lambda: server.http.post(EMBED, json=large).status_code == 200)
+
+
+SCHEMA = {
+    "type": "object",
+    "properties": {"a": {"type": "integer", "maximum": 9}},
+    "required": ["a"],
+}
+CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+SAMPLING = {"seed": 1, "top_k": 5, "temperature": 1, "repeat_penalty": 2, "stop": ["b"]}
+SOUND = {
+    CHAT: {
+        "messages": [
+            USER,
+            {"role": "assistant", "tool_calls": [CALL]},
+            {"role": "tool", "tool_call_id": "1", "content": "a"},
+        ],
+        "tools": [{"type": "function", "function": {"name": "f", "parameters": SCHEMA}}],
+        "chat_template_kwargs": {"a": 1},
+        "model": "chat",
+    },
+    COMPLETE: SAMPLING
+    | {
+        "prompt": [9],
+        "logit_bias": [[9, 1]],
+        "json_schema": SCHEMA,
+        "cache_salt": "a",
+        "lora": [],
+        "dry_multiplier": 1,
+        "dry_sequence_breakers": ["a"],
+        "prediction": {"type": "content", "content": "a"},
+    },
+    "/completion": {
+        "prompt": ["a", 9],
+        "n_probs": 1,
+        "n_indent": 1,
+        "t_max_predict_ms": 9,
+        "grammar": 'root ::= "a"',
+    },
+    "/v1/messages": {"model": "chat", "messages": [USER], "system": "a", "stop_sequences": ["b"]},
+    "/v1/responses": {
+        "input": [USER | {"id": "a"}],
+        "metadata": {"a": "b"},
+        "max_output_tokens": 16,
+    },
+    "/api/generate": {
+        "model": "chat",
+        "stream": False,
+        "prompt": "a",
+        "options": SAMPLING | {"num_predict": 1},
+    },
+    EMBED: {"input": ["a"], "dimensions": 2},
+    "/v1/rerank": {"query": "a", "documents": ["b"], "top_n": 1, "max_tokens_per_doc": 5},
+    "/detokenize": {"tokens": [9]},
+}
+ODD = [
+    "NaN",
+    '"\\ud800"',
+    '"\\u0000"',
+    '"\\ufdd0m0\\ufdd0."',
+    '""',
+    "-1",
+    "2147483648",
+    "9" * 30,
+    "1e308",
+    "[]",
+    "{}",
+]
+
+
+def places(value, path=()):
+    yield path
+    if isinstance(value, dict | list):
+        for step in value if isinstance(value, dict) else range(len(value)):
+            yield from places(value[step], (*path, step))
+
+
+@pytest.mark.parametrize("path", SOUND)
+def test_an_odd_value_in_any_field_is_no_5xx(server, path):
+    short = {} if path == "/v1/responses" else {"max_tokens": 1}
+    server.post(path, **SOUND[path], **short)
+    for *inside, last in filter(None, places(SOUND[path])):
+        body = copy.deepcopy(SOUND[path]) | short
+        reduce(getitem, inside, body)[last] = "ODD"
+        for odd in ODD:
+            response = server.http.post(path, content=json.dumps(body).replace('"ODD"', odd))
+            assert response.status_code < 500, (inside, last, odd, server.log[-2000:])
+    assert "Traceback" not in server.log
