@@ -38,6 +38,13 @@ def wait_for(condition, seconds=30):
     return value
 
 
+def _renders(process):
+    try:
+        return "corral.chat" in process.cmdline()
+    except psutil.Error:
+        return False
+
+
 @dataclass
 class Server:
     process: subprocess.Popen
@@ -51,6 +58,14 @@ class Server:
 
     @property
     def workers(self):
+        return [child for child in self._children if not _renders(child)]
+
+    @property
+    def renderers(self):
+        return [child for child in self._children if _renders(child)]
+
+    @property
+    def _children(self):
         return psutil.Process(self.process.pid).children()
 
     def post(self, path, **body):
@@ -107,7 +122,7 @@ def serve(*arguments, wait=True, env=None):
         def announced():
             text = log_path.read_text()
             assert process.poll() is None, text
-            return re.search(r"Ready at (\S+)\n" if wait else r"Listening at (\S+)\n", text)
+            return re.search(("Ready" if wait else "Listening") + r' at ([^\s"]+)["\n]', text)
 
         try:
             url = wait_for(announced, seconds=600)[1]

@@ -27,7 +27,7 @@ def test_flags_beat_variables_which_beat_the_file(load):
         port=4,
         host=None,
     )
-    assert (settings.port, settings.host, settings.api_key) == (4, "variable", "file")
+    assert (settings.port, settings.host, settings.api_key) == (4, "variable", ["file"])
     assert settings.models["chat"].parallel == 3
 
 
@@ -65,7 +65,7 @@ def test_variables_of_other_programs_are_left_alone(load):
         ({"environment": {"CORRAL_APIKEY": "k"}}, "Did you mean CORRAL_API_KEY?"),
         ({"environment": {"CORRAL_PROT": "1"}}, "Did you mean CORRAL_PORT?"),
         ({"environment": {"CORRAL_PORT": "http"}}, "port: Input should be a valid integer"),
-        ({"environment": {"CORRAL_API_KEY": ""}}, "api_key: "),
+        ({"environment": {"CORRAL_API_KEY": ""}}, "api_key: A key must"),
         ({"environment": {"CORRAL_CONFIG": "absent.toml"}}, "absent.toml cannot be read"),
         ({"toml": "port ="}, "not valid TOML"),
         ({"toml": 'models = ["a"]'}, "such as [models.chat]"),

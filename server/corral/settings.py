@@ -17,6 +17,7 @@ from pydantic import (
     model_validator,
 )
 
+from corral.access_settings import AccessSettings, split_commas
 from corral.durations import Duration
 from corral.errors import ConfigError
 from corral.model_settings import AdapterSettings, ModelSettings, Sizes
@@ -32,26 +33,19 @@ _PREFIX = "CORRAL_"
 _LIKENESS = 0.7
 
 
-def _split_commas(value: object) -> object:
-    """A variable gives a list as one string."""
-    return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
-
-
-class Settings(Sizes):
-    host: str = Field("127.0.0.1", min_length=1)
+class Settings(AccessSettings, Sizes):
     port: int = Field(8080, ge=0, le=65535)
-    # An empty key, as from an unset shell variable, must not pass for "no key".
-    api_key: str | None = Field(None, min_length=1, repr=False)
     home: Path = Field(default_factory=lambda: platformdirs.user_data_path("corral"))
     cache_disk: ByteSize = ByteSize(0)
-    media_hosts: Annotated[list[str], BeforeValidator(_split_commas)] = []
-    cors_origin: Annotated[list[str], BeforeValidator(_split_commas)] = []
+    media_hosts: Annotated[list[str], BeforeValidator(split_commas)] = []
+    cors_origin: Annotated[list[str], BeforeValidator(split_commas)] = []
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     serve_store: bool = True
     max_loaded: int | None = Field(None, ge=1)
     keep_alive: Duration = 300.0
     hang_timeout: float = Field(30, ge=2, le=86_400)
     drain_timeout: float = Field(10, ge=0, le=86_400)
+    log_format: Literal["text", "json"] = "text"
     models: dict[str, ModelSettings]
 
     @model_validator(mode="after")

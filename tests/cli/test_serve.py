@@ -138,6 +138,10 @@ def test_the_front_never_loads_native_model_code(starters):
     assert not [path for path in libraries if "libllama" in path or "numpy" in path]
 
 
+def test_an_address_beyond_loopback_is_not_opened_without_a_key(tiny):
+    assert "--allow-keyless" in failure(tiny, "--host", "0.0.0.0")
+
+
 def test_a_port_in_use_is_one_clear_line(tiny):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "Address already in use" in failure(tiny, "--port", taken.getsockname()[1])

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import logging
 import os
+import resource
 import socket
 import threading
 from concurrent.futures import Future
@@ -12,9 +13,10 @@ from types import FrameType
 import uvicorn
 import uvloop
 
+from corral.access_settings import is_loopback
 from corral.api.app import create_app
+from corral.api.connection import Connection
 from corral.api.example import curl_example
-from corral.api.guard import is_loopback
 from corral.errors import ConfigError
 from corral.pool.models import Pool
 from corral.service.service import Service
@@ -74,6 +76,12 @@ class _Server(uvicorn.Server):
 
 
 def run(settings: Settings) -> None:
+    settings.check_guarded()
+    # Each waiting request holds a descriptor, and the usual limit of 1,024 is short of a queue.
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(
+        resource.RLIMIT_NOFILE, (10_240 if most == resource.RLIM_INFINITY else most, most)
+    )
     with _listen(settings.host, settings.port) as listener:
         uvloop.run(_serve(settings, listener))
 
@@ -101,9 +109,11 @@ async def _serve(settings: Settings, listener: socket.socket) -> None:
     if not (settings.api_key or is_loopback(address)):
         _log.warning("No API key is set, so anyone who can reach this address can use the models.")
     pool = Pool(settings)
+    service = Service(pool)
+    await service.renderers.start()
     config = uvicorn.Config(
-        create_app(Service(pool), settings),
-        http="httptools",
+        create_app(service, settings),
+        http=Connection,
         ws="none",
         lifespan="off",
         log_config=None,
@@ -114,6 +124,7 @@ async def _serve(settings: Settings, listener: socket.socket) -> None:
     try:
         await _Server(config, pool, url).serve([listener])
     finally:
+        await service.renderers.stop()
         await pool.stop()
 
 

@@ -25,7 +25,7 @@ def connect(settings: Settings, url: str | None, key: str | None) -> Iterator[ht
     if url is None:
         host = _ANY_ADDRESS.get(settings.host, settings.host)
         url = str(httpx.URL(scheme="http", host=host, port=settings.port))
-        key = key or settings.api_key
+        key = key or next(iter(settings.api_key), settings.admin_key)
     url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
     headers = {b"authorization": f"Bearer {key}".encode()} if key else {}
     timeout = httpx.Timeout(None, connect=10)  # A reply may wait for its model to load.

@@ -2,7 +2,6 @@
 
 import functools
 import io
-import logging
 import sys
 from collections.abc import Callable
 from typing import Annotated, ParamSpec
@@ -60,7 +59,14 @@ def serve(
         str | None, Option(help="Address to listen on.", show_default="127.0.0.1")
     ] = None,
     port: Annotated[int | None, Option(help="Port to listen on.", show_default="8080")] = None,
-    api_key: Annotated[str | None, Option(help="Key that clients must send.")] = None,
+    api_key: Annotated[
+        list[str] | None, Option(help="A key that clients may send. Repeat it for several.")
+    ] = None,
+    admin_key: Annotated[str | None, Option(help="The key for loading and unloading.")] = None,
+    allow_keyless: Annotated[
+        bool, Option("--allow-keyless", help="Serve beyond loopback with no key.")
+    ] = False,
+    log_format: Annotated[str | None, Option(help="text or json.", show_default="text")] = None,
     ctx_size: Annotated[
         int | None, Option(help="Most tokens in one sequence.", show_default="automatic")
     ] = None,
@@ -87,12 +93,16 @@ def serve(
 ) -> None:
     """Serve models over HTTP. Each option is also a variable, such as CORRAL_PORT."""
     from corral.api.server import run
+    from corral.logs import start_logging
     from corral.settings import load_settings
 
     flags = {
         "host": host,
         "port": port,
-        "api_key": api_key,
+        "api_key": api_key or None,
+        "admin_key": admin_key,
+        "allow_keyless": allow_keyless or None,
+        "log_format": log_format,
         "ctx_size": ctx_size,
         "kv_size": kv_size,
         "parallel": parallel,
@@ -102,7 +112,7 @@ def serve(
         "keep_alive": keep_alive,
     }
     settings = load_settings(sources or [], flags, config)
-    logging.basicConfig(format="%(message)s", level=settings.log_level.upper())
+    start_logging(settings.log_level, settings.log_format)
     run(settings)
 
 

@@ -5,7 +5,7 @@ from llguidance import LLMatcher
 
 from corral.engine.draft import HOPELESS, Draft
 from corral.engine.punctuation import AFTER_FORCED, Guess, Punctuation
-from corral.errors import CorralError
+from corral.errors import InvalidRequest
 from corral.llama.batch import Floats
 
 
@@ -66,7 +66,7 @@ class Constraint:
         # A failed matcher allows only the end of the text, which would pass for a clean stop.
         if self._matcher.is_error():
             cause = self._matcher.get_error().partition("\n")[0]
-            raise CorralError(
+            raise InvalidRequest(
                 f"The reply could not be held to its format: {cause}", code="constraint_failed"
             )
 

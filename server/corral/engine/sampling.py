@@ -10,7 +10,7 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import NDArray
 
-from corral.errors import CorralError
+from corral.errors import CorralError, InvalidRequest
 from corral.llama.batch import Floats
 from corral.llama.chain import Chain
 from corral.llama.vocab import Vocab
@@ -69,6 +69,7 @@ class Bias:
     def __init__(self, amounts: Mapping[int, float]) -> None:
         self._tokens = np.fromiter(amounts, np.intp)
         self._amounts = np.fromiter(amounts.values(), np.float32)
+        self.bans = bool(np.isinf(self._amounts).any())
 
     def apply(self, logits: Floats) -> None:
         if len(self._tokens):
@@ -96,7 +97,7 @@ class Sampler:
         tokens = self._candidates(logits)
         tokens = tokens[np.isfinite(logits[tokens])]
         if not len(tokens):
-            raise CorralError(
+            raise (InvalidRequest if self._bias.bans else CorralError)(
                 "No token is left with a finite score: logit_bias or ignore_eos bans all that the "
                 "format allows, or the model's file is damaged."
             )

@@ -23,6 +23,7 @@ class Replies:
         self.abandoned = False
         """Whether it is over though its worker does not know."""
         self.when_over: list[Callable[[Replies], None]] = []
+        self.when_choice_ends: Callable[[], None] = lambda: None
         self._events: deque[Event] = deque()
         self._error: CorralError | None = None
         self._arrived = asyncio.Event()
@@ -89,6 +90,7 @@ class Replies:
         self._arrived.set()
         if isinstance(event, Delta) and event.ending:
             self._open_choices -= 1
+            self.when_choice_ends()
             if not self._open_choices:  # Now, so that a slow reader does not keep its model busy.
                 self.close()
 

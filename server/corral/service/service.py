@@ -8,14 +8,13 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from corral.chat.conversation import Conversation, OutputFormat
-from corral.chat.grammar import answer_grammar
-from corral.chat.template import ChatTemplate, Turn
+from corral.chat.orders import TemplateSource
+from corral.chat.template import Turn
 from corral.errors import InvalidRequest, Unavailable
 from corral.overflow_options import OverflowOptions
 from corral.pool.models import Model, Pool
 from corral.protocol import (
     Ability,
-    Accepted,
     Detokenize,
     Detokenized,
     Device,
@@ -36,8 +35,10 @@ from corral.protocol import (
     Tokenized,
     Vectors,
 )
+from corral.service.dispatch import Dispatcher
 from corral.service.generation import Generation, GenerationRequest
 from corral.service.media import download
+from corral.service.rendering import Renderers, Template
 
 MOST_CHOICES = 2048
 
@@ -74,7 +75,9 @@ class Ranking:
 class Service:
     def __init__(self, pool: Pool) -> None:
         self.pool = pool
-        self._templates: WeakKeyDictionary[Model, ChatTemplate] = WeakKeyDictionary()
+        self.renderers = Renderers()
+        self._dispatcher = Dispatcher(pool.settings)
+        self._templates: WeakKeyDictionary[Model, Template] = WeakKeyDictionary()
 
     async def generate(self, request: GenerationRequest) -> Generation:
         """Returns once the request is known to be sound, before any token is generated."""
@@ -95,13 +98,13 @@ class Service:
         )
         parser = None
         if isinstance(prompt, Conversation):
-            turn = self.template(model).turn(prompt, output)
+            turn = await self.template(model).turn(prompt, output)
             await download(turn.rendered.media, self.pool.settings.media_hosts)
             job.prompts, parser = [turn.rendered], turn.parser
             job.grammar, job.reasoning, job.tagged = turn.grammar, turn.reasoning, turn.tagged
         else:
             job.prompts = [*prompt] if isinstance(prompt, list) else [prompt]
-            job.grammar = answer_grammar(output) if output else None
+            job.grammar = await self.renderers.answer_grammar(output) if output else None
         # Neither kind of prompt can slide, and clients should not have to undo a model's default.
         scored = job.echo and job.logprobs is not None
         fixed = scored or any(isinstance(each, Rendered) and each.media for each in job.prompts)
@@ -112,43 +115,40 @@ class Service:
                 f"{MOST_CHOICES} choices in one request.",
                 param="n",
             )
-        replies = await model.submit(job)
-        accepted = await replies.next(Accepted)
+        replies, tokens = await self._dispatcher.submit(model, job)
         return Generation(
             model.name,
             replies,
             prompts=len(job.prompts),
             n=job.n,
-            prompt_tokens=accepted.prompt_tokens,
+            prompt_tokens=tokens,
             parser=parser,
         )
 
     async def render(
         self, name: str | None, conversation: Conversation, output: OutputFormat | None = None
     ) -> Turn:
-        return self.template(await self.pool.choose(name, "chat")).turn(conversation, output)
+        return await self.template(await self.pool.choose(name, "chat")).turn(conversation, output)
 
     async def prompt_tokens(self, name: str | None, conversation: Conversation) -> list[int]:
         """The tokens that a reply to the conversation would start from."""
         model = await self.pool.choose(name, *_abilities_for(conversation))
-        prompt = self.template(model).turn(conversation).rendered
+        prompt = (await self.template(model).turn(conversation)).rendered
         await download(prompt.media, self.pool.settings.media_hosts)
         return (await self.tokenize(model.name, Tokenize(prompt))).tokens
 
     async def embed(self, name: str | None, job: Embed) -> Embeddings:
         model = await self.pool.choose(name, "embed")
-        replies = await model.submit(job)
-        accepted = await replies.next(Accepted)
-        return Embeddings(model.name, (await replies.last(Vectors)).rows, accepted.prompt_tokens)
+        replies, tokens = await self._dispatcher.submit(model, job)
+        return Embeddings(model.name, (await replies.last(Vectors)).rows, tokens)
 
     async def rerank(self, name: str | None, job: Rerank) -> Ranking:
         model = await self.pool.choose(name, "rerank")
-        replies = await model.submit(job)
-        accepted = await replies.next(Accepted)
+        replies, tokens = await self._dispatcher.submit(model, job)
         scores = await replies.last(Scores)
         ranked = [Ranked(*scored) for scored in enumerate(scores.logits)]
         ranked.sort(key=lambda each: -each.logit)
-        return Ranking(model.name, ranked, accepted.prompt_tokens)
+        return Ranking(model.name, ranked, tokens)
 
     async def tokenize(self, name: str | None, job: Tokenize) -> Tokenized:
         model = await self.pool.choose(name)
@@ -166,7 +166,9 @@ class Service:
         """Watching a model neither loads it nor keeps it loaded."""
         if worker := model.instance.running:
             with suppress(Unavailable):
-                return await worker.submit(ReportStatus()).last(Status)
+                status = await worker.submit(ReportStatus()).last(Status)
+                status.activities += self._dispatcher.waiting(model)
+                return status
         return Status(0, [])
 
     async def devices(self) -> list[Device]:
@@ -180,13 +182,10 @@ class Service:
                 found |= {device.name: device for device in listed.devices}
         return list(found.values()) or await self.pool.devices()
 
-    def template(self, model: Model) -> ChatTemplate:
-        if model not in self._templates:
-            facts = model.facts
-            assert facts.chat_template is not None
-            self._templates[model] = ChatTemplate(
-                facts.chat_template, facts.bos_token, facts.eos_token, facts.markers, facts.rewinds
-            )
+    def template(self, model: Model) -> Template:
+        source = TemplateSource.of(model.facts)  # The file may have changed between two loads.
+        if model not in self._templates or self._templates[model].source != source:
+            self._templates[model] = Template(self.renderers, source)
         return self._templates[model]
 
 

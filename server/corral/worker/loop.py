@@ -1,6 +1,6 @@
-"""A worker's two threads.
+"""A worker's threads.
 
-Intake reads commands and does their slow preparation, tokenizing above all. The main thread
+One reads commands, and intake does their slow preparation, tokenizing above all. The main thread
 steps the engine, and is the only one that touches it.
 """
 
@@ -42,6 +42,7 @@ from corral.protocol import (
 )
 from corral.worker.generation import ServedGenerator
 from corral.worker.host import devices
+from corral.worker.intake import Intake
 from corral.worker.loading import load
 
 _log = logging.getLogger(__name__)
@@ -72,6 +73,7 @@ class Worker:
         self._channel = channel
         self._served = load(spec)
         self._engine_tasks: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._intake = Intake()
 
     def run(self) -> NoReturn:
         engine, tasks = self._served.engine, self._engine_tasks
@@ -90,8 +92,14 @@ class Worker:
             self._engine_tasks.put(lambda: self._channel.send([Pong()]))
             return
         if isinstance(command, Cancel):
-            self._engine_tasks.put(lambda: self._served.engine.cancel(command.job))
-            return
+            cancel = partial(self._served.engine.cancel, command.job)
+            self._intake.cancel(command.job, partial(self._engine_tasks.put, cancel))
+        elif isinstance(command, ReportStatus):
+            self._prepare(command)
+        else:
+            self._intake.prepare(command.id, partial(self._prepare, command))
+
+    def _prepare(self, command: AnyJob) -> None:
         try:
             self._start(command)
         except CorralError as error:
@@ -110,7 +118,7 @@ class Worker:
                 else:
                     tokens = tokenizer.encode(job.text, parse_special=job.parse_special)
                     tokens = tokenizer.frame(tokens) if job.add_special else tokens
-                pieces = list(map(tokenizer.vocab.piece, tokens)) if job.with_pieces else []
+                pieces = tokenizer.pieces(tokens) if job.with_pieces else []
                 send([Tokenized(job.id, tokens, pieces)])
             case Detokenize():
                 text = tokenizer.vocab.detokenize(tokenizer.checked(job.tokens, "tokens"))

@@ -66,7 +66,9 @@ async def props(service: TheService, model: str | None = None) -> Response:
         },
         "chat_template": facts.chat_template or "",
         "chat_template_caps": (
-            _template_caps(service.template(chosen).habits) if "chat" in facts.abilities else {}
+            _template_caps(await service.template(chosen).habits())
+            if "chat" in facts.abilities
+            else {}
         ),
         "bos_token": facts.bos_token,
         "eos_token": facts.eos_token,

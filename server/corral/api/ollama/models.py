@@ -12,10 +12,11 @@ from typing_extensions import TypedDict
 from corral.api.http import JsonRoute, TheService
 from corral.api.ollama.names import served_name, tagged_name
 from corral.api.ollama.request import ModelBody
-from corral.chat.template import ChatTemplate
+from corral.chat.orders import TemplateSource
 from corral.errors import CorralError
 from corral.pool.models import Model
 from corral.protocol import Ability, Facts
+from corral.service.rendering import Template
 from corral.service.service import Service
 from corral.store.summary import Summary
 
@@ -128,7 +129,7 @@ async def show(body: ShowBody, service: TheService) -> Shown:
             f"{facts.architecture}.context_length": ctx_size,
             f"{facts.architecture}.embedding_length": facts.dimensions,
         },
-        "capabilities": _capabilities(service, model, facts),
+        "capabilities": await _capabilities(service, model, facts),
         "modified_at": datetime.fromtimestamp(model.created, UTC),
     }
 
@@ -174,12 +175,14 @@ def _details(summary: Summary) -> ModelDetails:
     }
 
 
-def _capabilities(service: Service, model: Model, known: Facts | Summary) -> list[str]:
+async def _capabilities(service: Service, model: Model, known: Facts | Summary) -> list[str]:
     capabilities = [name for ability, name in _CAPABILITIES.items() if ability in known.abilities]
     if "chat" not in known.abilities or not known.chat_template:
         return capabilities
     loaded_once = isinstance(known, Facts)
     template = (
-        service.template(model) if loaded_once else ChatTemplate(known.chat_template, "", "", {})
+        service.template(model)
+        if loaded_once
+        else Template(service.renderers, TemplateSource(known.chat_template))
     )
-    return [*capabilities, "thinking"] if template.habits.wire.reasoning else capabilities
+    return [*capabilities, "thinking"] if (await template.habits()).wire.reasoning else capabilities
