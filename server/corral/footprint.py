@@ -4,10 +4,12 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass
 
+from corral.errors import ModelError
 from corral.gguf_header import TENSOR_TYPES, Header, TensorType
 
 _TYPES = {kind.name: kind for kind in TENSOR_TYPES.values()}
 _FLOAT = 4
+_MOST_LAYERS = 4096
 _BATCH = 512
 """The tokens that are computed at once."""
 _PROCESS = 100 * 2**20
@@ -73,8 +75,10 @@ def estimate(header: Header, cache_type_k: str = "f16", cache_type_v: str = "f16
         if match := _IN_LAYER.fullmatch(name):
             by_layer[int(match["index"])][match["name"]] = size
 
+    if (count := model.get("block_count")) > _MOST_LAYERS:
+        raise ModelError(f"The file is damaged: it claims to have {count} layers.")
     types = _TYPES[cache_type_k], _TYPES[cache_type_v]
-    layers = [_layer(model, i, by_layer[i], *types) for i in range(model.get("block_count"))]
+    layers = [_layer(model, i, by_layer[i], *types) for i in range(count)]
     vocabulary = header.shapes.get("token_embd.weight", (0,))[0]
     return Footprint(
         layers,

@@ -129,7 +129,16 @@ def test_a_crash_loop_backs_off_and_recovers(server):
 
 @pytest.mark.parametrize(
     ("damage", "message"),
-    [(lambda data: data[:-5000], "truncated or damaged"), (lambda _: b"PK", "is not a GGUF file")],
+    [
+        (lambda data: data[:-5000], "truncated or damaged"),
+        (lambda _: b"PK", "is not a GGUF file"),
+        (
+            lambda data: data.replace(
+                b"block_count\4\0\0\0\6\0\0\0", b"block_count\4\0\0\0\6\0\0\x7f"
+            ),
+            "layers.",
+        ),
+    ],
 )
 def test_a_bad_file_fails_its_own_requests_in_one_line(server, folder, damage, message):
     server.post("/models/unload", model="wide")

@@ -180,7 +180,7 @@ class Instance:
         self._enter("loading")
         try:
             await self._start_worker()
-        except ModelError as error:
+        except (ModelError, OSError) as error:
             self._backoff.failed()
             message = f"Model '{self.name}' could not be loaded. {error}"
             return self._failed(Unavailable(message, code="model_load_failed"))
@@ -240,7 +240,7 @@ class Instance:
     async def _stop(self, error: CorralError) -> None:
         if self._starting and self._starting.cancel():
             await asyncio.wait([self._starting])
-        worker, self.running = self.running, None
+        worker, self.running, self._replacing = self.running, None, False
         self.usage.pin(self.settings.is_pinned)
         self.usage.keep_for(self._keep_alive)
         if self.state.phase in ("loading", "loaded"):
