@@ -1,0 +1,32 @@
+from importlib.resources import files
+from pathlib import Path
+
+import pytest
+
+STATIC = Path(files("corral.api.console"), "static")
+BROWSER = {"accept": "text/html,application/xhtml+xml,*/*;q=0.8"}
+
+
+def test_a_browser_gets_the_page_under_a_strict_policy(starters):
+    response = starters.http.get("/", headers=BROWSER)
+    policy = response.headers["content-security-policy"]
+    assert response.text == (STATIC / "index.html").read_text()
+    assert (policy.startswith("default-src 'none'"), "unsafe" in policy) == (True, False)
+    assert "accept" in response.headers["vary"]
+
+
+def test_ollamas_clients_get_the_words_that_they_look_for(starters):
+    assert starters.http.get("/").text == "Ollama is running"
+    assert starters.http.head("/").status_code == 200
+
+
+def test_a_file_is_sent_again_only_when_it_has_changed(starters):
+    headers = starters.http.get("/console/main.js").headers
+    assert ("javascript" in headers["content-type"], headers["cache-control"]) == (True, "no-cache")
+    again = starters.http.get("/console/main.js", headers={"if-none-match": headers["etag"]})
+    assert again.status_code == 304
+
+
+@pytest.mark.parametrize("path", ["absent.js", "chat", "%2e%2e/routes.py", "a%00", "a" * 5000])
+def test_nothing_else_is_served(starters, path):
+    assert starters.http.get(f"/console/{path}").status_code == 404
