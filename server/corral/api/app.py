@@ -9,6 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 from corral.api import metrics
+from corral.api.console import routes as console
 from corral.api.dialects import DIALECTS
 from corral.api.errors import handle_error
 from corral.api.guard import Guard
@@ -50,4 +51,5 @@ def create_app(service: Service, settings: Settings) -> FastAPI:
         for router in dialect.routers:
             app.include_router(router)
     app.include_router(metrics.router)
+    app.include_router(console.router)
     return app

@@ -14,7 +14,7 @@ from corral.service.visit import VISIT, Visit
 
 _CLIENT_LEFT = 499
 """nginx's code for it."""
-_PROBES = {"/health", "/metrics"}
+_PROBES = {"/health", "/metrics", "/status", "/models", "/v1/devices", "/console/{path:path}"}
 _PLAIN_ID = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
 
 _log = logging.getLogger(__name__)
@@ -56,7 +56,7 @@ class Journal:
 def _record(scope: Scope, visit: Visit, status: int) -> None:
     route, seconds = _route(scope), visit.seconds
     request_ended(str(visit.notes.get("model", "")), route, status, seconds)
-    level = logging.DEBUG if route in _PROBES and status == 200 else logging.INFO
+    level = logging.DEBUG if route in _PROBES and status < 400 else logging.INFO
     if _log.isEnabledFor(level):
         fields = {"id": visit.id, "method": scope["method"], "route": route, "status": status}
         fields |= {"ms": round(seconds * 1e3, 1), **visit.notes}
