@@ -90,6 +90,13 @@ class PrefixCache:
                     return Match(length, slot, position)
         return Match()
 
+    def match_length(self, sequence: Sequence) -> int:
+        """Cheaper than `match` where any slot would do, since many may hold the same prefix."""
+        if not self.memory.rewinds:
+            return self.match(sequence).length
+        found = self._tree.matches(sequence.scope, sequence.tokens, sequence.first_output)
+        return sequence.whole(found[0][0]) if found else 0
+
     def live_length(self, match: Match) -> int:
         """How much of a match running sequences hold already, so that it takes no more room."""
         if match.slot is None:

@@ -73,14 +73,15 @@ class RadixTree:
     def matches(self, scope: str, tokens: Tokens, limit: int) -> list[tuple[int, Set[int]]]:
         """Lengths up to `limit` at which slots hold a prefix of `tokens`, longest first."""
         found: list[tuple[int, Set[int]]] = []
-        pending = [run for run in self._root.children if run.scope == scope]
+        firsts = tokens[:1]
+        pending = [r for r in self._root.children if r.tokens[0] in firsts and r.scope == scope]
         while pending:
             run = pending.pop()
             end = min(run.start + common_length(run.tokens, tokens, run.start), limit)
             if end > run.start:
                 found.append((end, run.owners))
-            if end == run.end:
-                pending += run.children
+            if end == run.end < limit:
+                pending += [child for child in run.children if child.tokens[0] == tokens[end]]
         return sorted(found, key=lambda match: -match[0])
 
     def extend(self, slot: int, scope: str, tokens: Tokens) -> None:

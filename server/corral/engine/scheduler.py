@@ -133,6 +133,12 @@ class Scheduler:
             if budget <= 0 and self._cache.memory.rewinds:
                 break  # Otherwise followers must still say where their leaders are to stop.
             if sequence.slot is None:
+                if (
+                    not admitting
+                    and all(other in grants for other in prefilling)
+                    and self._cache.memory.rewinds
+                ):
+                    break  # No turn is left to give or to lend.
                 match = self._cache.match(sequence)
                 if leader := self._follow(sequence, match, prefilling):
                     sequence = leader  # The follower's turn goes to the work that it waits for.
@@ -148,7 +154,7 @@ class Scheduler:
 
     def _deadline(self, sequence: Sequence) -> int:
         """Orders prompts by what remains of them, shortest first, with ageing."""
-        done = self._cache.match(sequence).length if sequence.slot is None else sequence.computed
+        done = self._cache.match_length(sequence) if sequence.slot is None else sequence.computed
         return sequence.arrived_at + PATIENCE * (len(sequence.tokens) - done)
 
     def _follow(self, sequence: Sequence, match: Match, others: list[Sequence]) -> Sequence | None:

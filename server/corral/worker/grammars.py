@@ -4,6 +4,7 @@ import functools
 import json
 import re
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import llguidance
@@ -50,6 +51,8 @@ class _Vocabulary:
 class Grammars:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
+        # It takes up to a second, which neither the load nor the first request should wait for.
+        self._vocabulary = ThreadPoolExecutor(1).submit(self._read_vocabulary)
         self._compile = functools.lru_cache(maxsize=64)(self._compile_afresh)
 
     def matcher(self, grammar: Grammar) -> LLMatcher:
@@ -73,8 +76,7 @@ class Grammars:
             else:
                 yield token
 
-    @functools.cached_property
-    def _vocabulary(self) -> llguidance.LLTokenizer:
+    def _read_vocabulary(self) -> llguidance.LLTokenizer:
         wrapper = llguidance.TokenizerWrapper(_Vocabulary(self._tokenizer))
         return llguidance.LLTokenizer(wrapper, eos_token=sorted(self._tokenizer.vocab.endings))
 
@@ -94,7 +96,7 @@ class Grammars:
     def _build(self, lark: str, definitions: list[dict[str, Any]]) -> LLMatcher:
         named = [{"name": f"g{number}", **each} for number, each in enumerate(definitions)]
         grammar = json.dumps({"grammars": [{"lark_grammar": lark}, *named]})
-        return LLMatcher(self._vocabulary, grammar, log_level=0, limits=_LIMITS)
+        return LLMatcher(self._vocabulary.result(), grammar, log_level=0, limits=_LIMITS)
 
 
 def _excess(text: str, kind: str) -> str:
