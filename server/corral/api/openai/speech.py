@@ -1,0 +1,107 @@
+"""`/v1/audio/speech`, and `/tts`, which is llama-server's name for it."""
+
+import base64
+from collections.abc import AsyncIterator
+from typing import Annotated, Any, ClassVar, Literal
+
+from fastapi import APIRouter, Response
+from fastapi.responses import StreamingResponse
+from pydantic import AliasChoices, Field
+
+from corral.api.http import Body, EventStream, JsonRoute, TheService, Unsupported, event, status_of
+from corral.api.openai.errors import error_body
+from corral.errors import CorralError
+from corral.protocol import AudioFormat
+from corral.service.speech import Speech, SpeechRequest, speak
+
+MOST_CHARACTERS = 32_768
+
+_MEDIA_TYPES: dict[AudioFormat, str] = {
+    "mp3": "audio/mpeg",
+    "opus": "audio/ogg",
+    "aac": "audio/aac",
+    "flac": "audio/flac",
+    "wav": "audio/wav",
+    "pcm": "audio/pcm",
+}
+_REPLIES: dict[int | str, dict[str, Any]] = {
+    200: {"content": {kind: {} for kind in (*_MEDIA_TYPES.values(), EventStream.media_type)}}
+}
+
+Name = Annotated[str, Field(max_length=256)]
+
+router = APIRouter(route_class=JsonRoute, tags=["Speak"])
+
+
+class CustomVoice(Body):
+    id: Name
+
+
+class _SpeechBody(Body):
+    unsupported: ClassVar[Unsupported] = {
+        **dict.fromkeys(("instructions", "lang", "speaker_ref_b64", "speaker_ref_text"), ("",)),
+        **dict.fromkeys(("loudness", "cfg_scale", "flow_steps", "top_k", "top_p"), (0,)),
+        **dict.fromkeys(("seed", "n_predict"), (-1,)),
+        **dict.fromkeys(("temperature", "repeat_penalty"), ()),
+        "raw_prompt": (False,),
+    }
+    inert = frozenset({"stream"})
+
+    model: str | None = None
+    input: str = Field(
+        min_length=1, max_length=MOST_CHARACTERS, validation_alias=AliasChoices("input", "prompt")
+    )
+    voice: Name | CustomVoice | None = Field(None, description="One of those that /props lists.")
+    speed: float = Field(1.0, ge=0.25, le=4)
+
+    def request(self, audio_format: AudioFormat) -> SpeechRequest:
+        return SpeechRequest(
+            model=self.model,
+            text=self.input,
+            voice=self.voice.id if isinstance(self.voice, CustomVoice) else self.voice,
+            speed=self.speed,
+            format=audio_format,
+        )
+
+
+class SpeechBody(_SpeechBody):
+    response_format: AudioFormat = "mp3"
+    stream_format: Literal["audio", "sse"] = "audio"
+
+
+class TtsBody(_SpeechBody):
+    response_format: Literal["wav", "pcm16"] = "wav"
+
+
+@router.post("/v1/audio/speech", response_class=Response, responses=_REPLIES)
+async def speech(body: SpeechBody, service: TheService) -> Response:
+    """Audio at 24 kHz in mono, sent sentence by sentence."""
+    spoken = await speak(service, body.request(body.response_format))
+    if body.stream_format == "sse":
+        return EventStream(_events(spoken, len(body.input)))
+    return _audio(spoken, _MEDIA_TYPES[body.response_format])
+
+
+@router.post("/tts", response_class=Response, responses=_REPLIES)
+async def tts(body: TtsBody, service: TheService) -> Response:
+    """The same, with llama-server's formats."""
+    if body.response_format == "wav":
+        return _audio(await speak(service, body.request("wav")), _MEDIA_TYPES["wav"])
+    media_type = "audio/pcm;rate=24000;encoding=signed-int;bits=16"
+    return _audio(await speak(service, body.request("pcm")), media_type)
+
+
+def _audio(spoken: Speech, media_type: str) -> Response:
+    """A failure on the way breaks the connection, so that cut audio never passes for whole."""
+    return StreamingResponse(spoken, media_type=media_type, headers={"x-accel-buffering": "no"})
+
+
+async def _events(spoken: Speech, characters: int) -> AsyncIterator[bytes]:
+    try:
+        async for audio in spoken:
+            yield event({"type": "speech.audio.delta", "audio": base64.b64encode(audio).decode()})
+    except CorralError as error:
+        yield event(error_body(error, status_of(error)))
+    else:
+        usage = {"input_tokens": characters, "output_tokens": 0, "total_tokens": characters}
+        yield event({"type": "speech.audio.done", "usage": usage})

@@ -1,0 +1,81 @@
+"""Running all of a request's questions as one job, whose prompts share the state."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from corral.chat.decisions.questions import Answer, Asking, Inquiry, Question
+from corral.chat.orders import Order
+from corral.errors import InvalidRequest
+from corral.overflow_options import OverflowOptions
+from corral.pool.models import Model
+from corral.protocol import Ability, Media
+from corral.sampling_options import SamplingOptions
+from corral.service.generation import GenerationRequest, Usage
+from corral.service.media import download
+from corral.service.service import Service
+
+_NO_SLIDING = OverflowOptions(ctx_shift=False, kv_window=0)
+"""An answer about a part of the state would pass for one about all of it."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class DecisionRequest:
+    model: str | None
+    state: Any
+    images: list[Media]
+    questions: list[Question]
+    cache_salt: str
+
+
+@dataclass(frozen=True, slots=True)
+class Decision:
+    model: str
+    calibrated: bool
+    """Whether the model was trained to decide."""
+    answers: list[Answer]
+    usage: Usage
+
+
+async def decide(service: Service, request: DecisionRequest) -> Decision:
+    senses: list[Ability] = ["see"] if request.images else []
+    model = await service.pool.choose(request.model, "decide", *senses)
+    deciding = model.facts.deciding
+    await download(request.images, service.pool.settings.media_hosts)
+    inquiry = Inquiry(
+        request.state, request.images, request.questions, deciding, model.facts.markers
+    )
+    by_question = await _askings(service, model, inquiry)
+    askings = [asking for each in by_question for asking in each]
+    labels = list(dict.fromkeys(label for asking in askings for label in asking.labels))
+    scoring = GenerationRequest(
+        model=model.name,
+        prompt=[asking.prompt for asking in askings],
+        sampling=SamplingOptions(speculative=False),
+        max_tokens=0,
+        labels=[deciding.labels[label] for label in labels],
+        cache_salt=request.cache_salt,
+        overflow=_NO_SLIDING,
+    )
+    try:
+        generation = await service.generate(scoring)
+    except InvalidRequest as error:
+        error.param = "state" if error.param == "messages" else error.param
+        raise
+    updates = iter(await generation.fold())
+
+    def reading(asking: Asking) -> list[float]:
+        logits = dict(zip(labels, next(updates).logits, strict=True))
+        return [logits[label] / asking.temperature for label in asking.labels]
+
+    answers = [
+        Answer.of(question, list(map(reading, each)))
+        for question, each in zip(request.questions, by_question, strict=True)
+    ]
+    return Decision(model.name, deciding.kind is not None, answers, generation.usage())
+
+
+async def _askings(service: Service, model: Model, inquiry: Inquiry) -> list[list[Asking]]:
+    if not inquiry.deciding.kind:
+        return await service.template(model).askings(inquiry)
+    askings: list[list[Asking]] = await service.renderers.ask(Order(inquiry=inquiry))
+    return askings

@@ -1,0 +1,72 @@
+"""A request for speech, and its audio as a stream."""
+
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+
+from corral.errors import CorralError, InvalidRequest
+from corral.pool.models import Model
+from corral.pool.worker import Replies
+from corral.protocol import Audio, AudioFormat, Speak
+from corral.service.metrics import metrics_of
+from corral.service.service import Service
+from corral.service.visit import VISIT
+
+OPENAI_VOICES = (
+    *("alloy", "ash", "ballad", "cedar", "coral", "echo", "fable"),
+    *("marin", "nova", "onyx", "sage", "shimmer", "verse"),
+)
+_MOST_NAMED = 20
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class SpeechRequest:
+    model: str | None
+    text: str
+    voice: str | None
+    speed: float
+    format: AudioFormat
+
+
+@dataclass(frozen=True, slots=True)
+class Speech:
+    _first: Audio
+    _replies: Replies
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        audio = self._first
+        while True:
+            if audio.data:
+                yield audio.data
+            if audio.last:
+                return
+            try:
+                audio = await self._replies.next(Audio)
+            except CorralError as error:
+                VISIT.get().failed(error)
+                raise
+
+
+async def speak(service: Service, request: SpeechRequest) -> Speech:
+    """Returns with the first audio, since raw audio has no way to word a later failure."""
+    model = await service.pool.choose(request.model, "speak")
+    voice = _voice(model, request.voice)
+    job = Speak(request.text, voice, request.speed, request.format, model.sampling)
+    replies, _ = await service.dispatcher.submit(model, job)
+    first, visit = await replies.next(Audio), VISIT.get()
+    metrics_of(model.name).first_token.observe(visit.seconds)
+    visit.notes["first_token_ms"] = round(visit.seconds * 1e3)
+    return Speech(first, replies)
+
+
+def _voice(model: Model, name: str | None) -> str:
+    voices = model.facts.voices
+    if name is None or (len(voices) == 1 and name in (*OPENAI_VOICES, model.name)):
+        return voices[0]
+    if name in voices:
+        return name
+    raise InvalidRequest(
+        f"The model '{model.name}' has no voice '{name}'. It has "
+        f"{', '.join(voices[:_MOST_NAMED])}{', and more' * (len(voices) > _MOST_NAMED)}; "
+        "/props lists them.",
+        param="voice",
+    )

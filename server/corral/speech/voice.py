@@ -1,0 +1,17 @@
+"""What every kind of model that speaks can do."""
+
+from collections.abc import Iterator
+from typing import Protocol
+
+from corral.llama.batch import Floats
+from corral.protocol import Speak
+
+
+class Voice(Protocol):
+    rate: int
+    names: list[str]
+    """Of its speakers, the default first. Empty if they have no names."""
+
+    def say(self, text: str, job: Speak) -> Iterator[Floats | None]:
+        """Speak a piece of a job: None after each short step, and at last the samples, in mono."""
+        ...
