@@ -7,7 +7,11 @@ ENDLESS = {"prompt": "Once", "max_tokens": -1, "ignore_eos": True}
 
 def test_models_say_what_they_can_do(starters):
     listed = {model.id: model.capabilities for model in starters.openai.models.list().data[:3]}
-    assert listed == {"chat": ["chat", "complete"], "embed": ["embed"], "rerank": ["rerank"]}
+    assert listed == {
+        "chat": ["chat", "complete", "decide"],
+        "embed": ["embed"],
+        "rerank": ["rerank"],
+    }
     assert starters.openai.models.retrieve("embed").meta["n_ctx"] == 512
 
 
@@ -36,8 +40,8 @@ def test_openapi_describes_every_route(starters):
     for operation in (operation for path in paths.values() for operation in path.values()):
         assert operation["description"]
         content = operation["responses"]["200"]["content"]
-        is_text = all(kind.startswith("text/") for kind in content)
-        assert is_text or "$ref" in content["application/json"]["schema"]
+        is_not_json = all(kind.startswith(("text/", "audio/")) for kind in content)
+        assert is_not_json or "$ref" in content["application/json"]["schema"]
         assert "422" not in operation["responses"]
 
 

@@ -206,7 +206,9 @@ def test_a_chat_in_a_terminal_remembers_and_survives_ctrl_c(starters):
 def test_serve_ends_its_opening_with_a_request_that_works(gguf):
     with serve(f"it's={gguf}", "--api-key", "sesame", "--ctx-size", 64) as server:
         example = wait_for(lambda: re.search(r"Try: (.*)\n", server.log))[1]
-        assert re.search(r"it's: chat, complete on CPU; 1 MiB of \w+, 64 tokens", server.log)
+        assert re.search(
+            r"it's: chat, complete, decide on CPU; 1 MiB of \w+, 64 tokens", server.log
+        )
         reply = subprocess.check_output(f"KEY=sesame; {example} -s", shell=True)
         assert json.loads(reply)["model"] == "it's"
 

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 from fastapi import APIRouter
 
-from corral.api import pool, rerank, routers, status, tokens
+from corral.api import decisions, pool, rerank, routers, status, tokens
 from corral.api.anthropic import errors as anthropic_errors
 from corral.api.anthropic import routes as anthropic
 from corral.api.llamacpp import routes as llamacpp
 from corral.api.ollama import errors as ollama_errors
 from corral.api.ollama import routes as ollama
-from corral.api.openai import chat, completions, embeddings, models
+from corral.api.openai import chat, completions, embeddings, models, speech
 from corral.api.openai import errors as openai_errors
 from corral.api.openai.responses import routes as responses
 from corral.errors import CorralError
@@ -30,6 +30,8 @@ _OPENAI_STYLE = (
     responses,
     embeddings,
     rerank,
+    speech,
+    decisions,
     models,
     pool,
     tokens,

@@ -22,7 +22,7 @@ class Health(TypedDict):
 
 class RequestStatus(TypedDict):
     request_id: int
-    type: Literal["completion", "embedding", "rerank"]
+    type: Literal["completion", "embedding", "rerank", "speech"]
     state: Literal["queued", "processing_prompt", "generating"]
     prompt_length: int
     tokens_generated: int

@@ -10,6 +10,7 @@ import signal
 import sys
 from contextlib import suppress
 
+from corral.chat.decisions.prompts import askings
 from corral.chat.grammar import answer_grammar
 from corral.chat.orders import HEADER_SIZE, MOST_BYTES, MOST_SECONDS, Order, TemplateSource, packed
 from corral.chat.template import ChatTemplate
@@ -21,12 +22,16 @@ _templates: dict[str, ChatTemplate] = {}
 
 def _fulfil(order: Order) -> object:
     if not (name := order.template):
+        if order.inquiry:
+            return askings(order.inquiry, None)
         return order.output and answer_grammar(order.output)
     if order.source:
         _sources[name] = order.source
     if name not in _templates:
         _templates[name] = ChatTemplate(*_sources[name])
     template = _templates[name]
+    if order.inquiry:
+        return askings(order.inquiry, template)
     return (
         template.turn(order.conversation, order.output) if order.conversation else template.habits
     )

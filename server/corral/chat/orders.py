@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from corral.chat.conversation import Conversation, OutputFormat
+from corral.chat.decisions.questions import Inquiry
 from corral.protocol import Facts, Marker
 
 MOST_SECONDS = 5
@@ -31,13 +32,14 @@ class TemplateSource(NamedTuple):
 
 class Order(NamedTuple):
     """With a conversation it asks for a turn, with only a template for the template's habits, and
-    with only a format for the grammar of a raw prompt's answer.
+    with only a format for the grammar of a raw prompt's answer. An inquiry asks for its prompts.
     """
 
     template: str = ""
     """A hash of the source."""
     conversation: Conversation | None = None
     output: OutputFormat | None = None
+    inquiry: Inquiry | None = None
     source: TemplateSource | None = None
     """Sent to each process once."""
 

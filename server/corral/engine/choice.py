@@ -157,6 +157,7 @@ class Choice:
             delta.text, delta.scored = self._prompt.echo, list(self._unsent)
             self._unsent.clear()
         if self.job.max_tokens == 0:
+            delta.logits = logits[self.job.labels].tolist()
             return self._end(delta, "limit")
 
         top = self.job.logprobs

@@ -55,14 +55,14 @@ class Projector:
         params.print_timings = params.warmup = False
         params.image_min_tokens = spec.image_min_tokens or params.image_min_tokens
         params.image_max_tokens = spec.image_max_tokens or params.image_max_tokens
-        self._handle = _mtmd.mtmd_init_from_file(os.fsencode(spec.projector), model.handle, params)
-        if not self._handle:
+        self.handle = _mtmd.mtmd_init_from_file(os.fsencode(spec.projector), model.handle, params)
+        if not self.handle:
             raise ModelError(f"The projector {spec.projector} cannot be loaded: {last_error()}")
         self._width = llama_cpp.llama_model_n_embd_inp(model.handle)
         self._owner = model
-        self.sees: bool = _mtmd.mtmd_support_vision(self._handle)
-        self.hears: bool = _mtmd.mtmd_support_audio(self._handle)
-        self.sees_whole: bool = _mtmd.mtmd_decode_use_non_causal(self._handle, None)
+        self.sees: bool = _mtmd.mtmd_support_vision(self.handle)
+        self.hears: bool = _mtmd.mtmd_support_audio(self.handle)
+        self.sees_whole: bool = _mtmd.mtmd_decode_use_non_causal(self.handle, None)
 
     def split_picture(self, width: int, height: int, rgb: bytes) -> list[list[int] | MediaChunk]:
         """The tokens and chunks that stand for a picture in a prompt."""
@@ -73,7 +73,7 @@ class Projector:
         """`file` must begin as WAV, MP3 or FLAC: mtmd would hand anything else to ffmpeg."""
         data = _pointer(file)
         return self._split(
-            _mtmd.mtmd_helper_bitmap_init_from_buf(self._handle, data, len(file), False)
+            _mtmd.mtmd_helper_bitmap_init_from_buf(self.handle, data, len(file), False)
         )
 
     def decode(self, context: DecoderContext, chunk: MediaChunk, slot: int, position: int) -> None:
@@ -81,7 +81,7 @@ class Projector:
             self._encode(chunk)
         assert chunk.rows is not None
         status = _mtmd.mtmd_helper_decode_image_chunk(
-            *(self._handle, context.handle, chunk.handle),
+            *(self.handle, context.handle, chunk.handle),
             chunk.rows.ctypes.data_as(ctypes.POINTER(ctypes.c_float)),
             *(position, slot, context.batch_size),
             ctypes.pointer(llama_cpp.llama_pos()),
@@ -91,9 +91,9 @@ class Projector:
         context.check(status)
 
     def _encode(self, chunk: MediaChunk) -> None:
-        if _mtmd.mtmd_encode_chunk(self._handle, chunk.handle):
+        if _mtmd.mtmd_encode_chunk(self.handle, chunk.handle):
             raise CorralError(f"The picture or sound could not be encoded: {last_error()}")
-        rows = _mtmd.mtmd_get_output_embd(self._handle)
+        rows = _mtmd.mtmd_get_output_embd(self.handle)
         chunk.rows = np.ctypeslib.as_array(rows, (chunk.cells, self._width)).copy()
         # From here on only its shape is needed, and its pixels are many times the size of its rows.
         shape, free_pixels = _mtmd.mtmd_input_chunk_get_placeholder(chunk.handle), chunk.free
@@ -108,7 +108,7 @@ class Projector:
             marker = _mtmd.mtmd_default_marker()
             text = _mtmd.mtmd_input_text(marker, len(marker), False, True)
             bitmaps = (_mtmd.mtmd_bitmap_p_ctypes * 1)(bitmap)
-            if _mtmd.mtmd_tokenize(self._handle, chunks, ctypes.pointer(text), bitmaps, 1):
+            if _mtmd.mtmd_tokenize(self.handle, chunks, ctypes.pointer(text), bitmaps, 1):
                 raise ValueError(last_error())
             count = _mtmd.mtmd_input_chunks_size(chunks)
             return [self._part(_mtmd.mtmd_input_chunks_get(chunks, at)) for at in range(count)]
@@ -118,7 +118,7 @@ class Projector:
 
     def _part(self, chunk: Any) -> list[int] | MediaChunk:
         if _mtmd.mtmd_input_chunk_get_type(chunk) != _mtmd.MTMD_INPUT_CHUNK_TYPE_TEXT:
-            return MediaChunk(chunk, _mtmd.mtmd_decode_use_non_causal(self._handle, chunk))
+            return MediaChunk(chunk, _mtmd.mtmd_decode_use_non_causal(self.handle, chunk))
         size = ctypes.c_size_t()
         tokens = _mtmd.mtmd_input_chunk_get_tokens_text(chunk, ctypes.pointer(size))
         return list(tokens[: size.value])

@@ -285,9 +285,8 @@ def _this_task() -> asyncio.Task[Any]:
 
 
 def _sizes(facts: Facts) -> str:
-    sizes = (
-        f"{facts.size / 2**20:,.0f} MiB of {facts.weight_type}, {facts.ctx_size} tokens of context"
-    )
+    room = f"voices: {len(facts.voices)}" if facts.voices else f"{facts.ctx_size} tokens of context"
+    sizes = f"{facts.size / 2**20:,.0f} MiB of {facts.weight_type}, {room}"
     if facts.kv_size:
         sizes += f", {facts.kv_size} of KV memory, {facts.parallel} slots"
     layers = f" ({facts.gpu_layers} layers offloaded)" if facts.gpu_layers else ""

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from corral.errors import CorralError
-from corral.protocol import Accepted, AnyJob, Delta, Event, Failed, Generate
+from corral.protocol import Accepted, AnyJob, Audio, Delta, Event, Failed, Generate
 
 MOST_UNREAD = 100_000
 """Events kept for a client that has stopped reading, before its job is cancelled."""
@@ -93,6 +93,8 @@ class Replies:
             self.when_choice_ends()
             if not self._open_choices:  # Now, so that a slow reader does not keep its model busy.
                 self.close()
+        elif isinstance(event, Audio) and event.last:
+            self.close()
 
     def _abandon(self, _: object) -> None:
         self.abandoned = True

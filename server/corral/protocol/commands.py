@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from corral.protocol.values import (
     Adapters,
+    AudioFormat,
     CacheType,
     Grammar,
     Pooling,
@@ -75,6 +76,8 @@ class Generate(Job):
     logprobs: int | None = None
     """How many alternatives to report beside each token's log probability."""
     echo: bool = False
+    labels: list[int] = []
+    """With `max_tokens` 0, the tokens whose logits to report at the end of each prompt."""
     grammar: Grammar | None = None
     reasoning: ReasoningRules | None = None
     tagged: frozenset[int] = frozenset()
@@ -103,6 +106,14 @@ class Rerank(Job):
     max_document_tokens: int | None = None
     truncate: bool = True
     """Cut a pair that is too long, instead of refusing it."""
+
+
+class Speak(Job):
+    text: str
+    voice: str
+    speed: float
+    format: AudioFormat
+    sampling: Sampling
 
 
 class Tokenize(Job):
@@ -140,6 +151,14 @@ class Ping(Struct, tag=True):
 
 
 AnyJob: TypeAlias = (
-    Generate | Embed | Rerank | Tokenize | Detokenize | ManageState | ListDevices | ReportStatus
+    Generate
+    | Embed
+    | Rerank
+    | Speak
+    | Tokenize
+    | Detokenize
+    | ManageState
+    | ListDevices
+    | ReportStatus
 )
 Command: TypeAlias = Load | Cancel | Ping | AnyJob

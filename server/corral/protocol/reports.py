@@ -5,6 +5,7 @@ from typing import Literal, TypeAlias
 from msgspec import Struct, field
 
 from corral.errors import CorralError, InvalidRequest
+from corral.protocol.decisions import Deciding
 from corral.protocol.values import Ability, Marker, Sampling
 
 
@@ -31,6 +32,8 @@ class Facts(Struct, kw_only=True):
     eos_token: str
     markers: dict[str, Marker]
     sampling: Sampling
+    deciding: Deciding = field(default_factory=Deciding)
+    voices: list[str] = []
 
 
 class Loading(Struct, tag=True):
@@ -95,6 +98,7 @@ class Delta(Event, omit_defaults=True):
     text: str
     tokens: list[int] = []
     scored: list[ScoredToken] = []
+    logits: list[float] = []
     ending: Ending | None = None
 
 
@@ -105,6 +109,11 @@ class Vectors(Event):
 
 class Scores(Event):
     logits: list[float]
+
+
+class Audio(Event):
+    data: bytes
+    last: bool
 
 
 class Tokenized(Event):
@@ -135,10 +144,10 @@ class Devices(Event):
 
 
 class Activity(Struct, kw_only=True):
-    """One choice, or one embedding or rerank job, in progress."""
+    """One choice, or one job of another kind, in progress."""
 
     job: int
-    kind: Literal["completion", "embedding", "rerank"]
+    kind: Literal["completion", "embedding", "rerank", "speech"]
     state: Literal["queued", "processing_prompt", "generating"]
     prompt_tokens: int
     completion_tokens: int = 0
@@ -187,6 +196,7 @@ AnyEvent: TypeAlias = (
     | Delta
     | Vectors
     | Scores
+    | Audio
     | Tokenized
     | Detokenized
     | StateManaged

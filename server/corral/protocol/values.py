@@ -4,9 +4,12 @@ from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
-Ability: TypeAlias = Literal["chat", "complete", "infill", "see", "hear", "embed", "rerank"]
+Ability: TypeAlias = Literal[
+    "chat", "complete", "infill", "see", "hear", "decide", "embed", "rerank", "speak"
+]
 Adapters: TypeAlias = tuple[tuple[int, float], ...]
 """The LoRA adapters in use, each by its place in `Load.adapters`, with its scale."""
+AudioFormat: TypeAlias = Literal["mp3", "opus", "aac", "flac", "wav", "pcm"]
 CacheType: TypeAlias = Literal[
     "f32", "f16", "bf16", "q8_0", "q4_0", "q4_1", "iq4_nl", "q5_0", "q5_1"
 ]

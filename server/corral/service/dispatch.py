@@ -1,19 +1,22 @@
 """Handing a job to a model's worker, in its caller's name and when its turn has come."""
 
-from typing import Literal
+from typing import Literal, TypeAlias
 
 from corral.access_settings import AccessSettings
 from corral.pool.models import Model
 from corral.pool.replies import Replies
-from corral.protocol import Accepted, Activity, Embed, Generate, Rerank
+from corral.protocol import Accepted, Activity, Embed, Generate, Rerank, Speak
 from corral.service.admission import Admission
 from corral.service.metrics import metrics_of
 from corral.service.visit import VISIT
 
-_KINDS: dict[type, Literal["completion", "embedding", "rerank"]] = {
+_Work: TypeAlias = Generate | Embed | Rerank | Speak
+
+_KINDS: dict[type, Literal["completion", "embedding", "rerank", "speech"]] = {
     Generate: "completion",
     Embed: "embedding",
     Rerank: "rerank",
+    Speak: "speech",
 }
 
 
@@ -22,7 +25,7 @@ class Dispatcher:
         self._settings = settings
         self._admissions: dict[tuple[str, int], Admission[Activity]] = {}
 
-    async def submit(self, model: Model, job: Generate | Embed | Rerank) -> tuple[Replies, int]:
+    async def submit(self, model: Model, job: _Work) -> tuple[Replies, int]:
         """Returns once the worker has accepted the job, with the number of its prompts' tokens."""
         visit, sequences = VISIT.get(), 1
         visit.notes["model"] = model.name
@@ -58,5 +61,5 @@ class Dispatcher:
         return self._admissions[key]
 
 
-def _queued(job: Generate | Embed | Rerank) -> Activity:
+def _queued(job: _Work) -> Activity:
     return Activity(job=0, kind=_KINDS[type(job)], state="queued", prompt_tokens=0)

@@ -10,7 +10,7 @@ from corral.chat.parser import Call, Part, ReplyParser, Thought, Words, join_par
 from corral.errors import CorralError
 from corral.overflow_options import OverflowOptions
 from corral.pool.worker import Replies
-from corral.protocol import Delta, Ending, Infill, ScoredToken, Text
+from corral.protocol import Delta, Ending, Infill, Rendered, ScoredToken, Text
 from corral.sampling_options import SamplingOptions
 from corral.service.aside import LARGE_BYTES, aside
 from corral.service.metrics import metrics_of
@@ -28,7 +28,7 @@ T = TypeVar("T")
 @dataclass(frozen=True, slots=True, kw_only=True)
 class GenerationRequest:
     model: str | None
-    prompt: Conversation | Infill | list[Text]
+    prompt: Conversation | Infill | list[Text] | list[Rendered]
     sampling: SamplingOptions
     output: OutputFormat | None = None
     n: int = 1
@@ -36,6 +36,7 @@ class GenerationRequest:
     stop: tuple[str, ...] = ()
     logprobs: int | None = None
     echo: bool = False
+    labels: Sequence[int] = ()
     cache_prompt: bool = True
     cache_salt: str = ""
     overflow: OverflowOptions = field(default_factory=OverflowOptions)
@@ -57,6 +58,8 @@ class Update:
     stop_word: str | None
     dropped_tokens: int = 0
     """What a sliding context lost, known at the finish."""
+    logits: Sequence[float] = ()
+    """Of the request's labels, at the finish."""
 
     @property
     def words(self) -> str:
@@ -153,6 +156,7 @@ class Generation:
                 finish=updates[-1].finish,
                 stop_word=updates[-1].stop_word,
                 dropped_tokens=updates[-1].dropped_tokens,
+                logits=updates[-1].logits,
             )
             for choice, updates in enumerate(by_choice)
         ]
@@ -199,7 +203,7 @@ class Generation:
         if ending:
             self._endings[delta.choice] = ending
             self._metrics.choice_ended(ending, self._seconds_to_worker)
-            update.dropped_tokens = ending.dropped_tokens
+            update.dropped_tokens, update.logits = ending.dropped_tokens, delta.logits
             update.finish, update.stop_word = ending.reason, ending.word
             if parser and parser.calls and ending.reason == "eos":
                 update.finish = "calls"

@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from corral.chat.conversation import Conversation, OutputFormat
+from corral.chat.decisions.questions import Asking, Inquiry
 from corral.chat.habits import Habits
 from corral.chat.orders import HEADER_SIZE, MOST_SECONDS, Order, TemplateSource, packed
 from corral.chat.template import Turn
@@ -150,6 +151,12 @@ class Template:
         order = self._order._replace(conversation=conversation, output=output)
         turn: Turn = await self._renderers.ask(order)
         return turn
+
+    async def askings(self, inquiry: Inquiry) -> list[list[Asking]]:
+        await self.habits()
+        order = self._order._replace(inquiry=inquiry)
+        askings: list[list[Asking]] = await self._renderers.ask(order)
+        return askings
 
 
 def _failure(status: int) -> CorralError:

@@ -76,7 +76,7 @@ class Service:
     def __init__(self, pool: Pool) -> None:
         self.pool = pool
         self.renderers = Renderers()
-        self._dispatcher = Dispatcher(pool.settings)
+        self.dispatcher = Dispatcher(pool.settings)
         self._templates: WeakKeyDictionary[Model, Template] = WeakKeyDictionary()
 
     async def generate(self, request: GenerationRequest) -> Generation:
@@ -91,6 +91,7 @@ class Service:
             stop=request.stop,
             logprobs=request.logprobs,
             echo=request.echo,
+            labels=list(request.labels),
             adapters=model.adapters if request.lora is None else model.chosen(request.lora),
             cache_scope=request.cache_salt if request.cache_prompt else None,
             slot=request.slot,
@@ -115,7 +116,7 @@ class Service:
                 f"{MOST_CHOICES} choices in one request.",
                 param="n",
             )
-        replies, tokens = await self._dispatcher.submit(model, job)
+        replies, tokens = await self.dispatcher.submit(model, job)
         return Generation(
             model.name,
             replies,
@@ -139,12 +140,12 @@ class Service:
 
     async def embed(self, name: str | None, job: Embed) -> Embeddings:
         model = await self.pool.choose(name, "embed")
-        replies, tokens = await self._dispatcher.submit(model, job)
+        replies, tokens = await self.dispatcher.submit(model, job)
         return Embeddings(model.name, (await replies.last(Vectors)).rows, tokens)
 
     async def rerank(self, name: str | None, job: Rerank) -> Ranking:
         model = await self.pool.choose(name, "rerank")
-        replies, tokens = await self._dispatcher.submit(model, job)
+        replies, tokens = await self.dispatcher.submit(model, job)
         scores = await replies.last(Scores)
         ranked = [Ranked(*scored) for scored in enumerate(scores.logits)]
         ranked.sort(key=lambda each: -each.logit)
@@ -167,7 +168,7 @@ class Service:
         if worker := model.instance.running:
             with suppress(Unavailable):
                 status = await worker.submit(ReportStatus()).last(Status)
-                status.activities += self._dispatcher.waiting(model)
+                status.activities += self.dispatcher.waiting(model)
                 return status
         return Status(0, [])
 
@@ -189,7 +190,7 @@ class Service:
         return self._templates[model]
 
 
-def _abilities_for(prompt: Conversation | Infill | list[Text]) -> list[Ability]:
+def _abilities_for(prompt: Conversation | Infill | list[Text] | list[Rendered]) -> list[Ability]:
     if not isinstance(prompt, Conversation):
         return ["infill" if isinstance(prompt, Infill) else "complete"]
     kinds = {media.kind for message in prompt.messages for _, media in message.media}

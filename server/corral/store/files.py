@@ -6,6 +6,7 @@ from typing import Protocol
 from corral.errors import ModelError
 from corral.gguf_header import part_names
 from corral.store import gguf_names
+from corral.store.voices import voice_files
 
 
 class Files(Protocol):
@@ -57,11 +58,13 @@ def ready_made_adapter(files: Files, tag: str | None) -> str | None:
 
 
 def ready_made(files: Files, tag: str | None) -> list[str] | None:
-    """The parts of the GGUF that the tag picks, or None where safetensors must be imported."""
+    """The GGUF's parts, or the voice, that the tag picks. None where safetensors need import."""
     candidates = gguf_names.models(files.names)
     offered = gguf_names.matching(candidates, tag) if tag else candidates
     if not offered and has_checkpoint(files):
         return None
+    if not candidates and (voice := voice_files(files.names, tag)):
+        return voice
     if not candidates and has_peft_adapter(files):
         raise ModelError("This is a LoRA adapter. Serve its base model, with it in lora_list.")
     if not candidates:

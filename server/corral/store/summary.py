@@ -4,10 +4,12 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
+from corral.errors import ModelError
 from corral.footprint import Footprint, estimate
 from corral.gguf_header import Header, read_header
 from corral.model_settings import ModelSettings
 from corral.protocol import Ability
+from corral.voice_kinds import is_piper, only_speaks
 
 _SMALLEST_KV = 512
 _FILE_TYPES = {
@@ -50,6 +52,8 @@ _FILE_TYPES = {
 }
 """`general.file_type`."""
 _RANK_POOLING = 4
+_PIPER_MEMORY = 4
+"""Times the file's size, for onnxruntime's copy of the weights and its buffers."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,6 +77,8 @@ class Summary:
 
 
 def summarize(path: Path, projector: Path | None, settings: ModelSettings) -> Summary:
+    if is_piper(path):
+        return _of_piper(path)
     header, senses = read_header(path), read_header(projector) if projector else None
     metadata, architecture = header.metadata, str(header.metadata.get("general.architecture"))
     footprint = estimate(header, settings.cache_type_k, settings.cache_type_v)
@@ -92,6 +98,24 @@ def summarize(path: Path, projector: Path | None, settings: ModelSettings) -> Su
     )
 
 
+def _of_piper(path: Path) -> Summary:
+    try:
+        size = path.stat().st_size
+    except OSError as error:
+        raise ModelError(f"Cannot read {path}: {error.strerror}.") from error
+    return Summary(
+        abilities=["speak"],
+        architecture="piper",
+        weight_type="ONNX",
+        parameters=0,
+        size=size,
+        trained_ctx_size=0,
+        dimensions=0,
+        chat_template=None,
+        least_memory=_PIPER_MEMORY * size,
+    )
+
+
 def _number(header: Header, key: str, default: int = 0) -> int:
     value = header.metadata.get(key)
     return value if isinstance(value, int) else default
@@ -107,6 +131,8 @@ def _encodes(header: Header, architecture: str, settings: ModelSettings) -> list
 
 
 def _generates(header: Header, projector: Header | None, template: str | None) -> list[Ability]:
+    if only_speaks(projector, template):
+        return ["speak"]
     senses = projector.metadata if projector else {}
     able: dict[Ability, object] = {
         "chat": template,
@@ -114,6 +140,7 @@ def _generates(header: Header, projector: Header | None, template: str | None) -
         "infill": "tokenizer.ggml.fim_suf_token_id" in header.metadata,
         "see": senses.get("clip.has_vision_encoder"),
         "hear": senses.get("clip.has_audio_encoder"),
+        "decide": template or "tokenizer.chat_template.systemone" in header.metadata,
     }
     return [ability for ability in able if able[ability]]
 

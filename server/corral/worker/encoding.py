@@ -6,7 +6,7 @@ from functools import partial
 from corral.engine.encoder import Encoder, Encoding, Input, normalize
 from corral.errors import InvalidRequest
 from corral.llama.batch import Floats
-from corral.protocol import Accepted, Embed, Facts, Generate, Rerank, Scores, Text, Vectors
+from corral.protocol import Accepted, Embed, Facts, Job, Rerank, Scores, Text, Vectors
 from corral.worker.pairs import CrossEncoderPairs, TemplatePairs
 from corral.worker.served import Prepared
 from corral.worker.tokenizer import Tokenizer
@@ -19,8 +19,8 @@ class ServedEncoder:
     engine: Encoder
     pairs: CrossEncoderPairs | TemplatePairs | None
 
-    def prepare(self, job: Generate | Embed | Rerank) -> Prepared:
-        assert not isinstance(job, Generate)
+    def prepare(self, job: Job) -> Prepared:
+        assert isinstance(job, Embed | Rerank)
         encoding = self._embedding(job) if isinstance(job, Embed) else self._reranking(job)
         return Accepted(job.id, encoding.tokens), partial(self.engine.add, encoding)
 

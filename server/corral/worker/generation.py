@@ -15,7 +15,7 @@ from corral.engine.punctuation import Punctuation
 from corral.engine.reasoning import ReasoningWatch
 from corral.engine.sampling import Bias, Sampler
 from corral.errors import InvalidRequest
-from corral.protocol import Accepted, Embed, Facts, Generate, ReasoningRules, Rerank, Sampling
+from corral.protocol import Accepted, Facts, Generate, Job, ReasoningRules, Sampling
 from corral.worker.grammars import Grammars
 from corral.worker.prompts import PromptReader
 from corral.worker.served import Prepared
@@ -33,7 +33,7 @@ class ServedGenerator:
     def __post_init__(self) -> None:
         self._punctuation = Punctuation(self.tokenizer.vocab.piece)
 
-    def prepare(self, job: Generate | Embed | Rerank) -> Prepared:
+    def prepare(self, job: Job) -> Prepared:
         assert isinstance(job, Generate)
         vocab, ctx_size, rules = self.tokenizer.vocab, self.facts.ctx_size, job.reasoning
         prompts = [self.prompts.read(job, source) for source in job.prompts]

@@ -20,7 +20,9 @@ from corral.llama.model import Model
 from corral.llama.settings import context_parameters
 from corral.llama.threads import pin_threads
 from corral.protocol import Ability, Facts, Load, Sampling
+from corral.protocol.decisions import Deciding
 from corral.worker import host, sizing
+from corral.worker.deciding import deciding, refuse_special_head
 from corral.worker.placement import place
 from corral.worker.tokenizer import Tokenizer
 
@@ -66,25 +68,33 @@ def _wants_head(spec: Load, header: Header) -> bool:
     return present and runs and spec.speculative is not False and not spec.draft_path
 
 
+def thread_count(spec: Load) -> int:
+    return spec.n_threads or len(spec.cpu_mask) or host.core_count()
+
+
+def cpu_turn(spec: Load) -> AbstractContextManager[object]:
+    cores = hashlib.sha256(repr(spec.cpu_mask).encode()).hexdigest()[:8]
+    return host.Turn(Path(spec.turns_folder, cores)) if spec.turns_folder else nullcontext()
+
+
 class Loaded:
     def __init__(self, spec: Load) -> None:
         if spec.cpu_mask:
             host.confine(spec.cpu_mask)
         self.spec = spec
         self.header = read_header(Path(spec.path))
+        refuse_special_head(self.header)
         estimate = footprint.estimate(self.header, spec.cache_type_k, spec.cache_type_v)
         self.placement = placement = place(spec, host.devices(), estimate)
         gpus = [gpu.name for gpu in placement.gpus]
         self.model = Model(spec, gpus, placement.gpu_layers, head=_wants_head(spec, self.header))
         self.layouts = Layouts(self.model)
-        self.threads = spec.n_threads or len(spec.cpu_mask) or host.core_count()
+        self.threads = thread_count(spec)
         self.template = spec.chat_template or self.model.metadata("tokenizer.chat_template")
-        self.tokenizer = Tokenizer(self.model, self.template)
+        self.decision_template = self.model.metadata("tokenizer.chat_template.systemone")
+        self.tokenizer = Tokenizer(self.model, self.template or self.decision_template)
         self.parameters: dict[str, Any] = context_parameters(spec)
-        self.turn: AbstractContextManager[object] = nullcontext()
-        if placement.uses_host and spec.turns_folder:
-            cores = hashlib.sha256(repr(spec.cpu_mask).encode()).hexdigest()[:8]
-            self.turn = host.Turn(Path(spec.turns_folder, cores))
+        self.turn = cpu_turn(spec) if placement.uses_host else nullcontext()
 
     def pin(self, context: DecoderContext | EncoderContext) -> None:
         if self.spec.cpu_strict:
@@ -142,6 +152,7 @@ class Loaded:
             eos_token=tokenizer.text_of(model.vocab.eos),
             markers=tokenizer.markers,
             sampling=self._sampling_defaults(),
+            deciding=deciding(self.header, tokenizer) if "decide" in abilities else Deciding(),
         )
 
     def _sampling_defaults(self) -> Sampling:

@@ -17,12 +17,14 @@ from corral.engine.shapes import PromptBudget
 from corral.engine.shelf import HostShelf
 from corral.engine.tiers import Tiers
 from corral.errors import ModelError
+from corral.gguf_header import read_header
 from corral.llama.adapters import AdapterSwitch
 from corral.llama.context import POOLING_TYPES, PROBE, DecoderContext, PoolingName
 from corral.llama.model import Model
 from corral.llama.projector import Projector
 from corral.llama.tensors import TensorFile
 from corral.protocol import Ability, Load
+from corral.voice_kinds import is_piper, only_speaks
 from corral.worker import host
 from corral.worker.drafters import load_drafter
 from corral.worker.encoding import ServedEncoder
@@ -48,8 +50,16 @@ _MOST_PARKED_BYTES = 4 * 2**30
 
 
 def load(spec: Load) -> Served:
+    if is_piper(Path(spec.path)):
+        from corral.worker.speaking import serve_piper  # It needs the speech extra.
+
+        return serve_piper(spec)
     with _turn_at_gpus(spec):
         loaded = Loaded(spec)
+        if spec.projector and only_speaks(read_header(Path(spec.projector)), loaded.template):
+            from corral.worker.speaking import serve_backbone
+
+            return serve_backbone(loaded)
         if not (pooling := _pooling(loaded)):
             return _generator(loaded)
         if spec.adapters:
@@ -147,6 +157,7 @@ def _generator_abilities(loaded: Loaded, projector: Projector | None) -> list[Ab
         "infill": None not in (vocab.fim_prefix, vocab.fim_suffix, vocab.fim_middle),
         "see": projector and projector.sees,
         "hear": projector and projector.hears,
+        "decide": loaded.template or loaded.decision_template,
     }
     return [ability for ability in able if able[ability]]
 

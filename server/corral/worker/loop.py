@@ -110,9 +110,10 @@ class Worker:
             self._channel.send([Failed(command.id, message, clients_fault=False)])
 
     def _start(self, job: AnyJob) -> None:
-        tokenizer, send = self._served.tokenizer, self._channel.send
+        send = self._channel.send
         match job:
             case Tokenize():
+                tokenizer = self._served.tokenizer
                 if isinstance(job.text, Rendered):
                     tokens = self._generator().prompts.rendered(job.text).tokens
                 else:
@@ -121,6 +122,7 @@ class Worker:
                 pieces = tokenizer.pieces(tokens) if job.with_pieces else []
                 send([Tokenized(job.id, tokens, pieces)])
             case Detokenize():
+                tokenizer = self._served.tokenizer
                 text = tokenizer.vocab.detokenize(tokenizer.checked(job.tokens, "tokens"))
                 send([Detokenized(job.id, text)])
             case ManageState():

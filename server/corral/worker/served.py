@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Protocol, TypeAlias
 
-from corral.protocol import Accepted, AnyEvent, Embed, Facts, Generate, Rerank, Status
+from corral.protocol import Accepted, AnyEvent, Facts, Job, Status
 from corral.worker.tokenizer import Tokenizer
 
 Prepared: TypeAlias = tuple[Accepted, Callable[[], None]]
@@ -22,11 +22,13 @@ class Engine(Protocol):
 
 class Served(Protocol):
     facts: Facts
-    tokenizer: Tokenizer
+
+    @property
+    def tokenizer(self) -> Tokenizer: ...
 
     @property
     def engine(self) -> Engine: ...
 
-    def prepare(self, job: Generate | Embed | Rerank) -> Prepared:
+    def prepare(self, job: Job) -> Prepared:
         """Check and tokenize a job of a kind that `facts.abilities` lists."""
         ...

@@ -7,8 +7,10 @@ from fastapi import APIRouter, Response
 from typing_extensions import TypedDict
 
 from corral.api.http import Json, TheService
+from corral.errors import InvalidRequest
 from corral.footprint import estimate
 from corral.gguf_header import read_header
+from corral.voice_kinds import is_piper
 
 router = APIRouter(tags=["llama-server"])
 
@@ -36,7 +38,9 @@ async def model_info(service: TheService, model: str | None = None) -> Response:
     """A GGUF header, less its vocabulary, and a memory estimate, without loading the model."""
     chosen = service.pool.named(model)
     settings = chosen.settings
-    header = await asyncio.to_thread(read_header, chosen.instance.here().path)
+    if is_piper(path := chosen.instance.here().path):
+        raise InvalidRequest(f"'{chosen.name}' is a Piper voice, not a GGUF file.", param="model")
+    header = await asyncio.to_thread(read_header, path)
     footprint = estimate(header, settings.cache_type_k, settings.cache_type_v)
     memory: MemoryEstimate = {
         "weights": footprint.weights,

@@ -35,6 +35,7 @@ class Props(TypedDict):
     size: int
     devices: list[str]
     modalities: Modalities
+    voices: list[str]
     total_slots: int
     default_generation_settings: DefaultSettings
     chat_template: str
@@ -59,6 +60,7 @@ async def props(service: TheService, model: str | None = None) -> Response:
         "size": facts.size,
         "devices": facts.devices,
         "modalities": {"vision": "see" in facts.abilities, "audio": "hear" in facts.abilities},
+        "voices": facts.voices,
         "total_slots": facts.parallel,
         "default_generation_settings": {
             "n_ctx": facts.ctx_size,
