@@ -30,9 +30,10 @@ def hub():
 
 @pytest.fixture(scope="module")
 def running(folder, hub):
-    top = "max_loaded = 3\ndrain_timeout = 0.2"
+    top = "max_loaded = 3\ndrain_timeout = 0.2\nadmin_key = 'admin'"
     env = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.getsockname()[1]}"}
     with serve_tiny(folder, top, env=env, first="", a=LAZY, b=LAZY, c=LAZY) as server:
+        server.http.headers["authorization"] = "Bearer admin"
         yield server
 
 
@@ -96,15 +97,17 @@ def test_a_busy_model_finishes_before_it_makes_way_and_a_pinned_one_never_does(s
 
 
 def test_ollamas_keep_alive_sets_how_long_a_model_stays(server):
-    client = ollama.Client(str(server.http.base_url))
+    client = ollama.Client(str(server.http.base_url), headers={"authorization": "Bearer admin"})
     assert client.generate("a", keep_alive="1h30m").done_reason == "load"
     first, a = client.ps().models
     assert first.expires_at.year > 2100
     assert (a.expires_at - datetime.now(UTC)).total_seconds() == pytest.approx(5400, abs=60)
 
+    stranger = {"json": {"model": "a", "keep_alive": 0}, "headers": {"authorization": ""}}
+    assert server.http.post("/api/generate", **stranger).json()["done_reason"] == "load"
     assert client.generate("first", keep_alive=0).done_reason == "load"
     assert client.generate("a", keep_alive=0).done_reason == "unload"
-    assert loaded(server) == {"first"}
+    wait_for(lambda: loaded(server) == {"first"})
 
     assert client.generate("a", "Hi", keep_alive=0.2, options={"num_predict": 2}).done
     wait_for(lambda: not server.slots("a")["n_ctx"])  # Being watched does not keep it.
