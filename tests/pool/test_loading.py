@@ -137,7 +137,7 @@ def test_loading_and_unloading_are_told_as_they_happen(server):
     assert {(each["model"], each["event"]) for each in told} == {("a", "model_status")}
     *loading, done, _ = (each["data"] for each in told)
     progress = [each["progress"]["value"] for each in loading]
-    assert (progress[0], done) == (0, {"status": "loaded"})
+    assert (progress[0], progress[-1], done) == (0, 1, {"status": "loaded"})
     assert progress == sorted(progress)
 
 

@@ -3,7 +3,7 @@
 import ctypes
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -36,9 +36,15 @@ def _experts_on_cpu(layers: int) -> list[_Override]:
 
 class Model:
     def __init__(
-        self, spec: Load, gpus: Sequence[str] = (), gpu_layers: int = 0, *, head: bool = False
+        self,
+        spec: Load,
+        gpus: Sequence[str] = (),
+        gpu_layers: int = 0,
+        *,
+        head: bool = False,
+        progress: Callable[[float], None] = lambda _: None,
     ) -> None:
-        """`head` loads the file's MTP head too."""
+        """`head` loads the file's MTP head too. `progress` is told the share of weights read."""
         start()
         path = Path(spec.path)
         params: Any = llama_cpp.llama_model_default_params()
@@ -51,6 +57,12 @@ class Model:
         params.load_mode = load_mode(spec)
         params.use_extra_bufts = not spec.no_extra_bufts
         params.load_mtp = head
+
+        def go_on(share: float, _: object) -> bool:
+            progress(share)
+            return True
+
+        params.progress_callback = llama_cpp.llama_progress_callback(go_on)
         handle = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
         if not handle:
             raise ModelError(f"{path} cannot be loaded: {last_error()}")

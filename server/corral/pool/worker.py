@@ -32,8 +32,6 @@ from corral.protocol import (
     frame,
 )
 
-__all__ = ["Replies", "Worker"]
-
 _EXIT_SECONDS = 10
 
 _log = logging.getLogger(__name__)

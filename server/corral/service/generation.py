@@ -9,7 +9,7 @@ from corral.chat.conversation import Conversation, OutputFormat
 from corral.chat.parser import Call, Part, ReplyParser, Thought, Words, join_parts
 from corral.errors import CorralError
 from corral.overflow_options import OverflowOptions
-from corral.pool.worker import Replies
+from corral.pool.replies import Replies
 from corral.protocol import Delta, Ending, Infill, Rendered, ScoredToken, Text
 from corral.sampling_options import SamplingOptions
 from corral.service.aside import LARGE_BYTES, aside

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from corral.errors import CorralError, InvalidRequest
 from corral.pool.models import Model
-from corral.pool.worker import Replies
+from corral.pool.replies import Replies
 from corral.protocol import Audio, AudioFormat, Speak
 from corral.service.metrics import metrics_of
 from corral.service.service import Service

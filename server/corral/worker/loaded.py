@@ -78,7 +78,7 @@ def cpu_turn(spec: Load) -> AbstractContextManager[object]:
 
 
 class Loaded:
-    def __init__(self, spec: Load) -> None:
+    def __init__(self, spec: Load, progress: Callable[[float], None]) -> None:
         if spec.cpu_mask:
             host.confine(spec.cpu_mask)
         self.spec = spec
@@ -87,7 +87,8 @@ class Loaded:
         estimate = footprint.estimate(self.header, spec.cache_type_k, spec.cache_type_v)
         self.placement = placement = place(spec, host.devices(), estimate)
         gpus = [gpu.name for gpu in placement.gpus]
-        self.model = Model(spec, gpus, placement.gpu_layers, head=_wants_head(spec, self.header))
+        head = _wants_head(spec, self.header)
+        self.model = Model(spec, gpus, placement.gpu_layers, head=head, progress=progress)
         self.layouts = Layouts(self.model)
         self.threads = thread_count(spec)
         self.template = spec.chat_template or self.model.metadata("tokenizer.chat_template")

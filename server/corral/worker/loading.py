@@ -1,5 +1,6 @@
 """Serving a model file as what it turns out to be: a generator, an embedder or a reranker."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
@@ -49,13 +50,13 @@ _LONGEST_SINGLE_PASS = 8192
 _MOST_PARKED_BYTES = 4 * 2**30
 
 
-def load(spec: Load) -> Served:
+def load(spec: Load, progress: Callable[[float], None]) -> Served:
     if is_piper(Path(spec.path)):
         from corral.worker.speaking import serve_piper  # It needs the speech extra.
 
         return serve_piper(spec)
     with _turn_at_gpus(spec):
-        loaded = Loaded(spec)
+        loaded = Loaded(spec, progress)
         if spec.projector and only_speaks(read_header(Path(spec.projector)), loaded.template):
             from corral.worker.speaking import serve_backbone
 

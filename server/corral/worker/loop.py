@@ -28,6 +28,7 @@ from corral.protocol import (
     ListDevices,
     Load,
     LoadFailed,
+    Loading,
     ManageState,
     Ping,
     Pong,
@@ -71,7 +72,8 @@ class Channel:
 class Worker:
     def __init__(self, channel: Channel, spec: Load) -> None:
         self._channel = channel
-        self._served = load(spec)
+        self._progress = 0.0
+        self._served = load(spec, self._tell_progress)
         self._engine_tasks: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._intake = Intake()
 
@@ -136,6 +138,11 @@ class Worker:
                 accepted, enqueue = self._served.prepare(job)
                 send([accepted])
                 self._engine_tasks.put(enqueue)
+
+    def _tell_progress(self, share: float) -> None:
+        if (rounded := round(share, 2)) > self._progress:  # llama.cpp calls for every tensor.
+            self._progress = rounded
+            self._channel.send([Loading(rounded)])
 
     def _generator(self) -> ServedGenerator:
         assert isinstance(self._served, ServedGenerator)

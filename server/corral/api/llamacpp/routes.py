@@ -5,7 +5,7 @@ from fastapi import APIRouter
 from corral.api import status
 from corral.api.http import JsonRoute
 from corral.api.llamacpp import adapters, completion, embedding, info, props, states, template
-from corral.api.openai import chat, models
+from corral.api.openai import chat
 from corral.api.openai.responses import routes as responses
 
 router = APIRouter(route_class=JsonRoute)
@@ -15,5 +15,4 @@ for module in (completion, embedding, template, props, info, adapters, states):
 
 router.post("/chat/completions", include_in_schema=False)(chat.create_chat_completion)
 router.post("/responses", include_in_schema=False)(responses.create_response)
-router.get("/models", include_in_schema=False)(models.list_models)
 router.get("/v1/health", include_in_schema=False)(status.health)
