@@ -43,7 +43,7 @@ ARG EXTRAS=""
 # --non-unique: Ubuntu has a user 1000 already.
 RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends \
-        ca-certificates libgomp1 python3 $(case "$EXTRAS" in *speech*) echo espeak-ng;; esac) \
+        ca-certificates libgomp1 python3 $(case "$EXTRAS" in *speech*) echo espeak-ng ffmpeg;; esac) \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --create-home --non-unique --uid 1000 corral \
     && install --directory --owner corral /data

@@ -17,6 +17,7 @@ from corral.store.sources import Source, parse_source
 _CLEARING_SECONDS = 5
 _ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
 """These libraries' own thread pools would spin against ggml's."""
+_PRIVATE = {"ORT_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 _DEFAULTS = {"GOMP_SPINCOUNT": "3000"}
 """OpenMP's own, 100 times this, slows a model fifty-fold when another program takes a core."""
 
@@ -32,7 +33,7 @@ async def spawn(
     variant = dict.fromkeys(("LLAMA_CPP_LIB_PATH", "MTMD_CPP_LIB"), libraries) if libraries else {}
     return await asyncio.create_subprocess_exec(
         *(sys.executable, "-P", "-m", module, *map(str, arguments)),
-        env=_DEFAULTS | os.environ | _ENVIRONMENT | variant,
+        env=_DEFAULTS | _PRIVATE | os.environ | _ENVIRONMENT | variant,
         start_new_session=True,  # Ctrl-C is for the front, which lets requests finish first.
         stdin=stdin,
         **options,
