@@ -94,7 +94,7 @@ class Soak:
 def soak(folder, seconds, seed=0):
     """Raises at the first wrong answer. Returns how the requests ended."""
     keys = [word for key in KEYS for word in ("--api-key", key)]
-    models = {"chat": TEMPLATE.replace("<think>", ""), "embed": None, "rerank": None}
+    models = {"chat": {"template": TEMPLATE.replace("<think>", "")}, "embed": {}, "rerank": {}}
     with serve_tiny(folder, *keys, models=models, parallel=4, kv_size=1024) as server:
         run, fronts, workers = Soak(server, seed, min(seconds / 8, 10)), [], []
         for kills in ROUNDS:

@@ -103,11 +103,11 @@ class Server:
 
 
 @contextmanager
-def serve_config(folder, text, *arguments):
+def serve_config(folder, text, *arguments, env=None):
     """With a config file and a home of its own in `folder`."""
     (folder / "corral.toml").write_text(text)
     home = {"CORRAL_HOME": str(folder / "home")}
-    with serve("--config", folder / "corral.toml", *arguments, env=home) as server:
+    with serve("--config", folder / "corral.toml", *arguments, env=home | (env or {})) as server:
         yield server
 
 

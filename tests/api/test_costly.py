@@ -23,7 +23,7 @@ ATTACKS = {
     "deep": "{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}",
 }
 TEMPLATES = {
-    "chat": None,
+    "chat": TEMPLATE,
     "moody": "".join(
         f"{{% if messages[0].content == '{name}' %}}{attack}{{% endif %}}"
         for name, attack in ATTACKS.items()
@@ -35,7 +35,8 @@ TEMPLATES = {
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    with serve_tiny(tmp_path_factory.mktemp("costly"), models=TEMPLATES) as server:
+    models = {name: {"template": template} for name, template in TEMPLATES.items()}
+    with serve_tiny(tmp_path_factory.mktemp("costly"), models=models) as server:
         yield server
 
 

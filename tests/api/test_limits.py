@@ -15,7 +15,7 @@ import pytest
 from corral.access_settings import AccessSettings
 from corral.api import connection, guard, parsing
 from corral.chat import grammar, orders
-from corral.service.service import MOST_CHOICES
+from corral.service.service import MOST_CHOICES, MOST_ECHOED_ALTERNATIVES
 from corral.text_limit import MOST_CHARACTERS
 from corral.worker import grammars, media, tokenizer
 from tests.support import wait_for
@@ -62,6 +62,7 @@ CONSTANTS = {
     "JSON fields": parsing.MOST_FIELDS,
     "Characters in one prompt or text": MOST_CHARACTERS,
     "Prompts times `n`": MOST_CHOICES,
+    "Echoed tokens times `logprobs`": MOST_ECHOED_ALTERNATIVES,
     "Tool calls in one reply": grammar.MOST_CALLS,
     "Characters in a schema, grammar or regex": grammars.MOST_CHARACTERS,
     "Seconds to render a prompt": orders.MOST_SECONDS,
@@ -90,6 +91,12 @@ def test_a_request_at_a_stated_limit_is_served_and_one_past_it_refused(server, n
         assert reply.status_code == 200
     path, body = REQUESTS[name](STATED[name] + 1)
     assert str(STATED[name]) in server.refusal(path, **body)["message"]
+
+
+def test_too_many_echoed_alternatives_are_refused_and_not_computed(server):
+    asked = {"prompt": [[9] * 100] * 3, "n": 128, "echo": True, "logprobs": 100}
+    assert server.refusal(COMPLETE, **asked)["param"] == "logprobs"
+    wait_for(lambda: not server.slots()["requests"])
 
 
 def test_signs_inside_strings_are_no_json_values(server):

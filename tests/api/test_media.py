@@ -229,7 +229,7 @@ def test_sounds_of_any_length_are_heard(server, samples):
 
 def test_media_need_a_model_with_that_sense_and_room(server):
     deaf = server.refusal(CHAT, model="tiles", messages=[user(audio(tone(440)))])
-    assert "cannot chat and hear audio. Use ears" in deaf["message"]
+    assert "cannot hear audio. Use ears" in deaf["message"]
     album = server.refusal(CHAT, messages=[user(*[image(noise(0))] * 500)])
     assert album["code"] == "context_length_exceeded"
 

@@ -17,6 +17,7 @@ from tests.store import tiny
 from tests.store.mock_hub import MockHub
 from tests.support import CORRAL, environment, serve, wait_for
 from tests.tiny_models import write_model
+from tests.tiny_voices import write_piper
 
 
 class Shell:
@@ -126,6 +127,17 @@ def test_ctrl_c_ends_a_download_quietly_and_leaves_nothing(shell):
         pull.send_signal(signal.SIGINT)
         assert "Traceback" not in pull.stderr.read()
     assert (pull.returncode, shell.files("hf")) == (130, [])
+
+
+def test_show_counts_adapters_and_drafts_and_leaves_out_what_a_voice_lacks(shell, gguf):
+    own = f'source = "{gguf.name}"'
+    beside = f'model_draft = "{gguf.name}"\nlora_list = [{{ {own} }}]'
+    (shell.folder / "c.toml").write_text(f"[models.a]\n{own}\n[models.b]\n{own}\n{beside}")
+    a, b = (shell.json("show", name, "--config", "c.toml")["memory_needed"] for name in "ab")
+    assert b - a == pytest.approx(2 * gguf.stat().st_size, rel=0.05)
+    shown = shell.run("show", write_piper(shell.folder))
+    assert "speak" in shown
+    assert not re.search("Parameters|Context|Dimensions", shown)
 
 
 def test_show_says_what_does_not_fit_and_fetches_nothing(shell, gguf):

@@ -10,11 +10,21 @@ import psutil
 import pytest
 
 from corral.pool.watchdog import Watchdog
-from tests.pool.serving import ENDLESS, LAZY, ask, cards, loaded, serve_tiny, states, streaming
 from tests.support import serve, wait_for
+from tests.tiny_server import (
+    ENDLESS,
+    LAZY,
+    ask,
+    cards,
+    loaded,
+    serve_tiny,
+    states,
+    streaming,
+    with_faults,
+)
 
 CHAT = {"messages": [{"role": "user", "content": "a"}]}
-NEVER_ENDS = "parallel = 8\nignore_eos = true\nctx_shift = true"
+NEVER_ENDS = {"parallel": 8, "ignore_eos": True, "ctx_shift": True}
 DIALECTS = {
     "/v1/chat/completions": (CHAT, '"code":"worker_stopped"'),
     "/v1/completions": (ENDLESS, '"code":"worker_stopped"'),
@@ -32,8 +42,10 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(folder):
-    tables = {"other": "", "single": f"{LAZY}\nparallel = 1", "wide": f"{LAZY}\n{NEVER_ENDS}"}
-    with serve_tiny(folder, "hang_timeout = 2", **tables) as server:
+    models = {"other": {}, "single": LAZY | {"parallel": 1}, "wide": LAZY | NEVER_ENDS}
+    with serve_tiny(
+        folder, models=models, top="hang_timeout = 2", env=with_faults(folder)
+    ) as server:
         yield server
 
 
@@ -142,12 +154,16 @@ def test_a_crash_loop_backs_off_and_recovers(server):
 )
 def test_a_bad_file_fails_its_own_requests_in_one_line(server, folder, damage, message):
     server.post("/models/unload", model="wide")
-    path = folder / "llama.gguf"
+    path = folder / "wide" / "llama.gguf"
     sound = path.rename(folder / "sound")
     path.write_bytes(damage(sound.read_bytes()))
     try:
-        assert message in server.refusal("/models/load", 503, model="wide")["message"]
+        refused = server.refusal("/models/load", 503, model="wide")["message"]
+        assert message in refused
         assert server.log.count(message) == 1
+        shown = server.http.post("/api/show", json={"model": "wide"}).text
+        assert str(folder) not in refused + shown + str(cards(server))
+        assert str(path) in server.log
         assert "Traceback" not in server.log
         ask(server, "other")
     finally:
@@ -156,7 +172,9 @@ def test_a_bad_file_fails_its_own_requests_in_one_line(server, folder, damage, m
 
 def test_sigterm_lets_requests_finish_until_the_deadline(tmp_path):
     with (
-        serve_tiny(tmp_path, "drain_timeout = 2", m="") as server,
+        serve_tiny(
+            tmp_path, models=["m"], top="drain_timeout = 2", env=with_faults(tmp_path)
+        ) as server,
         server.http.stream("GET", "/models/sse"),
         server.hanging("/v1/completions", **ENDLESS, stream=True, logprobs=20),
         streaming(server, "m") as endless,

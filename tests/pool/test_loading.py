@@ -4,16 +4,28 @@ import json
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from datetime import UTC, datetime
 
 import ollama
+import psutil
 import pytest
 
 from corral.store.fetch import fetch
 from corral.store.sources import Folder
-from tests.pool.serving import ENDLESS, LAZY, ask, cards, loaded, serve_tiny, states, streaming
 from tests.store import tiny
 from tests.support import wait_for
+from tests.tiny_server import (
+    ENDLESS,
+    LAZY,
+    ask,
+    cards,
+    loaded,
+    serve_tiny,
+    states,
+    streaming,
+    with_faults,
+)
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +44,8 @@ def hub():
 def running(folder, hub):
     top = "max_loaded = 3\ndrain_timeout = 0.2\nadmin_key = 'admin'"
     env = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.getsockname()[1]}"}
-    with serve_tiny(folder, top, env=env, first="", a=LAZY, b=LAZY, c=LAZY) as server:
+    models = {"first": {}, "a": LAZY | {"parallel": 2}, "b": LAZY, "c": LAZY}
+    with serve_tiny(folder, models=models, top=top, env=env) as server:
         server.http.headers["authorization"] = "Bearer admin"
         yield server
 
@@ -65,7 +78,7 @@ def test_a_model_that_comes_to_the_store_loads_once_on_first_use(server, folder)
 
 @pytest.mark.parametrize("path", ["/v1/completions", "/models/load"])
 def test_a_request_neither_downloads_nor_names_a_path(server, folder, hub, path):
-    for name in ("org/absent", "hf.co/org/absent", str(folder / "llama.gguf"), str(folder), ".."):
+    for name in ("org/absent", "hf.co/org/absent", str(folder / "a/llama.gguf"), str(folder), ".."):
         assert server.refusal(path, 404, model=name, prompt="a")["code"] == "model_not_found"
     with pytest.raises(BlockingIOError):
         hub.accept()
@@ -94,6 +107,40 @@ def test_a_busy_model_finishes_before_it_makes_way_and_a_pinned_one_never_does(s
     server.post("/models/load", model="b", pinned=True)
     refusal = server.refusal("/v1/completions", 503, model="a", prompt="a")
     assert "every model that is loaded is pinned" in refusal["message"]
+
+
+def briefly(server, model):
+    body = {"model": model, "prompt": "a", "max_tokens": 2}
+    return server.http.post("/v1/completions", json=body, timeout=20)
+
+
+@contextmanager
+def crowded(server, model, clients):
+    """One reply fills the worker, so the request that is yielded waits in the front."""
+    with streaming(server, model, body=ENDLESS | {"prompt": ["a", "b"], "n": 4}):
+        waiting = clients.submit(briefly, server, model)
+        wait_for(lambda: len(states(server, model)) == 9)
+        yield waiting
+
+
+def test_requests_that_wait_in_the_front_do_not_undo_an_unload(server):
+    with ThreadPoolExecutor() as clients, crowded(server, "a", clients) as waiting:
+        server.post("/models/unload", model="a")
+        assert "model_unloaded" in waiting.result().text
+    assert loaded(server) == {"first"}
+    ask(server, "a")
+
+
+def test_a_model_that_dies_while_it_makes_way_gives_up_its_place(server):
+    server.post("/models/load", model="c", pinned=True)
+    others = set(server.workers)
+    with ThreadPoolExecutor() as clients, crowded(server, "a", clients) as waiting:
+        newcomer = clients.submit(briefly, server, "b")
+        wait_for(lambda: cards(server)["b"]["status"]["value"] == "loading")
+        (worker,) = set(server.workers) - others
+        worker.kill()
+        assert waiting.result().is_success
+        assert newcomer.result().is_success
 
 
 def test_ollamas_keep_alive_sets_how_long_a_model_stays(server):
@@ -153,10 +200,13 @@ def test_a_client_that_stalls_holds_up_nobody(server):
 
 def test_memory_decides_who_leaves_and_who_is_refused(tmp_path):
     """Each of the three needs 260 MiB to start, and then holds about 160."""
-    sized, vast = f"{LAZY}\nkv_size = 65536", f"{LAZY}\nkv_size = 1048576"
-    machine = {"TEST_MEMORY": str(500 * 2**20)}
-    with serve_tiny(tmp_path, env=machine, a=sized, b=sized, c=sized, vast=vast) as server:
+    models = {"a": {}, "b": {}, "c": {}, "vast": {"kv_size": 2**20}}
+    machine = with_faults(tmp_path) | {"TEST_MEMORY": str(500 * 2**20)}
+    with serve_tiny(tmp_path, models=models, env=machine, kv_size=2**16, **LAZY) as server:
         assert server.http.get("/v1/devices").json()["data"]
+        spent = psutil.Process(server.process.pid).cpu_times().children_user
+        assert server.http.get("/v1/devices").json()["data"]
+        assert psutil.Process(server.process.pid).cpu_times().children_user == spent
         for name in "abc":
             ask(server, name)
         assert loaded(server) == {"b", "c"}
@@ -168,7 +218,7 @@ def test_memory_decides_who_leaves_and_who_is_refused(tmp_path):
 
 
 def test_a_model_with_a_keep_alive_of_its_own_leaves_and_comes_back(tmp_path):
-    with serve_tiny(tmp_path, brief='keep_alive = "300ms"') as server:
+    with serve_tiny(tmp_path, models=["brief"], keep_alive="300ms") as server:
         wait_for(lambda: not server.workers)
         assert server.http.get("/health").status_code == 200
         with streaming(server, "brief"):

@@ -27,7 +27,7 @@ async def pull(sources: Iterable[str], settings: Settings, as_json: bool) -> Non
         source = parse_source(text, Path.cwd())
         own = settings.for_stored(str(source))
         files = await ModelFiles.fetch(own, Fetcher(settings.home))
-        summarize(files.path, files.projector, own)  # A damaged file is refused here.
+        files.summary(own)  # A damaged file is refused here.
         model = register(source, files.path, files.projector, settings.home)
         pulled.append(_card(model, settings))
         if not as_json:
@@ -59,7 +59,7 @@ async def show(name: str, settings: Settings, as_json: bool) -> None:
     own = resolve(name, settings)
     if not (files := ModelFiles.find(own, settings.home)):
         raise ModelError(f"{name} is not on this machine. Get it with: corral pull {own.source}")
-    summary = summarize(files.path, files.projector, own)
+    summary = files.summary(own)
     free = machine.free_memory() + await free_on_gpus(own.lib_variant)
     fits = summary.least_memory <= free
     if as_json:
@@ -71,14 +71,14 @@ async def show(name: str, settings: Settings, as_json: bool) -> None:
     rows = {
         "File": files.path,
         "Architecture": summary.architecture,
-        "Parameters": summary.parameter_size,
+        "Parameters": summary.parameters and summary.parameter_size,
         "Weights": f"{summary.weight_type}, {size(summary.size)}",
-        "Context": f"{summary.trained_ctx_size} tokens",
+        "Context": summary.trained_ctx_size and f"{summary.trained_ctx_size} tokens",
         "Dimensions": summary.dimensions,
         "Can": ", ".join(summary.abilities),
         "Fits": f"{'yes' if fits else 'no'}: {verdict}",
     }
-    print_table(rows.items())
+    print_table(row for row in rows.items() if row[1])  # A Piper voice has only some of them.
 
 
 async def remove(names: Iterable[str], settings: Settings, as_json: bool) -> None:
@@ -140,8 +140,8 @@ def _facts(summary: Summary) -> dict[str, object]:
     return {
         "architecture": summary.architecture,
         "weight_type": summary.weight_type,
-        "n_params": summary.parameters,
-        "n_ctx_train": summary.trained_ctx_size,
-        "n_embd": summary.dimensions,
+        "n_params": summary.parameters or None,
+        "n_ctx_train": summary.trained_ctx_size or None,
+        "n_embd": summary.dimensions or None,
         "capabilities": summary.abilities,
     }

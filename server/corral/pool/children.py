@@ -3,6 +3,7 @@
 import asyncio
 import os
 import sys
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from corral.store.catalog import locate, locate_adapter, locate_projector
 from corral.store.sources import Source, parse_source
 
 _CLEARING_SECONDS = 5
+_DEVICES_KEPT_SECONDS = 60
 _ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
 """These libraries' own thread pools would spin against ggml's."""
 _PRIVATE = {"ORT_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
@@ -53,6 +55,20 @@ async def list_devices(libraries: str | None = None) -> list[Device]:
     return msgspec.json.decode(output, type=list[Device])
 
 
+class DeviceList:
+    """For when there is no worker to ask. It takes a process, and the console asks every second."""
+
+    def __init__(self) -> None:
+        self._listing: asyncio.Task[list[Device]] | None = None
+        self._stale_at = 0.0
+
+    async def recent(self) -> list[Device]:
+        if not self._listing or (self._listing.done() and time.monotonic() > self._stale_at):
+            self._listing = asyncio.create_task(list_devices())
+            self._stale_at = time.monotonic() + _DEVICES_KEPT_SECONDS
+        return await asyncio.shield(self._listing)
+
+
 class Fetcher:
     """Finds a source's files. A child downloads and imports what is missing."""
 
@@ -63,11 +79,14 @@ class Fetcher:
     def found(self, source: str) -> Path | None:
         return locate(_parsed(source), self._home)
 
+    def found_adapter(self, source: str, base: Path) -> Path | None:
+        return locate_adapter(_parsed(source), base, self._home)
+
     async def model(self, source: str) -> Path:
         return self.found(source) or Path(await self._ask(source))
 
     async def adapter(self, source: str, base: Path) -> Path:
-        found = locate_adapter(_parsed(source), base, self._home)
+        found = self.found_adapter(source, base)
         return found or Path(await self._ask(source, "--adapter-for", base))
 
     def projector(self, source: str) -> Path | None:

@@ -1,12 +1,14 @@
 """The files of a model, once they are all on this machine."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from corral.gguf_header import read_header
 from corral.model_settings import ModelSettings
 from corral.pool.children import Fetcher
 from corral.protocol import Load
 from corral.settings import Settings
+from corral.store.summary import Summary, summarize
 
 
 @dataclass(frozen=True)
@@ -28,10 +30,24 @@ class ModelFiles:
 
     @classmethod
     def find(cls, settings: ModelSettings, home: Path) -> "ModelFiles | None":
-        """The model and its projector, if they are here already."""
+        """If the model is here already, with as many of its other files as are."""
         fetcher = Fetcher(home)
-        path = fetcher.found(settings.source)
-        return cls(path, _projector(settings, fetcher)) if path else None
+        if not (path := fetcher.found(settings.source)):
+            return None
+        adapters = (fetcher.found_adapter(each.source, path) for each in settings.lora_list)
+        draft = fetcher.found(settings.model_draft) if settings.model_draft else None
+        return cls(path, _projector(settings, fetcher), list(filter(None, adapters)), draft)
+
+    def summary(self, settings: ModelSettings) -> Summary:
+        summary = summarize(self.path, self.projector, settings)
+        headers = map(read_header, filter(None, [*self.adapters, self.draft]))
+        beside = sum(size for header in headers for size in header.tensors.values())
+        return replace(summary, least_memory=summary.least_memory + beside)
+
+    @property
+    def folders(self) -> set[Path]:
+        paths = self.path, self.projector, *self.adapters, self.draft
+        return {path.parent for path in paths if path}
 
     def spec(self, settings: ModelSettings, server: Settings, turns_folder: str) -> Load:
         return Load(

@@ -7,6 +7,7 @@ import time
 from collections.abc import Coroutine
 from contextlib import nullcontext
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 from corral.errors import CorralError, ModelError, Unavailable
@@ -20,7 +21,7 @@ from corral.pool.usage import Usage
 from corral.pool.worker import Worker
 from corral.protocol import AnyJob, Facts
 from corral.settings import Settings
-from corral.store.summary import Summary, summarize
+from corral.store.summary import Summary
 
 _Start: TypeAlias = asyncio.Task[CorralError | None]
 
@@ -102,9 +103,10 @@ class Instance:
 
     async def summary(self) -> Summary:
         if not self._summary:
-            files = self.here()
-            arguments = files.path, files.projector, self.settings
-            self._summary = await asyncio.to_thread(summarize, *arguments)
+            try:
+                self._summary = await asyncio.to_thread(self.here().summary, self.settings)
+            except ModelError as error:
+                raise ModelError(self._without_folders(error.message)) from error
         return self._summary
 
     async def worker(self) -> Worker:
@@ -114,6 +116,8 @@ class Instance:
             async with self._door:
                 self.usage.hold(task)
             task.add_done_callback(self.usage.release)
+        if self.usage.was_dismissed(task):
+            raise self._unloaded()
         while not self.running:
             if not self._starting or self._starting.done():
                 self._starting = self._begin(self._start())
@@ -140,11 +144,11 @@ class Instance:
     async def make_way(self, patience: float) -> bool:
         """Leave once the requests that it has are done. False if they were not in time."""
         async with self._door:
-            await self.usage.wait_idle(patience)
-            if self.usage.busy:
-                return False
-            await self._stop(self._unloaded())
-            return True
+            # If its worker dies meanwhile, its requests need the room that the caller holds.
+            await self.usage.wait_idle(patience, or_until=lambda: not self.resident)
+            if not self.usage.busy:
+                await self._stop(self._unloaded())
+            return not self.resident
 
     async def unload(self) -> None:
         """Its requests have the drain timeout to finish."""
@@ -193,11 +197,11 @@ class Instance:
     async def _start_worker(self) -> None:
         server, room, _, turns_folder = self._commons
         self._summary = None  # The file may have been replaced since it was last read.
-        needed = (await self.summary()).least_memory
+        self._summary = await asyncio.to_thread(self.here().summary, self.settings)
         spec = self.here().spec(self.settings, server, turns_folder)
         worker = Worker(self._progressed, self._died)
         # A replacement has its place already, and whoever holds the room may be waiting for it.
-        entry = room.for_model(self.name, needed, spec.lib_variant)
+        entry = room.for_model(self.name, self._summary.least_memory, spec.lib_variant)
         async with nullcontext() if self._replacing else entry:
             began = time.monotonic()
             await worker.start(spec, server.hang_timeout)
@@ -228,6 +232,7 @@ class Instance:
 
     def _hand_over(self, unfinished: list[Replies], start: _Start) -> None:
         self._replacing = False
+        self.usage.wake()
         for replies in (each for each in unfinished if not each.over):
             if self.running:
                 self.running.adopt(replies)
@@ -238,6 +243,7 @@ class Instance:
         return self._unloaded() if start.cancelled() else start.result()
 
     async def _stop(self, error: CorralError) -> None:
+        self.usage.dismiss()
         if self._starting and self._starting.cancel():
             await asyncio.wait([self._starting])
         worker, self.running, self._replacing = self.running, None, False
@@ -267,11 +273,21 @@ class Instance:
         return self._closed or Unavailable(message, code="model_unloaded")
 
     def _failed(self, error: CorralError) -> CorralError:
-        # A failure at the start is the command's last line, and should not be there twice.
-        if self.last_facts or not self.settings.load_on_startup:
-            _log.warning("%s", error.message)
-        self._enter("unloaded", error=error.message)
-        return error
+        for_clients = self._without_folders(error.message)
+        self._enter("unloaded", error=for_clients)
+        if self.settings.load_on_startup and not self.last_facts:
+            return error  # It ends the server, and is the command's last line.
+        _log.warning("%s", error.message)
+        return Unavailable(for_clients, code=error.code)
+
+    def _without_folders(self, text: str) -> str:
+        """Where files lie is for the operator, who has the log."""
+        folders = {*self.here().folders, self._commons.settings.home}
+        if variant := self.settings.lib_variant:
+            folders.add(Path(variant).parent)
+        for folder in sorted(map(str, folders), key=len, reverse=True):
+            text = text.replace(f"{folder}/", "")
+        return text
 
     def _enter(self, phase: Phase, *, progress: float = 0, error: str | None = None) -> None:
         self.state = State(phase, progress, error)

@@ -6,14 +6,14 @@ import time
 from collections.abc import AsyncIterator, Iterable
 
 from corral.errors import ConfigError, InvalidRequest, ModelError, NotFound, Unavailable
-from corral.pool.children import Fetcher, list_devices
+from corral.pool.children import Fetcher
 from corral.pool.files import ModelFiles
 from corral.pool.instance import Commons, Instance
 from corral.pool.news import Change, News
 from corral.pool.replies import Replies
 from corral.pool.room import Room
 from corral.pool.worker import Worker
-from corral.protocol import Ability, Adapters, AnyJob, Device, Facts, Sampling
+from corral.protocol import Ability, Adapters, AnyJob, Facts, Sampling
 from corral.settings import Settings
 from corral.store.catalog import Stored, stored_models
 
@@ -78,7 +78,6 @@ class Pool:
         room = Room(settings.max_loaded, lambda: [each for each in self.instances if each.resident])
         self._commons = Commons(settings, room, News(), self._turns_folder.name)
         self._configured = _configured_models(settings, self._commons)
-        self._listing_devices = asyncio.Lock()
         self._stored: dict[str, Model] = {}
         self._aliases: dict[str, Model] = {}
         """The store's names for configured models. They are not listed."""
@@ -126,11 +125,6 @@ class Pool:
         self.listed()
         return self._commons.news.follow(lambda: ((i.name, i.state) for i in self.instances))
 
-    async def devices(self) -> list[Device]:
-        """Without a worker. It takes a process, so those who ask take turns."""
-        async with self._listing_devices:
-            return await list_devices()
-
     def find(self, name: str) -> Model | None:
         model = self._configured.get(name) or self._stored.get(name) or self._aliases.get(name)
         if model and (model.loaded or name not in self._stored):
@@ -159,7 +153,8 @@ class Pool:
                 if await model.can(abilities):
                     return model
         able = [m.name for m in self.models.values() if m.loaded and await m.can(abilities)]
-        job = " and ".join(_JOBS.get(ability, ability) for ability in abilities)
+        has = await candidates[0].abilities() if name else []
+        job = " and ".join(_JOBS.get(each, each) for each in abilities if each not in has)
         refusal = f"The model '{name}' cannot {job}" if name else f"No model can {job}"
         way_out = f"Use {' or '.join(able)}" if able else "Serve one that can"
         raise InvalidRequest(f"{refusal}. {way_out}.", param="model", code="model_not_supported")

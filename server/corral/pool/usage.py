@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Callable, Hashable
 from contextlib import suppress
+from weakref import WeakSet
 
 
 class Usage:
@@ -17,8 +18,8 @@ class Usage:
         self._keep_alive = keep_alive
         self._expire = expire
         self._users: set[Hashable] = set()
-        self._idle = asyncio.Event()
-        self._idle.set()
+        self._dismissed: WeakSet[Hashable] = WeakSet()
+        self._changed = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
 
     @property
@@ -42,7 +43,6 @@ class Usage:
 
     def hold(self, user: Hashable) -> None:
         self._users.add(user)
-        self._idle.clear()
         self._set_timer()
 
     def release(self, user: Hashable) -> None:
@@ -51,15 +51,26 @@ class Usage:
         self._users.remove(user)
         self.last_used = time.monotonic()
         if not self._users:
-            self._idle.set()
+            self.wake()
             self._set_timer()
 
-    async def wait_idle(self, seconds: float) -> None:
-        """Until it is idle or the time is up."""
+    def dismiss(self) -> None:
+        """The model is leaving under its present users, who must not bring it back."""
+        self._dismissed.update(self._users)
+
+    def was_dismissed(self, user: Hashable) -> bool:
+        return user in self._dismissed
+
+    def wake(self) -> None:
+        self._changed.set()
+
+    async def wait_idle(self, seconds: float, or_until: Callable[[], bool] = lambda: False) -> None:
+        """Or until the time is up. `or_until` is asked again after each `wake`."""
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
-                while self.busy:
-                    await self._idle.wait()
+                while self.busy and not or_until():
+                    self._changed.clear()
+                    await self._changed.wait()
 
     def _set_timer(self) -> None:
         if self._timer:

@@ -12,6 +12,7 @@ from corral.chat.orders import TemplateSource
 from corral.chat.template import Turn
 from corral.errors import InvalidRequest, Unavailable
 from corral.overflow_options import OverflowOptions
+from corral.pool.children import DeviceList
 from corral.pool.models import Model, Pool
 from corral.protocol import (
     Ability,
@@ -41,6 +42,8 @@ from corral.service.media import download
 from corral.service.rendering import Renderers, Template
 
 MOST_CHOICES = 2048
+MOST_ECHOED_ALTERNATIVES = 2**20
+"""A prompt's scores are decoded, and later encoded, in one call that stops the event loop."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,6 +80,7 @@ class Service:
         self.pool = pool
         self.renderers = Renderers()
         self.dispatcher = Dispatcher(pool.settings)
+        self._devices = DeviceList()
         self._templates: WeakKeyDictionary[Model, Template] = WeakKeyDictionary()
 
     async def generate(self, request: GenerationRequest) -> Generation:
@@ -117,6 +121,12 @@ class Service:
                 param="n",
             )
         replies, tokens = await self.dispatcher.submit(model, job)
+        if job.echo and tokens * job.n * (job.logprobs or 0) > MOST_ECHOED_ALTERNATIVES:
+            raise InvalidRequest(
+                f"{tokens * job.n} echoed tokens times logprobs of {job.logprobs} is over the "
+                f"limit of {MOST_ECHOED_ALTERNATIVES} alternatives in one request.",
+                param="logprobs",
+            )
         return Generation(
             model.name,
             replies,
@@ -181,7 +191,7 @@ class Service:
             with suppress(Unavailable):
                 listed = await worker.submit(ListDevices()).last(Devices)
                 found |= {device.name: device for device in listed.devices}
-        return list(found.values()) or await self.pool.devices()
+        return list(found.values()) or await self._devices.recent()
 
     def template(self, model: Model) -> Template:
         source = TemplateSource.of(model.facts)  # The file may have changed between two loads.
