@@ -1,11 +1,16 @@
 """Drafts from a second model, and from a model's own MTP head."""
 
+from array import array
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 
+from corral.engine.draft_model import DEEPEST, SLOTS, WINDOW, DraftModel
+from corral.engine.sequence import Sequence
 from corral.errors import ModelError
+from corral.llama.context import DecoderContext
 from corral.protocol import Load
 from corral.worker.loading import load
 from tests.engine.probing import (
@@ -16,7 +21,7 @@ from tests.engine.probing import (
     random_tokens,
     serve_eager_to_draft,
 )
-from tests.tiny_models import LAYERS, WIDTH, write_model
+from tests.tiny_models import LAYERS, WIDTH, load_tiny, write_model
 
 CYCLE = PRINTABLE[:WIDTH]
 CONFIG = """
@@ -91,6 +96,29 @@ def test_a_reply_may_outrun_the_drafters_window_and_slide(server):
     assert reply["timings"]["draft_n"] > 100
 
 
+@pytest.fixture
+def drafter(tmp_path):
+    """Its memory holds one window, which is what a slot has when all are full."""
+    model = load_tiny(tmp_path, "llama")
+    context = DecoderContext(model, cells=WINDOW, slots=SLOTS, batch_size=WINDOW // 2, threads=1)
+    return DraftModel(context, model.vocab.size, nullcontext(), reads_states=False)
+
+
+def test_a_slot_never_outgrows_its_window(drafter):
+    sequence = Sequence(array("i"), "", max_length=4096, first_output=0)
+    for gain in (WINDOW // 2, WINDOW // 2 - DEEPEST, WINDOW // 2, 1):
+        sequence.tokens.extend(random_tokens(gain))
+        assert drafter.acceptance(sequence, generated=WINDOW)
+        assert drafter.guess([sequence], DEEPEST)[0].tokens
+
+
+def test_a_drafter_that_was_once_slow_comes_to_look_worth_a_try_again(drafter):
+    drafter.seconds = 1.0
+    for _ in range(2000):
+        drafter.guess([], depth=0)
+    assert drafter.seconds < 0.05
+
+
 @pytest.mark.parametrize(
     ("served", "drafter", "size", "cause"),
     [
@@ -102,4 +130,4 @@ def test_a_reply_may_outrun_the_drafters_window_and_slide(server):
 def test_a_draft_model_that_cannot_work_is_refused(tmp_path, served, drafter, size, cause):
     paths = write_model(tmp_path, served), write_model(tmp_path, drafter, vocab_size=size)
     with pytest.raises(ModelError, match=cause):
-        load(Load(str(paths[0]), draft_path=str(paths[1]), n_threads=1))
+        load(Load(str(paths[0]), draft_path=str(paths[1]), n_threads=1), lambda share: None)

@@ -27,6 +27,8 @@ _READ_PER_TOKEN = 16
 _BY_CONFIDENCE = (0.15, 0.35, 0.55, 0.75, 0.95)
 _ANY = len(_BY_CONFIDENCE)
 _USUAL = 0.75
+_COST_FADES_TO = 0.998
+"""In a step without guesses. Only a guess is timed, so a slow spell would end them for good."""
 
 
 @dataclass(slots=True)
@@ -44,6 +46,11 @@ class _Track:
     start: int = 0
     end: int = 0
     """The slot holds the sequence's tokens from `start` to `end`."""
+
+    @property
+    def has_room(self) -> bool:
+        """Whether it has a slot that can take the sequence's new tokens, and a draft."""
+        return self.slot is not None and self.length + DEEPEST - self.start <= WINDOW
 
 
 class DraftModel:
@@ -93,7 +100,10 @@ class DraftModel:
         return track.odds[_ANY] if 0 < unread <= _READ_PER_TOKEN * generated else 0.0
 
     def guess(self, sequences: list[Sequence], depth: int) -> list[Draft]:
-        """For at most `SLOTS` sequences, each with an acceptance above 0."""
+        """For at most `SLOTS` sequences, each with an acceptance above 0. Depth 0 gives none."""
+        if not depth:
+            self.seconds *= _COST_FADES_TO
+            return []
         for other, track in self._tracks.items():
             if other not in sequences:
                 track.slot = None
@@ -115,7 +125,7 @@ class DraftModel:
         """Where reading goes on or, if too much is missing or the slot is full, begins anew."""
         track, length = self._tracks[sequence], len(sequence.tokens)
         earliest = max([length - _READ_AT_START, 0, *(span.end for span in sequence.spans)])
-        if track.slot is not None and length + DEEPEST - track.start <= WINDOW:
+        if track.has_room:
             earliest = max(earliest, track.end)
         first = length if self.reads_states else earliest
         while first > earliest and first - 1 in track.states:
@@ -125,7 +135,7 @@ class DraftModel:
     def _read_in(self, sequence: Sequence) -> tuple[list[int], Floats | None]:
         """Make a slot ready, and return what the model must read before its first guess."""
         track, first = self._tracks[sequence], self._first_unread(sequence)
-        if track.slot is None or first != track.end:
+        if not track.has_room or first != track.end:
             track.slot = None
             track.slot = min(set(range(SLOTS)) - {each.slot for each in self._tracks.values()})
             track.start = first

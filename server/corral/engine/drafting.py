@@ -58,7 +58,7 @@ class Drafting:
             seconds_per_guess=model.seconds,
             rate_to_beat=draft_lengths(list(drafts.values()), self._costs).rate,
         )
-        guesses = model.guess([choice.sequence for choice in hopeful], depth) if depth else []
+        guesses = model.guess([choice.sequence for choice in hopeful], depth)
         for choice, guess in zip(hopeful, guesses, strict=False):
             rivals = drafts[choice], choice.draft(self._longest, guess)
             drafts[choice] = max(rivals, key=lambda draft: draft.worth)

@@ -106,7 +106,7 @@ class Worker:
             self._start(command)
         except CorralError as error:
             self._channel.send([Failed.of(command.id, error)])
-        except Exception:
+        except BaseException:  # A panic in a Rust library is no Exception, and needs an answer too.
             _log.exception("A job could not be prepared")
             message = "The request could not be prepared. The server's log says why."
             self._channel.send([Failed(command.id, message, clients_fault=False)])
