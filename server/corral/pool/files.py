@@ -44,10 +44,13 @@ class ModelFiles:
         beside = sum(size for header in headers for size in header.tensors.values())
         return replace(summary, least_memory=summary.least_memory + beside)
 
-    @property
-    def folders(self) -> set[Path]:
-        paths = self.path, self.projector, *self.adapters, self.draft
-        return {path.parent for path in paths if path}
+    def without_folders(self, text: str, settings: ModelSettings, server: Settings) -> str:
+        """Where files lie is for the operator, who has the log."""
+        paths = self.path, self.projector, *self.adapters, self.draft, settings.lib_variant
+        folders = {str(Path(path).parent) for path in paths if path} | {str(server.home)}
+        for folder in sorted(folders, key=len, reverse=True):
+            text = text.replace(f"{folder}/", "")
+        return text
 
     def spec(self, settings: ModelSettings, server: Settings, turns_folder: str) -> Load:
         return Load(

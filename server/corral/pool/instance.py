@@ -7,7 +7,6 @@ import time
 from collections.abc import Coroutine
 from contextlib import nullcontext
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 from corral.errors import CorralError, ModelError, Unavailable
@@ -281,13 +280,7 @@ class Instance:
         return Unavailable(for_clients, code=error.code)
 
     def _without_folders(self, text: str) -> str:
-        """Where files lie is for the operator, who has the log."""
-        folders = {*self.here().folders, self._commons.settings.home}
-        if variant := self.settings.lib_variant:
-            folders.add(Path(variant).parent)
-        for folder in sorted(map(str, folders), key=len, reverse=True):
-            text = text.replace(f"{folder}/", "")
-        return text
+        return self.here().without_folders(text, self.settings, self._commons.settings)
 
     def _enter(self, phase: Phase, *, progress: float = 0, error: str | None = None) -> None:
         self.state = State(phase, progress, error)

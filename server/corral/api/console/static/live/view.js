@@ -14,7 +14,6 @@ let rows = new Map();
 
 /** Begins a spell of watching. The result takes one look at the server, and draws it. */
 export function liveView() {
-  let wasEmpty = false;
   history.interrupt();
   return async (signal) => {
     const [models, status] = await Promise.all([refreshModels(signal), call("status", { signal })]);
@@ -24,12 +23,7 @@ export function liveView() {
     patch(byId("plots"), plots(history.intervals, totals, now));
     patch(byId("activity"), activityCards(status.models));
     showModels(models);
-    // With no worker to ask, the server starts a process to list its devices. Once is enough.
-    const isEmpty = status.models.length === 0;
-    if (!(isEmpty && wasEmpty)) {
-      patch(byId("devices"), (await call("v1/devices", { signal })).data.map(deviceCard));
-    }
-    wasEmpty = isEmpty;
+    patch(byId("devices"), (await call("v1/devices", { signal })).data.map(deviceCard));
   };
 }
 
