@@ -116,12 +116,33 @@ def test_an_agents_schema_is_enforced_as_far_as_it_can_be_unless_it_is_strict(st
     assert (error["param"], "uniqueItems" in error["message"]) == ("tools[1].function", True)
 
 
-def test_a_custom_tool_gets_plain_text(create):
-    grammar = {"syntax": "regex", "definition": 'say "[a-z]{3}"\n'}
-    custom = {"name": "shell", "format": {"type": "grammar", "grammar": grammar}}
-    reply = create(tools=[{"type": "custom", "custom": custom}], tool_choice="required")
+def custom(syntax, definition):
+    grammar = {"type": "grammar", "grammar": {"syntax": syntax, "definition": definition}}
+    return {"type": "custom", "custom": {"name": "shell", "format": grammar}}
+
+
+@pytest.mark.parametrize(
+    "grammar",
+    [
+        ("regex", 'say "[a-z]{3}"\n'),
+        ("regex", r'^(?P<verb>say) "[a-z]{3}"\n$'),
+        ("lark", 'start: "say \\"" LETTER~3 "\\"" LF\n%import common (LETTER, LF)'),
+    ],
+)
+def test_a_custom_tool_gets_plain_text(create, grammar):
+    reply = create(tools=[custom(*grammar)], tool_choice="required")
     text = reply.choices[0].message.tool_calls[0].custom.input
     assert (text[:5], text[8:]) == ('say "', '"\n')
+
+
+@pytest.mark.parametrize(
+    ("grammar", "cause"),
+    [(("lark", 'start: "(" start? ")"'), "start recurses"), (("regex", "(?=a)b"), "pattern")],
+)
+def test_a_custom_tools_grammar_is_refused_if_it_cannot_be_enforced(starters, grammar, cause):
+    error = starters.refusal(PATH, messages=JAZZ, tools=[custom(*grammar)], max_tokens=1)
+    assert (error["param"], error["code"]) == ("tools[0].custom", "invalid_format")
+    assert cause in error["message"]
 
 
 def test_the_older_functions_field_works(starters):

@@ -14,6 +14,7 @@ from corral.protocol import Media
 Role: TypeAlias = Literal["system", "developer", "user", "assistant", "tool"]
 Effort: TypeAlias = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Schema: TypeAlias = Mapping[str, Any]
+InputGrammar: TypeAlias = tuple[Literal["lark", "regex"], str]
 
 NAME_CHARACTER = r"[\w.:/-]"
 _TOOL_NAME = re.compile(rf"{NAME_CHARACTER}{{1,256}}")
@@ -92,6 +93,8 @@ class Tool:
     """Refuse the request if any of the schema cannot be enforced, instead of enforcing the rest."""
     param: str = "tools"
     """The request field to blame."""
+    grammar: InputGrammar | None = None
+    """What the input of a tool that takes free text must match."""
 
     def __post_init__(self) -> None:
         if not _TOOL_NAME.fullmatch(self.name):

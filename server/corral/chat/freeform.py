@@ -2,32 +2,43 @@
 
 import json
 import re
-from typing import Literal
 
-from corral.chat.conversation import Tool, ToolCall
+from corral.chat.conversation import InputGrammar, Schema, Tool, ToolCall
+from corral.chat.lark_pattern import lark_pattern
+from corral.errors import InvalidRequest
 
 _KEY = "input"
 _OPENING = f'{{"{_KEY}": "'
+_ANCHORS = re.compile(r"\A\^|(?<!\\)\$\Z")
 _SURROGATE_PAIR = r"(?i:d[89ab][0-9a-f]{2})\\u(?i:d[c-f][0-9a-f]{2})"
 _ESCAPE = rf'\\["\\/bfnrt]|\\u(?:{_SURROGATE_PAIR}|(?i:(?!d[89a-f])[0-9a-f]{{4}}))'
 _WHOLE_CHARACTERS = re.compile(rf'(?:[^"\\]|{_ESCAPE})*')
 
 
-def freeform_tool(
-    name: str,
-    description: str,
-    grammar: tuple[Literal["lark", "regex"], str] | None,
-    param: str,
-) -> Tool:
-    """A regular expression is enforced. A Lark grammar is only shown, since it is not JSON."""
-    text: dict[str, str] = {"type": "string", "description": "The tool's whole input, as text."}
+def freeform_tool(name: str, description: str, grammar: InputGrammar | None, param: str) -> Tool:
     if grammar:
-        syntax, definition = grammar
-        description += f"\n\nThe input must match this {syntax} grammar:\n{definition}"
-        if syntax == "regex":
-            text["pattern"] = f"^(?:{definition})$"
-    parameters = {"type": "object", "properties": {_KEY: text}, "required": [_KEY]}
-    return Tool(name, description.strip(), parameters, param=param)
+        description += "\n\nThe input must match this {} grammar:\n{}".format(*grammar)
+    parameters = _parameters(description="The tool's whole input, as text.")
+    return Tool(name, description.strip(), parameters, grammar is not None, param, grammar)
+
+
+def enforced_parameters(tool: Tool) -> Schema:
+    """Any tool's schema, with its grammar as a pattern. The model is shown only the grammar."""
+    if not tool.grammar:
+        return tool.parameters
+    syntax, definition = tool.grammar
+    try:
+        pattern = lark_pattern(definition) if syntax == "lark" else _ANCHORS.sub("", definition)
+    except (ValueError, RecursionError) as error:
+        cause = error if isinstance(error, ValueError) else "it is nested too deeply"
+        message = f"{tool.param}: its Lark grammar cannot be enforced: {cause}."
+        raise InvalidRequest(message, param=tool.param, code="invalid_format") from error
+    return _parameters(pattern=f"^(?:{pattern})$")
+
+
+def _parameters(**text: str) -> Schema:
+    properties = {_KEY: {"type": "string", **text}}
+    return {"type": "object", "properties": properties, "required": [_KEY]}
 
 
 def freeform_call(call_id: str, name: str, text: str) -> ToolCall:

@@ -10,8 +10,9 @@ from typing import Any, TypeAlias
 
 from corral.chat import schemas
 from corral.chat.adapt import adapt
-from corral.chat.conversation import Conversation, Message, OutputFormat, Thinking
+from corral.chat.conversation import Conversation, Message, OutputFormat, Thinking, Tool
 from corral.chat.escaping import Escaper
+from corral.chat.freeform import enforced_parameters
 from corral.chat.grammar import reply_grammar
 from corral.chat.habits import probe
 from corral.chat.parser import ReplyParser, Syntax
@@ -82,10 +83,7 @@ class ChatTemplate:
         closed = reasoning and not ambiguous and prompt.rstrip().endswith(reasoning.close)
         syntax = Syntax(
             wire,
-            {
-                t.name: schemas.Node.of(schemas.parameters(t.parameters, t.param, strict=t.strict))
-                for t in tools
-            },
+            {tool.name: _arguments(tool) for tool in tools},
             may_think=not closed,
             has_format=output is not None,
             reasoning_shown=thinking.shown,
@@ -184,6 +182,11 @@ class ChatTemplate:
         if thinking.budget is None and "reasoning_effort" not in self._renderer.source:
             return _EFFORT_BUDGETS.get(thinking.effort or "")
         return thinking.budget
+
+
+def _arguments(tool: Tool) -> schemas.Node:
+    schema = enforced_parameters(tool)
+    return schemas.Node.of(schemas.parameters(schema, tool.param, strict=tool.strict))
 
 
 def _boundaries(
