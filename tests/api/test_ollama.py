@@ -57,7 +57,7 @@ def test_chat_streams_by_default_and_folds_into_the_whole_reply(starters, client
     for end in (last, whole):
         assert (end["model"], end["done"], end["done_reason"]) == ("chat:latest", True, "length")
         assert end["eval_count"] == 6
-        assert end["total_duration"] > end["eval_duration"] > 1e6
+        assert end["total_duration"] - end["load_duration"] > end["eval_duration"] > 1e6
     assert last["prompt_eval_count"] == whole.prompt_eval_count > 0
 
 
@@ -83,6 +83,28 @@ def test_options_steer_sampling(tiny):
 def test_a_negative_num_predict_fills_the_context(tiny, limit):
     reply = tiny.generate("tiny", "x" * 1000, raw=True, options=UNENDING | {"num_predict": limit})
     assert (reply.done_reason, reply.prompt_eval_count + reply.eval_count) == ("length", 1024)
+
+
+@pytest.mark.parametrize("source", [{}, {"raw": True}, {"suffix": "y"}], ids=str)
+def test_num_ctx_is_a_limit_only_where_ollama_would_drop_no_tokens(tiny_server, source):
+    def generate(num_ctx, num_predict=30, **more):
+        options = UNENDING | {"num_ctx": num_ctx, "num_predict": num_predict}
+        body = {"prompt": "x" * 20, "stream": False, "options": options, **source, **more}
+        return tiny_server.http.post("/api/generate", json=body).json()
+
+    whole = generate(8)
+    length = whole["prompt_eval_count"]
+    assert (length > 20, whole["eval_count"]) == (True, 30)
+    assert generate(length + 5)["eval_count"] == 30
+    for reply in (generate(length + 5, shift=False), generate(length + 5, num_predict=-2)):
+        assert (reply["done_reason"], reply["eval_count"]) == ("length", 5)
+    assert f"{length} tokens, and num_ctx is 8" in generate(8, truncate=False)["error"]
+
+
+def test_load_duration_is_the_wait_for_the_model(tiny_server, tiny):
+    tiny_server.post("/models/unload", model="tiny")
+    cold, warm = (tiny.generate("tiny", "Hi", raw=True, options=SHORT) for _ in range(2))
+    assert cold.total_duration > cold.load_duration > warm.load_duration > 0
 
 
 def test_format(client):

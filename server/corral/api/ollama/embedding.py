@@ -1,6 +1,5 @@
 """`/api/embed`, and the older `/api/embeddings`."""
 
-import time
 from collections.abc import Sequence
 from typing import Annotated
 
@@ -10,6 +9,7 @@ from typing_extensions import TypedDict
 
 from corral.api.http import Json, JsonRoute, TheService
 from corral.api.ollama.names import served_name
+from corral.api.ollama.reply import waited_ns
 from corral.api.ollama.request import ModelBody
 from corral.api.openai.inputs import MOST_TEXTS, as_list
 from corral.protocol import Embed
@@ -46,15 +46,16 @@ class PromptEmbedding(TypedDict):
 @router.post("/embed", response_model=EmbedResponse)
 async def embed(body: EmbedBody, service: TheService) -> Response:
     """A unit vector for each input."""
-    started = time.perf_counter_ns()
+    model = await _ready(service, body)
+    load_ns = waited_ns()
     inputs = as_list(body.input) if body.input else []
     job = Embed(inputs, body.dimensions or None, truncate=body.truncate)
-    result = await _embed(service, body, job)
+    result = await _embed(service, model, job)
     reply: EmbedResponse = {
         "model": body.model or result.model,
         "embeddings": list(result.floats()),
-        "total_duration": time.perf_counter_ns() - started,
-        "load_duration": 0,
+        "total_duration": waited_ns(),
+        "load_duration": load_ns,
         "prompt_eval_count": result.prompt_tokens,
     }
     return Json(reply)
@@ -64,11 +65,15 @@ async def embed(body: EmbedBody, service: TheService) -> Response:
 async def embed_prompt(body: PromptEmbeddingBody, service: TheService) -> Response:
     """One vector, not normalised. A prompt that is too long is cut."""
     job = Embed([body.prompt] if body.prompt else [], normalize=-1, truncate=True)
-    vectors = (await _embed(service, body, job)).floats()
+    vectors = (await _embed(service, await _ready(service, body), job)).floats()
     return Json({"embedding": vectors[0] if vectors else []})
 
 
-async def _embed(service: Service, body: ModelBody, job: Embed) -> Embeddings:
+async def _ready(service: Service, body: ModelBody) -> str:
     model = await service.pool.choose(served_name(service.pool, body.model), "embed")
     body.keep(model)
-    return await service.embed(model.name, job) if job.inputs else Embeddings(model.name, [], 0)
+    return model.name
+
+
+async def _embed(service: Service, model: str, job: Embed) -> Embeddings:
+    return await service.embed(model, job) if job.inputs else Embeddings(model, [], 0)

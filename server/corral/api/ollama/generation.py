@@ -5,6 +5,7 @@ from typing import Any
 from fastapi import APIRouter, Response
 
 from corral.api.http import EventStream, Json, JsonRoute, TheService
+from corral.api.ollama.context import within_context
 from corral.api.ollama.names import served_name
 from corral.api.ollama.reply import (
     ChatResponse,
@@ -17,7 +18,7 @@ from corral.api.ollama.reply import (
 )
 from corral.api.ollama.request import GenerateBody, OllamaChatBody, ReplyBody
 from corral.pool.models import Model
-from corral.service.generation import Generation
+from corral.service.generation import GenerationRequest
 from corral.service.service import Service
 
 router = APIRouter(route_class=JsonRoute)
@@ -36,8 +37,7 @@ async def chat(body: OllamaChatBody, service: TheService) -> Response:
     name = served_name(service.pool, body.model)
     if not body.messages:
         return await _load(service.pool.named(name), body, as_message)
-    generation = await service.generate(body.request(name, body.conversation()))
-    return await _respond(service, generation, body, as_message)
+    return await _respond(service, body, body.request(name, body.conversation()), as_message)
 
 
 @router.post("/generate", response_model=GenerateResponse, responses=_STREAMS)
@@ -47,8 +47,8 @@ async def generate(body: GenerateBody, service: TheService) -> Response:
     if not (body.prompt or body.suffix or body.images):
         return await _load(service.pool.named(name), body, as_response)
     can_chat = "chat" in (await service.pool.choose(name, "complete")).facts.abilities
-    generation = await service.generate(body.request(name, body.source(can_chat=can_chat)))
-    return await _respond(service, generation, body, as_response)
+    request = body.request(name, body.source(can_chat=can_chat))
+    return await _respond(service, body, request, as_response)
 
 
 async def _load(model: Model, body: ReplyBody, wording: Wording) -> Response:
@@ -64,8 +64,9 @@ async def _load(model: Model, body: ReplyBody, wording: Wording) -> Response:
 
 
 async def _respond(
-    service: Service, generation: Generation, body: ReplyBody, wording: Wording
+    service: Service, body: ReplyBody, request: GenerationRequest, wording: Wording
 ) -> Response:
+    generation = await service.generate(await within_context(service, body, request))
     body.keep(service.pool.named(generation.model))
     reply = Reply(generation, body.model or generation.model, wording)
     return LineStream(reply.stream()) if body.stream else Json(await reply.whole())

@@ -14,6 +14,7 @@ from corral.api.openai.chat import TokenLogprob, token_logprobs
 from corral.chat.parser import Call, join_parts
 from corral.errors import CorralError
 from corral.service.generation import Generation, Update
+from corral.service.visit import VISIT
 
 Fields: TypeAlias = dict[str, object]
 Wording: TypeAlias = Callable[[str, Fields], Fields]
@@ -27,7 +28,7 @@ class ResponseFrame(TypedDict):
     model: str
     created_at: datetime
     done: bool
-    done_reason: NotRequired[Literal["stop", "length", "load"]]
+    done_reason: NotRequired[Literal["stop", "length", "load", "unload"]]
     logprobs: NotRequired[list[TokenLogprob]]
     total_duration: NotRequired[int]
     load_duration: NotRequired[int]
@@ -67,6 +68,11 @@ def as_response(words: str, more: Fields) -> Fields:
     return {"response": words, **more}
 
 
+def waited_ns() -> int:
+    """Since the request came. Once its model is ready, this is Ollama's `load_duration`."""
+    return round(VISIT.get().seconds * 1e3 * _NS_IN_MS)
+
+
 def loaded(model: str, wording: Wording, reason: str) -> Fields:
     """The answer to a request that asks for no text."""
     return _frame(model, wording("", {})) | {"done": True, "done_reason": reason}
@@ -77,6 +83,7 @@ class Reply:
         self._generation = generation
         self._model = model
         self._wording = wording
+        self._load_ns = waited_ns()
         self._call: list[Call] = []
         """The parts so far of the call in progress. Ollama's clients take only whole ones."""
 
@@ -136,8 +143,8 @@ class Reply:
         return {
             "done": True,
             "done_reason": "length" if update.finish in ("limit", "context") else "stop",
-            "total_duration": round(usage.total_ms * _NS_IN_MS),
-            "load_duration": 0,
+            "total_duration": self._load_ns + round(usage.total_ms * _NS_IN_MS),
+            "load_duration": self._load_ns,
             "prompt_eval_count": usage.prompt_tokens,
             "prompt_eval_cached_count": usage.cached_tokens,
             "prompt_eval_duration": round(usage.prompt_ms * _NS_IN_MS),

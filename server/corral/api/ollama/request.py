@@ -22,6 +22,7 @@ from corral.service.visit import VISIT
 
 Images = Annotated[list[str], Field(description="In base64. They go before the text.")]
 
+_UNTIL_CONTEXT_IS_FULL = -2
 _LOAD_OPTIONS = frozenset(
     {
         "draft_num_predict",
@@ -31,7 +32,6 @@ _LOAD_OPTIONS = frozenset(
         "low_vram",
         "main_gpu",
         "num_batch",
-        "num_ctx",
         "num_gpu",
         "num_thread",
         "numa",
@@ -50,8 +50,11 @@ def _parts(images: Images, text: str, param: str) -> list[str | Media]:
 class Options(Body, SamplingOptions):
     inert = _LOAD_OPTIONS | {"penalize_newline", "tfs_z"}  # Ollama has dropped these two.
 
+    num_ctx: int = Field(
+        0, le=INT32_MAX, description="A limit, where `truncate` or `shift` forbids going past it."
+    )
     num_keep: int | None = Field(None, ge=-1, le=2**24, description="A sliding model's `n_keep`.")
-    num_predict: int = Field(-1, ge=-2, le=INT32_MAX, description="-1 and -2 are no limit.")
+    num_predict: int = Field(-1, ge=-2, le=INT32_MAX, description="-1 is no limit, and -2 fills the context.")
     stop: StopString | Annotated[list[StopString], Field(max_length=64)] = []
 
     @model_validator(mode="before")
@@ -86,11 +89,15 @@ class ReplyBody(ModelBody):
     stream: bool = True
     format: Literal["", "json"] | Schema = ""
     think: bool | Effort | None = None
-    shift: bool = Field(True, description="false stops a model that is set to slide from sliding.")
-    truncate: bool = Field(True, description="The same as `shift`.")
+    shift: bool = Field(True, description="false ends the reply when the context is full.")
+    truncate: bool = Field(True, description="false refuses a prompt that is over the context.")
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
     options: Options = Options.model_validate({})
+
+    @property
+    def shifts(self) -> bool:
+        return self.shift and self.options.num_predict != _UNTIL_CONTEXT_IS_FULL
 
     def request(self, model: str, prompt: Conversation | Infill | list[Text]) -> GenerationRequest:
         options = self.options
@@ -107,7 +114,7 @@ class ReplyBody(ModelBody):
         )
 
     def _overflow(self) -> OverflowOptions:
-        if self.shift and self.truncate:
+        if self.shifts and self.truncate:
             return OverflowOptions.model_validate({"n_keep": self.options.num_keep})
         return OverflowOptions.model_validate({"ctx_shift": False, "kv_window": 0})
 

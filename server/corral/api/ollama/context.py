@@ -1,0 +1,47 @@
+"""`num_ctx`.
+
+Ollama stays within it by dropping tokens, unless a request forbids that. Front ends send small
+values unasked, so corral keeps those tokens, and holds to `num_ctx` the requests that forbid it.
+"""
+
+from dataclasses import replace
+
+from corral.api.ollama.request import ReplyBody
+from corral.chat.conversation import Conversation
+from corral.errors import InvalidRequest
+from corral.protocol import Infill, Tokenize
+from corral.service.generation import GenerationRequest
+from corral.service.service import Service
+
+_INFILL_MARKERS = 3
+
+
+async def within_context(
+    service: Service, body: ReplyBody, request: GenerationRequest
+) -> GenerationRequest:
+    size = body.options.num_ctx
+    if size <= 0 or (body.truncate and body.shifts):
+        return request
+    length = await _prompt_length(service, request)
+    room = size - length
+    if room <= 0 and not body.truncate:
+        raise InvalidRequest(
+            f"The prompt is too long: it has {length} tokens, and num_ctx is {size}.",
+            param="options.num_ctx",
+            code="context_length_exceeded",
+        )
+    if room <= 0 or body.shifts:
+        return request
+    return replace(request, max_tokens=room if request.max_tokens is None else min(room, request.max_tokens))
+
+
+async def _prompt_length(service: Service, request: GenerationRequest) -> int:
+    model, prompt = request.model, request.prompt
+    if isinstance(prompt, Conversation):
+        return len(await service.prompt_tokens(model, prompt))
+    if isinstance(prompt, Infill):
+        job = Tokenize(prompt.prefix + prompt.suffix, add_special=True, parse_special=False)
+        return len((await service.tokenize(model, job)).tokens) + _INFILL_MARKERS
+    (text,) = prompt
+    assert isinstance(text, str)
+    return len((await service.tokenize(model, Tokenize(text, add_special=True))).tokens)
