@@ -236,6 +236,25 @@ def test_the_applied_template_is_the_clients_text(starters):
     assert (reply["grammar"], reply["thinking_forced_open"]) == (None, False)
 
 
+def test_chats_are_counted_and_take_n_cmpl(coder):
+    reply = coder.post("/chat/completions", messages=MESSAGES, max_tokens=1, n_cmpl=2)
+    assert len(reply["choices"]) == 2
+    counted = {"object": "response.input_tokens", "input_tokens": reply["usage"]["prompt_tokens"]}
+    assert coder.post("/v1/chat/completions/input_tokens", messages=MESSAGES) == counted
+    assert coder.post("/responses/input_tokens", input=MESSAGES) == counted
+
+
+def test_messages_take_template_variables_and_a_salt(coder):
+    def reply(**more):
+        body = {"messages": MESSAGES, "max_tokens": 8, "temperature": 0, "ignore_eos": True}
+        return coder.post("/v1/messages", **body, **more)
+
+    thinking = reply(chat_template_kwargs={"enable_thinking": True})
+    assert [each["content"][0]["type"] for each in (thinking, reply())] == ["thinking", "text"]
+    assert reply()["usage"]["cache_read_input_tokens"] > 0
+    assert reply(cache_salt="apart")["usage"]["cache_read_input_tokens"] == 0
+
+
 def test_the_applied_template_shows_the_grammar_and_open_thinking(coder):
     reply = coder.post("/apply-template", messages=MESSAGES, regex="yes|no")
     assert reply["thinking_forced_open"]

@@ -1,6 +1,6 @@
 """The bodies of requests to create a message and to count its tokens."""
 
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
@@ -9,7 +9,7 @@ from corral.api.anthropic.tools import GivenChoice, GivenTool, OpenChoice
 from corral.api.anthropic.turns import EffortConfig, Turn, messages_of
 from corral.api.http import Body, Unsupported
 from corral.api.openai.chat_request import MOST_MESSAGES
-from corral.api.openai.generation_request import StopString
+from corral.api.openai.generation_request import CacheSalt, StopString
 from corral.api.openai.tools import MOST_TOOLS, Schema
 from corral.chat.conversation import Conversation, Message, OutputFormat, Thinking, Tool
 from corral.errors import InvalidRequest
@@ -81,6 +81,7 @@ class PromptBody(Body):
     )
     output_config: OutputConfig = OutputConfig()
     output_format: JsonFormat | None = Field(None, description="`output_config.format`'s old name.")
+    chat_template_kwargs: dict[str, Any] = Field({}, description="More variables for the template.")
 
     def conversation(self) -> Conversation:
         if not (messages := list(messages_of(self.system, self.messages))):
@@ -92,6 +93,7 @@ class PromptBody(Body):
             tool_choice=self.tool_choice.choice(),
             thinking=self._thinking(last),
             continue_last=last.role == "assistant" and not last.calls,
+            variables=self.chat_template_kwargs,
         )
 
     def output(self) -> OutputFormat | None:
@@ -127,6 +129,7 @@ class MessageBody(PromptBody, SamplingOptions):
     max_tokens: TokenCount = Field(description="0 only fills the cache.")
     stop_sequences: list[StopString] = Field([], max_length=64)
     stream: bool = False
+    cache_salt: CacheSalt = ""
 
     @property
     def shows_thinking(self) -> bool:
@@ -140,4 +143,5 @@ class MessageBody(PromptBody, SamplingOptions):
             output=self.output(),
             max_tokens=self.max_tokens,
             stop=tuple(filter(None, self.stop_sequences)),
+            cache_salt=self.cache_salt,
         )

@@ -38,14 +38,10 @@ _SKIPPED_SAMPLERS = ("tfs_z", "adaptive_p", "infill")
 class ContinuationBody(GenerationBody):
     unsupported = {
         **GenerationBody.unsupported,
-        "adaptive_target": (-1,),
-        "echo": (False,),
-        "grammar_triggers": ([],),
         "image_data": ([],),
         "preserved_tokens": ([],),
         "reasoning_budget_tokens": (-1,),
         "return_progress": (False,),
-        "tfs_z": (1,),
         "timings_per_token": (False,),
     }
     inert = GenerationBody.inert | {

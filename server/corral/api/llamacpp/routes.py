@@ -15,4 +15,5 @@ for module in (completion, embedding, template, props, info, adapters, states):
 
 router.post("/chat/completions", include_in_schema=False)(chat.create_chat_completion)
 router.post("/responses", include_in_schema=False)(responses.create_response)
+router.post("/responses/input_tokens", include_in_schema=False)(responses.count_input_tokens)
 router.get("/v1/health", include_in_schema=False)(status.health)

@@ -1,10 +1,11 @@
-"""`/apply-template`."""
+"""`/apply-template` and `/v1/chat/completions/input_tokens`."""
 
 from fastapi import APIRouter, Response
 from typing_extensions import TypedDict
 
 from corral.api.http import Json, JsonRoute, TheService
 from corral.api.openai.chat_request import ChatBody
+from corral.api.openai.responses.shapes import InputTokens
 from corral.markers import unescape
 
 router = APIRouter(route_class=JsonRoute, tags=["llama-server"])
@@ -42,3 +43,11 @@ async def apply_template(body: ChatBody, service: TheService) -> Response:
         parts = [GrammarPart(kind=part.kind, text=part.text) for part in grammar.parts]
         reply["grammar"] = {"lark": grammar.lark, "parts": parts, "opening": grammar.opening}
     return Json(reply)
+
+
+@router.post("/v1/chat/completions/input_tokens", response_model=InputTokens)
+@router.post("/chat/completions/input_tokens", include_in_schema=False)
+async def count_chat_tokens(body: ChatBody, service: TheService) -> Response:
+    """The size of the prompt that a chat request makes."""
+    tokens = await service.prompt_tokens(body.model, body.conversation())
+    return Json({"object": "response.input_tokens", "input_tokens": len(tokens)})

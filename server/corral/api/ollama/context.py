@@ -32,7 +32,9 @@ async def within_context(
         )
     if room <= 0 or body.shifts:
         return request
-    return replace(request, max_tokens=room if request.max_tokens is None else min(room, request.max_tokens))
+    return replace(
+        request, max_tokens=room if request.max_tokens is None else min(room, request.max_tokens)
+    )
 
 
 async def _prompt_length(service: Service, request: GenerationRequest) -> int:

@@ -54,7 +54,9 @@ class Options(Body, SamplingOptions):
         0, le=INT32_MAX, description="A limit, where `truncate` or `shift` forbids going past it."
     )
     num_keep: int | None = Field(None, ge=-1, le=2**24, description="A sliding model's `n_keep`.")
-    num_predict: int = Field(-1, ge=-2, le=INT32_MAX, description="-1 is no limit, and -2 fills the context.")
+    num_predict: int = Field(
+        -1, ge=-2, le=INT32_MAX, description="-1 is no limit, and -2 fills the context."
+    )
     stop: StopString | Annotated[list[StopString], Field(max_length=64)] = []
 
     @model_validator(mode="before")

@@ -17,6 +17,10 @@ _LONGEST_PREDICTION = 2**18
 """Every step searches it. What lies further on changes no reply, only its speed."""
 
 StopString = Annotated[str, Field(max_length=1024)]
+CacheSalt = Annotated[
+    str,
+    Field(max_length=1024, description="Only requests with the same salt share cached prefixes."),
+]
 TopLogprobs = Annotated[int, Field(ge=0, le=100)]
 
 
@@ -51,16 +55,30 @@ class StreamOptions(Body):
 
 class GenerationBody(Body, SamplingOptions, OverflowOptions):
     unsupported: ClassVar[Unsupported] = {
+        # llama-server's
+        "adaptive_target": (-1,),
+        "dynatemp_range": (0,),
+        "echo": (False,),
         "grammar_lazy": (False,),
+        "grammar_triggers": ([],),
+        "min_keep": (0, 1),
+        "n_indent": (0,),
+        "n_probs": (0,),
+        "post_sampling_probs": (False,),
+        "t_max_predict_ms": (-1, 0),
+        "tfs_z": (1,),
+        # vLLM's
+        "allowed_token_ids": (),
+        "bad_words": ([],),
+        "include_stop_str_in_output": (False,),
+        "prompt_logprobs": (),
+        "truncate_prompt_tokens": (),
+        "use_beam_search": (False,),
         "structured_outputs": (),
         "guided_json": (),
         "guided_regex": (),
         "guided_choice": (),
         "guided_grammar": (),
-        "n_probs": (0,),
-        "post_sampling_probs": (False,),
-        "dynatemp_range": (0,),
-        "min_keep": (0, 1),
         "min_tokens": (0,),
         "stop_token_ids": ([],),
     }
@@ -74,14 +92,12 @@ class GenerationBody(Body, SamplingOptions, OverflowOptions):
         validation_alias=AliasChoices("max_completion_tokens", "max_tokens", "n_predict"),
         description="Also `max_tokens`. -1 is no limit; 0 only fills the cache.",
     )
-    n: int = Field(1, ge=1, le=128)
+    n: int = Field(1, ge=1, le=128, validation_alias=AliasChoices("n", "n_cmpl"))
     stop: StopString | Annotated[list[StopString], Field(max_length=64)] = []
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     cache_prompt: bool = Field(True, description="false computes the prompt afresh.")
-    cache_salt: str = Field(
-        "", max_length=1024, description="Only requests with the same salt share cached prefixes."
-    )
+    cache_salt: CacheSalt = ""
     lora: list[AdapterScale] | None = Field(None, description="Adapters that it omits are off.")
     id_slot: int = Field(-1, ge=-1, le=255, description="The label for `POST /slots/{id_slot}`.")
     prediction: Prediction | None = Field(

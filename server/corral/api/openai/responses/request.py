@@ -7,7 +7,7 @@ from pydantic import Field
 
 from corral.api.http import Body, Unsupported
 from corral.api.openai.chat_request import MOST_MESSAGES
-from corral.api.openai.generation_request import GenerationBody, TopLogprobs
+from corral.api.openai.generation_request import CacheSalt, GenerationBody, TopLogprobs
 from corral.api.openai.responses.forms import Object, written
 from corral.api.openai.responses.items import Item, MessageItem, ToolsItem, messages_of
 from corral.api.openai.responses.tools import GivenChoice, GivenTools, HostedTool, Toolbox
@@ -139,6 +139,9 @@ class ResponseBody(PromptBody, SamplingOptions):
         **dict.fromkeys(_OF_CHAT_COMPLETIONS, ()),
         "background": (False,),
         "context_management": ([],),
+        "ctx_shift": (),
+        "kv_window": (),
+        "lora": (),
         "moderation": (),
         "n": (1,),
         "stop": ([],),
@@ -165,9 +168,7 @@ class ResponseBody(PromptBody, SamplingOptions):
     metadata: _Metadata = Field({}, max_length=16)
     prompt_cache_options: CacheOptions | None = None
     cache_prompt: bool = Field(True, description="false computes the prompt afresh.")
-    cache_salt: str = Field(
-        "", max_length=1024, description="Only requests with the same salt share cached prefixes."
-    )
+    cache_salt: CacheSalt = ""
 
     def request(self, conversation: Conversation) -> GenerationRequest:
         scored = self.top_logprobs or "message.output_text.logprobs" in self.include
