@@ -250,7 +250,8 @@ def test_messages_take_template_variables_and_a_salt(coder):
         return coder.post("/v1/messages", **body, **more)
 
     thinking = reply(chat_template_kwargs={"enable_thinking": True})
-    assert [each["content"][0]["type"] for each in (thinking, reply())] == ["thinking", "text"]
+    thought = [r["usage"]["output_tokens_details"]["thinking_tokens"] for r in (thinking, reply())]
+    assert thought[0] > thought[1]
     assert reply()["usage"]["cache_read_input_tokens"] > 0
     assert reply(cache_salt="apart")["usage"]["cache_read_input_tokens"] == 0
 

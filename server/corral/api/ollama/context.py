@@ -38,6 +38,7 @@ async def within_context(
 
 
 async def _prompt_length(service: Service, request: GenerationRequest) -> int:
+    """An infill's may be a token off, since the worker tokenizes its two texts apart."""
     model, prompt = request.model, request.prompt
     if isinstance(prompt, Conversation):
         return len(await service.prompt_tokens(model, prompt))
