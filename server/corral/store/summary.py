@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
+from corral.abilities import generator_abilities, is_causal, marks_infill, pooling_of
 from corral.errors import ModelError
 from corral.footprint import Footprint, estimate
 from corral.gguf_header import Header, read_header
@@ -51,7 +52,6 @@ _FILE_TYPES = {
     41: "Q2_0",
 }
 """`general.file_type`."""
-_RANK_POOLING = 4
 _PIPER_MEMORY = 4
 """Times the file's size, for onnxruntime's copy of the weights and its buffers."""
 
@@ -86,7 +86,7 @@ def summarize(path: Path, projector: Path | None, settings: ModelSettings) -> Su
     trained = _number(header, f"{architecture}.context_length")
     beside = sum(senses.tensors.values()) if senses else 0
     return Summary(
-        abilities=_encodes(header, architecture, settings) or _generates(header, senses, template),
+        abilities=_abilities(header, senses, template, settings),
         architecture=architecture,
         weight_type=_FILE_TYPES.get(_number(header, "general.file_type", -1), "unknown"),
         parameters=sum(map(math.prod, header.shapes.values())),
@@ -121,28 +121,15 @@ def _number(header: Header, key: str, default: int = 0) -> int:
     return value if isinstance(value, int) else default
 
 
-def _encodes(header: Header, architecture: str, settings: ModelSettings) -> list[Ability]:
-    pooling = _number(header, f"{architecture}.pooling_type")
-    causal = _number(header, f"{architecture}.attention.causal", True)
-    classifies = header.tensors.keys() & {"cls.weight", "cls.output.weight"}
-    if pooling == _RANK_POOLING or (classifies and not causal):
-        return ["rerank"]
-    return ["embed"] if pooling or settings.pooling_type or not causal else []
-
-
-def _generates(header: Header, projector: Header | None, template: str | None) -> list[Ability]:
+def _abilities(
+    header: Header, projector: Header | None, template: str | None, settings: ModelSettings
+) -> list[Ability]:
     if only_speaks(projector, template):
         return ["speak"]
-    senses = projector.metadata if projector else {}
-    able: dict[Ability, object] = {
-        "chat": template,
-        "complete": True,
-        "infill": "tokenizer.ggml.fim_suf_token_id" in header.metadata,
-        "see": senses.get("clip.has_vision_encoder"),
-        "hear": senses.get("clip.has_audio_encoder"),
-        "decide": template or "tokenizer.chat_template.systemone" in header.metadata,
-    }
-    return [ability for ability in able if able[ability]]
+    pooling = pooling_of(header, settings.pooling_type)
+    if pooling or not is_causal(header):
+        return ["rerank" if pooling == "rank" else "embed"]
+    return generator_abilities(header, projector, template, infills=marks_infill(header))
 
 
 def _least_memory(footprint: Footprint, trained: int, settings: ModelSettings) -> int:

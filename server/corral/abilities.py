@@ -1,0 +1,46 @@
+"""What a GGUF model can do, read from its header. The front and a worker must agree on it."""
+
+from typing import Literal
+
+from corral.gguf_header import Header
+from corral.protocol import Ability, Pooling
+
+_POOLINGS: dict[object, Pooling | Literal["rank"]] = {1: "mean", 2: "cls", 3: "last", 4: "rank"}
+"""By `pooling_type`."""
+_CLASSIFIERS = {"cls.weight", "cls.output.weight"}
+_SUFFIX_KEYS = {"tokenizer.ggml.fim_suf_token_id", "tokenizer.ggml.suffix_token_id"}
+
+
+def is_causal(header: Header) -> bool:
+    return _own(header, "attention.causal") is not False
+
+
+def pooling_of(header: Header, asked: Pooling | None) -> Pooling | Literal["rank"] | None:
+    """How an encoder's tokens become one vector. None for a generator."""
+    if not is_causal(header) and header.tensors.keys() & _CLASSIFIERS:
+        return "rank"
+    stated = _own(header, "pooling_type")
+    return asked or (_POOLINGS.get(stated) if isinstance(stated, int) else None)
+
+
+def marks_infill(header: Header) -> bool:
+    return bool(header.metadata.keys() & _SUFFIX_KEYS)
+
+
+def generator_abilities(
+    header: Header, projector: Header | None, template: str | None, *, infills: bool
+) -> list[Ability]:
+    senses = projector.metadata if projector else {}
+    able: dict[Ability, object] = {
+        "chat": template,
+        "complete": True,
+        "infill": infills,
+        "see": senses.get("clip.has_vision_encoder"),
+        "hear": senses.get("clip.has_audio_encoder"),
+        "decide": template or header.metadata.get("tokenizer.chat_template.systemone"),
+    }
+    return [ability for ability in able if able[ability]]
+
+
+def _own(header: Header, key: str) -> object:
+    return header.metadata.get(f"{header.metadata.get('general.architecture')}.{key}")

@@ -1,0 +1,35 @@
+import gguf
+import pytest
+
+from corral.model_settings import ModelSettings
+from corral.store.summary import summarize
+from tests.tiny_models import write_model
+
+GENERATES = ["chat", "complete", "decide"]
+INFILLS = ["chat", "complete", "infill", "decide"]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "keys", "settings", "abilities"),
+    [
+        ("llama", {}, {}, GENERATES),
+        ("llama", {"llama.pooling_type": gguf.PoolingType.NONE}, {}, GENERATES),
+        ("llama", {"tokenizer.ggml.suffix_token_id": 5}, {}, INFILLS),
+        ("llama", {}, {"pooling_type": "last"}, ["embed"]),
+        ("llama", {"llama.pooling_type": gguf.PoolingType.RANK}, {}, ["rerank"]),
+        (
+            "llama",
+            {"llama.pooling_type": gguf.PoolingType.RANK},
+            {"pooling_type": "last"},
+            ["embed"],
+        ),
+        ("bert", {}, {"pooling_type": "mean"}, ["rerank"]),
+    ],
+)
+def test_a_header_tells_what_a_model_can_do(tmp_path, architecture, keys, settings, abilities):
+    def extend(writer):
+        for key, value in keys.items():
+            writer.add_uint32(key, value)
+
+    path = write_model(tmp_path, architecture, extend=extend)
+    assert summarize(path, None, ModelSettings(source="", **settings)).abilities == abilities
