@@ -8,7 +8,7 @@ from corral.store.importer.recipe import Recipe
 from corral.store.importer.rerankers import Qwen3Reranker, is_qwen3_reranker
 from corral.store.importer.vision import Idefics3
 
-_BY_MODEL_TYPE: dict[str, type[Recipe]] = {
+RECIPES: dict[str, type[Recipe]] = {
     "llama": Llama,
     "mistral": Mistral,
     "qwen2": Qwen2,
@@ -19,13 +19,14 @@ _BY_MODEL_TYPE: dict[str, type[Recipe]] = {
     "xlm-roberta": XlmRoberta,
     "nomic_bert": NomicBert,
 }
+"""By the `model_type` of config.json."""
 
 
 def recipe_for(checkpoint: Checkpoint) -> Recipe:
     model_type = checkpoint.config.get("model_type")
-    if model_type not in _BY_MODEL_TYPE:
-        raise Unsupported(f"the architecture '{model_type}' (only {', '.join(_BY_MODEL_TYPE)})")
-    recipe = _BY_MODEL_TYPE[model_type]
+    if model_type not in RECIPES:
+        raise Unsupported(f"the architecture '{model_type}' (only {', '.join(RECIPES)})")
+    recipe = RECIPES[model_type]
     checkpoint.require(quantization_config=({},))
     if not recipe.follows_custom_code:
         # auto_map brings the repository's own code, which may compute anything.
