@@ -246,7 +246,7 @@ def test_chats_are_counted_and_take_n_cmpl(coder):
 
 def test_messages_take_template_variables_and_a_salt(coder):
     def reply(**more):
-        body = {"messages": MESSAGES, "max_tokens": 8, "temperature": 0, "ignore_eos": True}
+        body = {"messages": MESSAGES, "max_tokens": 30, "temperature": 0, "ignore_eos": True}
         return coder.post("/v1/messages", **body, **more)
 
     thinking = reply(chat_template_kwargs={"enable_thinking": True})
