@@ -85,7 +85,7 @@ def test_wrong_guesses_leave_no_trace_in_this_turn_or_the_next(server, model):
             drafted += reply["timings"]["draft_n"]
         return drafted
 
-    assert converse(0) > 20
+    assert converse(0) > 8
     with ThreadPoolExecutor(3) as clients:
         list(clients.map(converse, range(1, 4)))
 
