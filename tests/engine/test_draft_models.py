@@ -3,6 +3,7 @@
 from array import array
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from corral.engine.draft_model import DEEPEST, SLOTS, WINDOW, DraftModel
 from corral.engine.sequence import Sequence
 from corral.errors import ModelError
 from corral.llama.context import DecoderContext
+from corral.llama.heads import has_usable_head
 from corral.protocol import Load
 from corral.worker.loading import load
 from tests.engine.probing import (
@@ -131,3 +133,11 @@ def test_a_draft_model_that_cannot_work_is_refused(tmp_path, served, drafter, si
     paths = write_model(tmp_path, served), write_model(tmp_path, drafter, vocab_size=size)
     with pytest.raises(ModelError, match=cause):
         load(Load(str(paths[0]), draft_path=str(paths[1]), n_threads=1), lambda share: None)
+
+
+@pytest.mark.parametrize(("architecture", "usable"), [("qwen35", True), ("qwen3next", False)])
+def test_a_head_is_loaded_only_if_its_drafts_can_be_taken_back(architecture, usable):
+    header = SimpleNamespace(
+        metadata={"general.architecture": architecture}, tensors=["blk.6.nextn.eh_proj.weight"]
+    )
+    assert has_usable_head(header) is usable

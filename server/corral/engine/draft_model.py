@@ -135,7 +135,7 @@ class DraftModel:
     def _read_in(self, sequence: Sequence) -> tuple[list[int], Floats | None]:
         """Make a slot ready, and return what the model must read before its first guess."""
         track, first = self._tracks[sequence], self._first_unread(sequence)
-        if not track.has_room or first != track.end:
+        if track.slot is None or not track.has_room or first != track.end:
             track.slot = None
             track.slot = min(set(range(SLOTS)) - {each.slot for each in self._tracks.values()})
             track.start = first

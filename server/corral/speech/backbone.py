@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from corral.engine.sampling import Bias, Sampler
+from corral.llama.audio import AudioGenerator
 from corral.llama.batch import Floats
-from corral.llama.speaker import AudioGenerator
 from corral.llama.vocab import Vocab
 from corral.markers import ESCAPE, Markers
 from corral.protocol import Speak

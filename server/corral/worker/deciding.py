@@ -15,7 +15,7 @@ _MOST_CODES = 255
 
 
 def refuse_special_head(header: Header) -> None:
-    if (kind := _settings(header, "").get("type")) in _WITH_HEADS:
+    if (kind := _kind(header)) in _WITH_HEADS:
         raise ModelError(
             f"This is a decision model of type {kind}, which answers through a head of its own. "
             "corral runs those that answer with labels, and any instruct model."
@@ -23,7 +23,7 @@ def refuse_special_head(header: Header) -> None:
 
 
 def deciding(header: Header, tokenizer: Tokenizer) -> Deciding:
-    kind = _settings(header, "").get("type")
+    kind = _kind(header)
 
     def spellings(label: str) -> list[list[int]]:
         if kind:
@@ -45,6 +45,10 @@ def deciding(header: Header, tokenizer: Tokenizer) -> Deciding:
         template=str(template),
         temperatures=_temperatures(header),
     )
+
+
+def _kind(header: Header) -> object:
+    return _settings(header, "").get("type")
 
 
 def _temperatures(header: Header) -> dict[str, float]:

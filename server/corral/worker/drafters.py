@@ -35,7 +35,7 @@ def load_drafter(loaded: Loaded) -> DraftModel | None:
 
 
 def _small_model(loaded: Loaded, path: str) -> Model:
-    gpus = [gpu.name for gpu in loaded.placement.gpus]
+    gpus = loaded.placement.gpu_names
     small = Model(replace(loaded.spec, path=path), gpus, gpu_layers=-1 if gpus else 0)
     if small.recurrent or not small.autoregressive:
         raise ModelError(f"model_draft must be an attention model, not a {small.architecture}.")

@@ -1,9 +1,11 @@
 """What this machine, or the container in it, lets a worker use."""
 
 import fcntl
+import hashlib
 import os
 from collections.abc import Collection
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 import psutil
@@ -12,9 +14,9 @@ from msgspec.structs import replace
 from corral.errors import ModelError
 from corral.llama.devices import list_devices
 from corral.machine import core_count, free_memory
-from corral.protocol import Device
+from corral.protocol import Device, Load
 
-__all__ = ["Turn", "confine", "core_count", "devices", "free_memory"]
+__all__ = ["Turn", "confine", "cpu_turn", "devices", "free_memory", "thread_count"]
 
 _PATIENCE_SECONDS = 1.0
 
@@ -27,8 +29,19 @@ def devices() -> list[Device]:
     ]
 
 
+def thread_count(spec: Load) -> int:
+    return spec.n_threads or len(spec.cpu_mask) or core_count()
+
+
+def cpu_turn(spec: Load) -> AbstractContextManager[object]:
+    cores = hashlib.sha256(repr(spec.cpu_mask).encode()).hexdigest()[:8]
+    return Turn(Path(spec.turns_folder, cores)) if spec.turns_folder else nullcontext()
+
+
 def confine(cores: Collection[int]) -> None:
-    """Keep this process's threads, and those that they start, on `cores`."""
+    """Keep this process's threads, and those that they start, on `cores`, if any are named."""
+    if not cores:
+        return
     if not hasattr(os, "sched_setaffinity"):
         raise ModelError("cpu_mask needs Linux.")
     if missing := set(cores) - (allowed := os.sched_getaffinity(0)):

@@ -8,11 +8,11 @@ from contextvars import ContextVar
 
 from corral.errors import CorralError
 
-_LANES = 16
+_THREADS = 16
 _PATIENCE_SECONDS = 0.05
 """How long a job waits for the one before it."""
 _SWITCH_SECONDS = 0.0002
-"""The engine waits this long for a busy lane after each of its many native calls."""
+"""The engine waits this long for a busy thread after each of its many native calls."""
 
 _CANCELLED: ContextVar[threading.Event | None] = ContextVar("cancelled", default=None)
 
@@ -22,7 +22,7 @@ class Intake:
 
     def __init__(self) -> None:
         sys.setswitchinterval(_SWITCH_SECONDS)
-        self._lanes = ThreadPoolExecutor(_LANES, thread_name_prefix="intake")
+        self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="intake")
         self._latest: list[Future[None]] = []
         self._preparing: dict[int, tuple[Future[None], threading.Event]] = {}
 
@@ -35,7 +35,7 @@ class Intake:
             _CANCELLED.set(cancelled)
             work()
 
-        self._latest = [future := self._lanes.submit(in_turn)]
+        self._latest = [future := self._threads.submit(in_turn)]
         self._preparing[job] = future, cancelled
         future.add_done_callback(lambda _: self._preparing.pop(job))
 

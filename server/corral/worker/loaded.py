@@ -1,10 +1,9 @@
 """A model whose weights are on their devices, and what it takes to make contexts for it."""
 
-import hashlib
 import math
 import os
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,8 +12,9 @@ import msgspec
 
 from corral import footprint
 from corral.errors import ModelError
-from corral.gguf_header import Header, read_header
+from corral.gguf_header import read_header
 from corral.llama.context import DecoderContext, EncoderContext
+from corral.llama.heads import has_usable_head
 from corral.llama.layouts import Layouts
 from corral.llama.model import Model
 from corral.llama.settings import context_parameters
@@ -36,66 +36,24 @@ _SAMPLING_KEYS = {
 """The `general.sampling` keys whose names differ from the setting's."""
 
 
-_RUN_THEIR_HEADS = frozenset(
-    [
-        "bailingmoe3",
-        "cohere2moe",
-        "deepseek2",
-        "deepseek32",
-        "deepseek4",
-        "deepseek41",
-        "glm-dsa",
-        "glm4moe",
-        "glm5-next",
-        "hy_v3",
-        "mellum",
-        "mimo2",
-        "nemotron_h_moe",
-        "qwen35",
-        "qwen35moe",
-        "qwen3next",
-        "qwen4exp",
-        "step35",
-        "xing4_0",
-    ]
-)
-"""Files of other architectures may have an MTP head too, but llama.cpp has no graph for it."""
-
-
-def _wants_head(spec: Load, header: Header) -> bool:
-    present = any(".nextn.eh_proj." in name for name in header.tensors)
-    runs = header.metadata.get("general.architecture") in _RUN_THEIR_HEADS
-    return present and runs and spec.speculative is not False and not spec.draft_path
-
-
-def thread_count(spec: Load) -> int:
-    return spec.n_threads or len(spec.cpu_mask) or host.core_count()
-
-
-def cpu_turn(spec: Load) -> AbstractContextManager[object]:
-    cores = hashlib.sha256(repr(spec.cpu_mask).encode()).hexdigest()[:8]
-    return host.Turn(Path(spec.turns_folder, cores)) if spec.turns_folder else nullcontext()
-
-
 class Loaded:
     def __init__(self, spec: Load, progress: Callable[[float], None]) -> None:
-        if spec.cpu_mask:
-            host.confine(spec.cpu_mask)
+        host.confine(spec.cpu_mask)
         self.spec = spec
         self.header = read_header(Path(spec.path))
         refuse_special_head(self.header)
         estimate = footprint.estimate(self.header, spec.cache_type_k, spec.cache_type_v)
         self.placement = placement = place(spec, host.devices(), estimate)
-        gpus = [gpu.name for gpu in placement.gpus]
-        head = _wants_head(spec, self.header)
+        wants_head = spec.speculative is not False and not spec.draft_path
+        head, gpus = wants_head and has_usable_head(self.header), placement.gpu_names
         self.model = Model(spec, gpus, placement.gpu_layers, head=head, progress=progress)
         self.layouts = Layouts(self.model)
-        self.threads = thread_count(spec)
+        self.threads = host.thread_count(spec)
         self.template = spec.chat_template or self.model.metadata("tokenizer.chat_template")
         self.decision_template = self.model.metadata("tokenizer.chat_template.systemone")
         self.tokenizer = Tokenizer(self.model, self.template or self.decision_template)
         self.parameters: dict[str, Any] = context_parameters(spec)
-        self.turn = cpu_turn(spec) if placement.uses_host else nullcontext()
+        self.turn = host.cpu_turn(spec) if placement.uses_host else nullcontext()
 
     def pin(self, context: DecoderContext | EncoderContext) -> None:
         if self.spec.cpu_strict:
@@ -124,7 +82,7 @@ class Loaded:
         # Weights that are mapped from their file still count as free, and copied ones no longer.
         before = placement.host.free_memory - placement.host_weights - self.layouts.size
         on_host = max(min(before, now[placement.host.name]), 0)
-        on_gpus = sum(now[gpu.name] for gpu in placement.gpus)
+        on_gpus = sum(now[name] for name in placement.gpu_names)
         shares = ((on_host, 1 - placement.gpu_share), (on_gpus, placement.gpu_share))
         free = int(min(room / share for room, share in shares if share))
         policy = sizing.GPU if placement.gpu_share == 1 else sizing.CPU

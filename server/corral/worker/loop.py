@@ -155,7 +155,7 @@ def serve(channel: Channel) -> None:
     if not isinstance(spec, Load):
         return
 
-    def intake() -> None:
+    def listen() -> None:
         try:
             for command in commands:
                 assert worker
@@ -169,7 +169,7 @@ def serve(channel: Channel) -> None:
         os._exit(0)
 
     # Listening starts first, so that the front's exit is noticed during a long load too.
-    threading.Thread(target=intake, name="intake", daemon=True).start()
+    threading.Thread(target=listen, name="commands", daemon=True).start()
     try:
         worker = Worker(channel, spec)
     except ModelError as error:

@@ -26,8 +26,12 @@ class Placement:
     uses_host: bool
 
     @property
+    def gpu_names(self) -> list[str]:
+        return [gpu.name for gpu in self.gpus]
+
+    @property
     def device_names(self) -> list[str]:
-        return [device.name for device in self.gpus] + [self.host.name] * self.uses_host
+        return self.gpu_names + [self.host.name] * self.uses_host
 
 
 def place(spec: Load, devices: Sequence[Device], footprint: Footprint) -> Placement:

@@ -45,9 +45,8 @@ class PromptReader:
             self._check_length(len(prompt.tokens), param)
         if job.cache_scope is not None:
             prompt.boundaries = self._boundaries(prompt, source)
-            if (
-                job.sampling.repeatable
-            ):  # A repeat finds all but the last token, and computes it alone.
+            if job.sampling.repeatable:
+                # A repeat finds all but the last token, and computes it alone.
                 prompt.boundaries |= {len(prompt.tokens) - 1}
         return prompt
 

@@ -8,13 +8,13 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from corral.errors import InvalidRequest, ModelError
+from corral.llama.audio import AudioGenerator
 from corral.llama.context import DecoderContext
 from corral.llama.projector import Projector
-from corral.llama.speaker import AudioGenerator
 from corral.markers import Markers
 from corral.protocol import Accepted, Facts, Job, Load, Sampling, Speak
 from corral.worker import host
-from corral.worker.loaded import Loaded, cpu_turn, thread_count
+from corral.worker.loaded import Loaded
 from corral.worker.served import Prepared
 from corral.worker.sizing import Sizes
 from corral.worker.tokenizer import Tokenizer
@@ -56,10 +56,9 @@ class ServedSpeaker:
 def serve_piper(spec: Load) -> ServedSpeaker:
     if spec.adapters or spec.projector or spec.n_gpu_layers:
         raise ModelError("A Piper voice runs on the CPU, and takes no adapter or projector.")
-    if spec.cpu_mask:
-        host.confine(spec.cpu_mask)
+    host.confine(spec.cpu_mask)
     path = Path(spec.path)
-    voice = PiperVoice(path, thread_count(spec))
+    voice = PiperVoice(path, host.thread_count(spec))
     facts = Facts(
         abilities=["speak"],
         architecture="piper",
@@ -81,7 +80,7 @@ def serve_piper(spec: Load) -> ServedSpeaker:
         markers={},
         sampling=Sampling(),
     )
-    return _served(facts, voice, cpu_turn(spec))
+    return _served(facts, voice, host.cpu_turn(spec))
 
 
 def serve_backbone(loaded: Loaded) -> ServedSpeaker:
