@@ -100,6 +100,22 @@ def test_keys_share_no_stored_response(server):
         assert server.http.get(f"/v1/responses/{stored}", headers=bearer(key)).status_code == status
 
 
+def test_without_an_admin_each_key_has_its_own_slots_and_saved_states(tmp_path):
+    def manage(key, action, **body):
+        return server.http.post(f"/slots/0?action={action}", json=body, headers=bearer(key))
+
+    with serve_tiny(tmp_path, "--api-key", ANN, "--api-key", BOB, "--cache-disk", "9MiB") as server:
+        server.http.post(COMPLETE, json={"prompt": "a private prompt"}, headers=bearer(ANN))
+        assert manage(BOB, "save", filename="mine").status_code == 400
+        assert manage(BOB, "erase").json()["n_erased"] == 0
+        saved = manage(ANN, "save", filename="mine").json()["n_saved"]
+        for action in ("restore", "erase"):
+            assert "no saved state" in manage(BOB, action, filename="mine").text
+        server.http.post(COMPLETE, json={"prompt": "b"}, headers=bearer(BOB))
+        assert manage(BOB, "save", filename="mine").json()["n_saved"] != saved
+        assert manage(ANN, "restore", filename="mine").json()["n_restored"] == saved
+
+
 def test_a_full_queue_is_a_429_in_each_dialect_and_only_for_that_key(server):
     url = str(server.http.base_url)
     with ExitStack() as stack:

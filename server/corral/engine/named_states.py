@@ -24,17 +24,17 @@ class NamedStates:
     """Clients cannot pick real slots, so their slot ids label the latest reply that had them."""
 
     def __init__(self, cache: PrefixCache, tiers: Tiers) -> None:
-        self._latest: dict[int, _Exchange] = {}
+        self._latest: dict[tuple[str, int], _Exchange] = {}
         self._cache = cache
         self._tiers = tiers
 
     def label(self, finished: Choice) -> None:
         job, sequence = finished.job, finished.sequence
         if job.cache_scope is None:
-            self._latest.pop(job.slot, None)
+            self._latest.pop((job.owner, job.slot), None)
         else:
             whole = Saved(sequence.scope, sequence.tokens[: sequence.computed])
-            self._latest[job.slot] = _Exchange(finished.asked, whole)
+            self._latest[job.owner, job.slot] = _Exchange(finished.asked, whole)
 
     def manage(self, job: ManageState, answer: Callable[[AnyEvent], None]) -> None:
         try:
@@ -56,7 +56,7 @@ class NamedStates:
         return self._tiers.disk
 
     def _save(self, job: ManageState, answer: Callable[[AnyEvent], None]) -> None:
-        disk, latest = self._disk, self._latest.get(job.slot)
+        disk, latest = self._disk, self._latest.get((job.owner, job.slot))
         if not (found := latest and self._tiers.find(latest.whole)):
             raise InvalidRequest(
                 f"Slot {job.slot} holds nothing: it has had no request with cache_prompt, or the "
@@ -70,25 +70,29 @@ class NamedStates:
             else:
                 answer(StateManaged(job.id, len(entry.tokens), len(state)))
 
-        disk.save_named(job.name, entry, state).add_done_callback(written)
+        disk.save_named(_file_name(job), entry, state).add_done_callback(written)
 
     def _restore(self, job: ManageState) -> StateManaged:
-        entry, state = self._disk.read_named(job.name)
+        entry, state = self._disk.read_named(_file_name(job))
         if not self._cache.adopt(entry.scope, entry.tokens, state):
             raise InvalidRequest(f"The KV memory has no room for {len(entry.tokens)} more tokens.")
-        self._latest[job.slot] = _Exchange(entry, entry)
+        self._latest[job.owner, job.slot] = _Exchange(entry, entry)
         return StateManaged(job.id, len(entry.tokens), len(state))
 
     def _erase(self, job: ManageState) -> StateManaged:
         if job.name:
-            self._disk.erase_named(job.name)
+            self._disk.erase_named(_file_name(job))
             return StateManaged(job.id, 0, 0)
-        latest = self._latest.pop(job.slot, None)
+        latest = self._latest.pop((job.owner, job.slot), None)
         if not latest:
             return StateManaged(job.id, 0, 0)
         self._tiers.forget(latest.prompt)
         self._tiers.forget(latest.whole)  # After a slide, it does not start with the prompt.
         return StateManaged(job.id, len(latest.whole.tokens), 0)
+
+
+def _file_name(job: ManageState) -> str:
+    return f"{job.name}@{job.owner}" if job.owner else job.name  # No client's name has an @.
 
 
 def _cause(error: BaseException) -> str:

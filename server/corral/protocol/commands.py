@@ -90,6 +90,8 @@ class Generate(Job):
     """Only jobs of the same scope reuse each other's work. None is a scope of its own."""
     slot: int = 0
     """The label under which `ManageState` finds the finished sequence."""
+    owner: str = ""
+    """Of the label."""
 
 
 class Embed(Job):
@@ -132,6 +134,8 @@ class ManageState(Job):
     slot: int
     name: str
     """Of the file. To erase with none is to forget the slot's own state."""
+    owner: str = ""
+    """Each has slots and names of its own."""
 
 
 class ListDevices(Job):

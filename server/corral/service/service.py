@@ -40,6 +40,7 @@ from corral.service.dispatch import Dispatcher
 from corral.service.generation import Generation, GenerationRequest
 from corral.service.media import download
 from corral.service.rendering import Renderers, Template
+from corral.service.visit import VISIT
 
 MOST_CHOICES = 2048
 MOST_ECHOED_ALTERNATIVES = 2**20
@@ -99,6 +100,7 @@ class Service:
             adapters=model.adapters if request.lora is None else model.chosen(request.lora),
             cache_scope=request.cache_salt if request.cache_prompt else None,
             slot=request.slot,
+            owner=self._owner_of_states(),
             prediction=request.prediction,
         )
         parser = None
@@ -171,6 +173,7 @@ class Service:
 
     async def manage_state(self, name: str | None, job: ManageState) -> StateManaged:
         model = await self.pool.choose(name, "complete")
+        job.owner = self._owner_of_states()
         return await (await model.submit(job)).last(StateManaged)
 
     async def status(self, model: Model) -> Status:
@@ -198,6 +201,11 @@ class Service:
         if model not in self._templates or self._templates[model].source != source:
             self._templates[model] = Template(self.renderers, source)
         return self._templates[model]
+
+    def _owner_of_states(self) -> str:
+        """An admin manages everyone's slots and saved states. With none, each key has its own."""
+        settings = self.pool.settings
+        return VISIT.get().caller if settings.several_keys and not settings.admin_key else ""
 
 
 def _abilities_for(prompt: Conversation | Infill | list[Text] | list[Rendered]) -> list[Ability]:
