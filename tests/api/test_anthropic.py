@@ -109,7 +109,8 @@ def test_events_come_in_order_and_fold_into_the_whole_reply(thinker):
 
 
 def test_end_of_turn(client, reply):
-    message = reply(client, ask("What is the capital of France?", max_tokens=60))
+    sooner = {"logit_bias": [["<|im_end|>", 4]]}  # Unaided, the model may or may not ramble on.
+    message = reply(client, ask("What is the capital of France?", sooner, max_tokens=60))
     assert (message.stop_reason, message.stop_sequence) == ("end_turn", None)
     assert "Paris" in message.content[0].text
 
@@ -359,6 +360,8 @@ def test_models(client):
 
 def test_a_worker_that_dies_ends_the_stream_with_an_error(locked, thinker):
     with thinker.messages.create(**unending(max_tokens=1000), stream=True) as events:
+        # A request that has had no output would go to a new worker.
+        next(event for event in events if event.type == "content_block_delta")
         locked.workers[0].kill()
         with pytest.raises(anthropic.APIStatusError, match="overloaded_error"):
             list(events)
