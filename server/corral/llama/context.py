@@ -136,7 +136,9 @@ class DecoderContext(_Context):
             self._undone.remove(source)
             restored = self.restore(source, self.save(source, _RECURRENT_PART), _RECURRENT_PART)
             assert restored
-        llama_cpp.llama_memory_seq_cp(self._memory, source, target, 0, position)
+        # A recurrent slot is only ever shared whole, and DeepSeek V4's memory aborts on any end.
+        end = -1 if self.model.recurrent else position
+        llama_cpp.llama_memory_seq_cp(self._memory, source, target, 0, end)
 
     def clear(self, slot: int) -> None:
         self._undone.discard(slot)

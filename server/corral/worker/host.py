@@ -16,8 +16,6 @@ from corral.llama.devices import list_devices
 from corral.machine import core_count, free_memory
 from corral.protocol import Device, Load
 
-__all__ = ["Turn", "confine", "cpu_turn", "devices", "free_memory", "thread_count"]
-
 _PATIENCE_SECONDS = 1.0
 
 

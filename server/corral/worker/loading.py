@@ -24,6 +24,7 @@ from corral.llama.context import POOLING_TYPES, PROBE, DecoderContext, PoolingNa
 from corral.llama.model import Model
 from corral.llama.projector import Projector
 from corral.llama.tensors import TensorFile
+from corral.machine import free_memory
 from corral.protocol import Ability, Load
 from corral.voice_kinds import is_piper, only_speaks
 from corral.worker import host
@@ -167,7 +168,7 @@ def _host_shelf(spec: Load, sizes: Sizes, crowded: bool) -> HostShelf | None:
     size = spec.cache_ram
     if size is None:
         wanted = sizes.kv_bytes if crowded else sizes.kv_bytes // 3
-        size = min(wanted, host.free_memory() // 8, _MOST_PARKED_BYTES)
+        size = min(wanted, free_memory() // 8, _MOST_PARKED_BYTES)
     return HostShelf(size) if size else None
 
 
