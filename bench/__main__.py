@@ -6,9 +6,10 @@ import shlex
 import sys
 from functools import partial
 from itertools import product
+from pathlib import Path
 from random import Random
 
-from bench import report, servers
+from bench import chart, report, servers
 from bench.texts import Texts
 from bench.timing import best_flags, measure
 from bench.workloads import WORKLOADS
@@ -23,6 +24,7 @@ def parse_arguments():
         "--best-flags", action="store_true", help="search for the peer's, for each workload"
     )
     parser.add_argument("--held-out", action="store_true", help="texts that nothing was tuned on")
+    parser.add_argument("--chart", type=Path, help="an SVG file to draw the ratios in")
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument(
@@ -51,6 +53,8 @@ async def main(arguments):
         results[workload].append((ours, theirs))
         print(f"{workload.title}: {ours.rate:.1f} against {theirs.rate:.1f}", file=sys.stderr)
     print(report.table(results, flags), f"Seed {arguments.seed}, {arguments.rounds} rounds.")
+    if arguments.chart:
+        arguments.chart.write_text(chart.bars(report.ratios(results)))
 
 
 asyncio.run(main(parse_arguments()))

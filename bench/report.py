@@ -15,11 +15,10 @@ _COLUMNS = (
 
 def table(results, flags):
     """`results` maps each workload to its rounds, each a pair: corral's and the peer's."""
-    rows, ratios = [_COLUMNS, ["---"] * len(_COLUMNS)], []
+    rows, medians = [_COLUMNS, ["---"] * len(_COLUMNS)], ratios(results)
     for workload, rounds in results.items():
         sides = list(zip(*rounds, strict=True))
-        by_round = [ours.rate / theirs.rate for ours, theirs in rounds]
-        ratios.append(median(by_round))
+        by_round = _by_round(rounds)
         waits = [[wait for each in side for wait in each.waits] for side in sides]
         gaps = [[gap for each in side for gap in each.gaps] for side in sides]
         rows.append(
@@ -27,15 +26,24 @@ def table(results, flags):
                 workload.title
                 + (f" (`{' '.join(found)}`)" if (found := flags.get(workload)) else ""),
                 *(f"{median(m.rate for m in side):.1f} {workload.unit}/s" for side in sides),
-                f"**{ratios[-1]:.2f}x** ({min(by_round):.2f} to {max(by_round):.2f})",
+                f"**{median(by_round):.2f}x** ({min(by_round):.2f} to {max(by_round):.2f})",
                 _both(median, waits),
                 _both(median, gaps),
                 _both(lambda values: quantiles(values, n=100)[-1], gaps),
             ]
         )
     lines = [f"| {' | '.join(row)} |" for row in rows]
-    summary = f"Geometric mean {geometric_mean(ratios):.2f}x, lowest {min(ratios):.2f}x."
+    mean, lowest = geometric_mean(medians.values()), min(medians.values())
+    summary = f"Geometric mean {mean:.2f}x, lowest {lowest:.2f}x."
     return "\n".join([*lines, "", f"{summary} Times are corral / llama-server."])
+
+
+def ratios(results):
+    return {workload.title: median(_by_round(rounds)) for workload, rounds in results.items()}
+
+
+def _by_round(rounds):
+    return [ours.rate / theirs.rate for ours, theirs in rounds]
 
 
 def _both(statistic, sides):

@@ -1,0 +1,42 @@
+"""The manual against the code, and against itself."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from corral.model_settings import ModelSettings
+from corral.settings import Settings
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!\w+:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+def test_the_readme_lists_every_page():
+    listed = set(re.findall(r"docs/(\S+?\.md)", PAGES[0].read_text()))
+    assert listed == {page.name for page in PAGES[2:]}
+
+
+def test_the_settings_in_the_manual_are_those_that_exist():
+    def named(page):
+        cells = re.findall(r"^\| (`.*?) \|", (ROOT / "docs" / page).read_text(), re.MULTILINE)
+        return set(re.findall(r"`(\w+)`", " ".join(cells)))
+
+    settings = {*Settings.model_fields, *ModelSettings.model_fields} - {"models"}
+    assert named("configuration.md") <= settings
+    assert settings - named("configuration.md") <= set(
+        re.findall(r"\w+", (ROOT / "docs/api.md").read_text())
+    )
