@@ -6,7 +6,7 @@ from random import Random
 import pytest
 
 from tests.engine.probing import PRINTABLE, assert_scores_as_alone, cached, complete, random_tokens
-from tests.support import serve_config
+from tests.support import serve_config, wait_for
 from tests.tiny_models import write_model
 
 ARCHITECTURES = ["llama", "gemma3", "lfm2", "mamba", "qwen35", "qwen3moe"]
@@ -145,3 +145,12 @@ def test_an_oversize_prompt_loses_whole_blocks_after_its_kept_head(server):
     assert reply["choices"][0]["tokens_dropped"] == 4
     error = server.refusal("/v1/completions", prompt=prompt, ctx_shift=True, n_keep=-1)
     assert error["param"] == "n_keep"
+
+
+def test_a_job_of_many_choices_keeps_nobody_out(server):
+    body = {"model": "llama", "prompt": ["a"] * 16, "n": 128, "max_tokens": 90, "ignore_eos": True}
+    with server.hanging("/v1/completions", **body):
+        wait_for(lambda: server.slots("llama")["queued_requests"])
+        complete(server, "llama", random_tokens(10), 5)
+        assert server.slots("llama")["queued_requests"] > 1000
+    wait_for(lambda: not server.slots("llama")["requests"])

@@ -1,5 +1,6 @@
 """The continuous-batching engine. A step is: plan, run, sample, commit."""
 
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
@@ -44,6 +45,8 @@ class Generator:
         self._samplers = ThreadPoolExecutor(threads, thread_name_prefix="sampler")
         self._choices: dict[Sequence, Choice] = {}
         self._jobs: dict[int, set[Sequence]] = {}
+        self._held: dict[int, deque[Sequence]] = {}
+        self._parallel = parallel
         self._totals = Totals()
 
     @property
@@ -51,12 +54,21 @@ class Generator:
         return bool(self._choices)
 
     def add(self, choices: list[Choice]) -> None:
+        """Those of one job."""
         for choice in choices:
             self._choices[choice.sequence] = choice
             self._jobs.setdefault(choice.job.id, set()).add(choice.sequence)
-            self._scheduler.add(choice.sequence)
+        # The rest join the back of the queue as these end, so a large job keeps nobody out.
+        sequences = [choice.sequence for choice in choices]
+        for sequence in sequences[: self._parallel]:
+            self._scheduler.add(sequence)
+        if held := sequences[self._parallel :]:
+            self._held[choices[0].job.id] = deque(held)
 
     def cancel(self, job: int) -> None:
+        for sequence in self._held.pop(job, ()):
+            del self._choices[sequence]
+            self._jobs[job].remove(sequence)
         for sequence in list(self._jobs.get(job, ())):
             self._remove(sequence)
 
@@ -138,8 +150,11 @@ class Generator:
         self._scheduler.remove(sequence)
         self._drafting.forget(sequence)
         self._jobs[job].remove(sequence)
-        if not self._jobs[job]:
+        if held := self._held.get(job):
+            self._scheduler.add(held.popleft())
+        elif not self._jobs[job]:
             del self._jobs[job]
+            self._held.pop(job, None)
 
 
 def _advance(results: list[_Result]) -> None:

@@ -31,7 +31,8 @@ class Dispatcher:
         visit.notes["model"] = model.name
         if isinstance(job, Generate):
             sequences = len(job.prompts) * job.n
-            if job.cache_scope is not None:  # Or a reply's speed would give another's prompt away.
+            # Or a reply's speed would give another's prompt away.
+            if job.cache_scope is not None and self._settings.several_keys:
                 job.cache_scope = visit.caller + job.cache_scope
         permit = await self._admission(model).enter(visit.caller, sequences, _queued(job))
         try:
