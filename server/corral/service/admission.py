@@ -18,11 +18,14 @@ Label = TypeVar("Label")
 @dataclass(eq=False, slots=True)
 class Permit:
     sequences: int
-    """Those that have not ended."""
+    """Those that have not ended, of as many as a worker queues of one job."""
     _give_back: Callable[["Permit", int], None]
+    _further: int
 
     def finish_sequence(self) -> None:
-        if self.sequences:
+        if self._further:
+            self._further -= 1
+        elif self.sequences:
             self._give_back(self, 1)
 
     def release(self, _: object = None) -> None:
@@ -50,6 +53,7 @@ class Admission(Generic[Label]):
 
     def __init__(self, parallel: int, most_requests: int, *, several_keys: bool) -> None:
         self._window = parallel + (parallel if several_keys else _SEEN_AHEAD)
+        self._parallel = parallel
         self._most_requests = most_requests
         self._accounts: defaultdict[str, _Account[Label]] = defaultdict(_Account)
 
@@ -65,7 +69,8 @@ class Admission(Generic[Label]):
                 "server's max_requests. Send this one again when some have ended.",
                 code="rate_limit_exceeded",
             )
-        permit, turn = Permit(sequences, partial(self._take_back, caller)), asyncio.Future[None]()
+        queued, turn = min(sequences, self._parallel), asyncio.Future[None]()
+        permit = Permit(queued, partial(self._take_back, caller), sequences - queued)
         account.requests += 1
         account.waiting[permit] = turn, label
         self._grant()
