@@ -9,6 +9,18 @@ _POOLINGS: dict[object, Pooling | Literal["rank"]] = {1: "mean", 2: "cls", 3: "l
 """By `pooling_type`."""
 _CLASSIFIERS = {"cls.weight", "cls.output.weight"}
 _SUFFIX_KEYS = {"tokenizer.ggml.fim_suf_token_id", "tokenizer.ggml.suffix_token_id"}
+_SUFFIX_TOKENS = (
+    *(
+        "<|fim_suffix|>",
+        "<fim-suffix>",
+        "<fim_suffix>",
+        "<\uff5cfim▁hole\uff5c>",
+        "<SUF>",
+        "▁<SUF>",
+    ),
+    *("<|code_suffix|>", "<|suffix|>", "<|plamo:fim_suffix|>"),
+)
+"""Those that llama.cpp looks for in a file that has neither key."""
 
 
 def is_causal(header: Header) -> bool:
@@ -24,7 +36,7 @@ def pooling_of(header: Header, asked: Pooling | None) -> Pooling | Literal["rank
 
 
 def marks_infill(header: Header) -> bool:
-    return bool(header.metadata.keys() & _SUFFIX_KEYS)
+    return bool(header.metadata.keys() & _SUFFIX_KEYS) or any(map(header.has_token, _SUFFIX_TOKENS))
 
 
 def generator_abilities(

@@ -60,6 +60,12 @@ class Header:
     """The bytes of each."""
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
     """In numpy's order: rows, then columns."""
+    tokens: bytes = field(default=b"", repr=False)
+    """The vocabulary, unparsed."""
+
+    def has_token(self, text: str) -> bool:
+        spelt = text.encode()
+        return _LENGTH.pack(len(spelt)) + spelt in self.tokens
 
 
 def read_header(path: Path) -> Header:
@@ -69,6 +75,7 @@ def read_header(path: Path) -> Header:
         parts[0].metadata,
         {name: size for part in parts for name, size in part.tensors.items()},
         {name: shape for part in parts for name, shape in part.shapes.items()},
+        parts[0].tokens,
     )
 
 
@@ -106,6 +113,7 @@ class _Parser:
     def __init__(self, data: mmap.mmap) -> None:
         self._data = data
         self._at = len(_MAGIC)
+        self._tokens = b""
 
     def header(self, path: Path) -> Header:
         version, tensor_count, key_count = self._unpack("IQQ")
@@ -119,14 +127,19 @@ class _Parser:
             raise ModelError(f"{path} has a general.alignment that is not a whole number.")
         self._at += -self._at % alignment
         shapes = {tensor.name: tensor.shape for tensor in placements}
-        return Header(metadata, _sizes(placements, len(self._data) - self._at), shapes)
+        return Header(
+            metadata, _sizes(placements, len(self._data) - self._at), shapes, self._tokens
+        )
 
     def _metadata(self, count: int) -> dict[str, object]:
         metadata: dict[str, object] = {}
         for _ in range(count):
             key, (kind,) = self._string(), self._unpack("I")
             if kind == _ARRAY and key.startswith("tokenizer.ggml."):
+                start = self._at
                 self._skip(*self._unpack("IQ"))
+                if key == "tokenizer.ggml.tokens":
+                    self._tokens = self._data[start : self._at]
             elif kind == _STRING and key == "tokenizer.huggingface.json":
                 self._skip(kind, 1)
             elif kind == _ARRAY:

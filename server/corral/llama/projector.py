@@ -60,8 +60,6 @@ class Projector:
             raise ModelError(f"The projector {spec.projector} cannot be loaded: {last_error()}")
         self._width = llama_cpp.llama_model_n_embd_inp(model.handle)
         self._owner = model
-        self.sees: bool = _mtmd.mtmd_support_vision(self.handle)
-        self.hears: bool = _mtmd.mtmd_support_audio(self.handle)
         self.sees_whole: bool = _mtmd.mtmd_decode_use_non_causal(self.handle, None)
 
     def split_picture(self, width: int, height: int, rgb: bytes) -> list[list[int] | MediaChunk]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from corral.abilities import generator_abilities, pooling_of
 from corral.engine import speculation
 from corral.engine.cache import PrefixCache
 from corral.engine.disk import DiskShelf
@@ -20,7 +21,7 @@ from corral.engine.tiers import Tiers
 from corral.errors import ModelError
 from corral.gguf_header import read_header
 from corral.llama.adapters import AdapterSwitch
-from corral.llama.context import POOLING_TYPES, PROBE, DecoderContext, PoolingName
+from corral.llama.context import PROBE, DecoderContext, PoolingName
 from corral.llama.model import Model
 from corral.llama.projector import Projector
 from corral.llama.tensors import TensorFile
@@ -77,16 +78,8 @@ def _turn_at_gpus(spec: Load) -> AbstractContextManager[None]:
 
 
 def _pooling(loaded: Loaded) -> PoolingName | None:
-    """How an encoder's tokens become one vector. None for a generator."""
     model = loaded.model
-    if not model.autoregressive and loaded.header.tensors.keys() & {
-        "cls.weight",
-        "cls.output.weight",
-    }:
-        return "rank"
-    stated = model.metadata(f"{model.architecture}.pooling_type")
-    names = {str(number): name for name, number in POOLING_TYPES.items()}
-    pooling = loaded.spec.pooling_type or names.get(stated or "")
+    pooling = pooling_of(loaded.header, loaded.spec.pooling_type)
     if not pooling and not model.autoregressive:
         raise ModelError(
             f"This {model.architecture} model does not generate text token by token, and its "
@@ -139,7 +132,7 @@ def _generator(loaded: Loaded) -> ServedGenerator:
     tiers = Tiers(cache, _host_shelf(spec, sizes, crowded), _disk_shelf(spec), crowded=crowded)
     media = MediaReader(projector, context.batch_size) if projector else None
     return ServedGenerator(
-        loaded.facts(_generator_abilities(loaded, projector), sizes, context.rewinds),
+        loaded.facts(_generator_abilities(loaded), sizes, context.rewinds),
         loaded.tokenizer,
         Generator(runner, cache, tiers, parallel=sizes.parallel, threads=threads),
         PromptReader(loaded.tokenizer, sizes.ctx_size, context.rewinds, media),
@@ -151,17 +144,11 @@ def _decode_a_token(model: Model, **parameters: Any) -> None:
     DecoderContext(model, **PROBE, **parameters).decode([(0, [0], 0, 1)])
 
 
-def _generator_abilities(loaded: Loaded, projector: Projector | None) -> list[Ability]:
-    vocab = loaded.model.vocab
-    able: dict[Ability, object] = {
-        "chat": loaded.template,
-        "complete": True,
-        "infill": None not in (vocab.fim_prefix, vocab.fim_suffix, vocab.fim_middle),
-        "see": projector and projector.sees,
-        "hear": projector and projector.hears,
-        "decide": loaded.template or loaded.decision_template,
-    }
-    return [ability for ability in able if able[ability]]
+def _generator_abilities(loaded: Loaded) -> list[Ability]:
+    vocab, projector = loaded.model.vocab, loaded.spec.projector
+    senses = read_header(Path(projector)) if projector else None
+    infills = None not in (vocab.fim_prefix, vocab.fim_suffix, vocab.fim_middle)
+    return generator_abilities(loaded.header, senses, loaded.template, infills=infills)
 
 
 def _host_shelf(spec: Load, sizes: Sizes, crowded: bool) -> HostShelf | None:
