@@ -1,5 +1,6 @@
-"""What a GGUF model can do, read from its header. The front and a worker must agree on it."""
+"""What a model can do, read from its files. The front and a worker must agree on it."""
 
+from pathlib import Path
 from typing import Literal
 
 from corral.gguf_header import Header
@@ -21,6 +22,16 @@ _SUFFIX_TOKENS = (
     *("<|code_suffix|>", "<|suffix|>", "<|plamo:fim_suffix|>"),
 )
 """Those that llama.cpp looks for in a file that has neither key."""
+
+
+def is_piper(path: Path) -> bool:
+    return path.suffix == ".onnx"
+
+
+def only_speaks(projector: Header | None, chat_template: str | None) -> bool:
+    """One that has a chat template as well as a vocoder is served for chat."""
+    vocoder = projector and projector.metadata.get("clip.has_gen_audio_encoder")
+    return bool(vocoder) and not chat_template
 
 
 def is_causal(header: Header) -> bool:

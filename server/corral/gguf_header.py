@@ -50,6 +50,45 @@ TENSOR_TYPES = {
     39: TensorType("mxfp4", 32, 17),
 }
 """The usual ones, by ggml's number. A tensor of any other is as large as its place in the file."""
+_FILE_TYPES: dict[int, str] = {
+    0: "F32",
+    1: "F16",
+    2: "Q4_0",
+    3: "Q4_1",
+    7: "Q8_0",
+    8: "Q5_0",
+    9: "Q5_1",
+    10: "Q2_K",
+    11: "Q3_K_S",
+    12: "Q3_K_M",
+    13: "Q3_K_L",
+    14: "Q4_K_S",
+    15: "Q4_K_M",
+    16: "Q5_K_S",
+    17: "Q5_K_M",
+    18: "Q6_K",
+    19: "IQ2_XXS",
+    20: "IQ2_XS",
+    21: "Q2_K_S",
+    22: "IQ3_XS",
+    23: "IQ3_XXS",
+    24: "IQ1_S",
+    25: "IQ4_NL",
+    26: "IQ3_S",
+    27: "IQ3_M",
+    28: "IQ2_S",
+    29: "IQ2_M",
+    30: "IQ4_XS",
+    31: "IQ1_M",
+    32: "BF16",
+    36: "TQ1_0",
+    37: "TQ2_0",
+    38: "MXFP4_MOE",
+    39: "NVFP4",
+    40: "Q1_0",
+    41: "Q2_0",
+}
+"""`general.file_type`."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +101,11 @@ class Header:
     """In numpy's order: rows, then columns."""
     tokens: bytes = field(default=b"", repr=False)
     """The vocabulary, unparsed."""
+
+    @property
+    def weight_type(self) -> str:
+        number = self.metadata.get("general.file_type")
+        return _FILE_TYPES.get(number, "unknown") if isinstance(number, int) else "unknown"
 
     def has_token(self, text: str) -> bool:
         spelt = text.encode()

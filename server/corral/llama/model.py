@@ -16,12 +16,6 @@ from corral.llama.settings import load_mode
 from corral.llama.vocab import Vocab
 from corral.protocol import Load
 
-_WEIGHT_TYPES = {
-    str(number): name.removeprefix("LLAMA_FTYPE_").partition("_")[2]
-    for name, number in vars(llama_cpp).items()
-    if name.startswith("LLAMA_FTYPE_")
-}
-
 
 class _Override(ctypes.Structure):
     _fields_ = (("pattern", ctypes.c_char_p), ("buffer_type", ctypes.c_void_p))
@@ -74,7 +68,6 @@ class Model:
         self.vocab = Vocab(handle, owner=self)
         self.architecture = self.metadata("general.architecture") or ""
         self.parameters: int = llama_cpp.llama_model_n_params(handle)
-        self.weight_type = _WEIGHT_TYPES.get(self.metadata("general.file_type") or "", "unknown")
         self.size: int = llama_cpp.llama_model_size(handle)
         self.trained_ctx_size: int = llama_cpp.llama_model_n_ctx_train(handle)
         self.dimensions: int = llama_cpp.llama_model_n_embd_out(handle)

@@ -17,6 +17,8 @@ from corral.protocol import Ability, Adapters, AnyJob, Facts, Sampling
 from corral.settings import Settings
 from corral.store.catalog import Stored, stored_models
 
+LATEST = ":latest"
+
 _JOBS: dict[Ability, str] = {"see": "see images", "hear": "hear audio"}
 
 
@@ -126,6 +128,11 @@ class Pool:
         return self._commons.news.follow(lambda: ((i.name, i.state) for i in self.instances))
 
     def find(self, name: str) -> Model | None:
+        """As in Ollama, `name` and `name:latest` are the same, unless both exist."""
+        other = name.removesuffix(LATEST) if name.endswith(LATEST) else name + LATEST
+        return self._find(name) or self._find(other)
+
+    def _find(self, name: str) -> Model | None:
         model = self._configured.get(name) or self._stored.get(name) or self._aliases.get(name)
         if model and (model.loaded or name not in self._stored):
             return model

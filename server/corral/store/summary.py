@@ -4,54 +4,21 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
-from corral.abilities import generator_abilities, is_causal, marks_infill, pooling_of
+from corral.abilities import (
+    generator_abilities,
+    is_causal,
+    is_piper,
+    marks_infill,
+    only_speaks,
+    pooling_of,
+)
 from corral.errors import ModelError
 from corral.footprint import Footprint, estimate
 from corral.gguf_header import Header, read_header
 from corral.model_settings import ModelSettings
 from corral.protocol import Ability
-from corral.voice_kinds import is_piper, only_speaks
 
 _SMALLEST_KV = 512
-_FILE_TYPES = {
-    0: "F32",
-    1: "F16",
-    2: "Q4_0",
-    3: "Q4_1",
-    7: "Q8_0",
-    8: "Q5_0",
-    9: "Q5_1",
-    10: "Q2_K",
-    11: "Q3_K_S",
-    12: "Q3_K_M",
-    13: "Q3_K_L",
-    14: "Q4_K_S",
-    15: "Q4_K_M",
-    16: "Q5_K_S",
-    17: "Q5_K_M",
-    18: "Q6_K",
-    19: "IQ2_XXS",
-    20: "IQ2_XS",
-    21: "Q2_K_S",
-    22: "IQ3_XS",
-    23: "IQ3_XXS",
-    24: "IQ1_S",
-    25: "IQ4_NL",
-    26: "IQ3_S",
-    27: "IQ3_M",
-    28: "IQ2_S",
-    29: "IQ2_M",
-    30: "IQ4_XS",
-    31: "IQ1_M",
-    32: "BF16",
-    36: "TQ1_0",
-    37: "TQ2_0",
-    38: "MXFP4_MOE",
-    39: "NVFP4",
-    40: "Q1_0",
-    41: "Q2_0",
-}
-"""`general.file_type`."""
 _PIPER_MEMORY = 4
 """Times the file's size, for onnxruntime's copy of the weights and its buffers."""
 
@@ -88,7 +55,7 @@ def summarize(path: Path, projector: Path | None, settings: ModelSettings) -> Su
     return Summary(
         abilities=_abilities(header, senses, template, settings),
         architecture=architecture,
-        weight_type=_FILE_TYPES.get(_number(header, "general.file_type", -1), "unknown"),
+        weight_type=header.weight_type,
         parameters=sum(map(math.prod, header.shapes.values())),
         size=footprint.weights,
         trained_ctx_size=trained,

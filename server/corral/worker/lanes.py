@@ -39,7 +39,7 @@ def make_lanes(
 def _suits_openvino(loaded: Loaded, pooling: PoolingName) -> bool:
     """For plain BERT, unless the operator has asked for full precision or for little memory."""
     spec, model, header = loaded.spec, loaded.model, loaded.header
-    if model.architecture != "bert" or model.weight_type == "F32" or not cpu_has("AVX512_BF16"):
+    if model.architecture != "bert" or header.weight_type == "F32" or not cpu_has("AVX512_BF16"):
         return False
     layers = range(int(model.metadata("bert.block_count") or 0))
     modules = [f"blk.{layer}.{name}" for layer in layers for name in _LAYER_MODULES.split()]

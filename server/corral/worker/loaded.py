@@ -94,7 +94,7 @@ class Loaded:
         return Facts(
             abilities=abilities,
             architecture=model.architecture,
-            weight_type=model.weight_type,
+            weight_type=self.header.weight_type,
             parameters=model.parameters,
             size=model.size,
             devices=self.placement.device_names,

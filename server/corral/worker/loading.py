@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from corral.abilities import generator_abilities, pooling_of
+from corral.abilities import generator_abilities, is_piper, only_speaks, pooling_of
 from corral.engine import speculation
 from corral.engine.cache import PrefixCache
 from corral.engine.disk import DiskShelf
@@ -27,7 +27,6 @@ from corral.llama.projector import Projector
 from corral.llama.tensors import TensorFile
 from corral.machine import free_memory
 from corral.protocol import Ability, Load
-from corral.voice_kinds import is_piper, only_speaks
 from corral.worker import host
 from corral.worker.drafters import load_drafter
 from corral.worker.encoding import ServedEncoder

@@ -6,11 +6,11 @@ from typing import Any, NotRequired
 from fastapi import APIRouter, Response
 from typing_extensions import TypedDict
 
+from corral.abilities import is_piper
 from corral.api.http import Json, TheService
 from corral.errors import InvalidRequest
 from corral.footprint import estimate
 from corral.gguf_header import read_header
-from corral.voice_kinds import is_piper
 
 router = APIRouter(tags=["llama-server"])
 

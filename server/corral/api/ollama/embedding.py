@@ -8,7 +8,6 @@ from pydantic import Field
 from typing_extensions import TypedDict
 
 from corral.api.http import Json, JsonRoute, TheService
-from corral.api.ollama.names import served_name
 from corral.api.ollama.reply import waited_ns
 from corral.api.ollama.request import ModelBody
 from corral.api.openai.inputs import MOST_TEXTS, as_list
@@ -70,7 +69,7 @@ async def embed_prompt(body: PromptEmbeddingBody, service: TheService) -> Respon
 
 
 async def _ready(service: Service, body: ModelBody) -> str:
-    model = await service.pool.choose(served_name(service.pool, body.model), "embed")
+    model = await service.pool.choose(body.model, "embed")
     body.keep(model)
     return model.name
 

@@ -6,7 +6,6 @@ from fastapi import APIRouter, Response
 
 from corral.api.http import EventStream, Json, JsonRoute, TheService
 from corral.api.ollama.context import within_context
-from corral.api.ollama.names import served_name
 from corral.api.ollama.reply import (
     ChatResponse,
     GenerateResponse,
@@ -34,20 +33,18 @@ _STREAMS: dict[int | str, dict[str, Any]] = {200: {"content": {LineStream.media_
 @router.post("/chat", response_model=ChatResponse, responses=_STREAMS)
 async def chat(body: OllamaChatBody, service: TheService) -> Response:
     """Reply to a conversation."""
-    name = served_name(service.pool, body.model)
     if not body.messages:
-        return await _load(service.pool.named(name), body, as_message)
-    return await _respond(service, body, body.request(name, body.conversation()), as_message)
+        return await _load(service.pool.named(body.model), body, as_message)
+    return await _respond(service, body, body.request(body.model, body.conversation()), as_message)
 
 
 @router.post("/generate", response_model=GenerateResponse, responses=_STREAMS)
 async def generate(body: GenerateBody, service: TheService) -> Response:
     """Reply to one prompt, continue it, or fill the gap between it and a suffix."""
-    name = served_name(service.pool, body.model)
     if not (body.prompt or body.suffix or body.images):
-        return await _load(service.pool.named(name), body, as_response)
-    can_chat = "chat" in (await service.pool.choose(name, "complete")).facts.abilities
-    request = body.request(name, body.source(can_chat=can_chat))
+        return await _load(service.pool.named(body.model), body, as_response)
+    can_chat = "chat" in (await service.pool.choose(body.model, "complete")).facts.abilities
+    request = body.request(body.model, body.source(can_chat=can_chat))
     return await _respond(service, body, request, as_response)
 
 

@@ -10,11 +10,10 @@ from pydantic import AliasChoices, Field
 from typing_extensions import TypedDict
 
 from corral.api.http import JsonRoute, TheService
-from corral.api.ollama.names import served_name, tagged_name
 from corral.api.ollama.request import ModelBody
 from corral.chat.orders import TemplateSource
 from corral.errors import CorralError
-from corral.pool.models import Model
+from corral.pool.models import LATEST, Model
 from corral.protocol import Ability, Facts
 from corral.service.rendering import Template
 from corral.service.service import Service
@@ -112,13 +111,13 @@ async def show(body: ShowBody, service: TheService) -> Shown:
 
     The context length is the one that it was last served with, or else the most that it may be.
     """
-    model = service.pool.named(served_name(service.pool, body.model))
+    model = service.pool.named(body.model)
     summary, served = await model.instance.summary(), model.instance.last_facts
     facts, trained = served or summary, summary.trained_ctx_size
     ctx_size = served.ctx_size if served else min(model.settings.ctx_size or trained, trained)
     hint = _SUFFIX_HINT if "infill" in facts.abilities else ""
     return {
-        "modelfile": f"FROM {tagged_name(model.name)}\n",
+        "modelfile": f"FROM {_tagged(model.name)}\n",
         "parameters": f"num_ctx {ctx_size}",
         "template": (facts.chat_template or "") + hint,
         "details": _details(summary),
@@ -141,7 +140,7 @@ async def api_version() -> Version:
 
 
 def _listed(model: Model, summary: Summary) -> Listed:
-    name = tagged_name(model.name)
+    name = _tagged(model.name)
     return {
         "name": name,
         "model": name,
@@ -186,3 +185,8 @@ async def _capabilities(service: Service, model: Model, known: Facts | Summary) 
         else Template(service.renderers, TemplateSource(known.chat_template))
     )
     return [*capabilities, "thinking"] if (await template.habits()).wire.reasoning else capabilities
+
+
+def _tagged(name: str) -> str:
+    """Front ends add the tag to a name before they look for it in the list of models."""
+    return name if ":" in name else name + LATEST
