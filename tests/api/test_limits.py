@@ -131,6 +131,8 @@ def test_bodies_are_refused_by_their_stated_size_and_by_what_is_held(server):
         almost = bytes(guard.MOST_BODY_BYTES - 1)
         for _ in range(guard.MOST_HELD_BYTES // guard.MOST_BODY_BYTES):
             announce(guard.MOST_BODY_BYTES).send(almost)
+        for _ in range(20):  # Meanwhile the rest is read, which a large body could get refused.
+            assert server.post(EMBED, input="a")
         large = {"input": "a", "user": "b" * 2**16}
         wait_for(lambda: server.http.post(EMBED, json=large).status_code == 429)
         assert server.post(EMBED, input="a")
