@@ -18,7 +18,9 @@ class PromptBudget:
         self._seconds_per_token = QUIET_SECONDS / (2 * TILE)
 
     def tokens(self, streaming: bool) -> int:
-        seconds = STREAMING_SECONDS if streaming else QUIET_SECONDS
+        # One tile alone costs a fifth more for each token, so a slow model stretches to two.
+        two_tiles = min(2 * TILE * self._seconds_per_token, QUIET_SECONDS)
+        seconds = max(STREAMING_SECONDS, two_tiles) if streaming else QUIET_SECONDS
         tiles = max(1, round(seconds / self._seconds_per_token / TILE))
         return min(tiles * TILE, self._most)
 
