@@ -199,8 +199,11 @@ class Instance:
         self._summary = await asyncio.to_thread(self.here().summary, self.settings)
         spec = self.here().spec(self.settings, server, turns_folder)
         worker = Worker(self._progressed, self._died)
+        generates = "complete" in self._summary.abilities
         # A replacement has its place already, and whoever holds the room may be waiting for it.
-        entry = room.for_model(self.name, self._summary.least_memory, spec.lib_variant)
+        entry = room.for_model(
+            self.name, self._summary.least_memory, spec.lib_variant, sizes_itself=generates
+        )
         async with nullcontext() if self._replacing else entry:
             began = time.monotonic()
             await worker.start(spec, server.hang_timeout)

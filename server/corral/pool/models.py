@@ -5,7 +5,14 @@ import tempfile
 import time
 from collections.abc import AsyncIterator, Iterable
 
-from corral.errors import ConfigError, InvalidRequest, ModelError, NotFound, Unavailable
+from corral.errors import (
+    ConfigError,
+    CorralError,
+    InvalidRequest,
+    ModelError,
+    NotFound,
+    Unavailable,
+)
 from corral.pool.children import Fetcher
 from corral.pool.files import ModelFiles
 from corral.pool.instance import Commons, Instance
@@ -103,8 +110,13 @@ class Pool:
                 instance.fetched(await ModelFiles.fetch(instance.settings, fetcher))
             except ModelError as error:
                 raise ModelError(f"{instance.name}: {error}") from error
-            if instance.settings.load_on_startup:
-                await instance.load()
+        wanted = [each for each in self.instances if each.settings.load_on_startup]
+        try:
+            async with asyncio.TaskGroup() as loads:
+                for instance in wanted:
+                    loads.create_task(instance.load())
+        except* CorralError as failures:
+            raise failures.exceptions[0] from None
         self.ready = True
 
     def drain(self) -> None:

@@ -12,6 +12,8 @@ from corral.pool.usage import Usage
 
 PATIENCE_SECONDS = 120
 """How long a model waits for a busy one to finish the requests that it has."""
+_TRIFLE = 0.05
+"""A model that needs less than this share of the free memory waits for no other."""
 
 
 class Resident(Protocol):
@@ -41,8 +43,13 @@ class Room:
         self._loading = asyncio.Lock()
 
     @asynccontextmanager
-    async def for_model(self, name: str, needed: int, libraries: str | None) -> AsyncIterator[None]:
-        """One model loads at a time, since each sizes itself by the memory that is free."""
+    async def for_model(
+        self, name: str, needed: int, libraries: str | None, *, sizes_itself: bool
+    ) -> AsyncIterator[None]:
+        """One model loads at a time, since each may size itself by the memory that is free."""
+        if not (sizes_itself or self._max_loaded) and needed < _TRIFLE * self._free_on_host():
+            yield
+            return
         async with self._loading:
             while leaver := await self._next_to_leave(name, needed, libraries):
                 if not await leaver.make_way(PATIENCE_SECONDS):
@@ -53,6 +60,9 @@ class Room:
                     )
             yield
 
+    def _free_on_host(self) -> int:
+        return max(machine.free_memory() - sum(each.unseen_memory for each in self._residents()), 0)
+
     async def _next_to_leave(
         self, name: str, needed: int, libraries: str | None
     ) -> Resident | None:
@@ -61,7 +71,7 @@ class Room:
         movable.sort(key=lambda each: (each.usage.busy, each.usage.last_used))
         idle_on_gpu = [each for each in movable if each.on_gpu and not each.usage.busy]
 
-        on_host = max(machine.free_memory() - sum(each.unseen_memory for each in residents), 0)
+        on_host = self._free_on_host()
         # Asking takes a process, so it is left out where the answer would change nothing.
         on_gpus = await free_on_gpus(libraries) if needed > on_host or idle_on_gpu else 0
         free, freeable = on_host + on_gpus, sum(each.memory for each in movable)
