@@ -162,7 +162,8 @@ def test_a_bad_file_fails_its_own_requests_in_one_line(server, folder, damage, m
         assert message in refused
         assert server.log.count(message) == 1
         shown = server.http.post("/api/show", json={"model": "wide"}).text
-        assert str(folder) not in refused + shown + str(cards(server))
+        info = server.http.get("/models/info", params={"model": "wide"}).text
+        assert str(folder) not in refused + shown + info + str(cards(server))
         assert str(path) in server.log
         assert "Traceback" not in server.log
         ask(server, "other")

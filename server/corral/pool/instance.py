@@ -4,12 +4,13 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from contextlib import nullcontext
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from corral.errors import CorralError, ModelError, Unavailable
+from corral.gguf_header import Header, read_header
 from corral.model_settings import ModelSettings
 from corral.pool.backoff import Backoff
 from corral.pool.files import ModelFiles
@@ -23,6 +24,8 @@ from corral.settings import Settings
 from corral.store.summary import Summary
 
 _Start: TypeAlias = asyncio.Task[CorralError | None]
+
+T = TypeVar("T")
 
 _log = logging.getLogger(__name__)
 
@@ -102,11 +105,17 @@ class Instance:
 
     async def summary(self) -> Summary:
         if not self._summary:
-            try:
-                self._summary = await asyncio.to_thread(self.here().summary, self.settings)
-            except ModelError as error:
-                raise ModelError(self._without_folders(error.message)) from error
+            self._summary = await self._read(partial(self.here().summary, self.settings))
         return self._summary
+
+    async def header(self) -> Header:
+        return await self._read(partial(read_header, self.here().path))
+
+    async def _read(self, read: Callable[[], T]) -> T:
+        try:
+            return await asyncio.to_thread(read)
+        except ModelError as error:
+            raise ModelError(self._without_folders(error.message)) from error
 
     async def worker(self) -> Worker:
         """Loads the model if need be. It then stays until this task submits a job, or ends."""

@@ -1,6 +1,5 @@
 """`/models/info`."""
 
-import asyncio
 from typing import Any, NotRequired
 
 from fastapi import APIRouter, Response
@@ -10,7 +9,6 @@ from corral.abilities import is_piper
 from corral.api.http import Json, TheService
 from corral.errors import InvalidRequest
 from corral.footprint import estimate
-from corral.gguf_header import read_header
 
 router = APIRouter(tags=["llama-server"])
 
@@ -38,9 +36,9 @@ async def model_info(service: TheService, model: str | None = None) -> Response:
     """A GGUF header, less its vocabulary, and a memory estimate, without loading the model."""
     chosen = service.pool.named(model)
     settings = chosen.settings
-    if is_piper(path := chosen.instance.here().path):
+    if is_piper(chosen.instance.here().path):
         raise InvalidRequest(f"'{chosen.name}' is a Piper voice, not a GGUF file.", param="model")
-    header = await asyncio.to_thread(read_header, path)
+    header = await chosen.instance.header()
     footprint = estimate(header, settings.cache_type_k, settings.cache_type_v)
     memory: MemoryEstimate = {
         "weights": footprint.weights,
