@@ -181,9 +181,7 @@ class Generation:
 
     def _measure(self, updates: list[Update]) -> None:
         metrics, visit = self._metrics, self._visit
-        if "first_token_ms" not in visit.notes:
-            metrics.first_token.observe(seconds := visit.seconds)
-            visit.notes["first_token_ms"] = round(seconds * 1e3)
+        metrics.output_began(visit)
         tokens = sum([len(update.tokens) for update in updates])
         metrics.generated_tokens.inc(tokens)
         visit.count("generated_tokens", tokens)

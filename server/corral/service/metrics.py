@@ -6,6 +6,7 @@ import prometheus_client
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 
 from corral.protocol import Ending
+from corral.service.visit import Visit
 
 prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
 
@@ -49,6 +50,12 @@ class ModelMetrics:
         self._queue = _QUEUE.labels(model)
         self._drafted = _DRAFTED.labels(model)
         self._accepted = _ACCEPTED.labels(model)
+
+    def output_began(self, visit: Visit) -> None:
+        """Only a request's first output counts."""
+        if "first_token_ms" not in visit.notes:
+            self.first_token.observe(seconds := visit.seconds)
+            visit.notes["first_token_ms"] = round(seconds * 1e3)
 
     def choice_ended(self, ending: Ending, seconds_to_worker: float) -> None:
         self._queue.observe(seconds_to_worker + ending.queued_ms / 1e3)

@@ -52,9 +52,8 @@ async def speak(service: Service, request: SpeechRequest) -> Speech:
     voice = _voice(model, request.voice)
     job = Speak(request.text, voice, request.speed, request.format, model.sampling)
     replies, _ = await service.dispatcher.submit(model, job)
-    first, visit = await replies.next(Audio), VISIT.get()
-    metrics_of(model.name).first_token.observe(visit.seconds)
-    visit.notes["first_token_ms"] = round(visit.seconds * 1e3)
+    first = await replies.next(Audio)
+    metrics_of(model.name).output_began(VISIT.get())
     return Speech(first, replies)
 
 
