@@ -35,14 +35,14 @@ def only_speaks(projector: Header | None, chat_template: str | None) -> bool:
 
 
 def is_causal(header: Header) -> bool:
-    return _own(header, "attention.causal") is not False
+    return header.own("attention.causal") is not False
 
 
 def pooling_of(header: Header, asked: Pooling | None) -> Pooling | Literal["rank"] | None:
     """How an encoder's tokens become one vector. None for a generator."""
     if not is_causal(header) and header.tensors.keys() & _CLASSIFIERS:
         return "rank"
-    stated = _own(header, "pooling_type")
+    stated = header.own("pooling_type")
     return asked or (_POOLINGS.get(stated) if isinstance(stated, int) else None)
 
 
@@ -63,7 +63,3 @@ def generator_abilities(
         "decide": template or header.metadata.get("tokenizer.chat_template.systemone"),
     }
     return [ability for ability in able if able[ability]]
-
-
-def _own(header: Header, key: str) -> object:
-    return header.metadata.get(f"{header.metadata.get('general.architecture')}.{key}")

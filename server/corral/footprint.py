@@ -19,6 +19,8 @@ _IN_LAYER = re.compile(r"blk\.(?P<index>\d+)\.(?P<name>.+)")
 _EXPERTS = re.compile(r"ffn_(up|down|gate|gate_up)_(ch)?exps")
 _RECURRENT = ("ssm_", "shortconv.", "time_mix_")
 # llama.cpp knows this of Gemma 3n whether or not its file says so.
+SMALLEST_KV = 512
+"""The fewest cells that a model is given, and so must have room for."""
 _LAYERS_WITH_OWN_KV = {"gemma3n": 20}
 
 
@@ -91,14 +93,14 @@ def estimate(header: Header, cache_type_k: str = "f16", cache_type_v: str = "f16
 
 class _Hyperparameters:
     def __init__(self, header: Header) -> None:
-        self._metadata = header.metadata
-        self.architecture = str(header.metadata.get("general.architecture"))
+        self._header = header
+        self.architecture = header.architecture
         self.causal = bool(self.get("attention.causal", default=True))
         self.width = self.get("embedding_length")
 
     def get(self, key: str, layer: int | None = None, default: int = 0) -> int:
         """A list has a value for each layer. Asked for no layer, it gives the largest."""
-        value = self._metadata.get(f"{self.architecture}.{key}")
+        value = self._header.own(key)
         if isinstance(value, list) and value:
             value = max(value) if layer is None else value[layer % len(value)]
         return value if isinstance(value, int) else default

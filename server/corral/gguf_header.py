@@ -103,6 +103,14 @@ class Header:
     """The vocabulary, unparsed."""
 
     @property
+    def architecture(self) -> str:
+        return str(self.metadata.get("general.architecture"))
+
+    def own(self, key: str) -> object:
+        """A value that is kept under the architecture's name."""
+        return self.metadata.get(f"{self.architecture}.{key}")
+
+    @property
     def weight_type(self) -> str:
         number = self.metadata.get("general.file_type")
         return _FILE_TYPES.get(number, "unknown") if isinstance(number, int) else "unknown"

@@ -3,7 +3,6 @@
 from array import array
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,6 +10,7 @@ import pytest
 from corral.engine.draft_model import DEEPEST, SLOTS, WINDOW, DraftModel
 from corral.engine.sequence import Sequence
 from corral.errors import ModelError
+from corral.gguf_header import Header
 from corral.llama.context import DecoderContext
 from corral.llama.heads import has_usable_head
 from corral.protocol import Load
@@ -137,7 +137,7 @@ def test_a_draft_model_that_cannot_work_is_refused(tmp_path, served, drafter, si
 
 @pytest.mark.parametrize(("architecture", "usable"), [("qwen35", True), ("qwen3next", False)])
 def test_a_head_is_loaded_only_if_its_drafts_can_be_taken_back(architecture, usable):
-    header = SimpleNamespace(
+    header = Header(
         metadata={"general.architecture": architecture}, tensors=["blk.6.nextn.eh_proj.weight"]
     )
     assert has_usable_head(header) is usable

@@ -12,4 +12,4 @@ a draft back."""
 
 def has_usable_head(header: Header) -> bool:
     present = any(".nextn.eh_proj." in name for name in header.tensors)
-    return present and header.metadata.get("general.architecture") in _ARCHITECTURES.split()
+    return present and header.architecture in _ARCHITECTURES.split()

@@ -13,12 +13,11 @@ from corral.abilities import (
     pooling_of,
 )
 from corral.errors import ModelError
-from corral.footprint import Footprint, estimate
+from corral.footprint import SMALLEST_KV, Footprint, estimate
 from corral.gguf_header import Header, read_header
 from corral.model_settings import ModelSettings
 from corral.protocol import Ability
 
-_SMALLEST_KV = 512
 _PIPER_MEMORY = 4
 """Times the file's size, for onnxruntime's copy of the weights and its buffers."""
 
@@ -47,19 +46,20 @@ def summarize(path: Path, projector: Path | None, settings: ModelSettings) -> Su
     if is_piper(path):
         return _of_piper(path)
     header, senses = read_header(path), read_header(projector) if projector else None
-    metadata, architecture = header.metadata, str(header.metadata.get("general.architecture"))
     footprint = estimate(header, settings.cache_type_k, settings.cache_type_v)
-    template = settings.chat_template or str(metadata.get("tokenizer.chat_template", "")) or None
-    trained = _number(header, f"{architecture}.context_length")
+    template = (
+        settings.chat_template or str(header.metadata.get("tokenizer.chat_template", "")) or None
+    )
+    trained = _number(header, "context_length")
     beside = sum(senses.tensors.values()) if senses else 0
     return Summary(
         abilities=_abilities(header, senses, template, settings),
-        architecture=architecture,
+        architecture=header.architecture,
         weight_type=header.weight_type,
         parameters=sum(map(math.prod, header.shapes.values())),
         size=footprint.weights,
         trained_ctx_size=trained,
-        dimensions=_number(header, f"{architecture}.embedding_length"),
+        dimensions=_number(header, "embedding_length"),
         chat_template=template,
         least_memory=_least_memory(footprint, trained, settings) + beside,
     )
@@ -83,9 +83,9 @@ def _of_piper(path: Path) -> Summary:
     )
 
 
-def _number(header: Header, key: str, default: int = 0) -> int:
-    value = header.metadata.get(key)
-    return value if isinstance(value, int) else default
+def _number(header: Header, key: str) -> int:
+    value = header.own(key)
+    return value if isinstance(value, int) else 0
 
 
 def _abilities(
@@ -100,7 +100,7 @@ def _abilities(
 
 
 def _least_memory(footprint: Footprint, trained: int, settings: ModelSettings) -> int:
-    cells = settings.kv_size or min(settings.ctx_size or _SMALLEST_KV, trained)
+    cells = settings.kv_size or min(settings.ctx_size or SMALLEST_KV, trained)
     # Whoever asks for mapped weights may mean them to be paged in as they are needed.
     paged = footprint.weights if settings.use_mmap and not settings.use_mlock else 0
     return footprint.total(cells, settings.parallel or 1) - paged

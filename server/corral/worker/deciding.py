@@ -15,7 +15,7 @@ _MOST_CODES = 255
 
 
 def refuse_special_head(header: Header) -> None:
-    if (kind := _kind(header)) in _WITH_HEADS:
+    if (kind := header.own("decision.type")) in _WITH_HEADS:
         raise ModelError(
             f"This is a decision model of type {kind}, which answers through a head of its own. "
             "corral runs those that answer with labels, and any instruct model."
@@ -23,7 +23,7 @@ def refuse_special_head(header: Header) -> None:
 
 
 def deciding(header: Header, tokenizer: Tokenizer) -> Deciding:
-    kind = _kind(header)
+    kind = header.own("decision.type")
 
     def spellings(label: str) -> list[list[int]]:
         if kind:
@@ -47,19 +47,11 @@ def deciding(header: Header, tokenizer: Tokenizer) -> Deciding:
     )
 
 
-def _kind(header: Header) -> object:
-    return _settings(header, "").get("type")
-
-
 def _temperatures(header: Header) -> dict[str, float]:
-    temperatures = {}
-    for name, value in _settings(header, "temperature.").items():
+    prefix, temperatures = f"{header.architecture}.decision.temperature.", {}
+    stated = {k.removeprefix(prefix): v for k, v in header.metadata.items() if k.startswith(prefix)}
+    for name, value in stated.items():
         if not isinstance(value, int | float) or value <= 0:
             raise ModelError(f"The file's decision.temperature.{name} is {value}, not above 0.")
         temperatures[name] = float(value)
     return temperatures
-
-
-def _settings(header: Header, group: str) -> dict[str, object]:
-    prefix = f"{header.metadata.get('general.architecture')}.decision.{group}"
-    return {k.removeprefix(prefix): v for k, v in header.metadata.items() if k.startswith(prefix)}

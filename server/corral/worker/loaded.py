@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ import msgspec
 
 from corral import footprint
 from corral.errors import ModelError
-from corral.gguf_header import read_header
+from corral.gguf_header import Header, read_header
 from corral.llama.context import DecoderContext, EncoderContext
 from corral.llama.heads import has_usable_head
 from corral.llama.layouts import Layouts
@@ -54,6 +54,10 @@ class Loaded:
         self.tokenizer = Tokenizer(self.model, self.template or self.decision_template)
         self.parameters: dict[str, Any] = context_parameters(spec)
         self.turn = host.cpu_turn(spec) if placement.uses_host else nullcontext()
+
+    @cached_property
+    def projector_header(self) -> Header | None:
+        return read_header(Path(self.spec.projector)) if self.spec.projector else None
 
     def pin(self, context: DecoderContext | EncoderContext) -> None:
         if self.spec.cpu_strict:

@@ -19,7 +19,6 @@ from corral.engine.shapes import PromptBudget
 from corral.engine.shelf import HostShelf
 from corral.engine.tiers import Tiers
 from corral.errors import ModelError
-from corral.gguf_header import read_header
 from corral.llama.adapters import AdapterSwitch
 from corral.llama.context import PROBE, DecoderContext, PoolingName
 from corral.llama.model import Model
@@ -58,7 +57,7 @@ def load(spec: Load, progress: Callable[[float], None]) -> Served:
         return serve_piper(spec)
     with _turn_at_gpus(spec):
         loaded = Loaded(spec, progress)
-        if spec.projector and only_speaks(read_header(Path(spec.projector)), loaded.template):
+        if only_speaks(loaded.projector_header, loaded.template):
             from corral.worker.speaking import serve_backbone
 
             return serve_backbone(loaded)
@@ -144,8 +143,7 @@ def _decode_a_token(model: Model, **parameters: Any) -> None:
 
 
 def _generator_abilities(loaded: Loaded) -> list[Ability]:
-    vocab, projector = loaded.model.vocab, loaded.spec.projector
-    senses = read_header(Path(projector)) if projector else None
+    vocab, senses = loaded.model.vocab, loaded.projector_header
     infills = None not in (vocab.fim_prefix, vocab.fim_suffix, vocab.fim_middle)
     return generator_abilities(loaded.header, senses, loaded.template, infills=infills)
 

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from corral.errors import ModelError
+from corral.footprint import SMALLEST_KV
 from corral.llama.context import MAX_SLOTS, PROBE, DecoderContext
 from corral.llama.model import Model
 from corral.protocol import Load
 
-_SMALLEST_KV = 512
 _SPARE_SLOTS = 32
 """The fewest finished sequences that the cache should have slots for."""
 
@@ -67,7 +67,7 @@ def choose_sizes(spec: Load, trained: int, costs: Costs, policy: Policy, free: i
     ctx_size = min(spec.ctx_size or trained, trained)
     affordable_cells = (budget - slots * costs.per_slot) // max(costs.per_cell, 1)
     wanted_cells = min(policy.contexts * trained, slots * ctx_size, policy.most_cells)
-    least = ctx_size if spec.ctx_size else min(ctx_size, _SMALLEST_KV)
+    least = ctx_size if spec.ctx_size else min(ctx_size, SMALLEST_KV)
     kv_size = spec.kv_size or max(least, min(wanted_cells, affordable_cells // 256 * 256))
 
     needed = kv_size * costs.per_cell + slots * costs.per_slot
