@@ -63,6 +63,8 @@ class Load(Struct, tag=True):
 class Job(Struct, tag=True, kw_only=True):
     id: int = 0
     """Set when the job is submitted."""
+    caller: str = ""
+    """Stands for the API key. A worker shares its threads, turns and caches fairly by it."""
 
 
 class Generate(Job):
@@ -100,6 +102,8 @@ class Embed(Job):
     normalize: int = 2
     truncate: bool = False
     """Cut an input that is too long, instead of refusing it."""
+    prompt_name: str | None = None
+    """Which of the model's own prompts goes before each text. None is the model's default."""
 
 
 class Rerank(Job):

@@ -109,6 +109,8 @@ class Vectors(Event):
 
 class Scores(Event):
     logits: list[float]
+    truncated: list[int] = []
+    """The documents that were cut to fit the model's context."""
 
 
 class Audio(Event):

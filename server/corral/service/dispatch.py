@@ -28,7 +28,7 @@ class Dispatcher:
     async def submit(self, model: Model, job: _Work) -> tuple[Replies, int]:
         """Returns once the worker has accepted the job, with the number of its prompts' tokens."""
         visit, sequences = VISIT.get(), 1
-        visit.notes["model"] = model.name
+        visit.notes["model"], job.caller = model.name, visit.caller
         if isinstance(job, Generate):
             sequences = len(job.prompts) * job.n
             # Or a reply's speed would give another's prompt away.

@@ -74,6 +74,8 @@ class Ranking:
     model: str
     best_first: list[Ranked]
     prompt_tokens: int
+    truncated: frozenset[int]
+    """The documents that were cut to fit the model's context."""
 
 
 class Service:
@@ -161,7 +163,7 @@ class Service:
         scores = await replies.last(Scores)
         ranked = [Ranked(*scored) for scored in enumerate(scores.logits)]
         ranked.sort(key=lambda each: -each.logit)
-        return Ranking(model.name, ranked, tokens)
+        return Ranking(model.name, ranked, tokens, frozenset(scores.truncated))
 
     async def tokenize(self, name: str | None, job: Tokenize) -> Tokenized:
         model = await self.pool.choose(name)

@@ -15,9 +15,10 @@ from corral.engine.punctuation import Punctuation
 from corral.engine.reasoning import ReasoningWatch
 from corral.engine.sampling import Bias, Sampler
 from corral.errors import InvalidRequest
-from corral.protocol import Accepted, Facts, Generate, Job, ReasoningRules, Sampling
+from corral.protocol import Accepted, Facts, Generate, Job, Sampling
 from corral.worker.grammars import Grammars
 from corral.worker.prompts import PromptReader
+from corral.worker.reasoning import closing_tokens
 from corral.worker.served import Prepared
 from corral.worker.tokenizer import Tokenizer
 
@@ -39,7 +40,9 @@ class ServedGenerator:
         prompts = [self.prompts.read(job, source) for source in job.prompts]
         bias, scope = self._bias(job.sampling), _scope(job)
         matcher = self.grammars.matcher(job.grammar) if job.grammar else None
-        closing = self._closing(rules) if rules and rules.budget is not None else []
+        closing = (
+            closing_tokens(self.tokenizer, rules) if rules and rules.budget is not None else []
+        )
         prediction = self.tokenizer.encode(job.prediction, parse_special=False)
         drafts = job.sampling.speculative and (bool(prediction) or not job.sampling.repeatable)
         choices: list[Choice] = []
@@ -56,11 +59,6 @@ class ServedGenerator:
                 choices.append(Choice(job, len(choices), prompt, sequence, steering, vocab))
         accepted = Accepted(job.id, sum(len(prompt.tokens) for prompt in prompts))
         return accepted, partial(self.engine.add, choices)
-
-    def _closing(self, rules: ReasoningRules) -> list[int]:
-        # The client's words stay text, and must not end the reasoning before their own end.
-        words = rules.closing_words.replace(rules.close, "").encode()
-        return self.tokenizer.encode_exactly(words) + self.tokenizer.encode_reply(rules.close)
 
     def _bias(self, sampling: Sampling) -> Bias:
         vocab = self.tokenizer.vocab

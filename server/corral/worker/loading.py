@@ -6,13 +6,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from msgspec.structs import replace
-
 from corral.abilities import generator_abilities, is_piper, only_speaks, pooling_of
 from corral.engine import speculation
 from corral.engine.cache import PrefixCache
 from corral.engine.disk import DiskShelf
-from corral.engine.encoder import Encoder, Segments
 from corral.engine.generator import Generator
 from corral.engine.runner import Runner
 from corral.engine.shapes import PromptBudget
@@ -23,19 +20,16 @@ from corral.llama.adapters import AdapterSwitch
 from corral.llama.context import PROBE, DecoderContext, PoolingName
 from corral.llama.model import Model
 from corral.llama.projector import Projector
-from corral.llama.tensors import TensorFile
 from corral.machine import free_memory
 from corral.protocol import Ability, Load
 from corral.worker import host
 from corral.worker.drafters import load_drafter
-from corral.worker.encoding import ServedEncoder
+from corral.worker.encoder_loading import serve_encoder
 from corral.worker.fingerprint import fingerprint
 from corral.worker.generation import ServedGenerator
 from corral.worker.grammars import Grammars
-from corral.worker.lanes import make_lanes
 from corral.worker.loaded import Loaded
 from corral.worker.media import MediaReader
-from corral.worker.pairs import CrossEncoderPairs, TemplatePairs
 from corral.worker.prompts import PromptReader
 from corral.worker.served import Served
 from corral.worker.sizing import Sizes
@@ -43,10 +37,6 @@ from corral.worker.sizing import Sizes
 _PROMPT_TOKENS_PER_STEP = 512
 _WHOLE_PICTURE_TOKENS = 1280
 """The batch size of a model that must read a picture in one call."""
-_INPUTS_PER_PACK = 64
-_MOST_LANES = 4
-_LONGEST_SINGLE_PASS = 8192
-"""Unless `ctx_size` says more: a bidirectional model's memory grows as an input's square."""
 _MOST_PARKED_BYTES = 4 * 2**30
 
 
@@ -65,7 +55,7 @@ def load(spec: Load, progress: Callable[[float], None]) -> Served:
             return _generator(loaded)
         if spec.adapters:
             raise ModelError("Adapters go with models that generate, and this one encodes.")
-        return _encoder(loaded, pooling)
+        return serve_encoder(loaded, pooling)
 
 
 def _turn_at_gpus(spec: Load) -> AbstractContextManager[None]:
@@ -163,53 +153,3 @@ def _disk_shelf(spec: Load) -> DiskShelf | None:
         return DiskShelf(Path(spec.state_folder), spec.cache_disk, fingerprint(spec))
     except OSError as error:
         raise ModelError(f"cache_disk cannot use {error.filename}: {error.strerror}.") from error
-
-
-def _encoder(loaded: Loaded, pooling: PoolingName) -> ServedEncoder:
-    spec, model = loaded.spec, loaded.model
-    pairs = _pairs(loaded) if pooling == "rank" else None
-    if model.autoregressive:  # It has a KV memory, and so can take an input in several passes.
-        size = loaded.sizes(replace(spec, kv_size=None, parallel=1)).ctx_size
-        batch_size, slots, lanes = min(size, _PROMPT_TOKENS_PER_STEP), _INPUTS_PER_PACK, 1
-        if model.recurrent:
-            slots = 1
-    else:
-        size = batch_size = min(spec.ctx_size or _LONGEST_SINGLE_PASS, model.trained_ctx_size)
-        several = not (loaded.placement.gpus or spec.cpu_strict)
-        slots, lanes = _INPUTS_PER_PACK, min(loaded.threads, _MOST_LANES) if several else 1
-    contexts = make_lanes(loaded, pooling, lanes, size=size, batch_size=batch_size, slots=slots)
-    facts = loaded.facts(["rerank" if pairs else "embed"], Sizes(size, 0, slots, slots, 0))
-    engine = Encoder(contexts, loaded.threads, _segments(loaded) if pairs else None, loaded.turn)
-    return ServedEncoder(facts, loaded.tokenizer, engine, pairs)
-
-
-def _pairs(loaded: Loaded) -> CrossEncoderPairs | TemplatePairs:
-    """Refuses a reranker whose scores would not be the original model's."""
-    model = loaded.model
-    if model.autoregressive:
-        template = model.metadata("tokenizer.chat_template.rerank") or ""
-        if model.label_count != 2 or not 0 <= template.find("{query}") < template.find(
-            "{document}"
-        ):
-            raise ModelError("This reranker lacks its `rerank` template or its yes and no outputs.")
-        return TemplatePairs(loaded.tokenizer, template)
-    if model.label_count != 1:
-        raise ModelError(f"This classifier has {model.label_count} labels; a reranker has one.")
-    if model.architecture == "bert" and "cls.weight" not in loaded.header.tensors:
-        raise ModelError(
-            "This file lost the reranker's pooler when it was converted, so its scores would "
-            "be wrong. Serve the original safetensors repository or folder instead, which "
-            "corral imports whole: corral serve cross-encoder/ms-marco-MiniLM-L6-v2, say."
-        )
-    return CrossEncoderPairs(loaded.tokenizer)
-
-
-def _segments(loaded: Loaded) -> Segments | None:
-    model = loaded.model
-    if not model.vocab.word_pieces or "token_types.weight" not in loaded.header.tensors:
-        return None
-    tensors = TensorFile(model.path)
-    segments = tensors.table("token_types.weight", model.dimensions)
-    if len(segments) < 2:
-        return None
-    return Segments(tensors.table("token_embd.weight", model.dimensions), segments)

@@ -1,0 +1,69 @@
+"""Serving a loaded model as an embedder or a reranker."""
+
+from msgspec.structs import replace
+
+from corral.engine.encoder import Encoder, Segments
+from corral.errors import ModelError
+from corral.llama.context import PoolingName
+from corral.llama.tensors import TensorFile
+from corral.worker.encoding import ServedEncoder
+from corral.worker.lanes import make_lanes
+from corral.worker.loaded import Loaded
+from corral.worker.pairs import CrossEncoderPairs, TemplatePairs
+from corral.worker.sizing import Sizes
+
+_TOKENS_PER_PASS = 512
+_INPUTS_PER_PACK = 64
+_MOST_LANES = 4
+_LONGEST_SINGLE_PASS = 8192
+"""Unless `ctx_size` says more: a bidirectional model's memory grows as an input's square."""
+
+
+def serve_encoder(loaded: Loaded, pooling: PoolingName) -> ServedEncoder:
+    spec, model = loaded.spec, loaded.model
+    pairs = _pairs(loaded) if pooling == "rank" else None
+    if model.autoregressive:  # It has a KV memory, and so can take an input in several passes.
+        size = loaded.sizes(replace(spec, kv_size=None, parallel=1)).ctx_size
+        batch_size, slots, lanes = min(size, _TOKENS_PER_PASS), _INPUTS_PER_PACK, 1
+        if model.recurrent:
+            slots = 1
+    else:
+        size = batch_size = min(spec.ctx_size or _LONGEST_SINGLE_PASS, model.trained_ctx_size)
+        several = not (loaded.placement.gpus or spec.cpu_strict)
+        slots, lanes = _INPUTS_PER_PACK, min(loaded.threads, _MOST_LANES) if several else 1
+    contexts = make_lanes(loaded, pooling, lanes, size=size, batch_size=batch_size, slots=slots)
+    facts = loaded.facts(["rerank" if pairs else "embed"], Sizes(size, 0, slots, slots, 0))
+    engine = Encoder(contexts, loaded.threads, _segments(loaded) if pairs else None, loaded.turn)
+    return ServedEncoder(facts, loaded.tokenizer, engine, pairs)
+
+
+def _pairs(loaded: Loaded) -> CrossEncoderPairs | TemplatePairs:
+    """Refuses a reranker whose scores would not be the original model's."""
+    model = loaded.model
+    if model.autoregressive:
+        template = model.metadata("tokenizer.chat_template.rerank") or ""
+        if model.label_count != 2 or not 0 <= template.find("{query}") < template.find(
+            "{document}"
+        ):
+            raise ModelError("This reranker lacks its `rerank` template or its yes and no outputs.")
+        return TemplatePairs(loaded.tokenizer, template)
+    if model.label_count != 1:
+        raise ModelError(f"This classifier has {model.label_count} labels; a reranker has one.")
+    if model.architecture == "bert" and "cls.weight" not in loaded.header.tensors:
+        raise ModelError(
+            "This file lost the reranker's pooler when it was converted, so its scores would "
+            "be wrong. Serve the original safetensors repository or folder instead, which "
+            "corral imports whole: corral serve cross-encoder/ms-marco-MiniLM-L6-v2, say."
+        )
+    return CrossEncoderPairs(loaded.tokenizer)
+
+
+def _segments(loaded: Loaded) -> Segments | None:
+    model = loaded.model
+    if not model.vocab.word_pieces or "token_types.weight" not in loaded.header.tensors:
+        return None
+    tensors = TensorFile(model.path)
+    segments = tensors.table("token_types.weight", model.dimensions)
+    if len(segments) < 2:
+        return None
+    return Segments(tensors.table("token_embd.weight", model.dimensions), segments)
