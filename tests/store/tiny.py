@@ -120,7 +120,7 @@ def _decoder_shapes(config):
     queries, keys = HEADS * head_size, config["num_key_value_heads"] * head_size
     biased = config["model_type"] == "qwen2" or config.get("attention_bias")
     body = {"embed_tokens.weight": (config["vocab_size"], WIDTH), "norm.weight": (WIDTH,)}
-    for index in range(LAYERS):
+    for index in range(config["num_hidden_layers"]):
         attention, mlp = f"layers.{index}.self_attn", f"layers.{index}.mlp"
         body |= _module(f"{attention}.q_proj", queries, WIDTH, bias=biased)
         body |= _module(f"{attention}.k_proj", keys, WIDTH, bias=biased)
@@ -268,6 +268,17 @@ LLAMA2 = _decoder(
     rope_scaling={"type": "linear", "factor": 2.0},
 )
 MISTRAL = _decoder("mistral", tiny_tokenizers.SENTENCEPIECE, sliding_window=200)
+# It has enough layers for one without positions, and leaves rope_theta to transformers' default.
+SMOLLM3 = _decoder(
+    "smollm3",
+    tiny_tokenizers.LLAMA3,
+    architectures=["SmolLM3ForCausalLM"],
+    num_hidden_layers=5,
+    tie_word_embeddings=True,
+    pad_token_id=None,
+    bos_token_id=None,
+    eos_token_id=None,
+)
 BERT = Tiny(_config("bert", "BertModel", type_vocab_size=2), tiny_tokenizers.CASED_WORDPIECE)
 XLMR = Tiny(
     _config("xlm-roberta", "XLMRobertaModel", type_vocab_size=1, max_position_embeddings=258),
@@ -321,6 +332,7 @@ GENERATORS = {
     "llama3": LLAMA3,
     "llama2": LLAMA2,
     "mistral": MISTRAL,
+    "smollm3": SMOLLM3,
 }
 EMBEDDERS = {
     "bert-cased": BERT,
@@ -370,6 +382,9 @@ ADAPTERS = {
                 "lm_head",
             ],
         },
+    ),
+    "smollm3-attention": TinyAdapter(
+        SMOLLM3, {"r": 4, "lora_alpha": 4, "target_modules": _ATTENTION}
     ),
     "qwen3-patterns": TinyAdapter(
         QWEN3,

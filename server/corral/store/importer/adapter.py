@@ -19,7 +19,8 @@ from corral.store.importer.tensors import Tensor, Weights, read_safetensors
 
 _CONFIG = "adapter_config.json"
 _WEIGHTS = "adapter_model.safetensors"
-_ARCHITECTURES = ("llama", "qwen2", "qwen3")
+_INTERLEAVED = ("llama", "smollm3")
+_ARCHITECTURES = (*_INTERLEAVED, "qwen2", "qwen3")
 _EMBEDDING = "token_embd.weight"
 _OUTER_MODULES = {"embed_tokens": _EMBEDDING, "lm_head": "output.weight"}
 
@@ -115,7 +116,7 @@ def _factors(module: str, weights: Weights, config: _Config, base: Header) -> di
     if shape != base.shapes[target]:
         raise _another_base(f"its {module} is {shape}, and this one's is {base.shapes[target]}")
 
-    if base.metadata["general.architecture"] == "llama" and module.endswith(("q_proj", "k_proj")):
+    if base.architecture in _INTERLEAVED and module.endswith(("q_proj", "k_proj")):
         b = interleave_halves(b, _head_size(base))
     b = Tensor.of(b.values() * config.correction(module, rank))
     return {f"{target}.lora_a": a, f"{target}.lora_b": b}
@@ -139,7 +140,7 @@ def _target(module: str, base: Header) -> str:
 
 
 def _head_size(base: Header) -> int:
-    heads = base.metadata["llama.attention.head_count"]
+    heads = base.own("attention.head_count")
     assert isinstance(heads, int)
     return base.shapes["blk.0.attn_q.weight"][0] // heads
 

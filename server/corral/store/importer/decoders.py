@@ -114,6 +114,28 @@ class Mistral(Llama):
             self.context_length = min(self.context_length, window)
 
 
+class SmolLM3(Llama):
+    """A Llama in which every fourth layer has no position encoding."""
+
+    architecture = "smollm3"
+    tokenizer_class = "TokenizersBackend"
+    rope_types = _Decoder.rope_types
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        # transformers' defaults for these settings differ from those of the other decoders.
+        defaults = {"num_key_value_heads": 4, "rope_theta": 2e6, "tie_word_embeddings": True}
+        super().__init__(checkpoint.with_config(defaults | checkpoint.config))
+        # llama.cpp reads no key for the pattern of layers, and loads no bias for their outputs.
+        layers = range(1, self.config.num_hidden_layers + 1)
+        checkpoint.require(
+            no_rope_layers=([int(layer % 4 != 0) for layer in layers],),
+            no_rope_layer_interval=(4,),
+            layer_types=(["full_attention"] * len(layers),),
+            attention_bias=(False,),
+            mlp_bias=(False,),
+        )
+
+
 class Qwen2(_Decoder):
     architecture = "qwen2"
     tokenizer_class = "Qwen2Tokenizer"

@@ -1,7 +1,7 @@
 """The architectures that can be imported."""
 
 from corral.store.importer.checkpoint import Checkpoint, Unsupported
-from corral.store.importer.decoders import Llama, Mistral, Qwen2, Qwen3
+from corral.store.importer.decoders import Llama, Mistral, Qwen2, Qwen3, SmolLM3
 from corral.store.importer.encoders import Bert, XlmRoberta
 from corral.store.importer.nomic import NomicBert
 from corral.store.importer.recipe import Recipe
@@ -11,6 +11,7 @@ from corral.store.importer.vision import Idefics3
 RECIPES: dict[str, type[Recipe]] = {
     "llama": Llama,
     "mistral": Mistral,
+    "smollm3": SmolLM3,
     "qwen2": Qwen2,
     "qwen3": Qwen3,
     "idefics3": Idefics3,
