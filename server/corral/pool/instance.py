@@ -18,7 +18,7 @@ from corral.pool.news import News, Phase, State
 from corral.pool.replies import Replies
 from corral.pool.room import Room
 from corral.pool.usage import Usage
-from corral.pool.worker import Worker
+from corral.pool.worker import LoadCheck, Worker
 from corral.protocol import AnyJob, Facts
 from corral.settings import Settings
 from corral.store.summary import Summary
@@ -37,6 +37,7 @@ class Commons(NamedTuple):
     room: Room
     news: News
     turns_folder: str
+    check_loaded: LoadCheck
 
 
 class Instance:
@@ -203,7 +204,7 @@ class Instance:
         return None
 
     async def _start_worker(self) -> None:
-        server, room, _, turns_folder = self._commons
+        server, room, _, turns_folder, check_loaded = self._commons
         self._summary = None  # The file may have been replaced since it was last read.
         self._summary = await asyncio.to_thread(self.here().summary, self.settings)
         spec = self.here().spec(self.settings, server, turns_folder)
@@ -215,7 +216,7 @@ class Instance:
         )
         async with nullcontext() if self._replacing else entry:
             began = time.monotonic()
-            await worker.start(spec, server.hang_timeout)
+            await worker.start(spec, server.hang_timeout, check_loaded)
             self.running, self.last_facts = worker, worker.facts
         self._backoff.loaded()
         self._enter("loaded")

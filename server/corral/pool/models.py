@@ -19,7 +19,7 @@ from corral.pool.instance import Commons, Instance
 from corral.pool.news import Change, News
 from corral.pool.replies import Replies
 from corral.pool.room import Room
-from corral.pool.worker import Worker
+from corral.pool.worker import LoadCheck, Worker
 from corral.protocol import Ability, Adapters, AnyJob, Facts, Sampling
 from corral.settings import Settings
 from corral.store.catalog import Stored, stored_models
@@ -78,14 +78,18 @@ class Model:
         return tuple(sorted((number, float(scale)) for number, scale in by_id.items() if scale))
 
 
+async def _accept(facts: Facts) -> None:
+    """Passes every model."""
+
+
 class Pool:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, check_loaded: LoadCheck = _accept) -> None:
         self.settings = settings
         self.ready = False
         """Whether the models that load at the start have done so."""
         self._turns_folder = tempfile.TemporaryDirectory(prefix="corral-")
         room = Room(settings.max_loaded, lambda: [each for each in self.instances if each.resident])
-        self._commons = Commons(settings, room, News(), self._turns_folder.name)
+        self._commons = Commons(settings, room, News(), self._turns_folder.name, check_loaded)
         self._configured = _configured_models(settings, self._commons)
         self._stored: dict[str, Model] = {}
         self._aliases: dict[str, Model] = {}

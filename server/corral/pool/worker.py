@@ -3,10 +3,11 @@
 import asyncio
 import logging
 import socket
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
+from typing import TypeAlias
 
 import msgspec
 import psutil
@@ -32,6 +33,9 @@ from corral.protocol import (
     frame,
 )
 
+LoadCheck: TypeAlias = Callable[[Facts], Awaitable[None]]
+"""Raises `ModelError` if a model that its worker has loaded must not be served."""
+
 _EXIT_SECONDS = 10
 
 _log = logging.getLogger(__name__)
@@ -56,8 +60,8 @@ class Worker(asyncio.Protocol):
         self._serving = False
         self._hang: str | None = None
 
-    async def start(self, spec: Load, hang_timeout: float) -> None:
-        """Returns once the model is loaded."""
+    async def start(self, spec: Load, hang_timeout: float, check_loaded: LoadCheck) -> None:
+        """Returns once the model is loaded and has passed the check."""
         if spec.lib_variant and not any(Path(spec.lib_variant).glob("libllama.*")):  # noqa: ASYNC240
             raise ModelError(f"lib_variant: {spec.lib_variant} holds no libllama.")
         ours, theirs = socket.socketpair()
@@ -75,7 +79,7 @@ class Worker(asyncio.Protocol):
         loop = asyncio.get_running_loop()
         self._transport, _ = await loop.create_unix_connection(lambda: self, sock=ours)
         try:
-            self.facts = await self._load(spec)
+            self.facts = await self._load(spec, check_loaded)
         except BaseException:
             self._kill()
             await self._process.wait()
@@ -145,12 +149,14 @@ class Worker(asyncio.Protocol):
             self._serving = False
             self._on_death(list(self._jobs.values()))
 
-    async def _load(self, spec: Load) -> Facts:
+    async def _load(self, spec: Load, check_loaded: LoadCheck) -> Facts:
         self._send(spec)
         self._watchdog.watch()
         match await self._greeting:
-            case Ready(facts) if not self._transport.is_closing():
-                return facts
+            case Ready(facts):
+                await check_loaded(facts)
+                if not self._transport.is_closing():
+                    return facts
             case LoadFailed(message):
                 raise ModelError(message)
         raise ModelError(f"Its worker {await self.ending()} while loading.")
