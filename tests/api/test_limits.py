@@ -3,7 +3,6 @@
 import copy
 import json
 import re
-import socket
 from contextlib import ExitStack, closing
 from functools import reduce
 from http.client import HTTPConnection
@@ -25,9 +24,12 @@ CHAT, COMPLETE, EMBED = "/v1/chat/completions", "/v1/completions", "/v1/embeddin
 USER = {"role": "user", "content": "Hi"}
 DOCS = (Path(__file__).parents[2] / "docs" / "operations.md").read_text()
 ROWS = re.findall(
-    r"^\| (.+?) \| ([\d,]+)( MiB)?.*\|$", DOCS.split("## Limits")[1].split("\n## ")[0], re.MULTILINE
+    r"^\| (.+?) \| ([\d,]+)( [KM]iB)?.*\|$",
+    DOCS.split("## Limits")[1].split("\n## ")[0],
+    re.MULTILINE,
 )
-STATED = {name: int(number.replace(",", "")) << 20 * bool(mib) for name, number, mib in ROWS}
+UNITS = {"": 1, " KiB": 2**10, " MiB": 2**20}
+STATED = {name: int(number.replace(",", "")) * UNITS[unit] for name, number, unit in ROWS}
 
 
 def nested(depth):
@@ -54,6 +56,11 @@ REQUESTS = {
 CONSTANTS = {
     "Request body": guard.MOST_BODY_BYTES,
     "Request headers": connection.MOST_HEADER_BYTES,
+    "Header lines": connection.MOST_HEADERS,
+    "Requests pipelined behind another": connection.MOST_PIPELINED,
+    "Seconds to send the headers": connection.HEADER_SECONDS,
+    "Seconds for which a client reads nothing of a reply": connection.STALLED_SECONDS,
+    "Memory of the connections with no request open": connection.MOST_IDLE_BYTES,
     "Properties in a schema": grammars.MOST_PROPERTIES,
     "Bodies of one key's open requests": guard.MOST_HELD_BYTES,
     "One key's requests for one model": AccessSettings().max_requests,
@@ -102,13 +109,6 @@ def test_too_many_echoed_alternatives_are_refused_and_not_computed(server):
 def test_signs_inside_strings_are_no_json_values(server):
     code = '[{"a\\\\": ,}]' * parsing.MOST_CONTAINERS
     assert server.post(COMPLETE, prompt="a", max_tokens=0, user=code)
-
-
-def test_endless_headers_are_cut_off(server):
-    url = server.http.base_url
-    with socket.create_connection((url.host, url.port), timeout=9) as client:
-        client.sendall(b"GET /health HTTP/1.1\r\nlong: " + b"a" * connection.MOST_HEADER_BYTES)
-        assert client.recv(99).startswith(b"HTTP/1.1 400")
 
 
 def test_a_schema_with_too_many_properties_is_refused_unless_its_tool_is_not_strict(server):

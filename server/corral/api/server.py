@@ -113,7 +113,7 @@ async def _serve(settings: Settings, listener: socket.socket) -> None:
     await service.renderers.start()
     config = uvicorn.Config(
         create_app(service, settings),
-        http=Connection,
+        http=Connection,  # type: ignore[arg-type]
         ws="none",
         lifespan="off",
         log_config=None,
