@@ -26,6 +26,7 @@ OPEN = re.compile(r"(GET|HEAD) /(health|console|console/.*)?")
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     keys = ("--api-key", ANN, "--api-key", BOB, "--admin-key", ADMIN, "--log-format", "json")
+    keys += ("--cors-origin", "chrome-extension://*")
     top = f'max_requests = {MOST_REQUESTS}\nlog_level = "debug"'
     with serve_tiny(
         tmp_path_factory.mktemp("keys"), *keys, top=top, parallel=2, pinned=False
@@ -61,6 +62,7 @@ def test_a_key_guards_every_route_but_health_and_the_consoles_files(server):
     routes = [(method.upper(), path) for path in paths for method in paths[path]]
     routes += [("GET", "/docs"), ("GET", "/consoles"), ("POST", "/"), ("POST", "/console/app.js")]
     unguarded = [("GET", "/health"), ("GET", "/"), ("HEAD", "/"), ("GET", "/console/app.js")]
+    unguarded += [("GET", "/console")]
     assert ("GET", "/metrics") in routes
     for method, path in routes + unguarded:
         status = server.http.request(method, path, headers=bearer(ANN[:-1])).status_code
@@ -68,11 +70,22 @@ def test_a_key_guards_every_route_but_health_and_the_consoles_files(server):
 
 
 @pytest.mark.parametrize(
-    "path", ["/models/load", "/models/unload%0A", "/lora-adapters", "/slots/0"]
+    "path", ["/models/load", "/models/unload", "/slots/0%0A", "/lora-adapters", "/slots/0"]
 )
 def test_what_affects_others_is_for_the_admin(server, path):
     assert server.http.post(path, json=7, headers=bearer(ANN)).status_code == 403
     assert server.http.post(path, json=7).status_code in (400, 404)
+
+
+def test_pages_that_match_a_pattern_are_served(server):
+    page = {"origin": "chrome-extension://abc"}
+    preflight = server.http.options(
+        COMPLETE, headers=page | {"access-control-request-method": "POST"}
+    )
+    for response in (preflight, server.http.get("/v1/models", headers=page)):
+        assert response.status_code == 200
+        assert response.headers["access-control-allow-origin"] == page["origin"]
+    assert server.http.get("/v1/models", headers={"origin": "https://a.example"}).status_code == 403
 
 
 def test_only_the_admins_keep_alive_unloads_a_model(server):

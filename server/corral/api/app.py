@@ -5,16 +5,19 @@ from typing import Any
 
 from fastapi import FastAPI
 from fastapi.exceptions import RequestValidationError
+from fastapi.routing import iter_route_contexts
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 from corral.api import metrics
+from corral.api.access import Access, AccessTable
 from corral.api.console import routes as console
 from corral.api.dialects import DIALECTS
 from corral.api.errors import handle_error
 from corral.api.guard import Guard
 from corral.api.journal import Journal
 from corral.api.openai.errors import Error
+from corral.api.origins import origin_pattern
 from corral.errors import CorralError
 from corral.service.service import Service
 from corral.settings import Settings
@@ -35,11 +38,20 @@ def create_app(service: Service, settings: Settings) -> FastAPI:
     )
     app.state.service = service
     app.state.settings = settings
-    app.add_middleware(Guard, settings=settings)
+    for route in iter_route_contexts(app.routes):  # These are /docs and what it reads.
+        assert route.endpoint
+        Access.KEY(route.endpoint)
+    for dialect in reversed(DIALECTS):
+        for router in dialect.routers:
+            app.include_router(router)
+    app.include_router(metrics.router)
+    app.include_router(console.router)
+    app.add_middleware(Guard, settings=settings, access=AccessTable(app.routes))
     if settings.cors_origin:  # Outside the guard, because a browser's preflight carries no key.
         app.add_middleware(
             CORSMiddleware,
             allow_origins=settings.cors_origin,
+            allow_origin_regex=origin_pattern(settings.cors_origin),
             allow_methods=["*"],
             allow_headers=["*"],
             expose_headers=["retry-after", "request-id", "x-request-id"],
@@ -47,9 +59,4 @@ def create_app(service: Service, settings: Settings) -> FastAPI:
     app.add_middleware(Journal)
     for kind in (CorralError, RequestValidationError, HTTPException, RecursionError):
         app.add_exception_handler(kind, handle_error)
-    for dialect in reversed(DIALECTS):
-        for router in dialect.routers:
-            app.include_router(router)
-    app.include_router(metrics.router)
-    app.include_router(console.router)
     return app

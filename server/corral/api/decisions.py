@@ -6,6 +6,7 @@ from fastapi import APIRouter, Response
 from pydantic import AliasChoices, Field
 from typing_extensions import TypedDict
 
+from corral.api.access import Access
 from corral.api.http import Body, Json, JsonRoute, TheService, Unsupported
 from corral.api.media import media_from
 from corral.chat.decisions.questions import Answer, Question
@@ -129,6 +130,7 @@ class DecisionReply(TypedDict):
 
 
 @router.post("/v1/systemone", response_model=DecisionReply)
+@Access.KEY
 async def systemone(body: DecisionBody, service: TheService) -> Response:
     """Answers with probabilities, read from the model's logits. Nothing is generated."""
     decision = await decide(service, body.request())

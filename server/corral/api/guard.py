@@ -1,6 +1,5 @@
 """What a request passes before any route sees it, and its end when the client leaves."""
 
-import re
 from collections import Counter
 from collections.abc import Callable
 
@@ -8,9 +7,10 @@ import anyio
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from corral.access_settings import is_loopback
+from corral.api.access import Access, AccessTable
 from corral.api.errors import error_response
-from corral.api.keys import Keys, require_admin
+from corral.api.keys import Keys
+from corral.api.origins import Origins
 from corral.errors import Busy, CorralError, Forbidden, TooLarge
 from corral.service.visit import VISIT
 from corral.settings import Settings
@@ -21,24 +21,19 @@ MOST_HELD_BYTES = 2**30
 
 _SMALL_BODY_BYTES = 2**14
 """Such a body is never refused for the others, so that a key can always see its queue."""
-_OPEN = re.compile(r"(GET|HEAD) /(console(/.*)?)?|\w+ /health")
-_FOR_ADMINS = re.compile(r"POST /(models/(load|unload)|lora-adapters|slots/.*)\s*", re.DOTALL)
-_PORT = re.compile(r":\d+$")
-_OWN_NAMES = {"0.0.0.0", "host.docker.internal", "host.containers.internal"}
-"""Other names for this machine, none of which a stranger can register."""
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, settings: Settings) -> None:
+    def __init__(self, app: ASGIApp, settings: Settings, access: AccessTable) -> None:
         self._app = app
         self._keys = Keys(settings.api_key, settings.admin_key)
-        self._origins = settings.cors_origin
-        self._trusts_its_address = is_loopback(settings.host) and not self._keys.required
+        self._origins = Origins(settings)
+        self._access = access
         self._held: Counter[str] = Counter()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers, visit = Headers(scope=scope), VISIT.get()
-        asked = f"{scope['method']} {scope['path']}"
+        access = self._access.of(scope["method"], scope["path"])
 
         def hold(size: int) -> None:
             visit.body_bytes += size
@@ -46,13 +41,13 @@ class Guard:
             _check_size(visit.body_bytes, self._held[visit.caller])
 
         try:
-            self._check_origin(headers)
-            if _OPEN.fullmatch(asked):  # Whoever has no key must not make the server hold a body.
+            self._origins.check(headers)
+            if access is Access.PUBLIC:  # Whoever has no key must not make the server hold a body.
                 await self._app(scope, receive, send)
                 return
             self._keys.identify(headers, visit)
-            if _FOR_ADMINS.fullmatch(asked):
-                require_admin()
+            if access is Access.ADMIN and not visit.admin:
+                raise Forbidden("This needs the server's admin key.", code="admin_key_required")
             _check_size(int(headers.get("content-length", 0)))
             if (body := await _read_body(receive, hold)) is not None:
                 await self._serve(scope, body, receive, send)
@@ -77,19 +72,6 @@ class Guard:
             tasks.start_soon(cancel_on_disconnect)
             await self._app(scope, replay, send)
             tasks.cancel_scope.cancel()
-
-    def _check_origin(self, headers: Headers) -> None:
-        """Any web page can make a browser post here, but the browser then says which it was."""
-        origin, host = headers.get("origin"), headers.get("host", "localhost")
-        own = origin is None or origin.partition("://")[2] == host
-        if not (own or origin in self._origins or "*" in self._origins):
-            message = f"Pages from {origin} may not use this server. --cors-origin allows them."
-            raise Forbidden(message, code="foreign_origin")
-        # A page can also point its own name at this machine, and so become the same origin.
-        name = _PORT.sub("", host).strip("[]").lower()
-        if self._trusts_its_address and not (is_loopback(name) or name in _OWN_NAMES):
-            message = f"Without an API key, this server answers only to localhost, not to {name}."
-            raise Forbidden(message, code="foreign_host")
 
 
 async def _read_body(receive: Receive, hold: Callable[[int], None]) -> bytes | None:

@@ -179,12 +179,6 @@ async def _caller() -> str:
     return VISIT.get().caller
 
 
-async def _is_admin() -> bool:
-    return VISIT.get().admin
-
-
 TheService = Annotated[Service, Depends(_service)]
 Caller = Annotated[str, Depends(_caller)]
 """Stands for the request's API key, and does not reveal it. Empty on a server without one."""
-IsAdmin = Annotated[bool, Depends(_is_admin)]
-"""Whether the caller has the admin key, or the server has none. `keys.require_admin` refuses."""

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from starlette.datastructures import Headers
 
-from corral.errors import Forbidden, Unauthorized
-from corral.service.visit import VISIT, Visit
+from corral.errors import Unauthorized
+from corral.service.visit import Visit
 
 _ADMIN = "admin"
 
@@ -32,12 +32,6 @@ class Keys:
                 code="invalid_api_key",
             )
         visit.admin = not self._has_admin or self._labels.get(visit.caller) == _ADMIN
-
-
-def require_admin() -> None:
-    """For whatever changes what the server does for others."""
-    if not VISIT.get().admin:
-        raise Forbidden("This needs the server's admin key.", code="admin_key_required")
 
 
 def _digest(key: bytes) -> str:

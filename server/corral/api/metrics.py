@@ -9,6 +9,7 @@ from fastapi.responses import PlainTextResponse
 from prometheus_client import CollectorRegistry, Counter, Gauge, generate_latest
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
 
+from corral.api.access import Access
 from corral.api.http import TheService
 from corral.errors import CorralError
 from corral.pool.models import Model
@@ -36,6 +37,7 @@ _GAUGES: dict[str, tuple[str, Callable[[Status, Facts], int]]] = {
 
 
 @router.get("/metrics", response_class=PlainTextResponse)
+@Access.KEY
 async def metrics(service: TheService) -> Response:
     """Counts, times and each loaded model's load, in Prometheus's text format."""
     now, labels = CollectorRegistry(), ["model"]

@@ -8,6 +8,7 @@ from fastapi import APIRouter, Response
 from pydantic import RootModel
 from typing_extensions import TypedDict
 
+from corral.api.access import Access
 from corral.api.http import Json, JsonRoute, TheService
 from corral.api.openai.chat_request import ChatBody
 from corral.api.openai.completions import CompletionBody
@@ -33,6 +34,7 @@ class ServerInfo(TypedDict):
 
 
 @router.post("/v1/chat/completions/render", response_model=RenderedPrompt)
+@Access.KEY
 async def render_chat(body: ChatBody, service: TheService) -> Response:
     """The tokens of a chat request's prompt. Nothing is generated."""
     tokens = await service.prompt_tokens(body.model, body.conversation())
@@ -40,6 +42,7 @@ async def render_chat(body: ChatBody, service: TheService) -> Response:
 
 
 @router.post("/v1/responses/render", response_model=RenderedPrompt)
+@Access.KEY
 async def render_response(body: ResponseBody, service: TheService, store: TheStore) -> Response:
     """The tokens of a Responses request's prompt. Nothing is generated or stored."""
     items = await History(store).context(body.previous_response_id, body.items())
@@ -48,6 +51,7 @@ async def render_response(body: ResponseBody, service: TheService, store: TheSto
 
 
 @router.post("/v1/completions/render", response_model=RenderedPrompts)
+@Access.KEY
 async def render_completion(body: CompletionBody, service: TheService) -> Response:
     """The tokens of each of a completion request's prompts. Nothing is generated."""
     prompts = body.prompts()
@@ -63,6 +67,7 @@ async def render_completion(body: CompletionBody, service: TheService) -> Respon
 
 
 @router.get("/server_info")
+@Access.KEY
 async def server_info(service: TheService) -> ServerInfo:
     """The name of the first model, which sglang-router lists as its own."""
     return {"served_model_name": service.pool.named(None).name}

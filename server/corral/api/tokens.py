@@ -6,6 +6,7 @@ from fastapi import APIRouter, Response
 from pydantic import AliasChoices, Discriminator, Field, RootModel, Tag
 from typing_extensions import TypedDict
 
+from corral.api.access import Access
 from corral.api.http import Body, Json, JsonRoute, TheService
 from corral.api.openai.chat_request import ChatBody
 from corral.protocol import Detokenize, Tokenize
@@ -60,6 +61,7 @@ class Content(TypedDict):
 
 
 @router.post("/tokenize", response_model=Tokens)
+@Access.KEY
 async def tokenize(given: TokenizeBody, service: TheService) -> Response:
     """The token ids of a text, or of the prompt that a chat request makes.
 
@@ -76,6 +78,7 @@ async def tokenize(given: TokenizeBody, service: TheService) -> Response:
 
 
 @router.post("/detokenize")
+@Access.KEY
 async def detokenize(body: DetokenizeBody, service: TheService) -> Content:
     """The text that token ids spell."""
     return {"content": await service.detokenize(body.model, Detokenize(body.tokens))}

@@ -4,8 +4,10 @@ from pathlib import Path
 from typing import Annotated
 
 from fastapi import APIRouter, Header, Request, Response
-from fastapi.responses import PlainTextResponse
+from fastapi.responses import PlainTextResponse, RedirectResponse
 from fastapi.staticfiles import StaticFiles
+
+from corral.api.access import Access
 
 _POLICY = (
     "default-src 'none'",
@@ -32,6 +34,7 @@ router = APIRouter(include_in_schema=False)
 
 
 @router.api_route("/", methods=["GET", "HEAD"])
+@Access.PUBLIC
 async def root(request: Request, accept: Annotated[str, Header()] = "") -> Response:
     """The page for a browser. Ollama's clients probe here, and many compare the exact words."""
     if "text/html" in accept:
@@ -42,7 +45,14 @@ async def root(request: Request, accept: Annotated[str, Header()] = "") -> Respo
     return response
 
 
+@router.api_route("/console", methods=["GET", "HEAD"])
+@Access.PUBLIC
+async def to_page() -> Response:
+    return RedirectResponse("console/")
+
+
 @router.api_route("/console/{path:path}", methods=["GET", "HEAD"])
+@Access.PUBLIC
 async def static_file(path: str, request: Request) -> Response:
     response = await _files.get_response(path, request.scope)
     response.headers.update(_HEADERS)

@@ -4,6 +4,7 @@ from fastapi import APIRouter, Response
 from pydantic import RootModel
 from typing_extensions import TypedDict
 
+from corral.api.access import Access
 from corral.api.http import Json, JsonRoute, TheService
 from corral.api.openai.generation_request import AdapterScale
 
@@ -25,6 +26,7 @@ class AdaptersSet(TypedDict):
 
 
 @router.get("/lora-adapters", response_model=AdapterCards)
+@Access.KEY
 async def list_adapters(service: TheService, model: str | None = None) -> Response:
     """A model's adapters, with the scales of a request that gives no `lora`."""
     chosen = await service.pool.choose(model, "complete")
@@ -34,6 +36,7 @@ async def list_adapters(service: TheService, model: str | None = None) -> Respon
 
 
 @router.post("/lora-adapters")
+@Access.ADMIN
 async def set_adapters(
     body: list[AdapterScale], service: TheService, model: str | None = None
 ) -> AdaptersSet:

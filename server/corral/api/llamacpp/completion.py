@@ -6,6 +6,7 @@ from typing import Any
 from fastapi import APIRouter, Response
 from pydantic import RootModel
 
+from corral.api.access import Access
 from corral.api.http import EventStream, Json, JsonRoute, TheService, event, status_of
 from corral.api.llamacpp.completion_reply import Continuation, PromptReply
 from corral.api.llamacpp.completion_request import ContinuationBody, InfillBody, Pieces, PromptBody
@@ -25,6 +26,7 @@ class Continuations(RootModel[Continuation | list[Continuation]]):
 
 @router.post("/completion", response_model=Continuations, responses=_MAY_STREAM)
 @router.post("/completions", include_in_schema=False)
+@Access.KEY
 async def complete(body: PromptBody, service: TheService) -> Response:
     """Continue one or more prompts, without a limit unless `n_predict` gives one."""
     prompts = body.prompts()
@@ -36,6 +38,7 @@ async def complete(body: PromptBody, service: TheService) -> Response:
 
 
 @router.post("/infill", response_model=Continuations, responses=_MAY_STREAM)
+@Access.KEY
 async def infill(body: InfillBody, service: TheService) -> Response:
     """Write what belongs between a prefix and a suffix, with a model that was trained to."""
     return await _reply(service, body, [body.infill()])

@@ -6,6 +6,7 @@ from fastapi import APIRouter, Response
 from typing_extensions import TypedDict
 
 from corral.abilities import is_piper
+from corral.api.access import Access
 from corral.api.http import Json, TheService
 from corral.errors import InvalidRequest
 from corral.footprint import estimate
@@ -32,6 +33,7 @@ class ModelInfo(TypedDict):
 
 
 @router.get("/models/info", response_model=ModelInfo)
+@Access.KEY
 async def model_info(service: TheService, model: str | None = None) -> Response:
     """A GGUF header, less its vocabulary, and a memory estimate, without loading the model."""
     chosen = service.pool.named(model)

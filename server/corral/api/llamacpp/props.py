@@ -6,6 +6,7 @@ from typing import Any
 from fastapi import APIRouter, Response
 from typing_extensions import TypedDict
 
+from corral.api.access import Access
 from corral.api.http import Json, TheService
 from corral.api.llamacpp.completion_request import ContinuationBody
 from corral.chat.habits import Habits
@@ -47,6 +48,7 @@ class Props(TypedDict):
 
 
 @router.get("/props", response_model=Props)
+@Access.KEY
 async def props(service: TheService, model: str | None = None) -> Response:
     """What a model is and how it is served, the first model's by default."""
     chosen = await service.pool.choose(model)

@@ -6,6 +6,7 @@ from fastapi import APIRouter, Path, Response
 from pydantic import Field
 from typing_extensions import TypedDict
 
+from corral.api.access import Access
 from corral.api.http import Body, Json, JsonRoute, TheService
 from corral.errors import InvalidRequest
 from corral.protocol import ManageState
@@ -33,6 +34,7 @@ class ManagedState(TypedDict):
 
 
 @router.post("/slots/{id_slot}", response_model=ManagedState)
+@Access.ADMIN
 async def manage_state(
     id_slot: Annotated[int, Path(ge=0, le=255)],
     action: Literal["save", "restore", "erase"],

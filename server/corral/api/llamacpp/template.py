@@ -3,6 +3,7 @@
 from fastapi import APIRouter, Response
 from typing_extensions import TypedDict
 
+from corral.api.access import Access
 from corral.api.http import Json, JsonRoute, TheService
 from corral.api.openai.chat_request import ChatBody
 from corral.api.openai.responses.shapes import InputTokens
@@ -31,6 +32,7 @@ class AppliedTemplate(TypedDict):
 
 
 @router.post("/apply-template", response_model=AppliedTemplate)
+@Access.KEY
 async def apply_template(body: ChatBody, service: TheService) -> Response:
     """The prompt that a chat request makes, and the grammar that its reply would be held to."""
     turn = await service.render(body.model, body.conversation(), body.output())
@@ -47,6 +49,7 @@ async def apply_template(body: ChatBody, service: TheService) -> Response:
 
 @router.post("/v1/chat/completions/input_tokens", response_model=InputTokens)
 @router.post("/chat/completions/input_tokens", include_in_schema=False)
+@Access.KEY
 async def count_chat_tokens(body: ChatBody, service: TheService) -> Response:
     """The size of the prompt that a chat request makes."""
     tokens = await service.prompt_tokens(body.model, body.conversation())

@@ -4,6 +4,7 @@ from typing import Any
 
 from fastapi import APIRouter, Response
 
+from corral.api.access import Access
 from corral.api.http import EventStream, Json, JsonRoute, TheService
 from corral.api.ollama.context import within_context
 from corral.api.ollama.reply import (
@@ -31,6 +32,7 @@ _STREAMS: dict[int | str, dict[str, Any]] = {200: {"content": {LineStream.media_
 
 
 @router.post("/chat", response_model=ChatResponse, responses=_STREAMS)
+@Access.KEY
 async def chat(body: OllamaChatBody, service: TheService) -> Response:
     """Reply to a conversation."""
     if not body.messages:
@@ -39,6 +41,7 @@ async def chat(body: OllamaChatBody, service: TheService) -> Response:
 
 
 @router.post("/generate", response_model=GenerateResponse, responses=_STREAMS)
+@Access.KEY
 async def generate(body: GenerateBody, service: TheService) -> Response:
     """Reply to one prompt, continue it, or fill the gap between it and a suffix."""
     if not (body.prompt or body.suffix or body.images):

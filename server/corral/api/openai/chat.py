@@ -7,6 +7,7 @@ from typing import Any, Literal, NotRequired
 from fastapi import APIRouter, Response
 from typing_extensions import TypedDict
 
+from corral.api.access import Access
 from corral.api.http import EventStream, Json, JsonRoute, TheService
 from corral.api.openai.chat_request import ChatBody
 from corral.api.openai.generation_reply import (
@@ -67,6 +68,7 @@ class ChatCompletion(ReplyFrame):
     response_model=ChatCompletion,
     responses={200: {"content": {EventStream.media_type: {}}}},
 )
+@Access.KEY
 async def create_chat_completion(body: ChatBody, service: TheService) -> Response:
     """Reply to a conversation."""
     if body.top_logprobs and not body.logprobs:

@@ -4,6 +4,7 @@ from fastapi import APIRouter, Response
 from pydantic import Field
 from typing_extensions import TypedDict
 
+from corral.api.access import Access
 from corral.api.http import EventStream, Json, JsonRoute, TheService
 from corral.api.openai.generation_reply import (
     ChoiceFrame,
@@ -62,6 +63,7 @@ class Completion(ReplyFrame):
     response_model=Completion,
     responses={200: {"content": {EventStream.media_type: {}}}},
 )
+@Access.KEY
 async def create_completion(body: CompletionBody, service: TheService) -> Response:
     """Continue one or more prompts, by 16 tokens unless `max_tokens` says otherwise."""
     if body.best_of not in (None, 1, body.n):

@@ -8,6 +8,7 @@ from fastapi import APIRouter, Response
 from fastapi.responses import StreamingResponse
 from pydantic import AliasChoices, Field
 
+from corral.api.access import Access
 from corral.api.http import Body, EventStream, JsonRoute, TheService, Unsupported, event, status_of
 from corral.api.openai.errors import error_body
 from corral.errors import CorralError
@@ -74,6 +75,7 @@ class TtsBody(_SpeechBody):
 
 
 @router.post("/v1/audio/speech", response_class=Response, responses=_REPLIES)
+@Access.KEY
 async def speech(body: SpeechBody, service: TheService) -> Response:
     """Audio at 24 kHz in mono, sent sentence by sentence."""
     spoken = await speak(service, body.request(body.response_format))
@@ -83,6 +85,7 @@ async def speech(body: SpeechBody, service: TheService) -> Response:
 
 
 @router.post("/tts", response_class=Response, responses=_REPLIES)
+@Access.KEY
 async def tts(body: TtsBody, service: TheService) -> Response:
     """The same, with llama-server's formats."""
     if body.response_format == "wav":

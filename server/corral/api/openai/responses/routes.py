@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from fastapi import APIRouter, Depends, Query, Request, Response
 
+from corral.api.access import Access
 from corral.api.http import Caller, EventStream, Json, JsonRoute, TheService
 from corral.api.openai.responses import shapes
 from corral.api.openai.responses.database import Database
@@ -35,6 +36,7 @@ TheStore = Annotated[Store, Depends(_store)]
     response_model=shapes.ModelResponse,
     responses={200: {"content": {EventStream.media_type: {}}}},
 )
+@Access.KEY
 async def create_response(body: ResponseBody, service: TheService, store: TheStore) -> Response:
     """Reply to a conversation, which may go on from a stored response."""
     history = History(store)
@@ -58,6 +60,7 @@ async def _generate(service: Service, body: ResponseBody, conversation: Conversa
 
 
 @router.post("/input_tokens", response_model=shapes.InputTokens)
+@Access.KEY
 async def count_input_tokens(body: PromptBody, service: TheService, store: TheStore) -> Response:
     """Count the tokens of a request's prompt, before any truncation."""
     items = await History(store).context(body.previous_response_id, body.items())
@@ -67,6 +70,7 @@ async def count_input_tokens(body: PromptBody, service: TheService, store: TheSt
 
 
 @router.get("/{response_id}", response_model=shapes.ModelResponse)
+@Access.KEY
 async def retrieve_response(response_id: str, store: TheStore, stream: bool = False) -> Response:
     """A stored response."""
     if stream:
@@ -78,6 +82,7 @@ async def retrieve_response(response_id: str, store: TheStore, stream: bool = Fa
 
 
 @router.delete("/{response_id}", response_model=shapes.DeletedResponse)
+@Access.KEY
 async def delete_response(response_id: str, store: TheStore) -> Response:
     """Erase a stored response. Those that went on from it can no longer be continued."""
     if not await store.delete(response_id):
@@ -86,6 +91,7 @@ async def delete_response(response_id: str, store: TheStore) -> Response:
 
 
 @router.get("/{response_id}/input_items", response_model=shapes.ItemList)
+@Access.KEY
 async def list_input_items(
     response_id: str,
     store: TheStore,

@@ -1,0 +1,48 @@
+"""Which web pages may use the server. Any page can make a browser post here."""
+
+import fnmatch
+import re
+from collections.abc import Sequence
+
+from starlette.datastructures import Headers
+
+from corral.access_settings import is_loopback
+from corral.errors import Forbidden
+from corral.settings import Settings
+
+_PORT = re.compile(r":\d+$")
+_DEFAULT_PORT = re.compile(r"^(http://.*):80$|^(https://.*):443$")
+_OWN_NAMES = {"0.0.0.0", "host.docker.internal", "host.containers.internal"}
+"""Other names for this machine, none of which a stranger can register."""
+
+
+def origin_pattern(allowed: Sequence[str]) -> str:
+    """A regular expression for the `cors_origin` setting, in which `*` stands for any text."""
+    globs = (glob for each in allowed for glob in _as_browsers_write(each))
+    # The brackets of an IPv6 address are no set of characters.
+    return "(?i)" + "|".join(fnmatch.translate(glob.replace("[", "[[]")) for glob in globs)
+
+
+def _as_browsers_write(origin: str) -> list[str]:
+    """An origin has a scheme, and neither a closing slash nor its scheme's usual port."""
+    bare = origin if origin.endswith("://") else origin.removesuffix("/")
+    has_scheme = "://" in bare or bare in ("*", "null")
+    forms = [bare] if has_scheme else [f"http://{bare}", f"https://{bare}"]
+    return [_DEFAULT_PORT.sub(r"\1\2", form) for form in forms]
+
+
+class Origins:
+    def __init__(self, settings: Settings) -> None:
+        self._allowed = re.compile(origin_pattern(settings.cors_origin))
+        self._trusts_its_address = is_loopback(settings.host) and not settings.api_key
+
+    def check(self, headers: Headers) -> None:
+        origin, host = headers.get("origin"), headers.get("host", "localhost")
+        if origin and origin.partition("://")[2] != host and not self._allowed.fullmatch(origin):
+            message = f"Pages from {origin} may not use this server. --cors-origin allows them."
+            raise Forbidden(message, code="foreign_origin")
+        # A page can also point its own name at this machine, and so become the same origin.
+        name = _PORT.sub("", host).strip("[]").lower()
+        if self._trusts_its_address and not (is_loopback(name) or name in _OWN_NAMES):
+            message = f"Without an API key, this server answers only to localhost, not to {name}."
+            raise Forbidden(message, code="foreign_host")
