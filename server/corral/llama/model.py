@@ -4,6 +4,7 @@ import ctypes
 import os
 import weakref
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,8 @@ from corral.llama.runtime import declare, last_error, start
 from corral.llama.settings import load_mode
 from corral.llama.vocab import Vocab
 from corral.protocol import Load
+
+_PROBE_TOKENS = 32
 
 
 class _Override(ctypes.Structure):
@@ -84,11 +87,31 @@ class Model:
             llama_cpp.LLAMA_ROPE_TYPE_NEOX,
         )
         """Whether moving a token is one rotation of its key."""
-        self.autoregressive: bool = not (
-            self.metadata(f"{self.architecture}.attention.causal") == "false"
-            or llama_cpp.llama_model_has_encoder(handle)
-            or llama_cpp.llama_model_is_diffusion(handle)
-        )
+
+    @cached_property
+    def autoregressive(self) -> bool:
+        """Whether tokens attend only to earlier ones, which it remembers from call to call.
+
+        llama.cpp decides this by architecture as well as by `attention.causal`, and shows its
+        decision only in a context.
+        """
+        # llama.cpp gives T5's encoder and llama-embed a memory, which their graphs never read.
+        if llama_cpp.llama_model_has_encoder(self.handle) or self.architecture == "llama-embed":
+            return False
+        params = llama_cpp.llama_context_default_params()
+        params.n_ctx = params.n_batch = params.n_ubatch = _PROBE_TOKENS
+        if not (context := llama_cpp.llama_init_from_model(self.handle, params)):
+            raise ModelError(f"{self.path} cannot be run: {last_error()}")
+        remembers = bool(llama_cpp.llama_get_memory(context))
+        causal: bool = llama_cpp.llama_get_causal_attn(context)
+        llama_cpp.llama_free(context)
+        return remembers and causal
+
+    @property
+    def attention(self) -> dict[str, int]:
+        """The context parameter that lets a bidirectional model's tokens see later ones."""
+        bidirectional = {"attention_type": llama_cpp.LLAMA_ATTENTION_TYPE_NON_CAUSAL}
+        return {} if self.autoregressive else bidirectional
 
     def metadata(self, key: str) -> str | None:
         """A scalar from the GGUF header, as llama.cpp prints it."""

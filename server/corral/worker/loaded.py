@@ -52,7 +52,7 @@ class Loaded:
         self.template = spec.chat_template or self.model.metadata("tokenizer.chat_template")
         self.decision_template = self.model.metadata("tokenizer.chat_template.systemone")
         self.tokenizer = Tokenizer(self.model, self.template or self.decision_template)
-        self.parameters: dict[str, Any] = context_parameters(spec)
+        self.parameters: dict[str, Any] = context_parameters(spec) | self.model.attention
         self.turn = host.cpu_turn(spec) if placement.uses_host else nullcontext()
 
     @cached_property
