@@ -1,4 +1,5 @@
 import math
+from functools import partial
 
 import cohere
 import pytest
@@ -49,6 +50,39 @@ def test_a_long_query_leaves_room_for_the_document(starters):
 def test_documents_can_be_cut_shorter(starters):
     reply = starters.post(PATH, query=QUERY, documents=DOCUMENTS[:1], max_tokens_per_doc=2)
     assert reply["usage"]["prompt_tokens"] == 7 + 2
+
+
+LONG = DOCUMENTS[2] * 200
+
+
+@pytest.mark.parametrize("path", ["/v1/rerank", "/v2/rerank", "/rerank", "/reranking"])
+@pytest.mark.parametrize("field", ["documents", "texts"])
+@pytest.mark.parametrize(
+    ("options", "cut"),
+    [({}, {1}), ({"max_tokens_per_doc": 5}, {0, 1}), ({"query": QUERY * 500}, {0, 1, 2})],
+    ids=["context", "max_tokens_per_doc", "query"],
+)
+def test_what_was_cut_is_marked(starters, path, field, options, cut):
+    reply = starters.post(path, **{"query": QUERY, field: [DOCUMENTS[1], LONG, "tea"]} | options)
+    results = reply if field == "texts" else reply["results"]
+    assert {result["index"] for result in results if result.get("truncated")} == cut
+
+
+def test_a_pair_that_just_fits_is_not_marked(starters):
+    reply = starters.post(PATH, query=QUERY, documents=["tea " * 505], truncate=False)
+    assert reply["usage"]["prompt_tokens"] == 512
+    assert "truncated" not in reply["results"][0]
+    assert "warnings" not in reply["meta"]
+    assert starters.post(PATH, query=QUERY, documents=["tea " * 506])["results"][0]["truncated"]
+
+
+@pytest.mark.parametrize("kind", [cohere.Client, cohere.ClientV2])
+def test_coheres_sdk_learns_of_a_cut_even_outside_the_best(starters, kind):
+    rerank = partial(cohere_client(kind, starters).rerank, model="rerank", query=QUERY)
+    assert rerank(documents=[LONG]).results[0].truncated is True
+    reply = rerank(documents=[DOCUMENTS[1], LONG], top_n=1)
+    assert [result.index for result in reply.results] == [0]
+    assert reply.meta.warnings == ["These documents, or the query, were cut before scoring: 1."]
 
 
 def cohere_client(kind, server):

@@ -83,10 +83,12 @@ class RerankResult(TypedDict):
     index: int
     relevance_score: float
     document: NotRequired[dict[str, Any]]
+    truncated: NotRequired[Literal[True]]
 
 
 class RerankMeta(TypedDict):
     tokens: dict[Literal["input_tokens"], int]
+    warnings: NotRequired[list[str]]
 
 
 class RerankList(TypedDict):
@@ -102,6 +104,7 @@ class TextRank(TypedDict):
     index: int
     score: float
     text: NotRequired[str]
+    truncated: NotRequired[Literal[True]]
 
 
 class RerankReply(RootModel[RerankList | list[TextRank]]):
@@ -113,7 +116,7 @@ class RerankReply(RootModel[RerankList | list[TextRank]]):
 @router.post("/v1/reranking", include_in_schema=False)
 @router.post("/reranking", include_in_schema=False)
 async def rerank(body: RerankBody, service: TheService) -> Response:
-    """The documents, best first. One that is too long for the model is scored by its start."""
+    """The documents, best first. One that is too long is scored by its start, and marked so."""
     ranking = await service.rerank(body.model, body.job())
     return Json(_text_ranks(body, ranking) if body.texts else _rerank_list(body, ranking))
 
@@ -133,13 +136,19 @@ def _rerank_list(body: RerankBody, ranking: Ranking) -> RerankList:
         if body.documents and body.return_documents:
             given = body.documents[index]
             results[-1]["document"] = {"text": given} if isinstance(given, str) else given
+        if index in ranking.truncated:
+            results[-1]["truncated"] = True
+    meta: RerankMeta = {"tokens": {"input_tokens": ranking.prompt_tokens}}
+    if ranking.truncated:  # This also names those that `top_n` left out, perhaps for being cut.
+        indexes = ", ".join(map(str, sorted(ranking.truncated)))
+        meta["warnings"] = [f"These documents, or the query, were cut before scoring: {indexes}."]
     return {
         "id": str(uuid.uuid4()),
         "object": "list",
         "model": ranking.model,
         "results": results,
         "usage": {"prompt_tokens": ranking.prompt_tokens, "total_tokens": ranking.prompt_tokens},
-        "meta": {"tokens": {"input_tokens": ranking.prompt_tokens}},
+        "meta": meta,
     }
 
 
@@ -149,4 +158,6 @@ def _text_ranks(body: RerankBody, ranking: Ranking) -> list[TextRank]:
         ranks.append({"index": index, "score": score})
         if body.texts and body.return_text:
             ranks[-1]["text"] = body.texts[index]
+        if index in ranking.truncated:
+            ranks[-1]["truncated"] = True
     return ranks

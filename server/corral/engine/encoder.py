@@ -1,18 +1,19 @@
 """The engine for embedding and rerank models: inputs from all waiting jobs, packed together."""
 
+import logging
+import math
 import threading
 import time
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 from itertools import islice
-from typing import Literal, NamedTuple, Protocol, TypeAlias
+from typing import Protocol
 
 import numpy as np
 
+from corral.engine.encoder_queue import EncoderQueue, Encoding, Input, Pack
 from corral.errors import CorralError
 from corral.llama.batch import Floats
 from corral.llama.tensors import Table
@@ -21,6 +22,8 @@ from corral.protocol import Activity, AnyEvent, Failed, Status
 PACK_TOKENS = 256
 """Attention spans a whole pack, padded to a multiple of this, so a larger one is slower."""
 STEP_SECONDS = 0.1
+
+_log = logging.getLogger(__name__)
 
 
 class Lane(Protocol):
@@ -31,33 +34,6 @@ class Lane(Protocol):
 
     def use_threads(self, threads: int) -> None: ...
     def encode(self, inputs: Sequence[Sequence[int]], rows: Floats | None = None) -> Floats: ...
-
-
-class Input(NamedTuple):
-    tokens: list[int]
-    second_segment: int = 0
-    """How many of the last tokens are the document of a query-document pair."""
-
-
-@dataclass(eq=False)
-class Encoding:
-    """A job, and how far it has come."""
-
-    job: int
-    kind: Literal["embedding", "rerank"]
-    inputs: list[Input]
-    result: Callable[[Floats], AnyEvent]
-    """Makes the answer from one row for each input."""
-    rows: dict[int, Floats] = field(default_factory=dict)
-    packed: int = 0
-
-    @cached_property
-    def tokens(self) -> int:
-        return sum(len(each.tokens) for each in self.inputs)
-
-
-Pack: TypeAlias = list[tuple[Encoding, int]]
-"""Inputs that run in one call, each by its job and its index there."""
 
 
 class Segments:
@@ -74,9 +50,9 @@ class Segments:
     def rows(self, inputs: list[Input]) -> Floats:
         rows = self._tokens.rows([token for each in inputs for token in each.tokens])
         end = 0
-        for tokens, second_segment in inputs:
-            end += len(tokens)
-            rows[end - second_segment : end] += self._difference
+        for each in inputs:
+            end += len(each)
+            rows[end - each.second_segment : end] += self._difference
         return rows
 
 
@@ -84,7 +60,7 @@ class Encoder:
     """Runs packs in lanes: contexts that each have a share of the threads.
 
     A pack is too small for many threads to work on together, so lanes that never wait for each
-    other get more done.
+    other get more done. An input that is too long for the last lane runs alone, in the first.
     """
 
     def __init__(
@@ -100,7 +76,9 @@ class Encoder:
         self._segments = segments
         self._turn = turn
         self._helpers = ThreadPoolExecutor(len(lanes), thread_name_prefix="lane")
-        self._queue: deque[Encoding] = deque()
+        self._queue = EncoderQueue()
+        self._answers: dict[int, AnyEvent] = {}
+        """The last event of each job that has ended in this step."""
         self._packing = threading.Lock()
 
     @property
@@ -108,10 +86,10 @@ class Encoder:
         return bool(self._queue)
 
     def add(self, encoding: Encoding) -> None:
-        self._queue.append(encoding)
+        self._queue.add(encoding)
 
     def cancel(self, job: int) -> None:
-        self._queue = deque(encoding for encoding in self._queue if encoding.job != job)
+        self._queue.remove(job)
 
     def status(self, job: int) -> Status:
         activities = [
@@ -129,52 +107,72 @@ class Encoder:
         """It keeps nothing."""
 
     def step(self) -> list[AnyEvent]:
-        """Encode until a job is finished or the step's time is up."""
-        firsts = list(islice(iter(self._pack, []), len(self._lanes)))
+        """Encode until a job has ended or the step's time is up."""
+        firsts = [self._pack(longest=math.inf)]
+        encoding, index = firsts[0][0]
+        if len(encoding.inputs[index]) <= self._lanes[-1].batch_size:
+            firsts += islice(iter(self._pack, []), len(self._lanes) - 1)
         for lane in self._lanes[: len(firsts)]:
             lane.use_threads(self._threads // len(firsts))
-        finished: list[Encoding] = []
+        self._answers = {}
         with self._turn:
-            work = partial(self._work, finished, time.perf_counter() + STEP_SECONDS)
+            work = partial(self._work, time.perf_counter() + STEP_SECONDS)
             others = self._helpers.map(work, self._lanes[1:], firsts[1:])
             work(self._lanes[0], firsts[0])
             list(others)
-        return list(map(_result, finished))
+        return list(self._answers.values())
 
-    def _work(self, finished: list[Encoding], until: float, lane: Lane, pack: Pack) -> None:
+    def _pack(self, longest: float | None = None) -> Pack:
+        """By default, the pack is one that any lane can run."""
+        lane = self._lanes[-1]
+        room = min(PACK_TOKENS, lane.batch_size)
+        return self._queue.pack(room, lane.slots, longest or lane.batch_size)
+
+    def _work(self, until: float, lane: Lane, pack: Pack) -> None:
         while pack:
-            inputs = [encoding.inputs[index] for encoding, index in pack]
-            rows = self._segments.rows(inputs) if self._segments else None
-            outputs = lane.encode([each.tokens for each in inputs], rows)
+            self._run(lane, pack)
             with self._packing:
-                for (encoding, index), output in zip(pack, outputs, strict=True):
-                    encoding.rows[index] = output
-                    if len(encoding.rows) == len(encoding.inputs):
-                        finished.append(encoding)
-                pack = [] if finished or time.perf_counter() > until else self._pack()
+                pack = [] if self._answers or time.perf_counter() > until else self._pack()
 
-    def _pack(self) -> Pack:
-        """Take an input from each job in turn, so that a query never waits for a whole corpus."""
-        pack: Pack = []
-        room = min(PACK_TOKENS, self._lanes[0].batch_size)
-        while self._queue and len(pack) < self._lanes[0].slots:
-            encoding = self._queue[0]
-            room -= len(encoding.inputs[encoding.packed].tokens)
-            if pack and room < 0:
-                break
-            pack.append((self._queue.popleft(), encoding.packed))
-            encoding.packed += 1
-            if encoding.packed < len(encoding.inputs):
-                self._queue.append(encoding)
-        return pack
+    def _run(self, lane: Lane, pack: Pack) -> None:
+        try:
+            outputs = self._encode(lane, [encoding.inputs[index] for encoding, index in pack])
+        except Exception as error:
+            if len(pack) == 1:
+                self._fail(pack[0][0], error)
+            else:  # A pack holds several jobs, and only those whose inputs fail alone should fail.
+                for entry in pack:
+                    self._run(lane, [entry])
+        else:
+            for (encoding, index), output in zip(pack, outputs, strict=True):
+                self._record(encoding, index, output)
 
+    def _encode(self, lane: Lane, inputs: list[Input]) -> Floats:
+        rows = self._segments.rows(inputs) if self._segments else None
+        outputs = lane.encode([each.tokens for each in inputs], rows)
+        if not np.isfinite(outputs).all():
+            raise CorralError("The model's output is not finite. Its file may be damaged.")
+        return outputs
 
-def _result(encoding: Encoding) -> AnyEvent:
-    rows = np.stack([encoding.rows[index] for index in range(len(encoding.inputs))])
-    if not np.isfinite(rows).all():
-        error = CorralError("The model's output is not finite. Its file may be damaged.")
-        return Failed.of(encoding.job, error)
-    return encoding.result(rows)
+    def _record(self, encoding: Encoding, index: int, output: Floats) -> None:
+        try:
+            with self._packing:
+                encoding.rows[index] = output
+                if len(encoding.rows) == len(encoding.inputs):
+                    rows = np.stack([encoding.rows.pop(at) for at in range(len(encoding.inputs))])
+                    self._answers[encoding.job] = encoding.result(rows)
+        except Exception as error:
+            self._fail(encoding, error)
+
+    def _fail(self, encoding: Encoding, error: Exception) -> None:
+        with self._packing:
+            if encoding.job in self._answers:
+                return
+            _log.error("An input could not be encoded", exc_info=error)
+            if not isinstance(error, CorralError):
+                error = CorralError("The input could not be encoded. The server's log says why.")
+            self._answers[encoding.job] = Failed.of(encoding.job, error)
+            self._queue.remove(encoding.job)
 
 
 def normalize(vectors: Floats, norm: int) -> Floats:

@@ -17,21 +17,23 @@ _INPUTS_PER_PACK = 64
 _MOST_LANES = 4
 _LONGEST_SINGLE_PASS = 8192
 """Unless `ctx_size` says more: a bidirectional model's memory grows as an input's square."""
+_LONGEST_BESIDE_OTHERS = 1024
+"""A longer input runs alone, so that only one lane ever holds the buffers for it."""
 
 
 def serve_encoder(loaded: Loaded, pooling: PoolingName) -> ServedEncoder:
     spec, model = loaded.spec, loaded.model
     pairs = _pairs(loaded) if pooling == "rank" else None
+    slots = 1 if model.recurrent and model.autoregressive else _INPUTS_PER_PACK
     if model.autoregressive:  # It has a KV memory, and so can take an input in several passes.
         size = loaded.sizes(replace(spec, kv_size=None, parallel=1)).ctx_size
-        batch_size, slots, lanes = min(size, _TOKENS_PER_PASS), _INPUTS_PER_PACK, 1
-        if model.recurrent:
-            slots = 1
+        batch_sizes = [min(size, _TOKENS_PER_PASS)]
     else:
-        size = batch_size = min(spec.ctx_size or _LONGEST_SINGLE_PASS, model.trained_ctx_size)
+        size = min(spec.ctx_size or _LONGEST_SINGLE_PASS, model.trained_ctx_size)
         several = not (loaded.placement.gpus or spec.cpu_strict)
-        slots, lanes = _INPUTS_PER_PACK, min(loaded.threads, _MOST_LANES) if several else 1
-    contexts = make_lanes(loaded, pooling, lanes, size=size, batch_size=batch_size, slots=slots)
+        helpers = min(loaded.threads, _MOST_LANES) - 1 if several else 0
+        batch_sizes = [size] + [min(size, _LONGEST_BESIDE_OTHERS)] * helpers
+    contexts = make_lanes(loaded, pooling, batch_sizes, size=size, slots=slots)
     facts = loaded.facts(["rerank" if pairs else "embed"], Sizes(size, 0, slots, slots, 0))
     engine = Encoder(contexts, loaded.threads, _segments(loaded) if pairs else None, loaded.turn)
     return ServedEncoder(facts, loaded.tokenizer, engine, pairs)

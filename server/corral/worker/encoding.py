@@ -1,15 +1,25 @@
 """Turning `Embed` and `Rerank` jobs into inputs for the encoder, and its outputs into answers."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from corral.engine.encoder import Encoder, Encoding, Input, normalize
+import numpy as np
+
+from corral.engine.encoder import Encoder, normalize
+from corral.engine.encoder_queue import Encoding, Input
 from corral.errors import InvalidRequest
 from corral.llama.batch import Floats
 from corral.protocol import Accepted, Embed, Facts, Job, Rerank, Scores, Text, Vectors
+from corral.worker.excerpts import MOST_BYTES, Excerpt, excerpt
 from corral.worker.pairs import CrossEncoderPairs, TemplatePairs
 from corral.worker.served import Prepared
 from corral.worker.tokenizer import Tokenizer
+
+MOST_TOKENS = 2**24
+"""In one job. That is 2,048 inputs of 8,192 tokens, and takes 64 MiB."""
+_COUNTED_TOKENS = 2**14
+"""How far past the context an input is counted, so that its refusal can give its length."""
 
 
 @dataclass
@@ -25,52 +35,99 @@ class ServedEncoder:
         return Accepted(job.id, encoding.tokens), partial(self.engine.add, encoding)
 
     def _embedding(self, job: Embed) -> Encoding:
-        if (job.dimensions or 0) > self.facts.dimensions:
+        dimensions, norm, job_id = job.dimensions, job.normalize, job.id
+        if (dimensions or 0) > self.facts.dimensions:
             raise InvalidRequest(
-                f"dimensions is {job.dimensions}, but this model's vectors have "
+                f"dimensions is {dimensions}, but this model's vectors have "
                 f"{self.facts.dimensions}.",
                 param="dimensions",
             )
+        inputs = _within_limit(self._texts(job), "input")
 
+        # This must not refer to the job, which would keep its texts in memory while it waits.
         def result(rows: Floats) -> Vectors:
-            vectors = normalize(rows[:, : job.dimensions], job.normalize).astype("<f4")
-            return Vectors(job.id, [vector.tobytes() for vector in vectors])
+            vectors = normalize(rows[:, :dimensions], norm).astype("<f4", copy=False)
+            return Vectors(job_id, [vector.tobytes() for vector in vectors])
 
-        inputs = [self._input(text, index, job.truncate) for index, text in enumerate(job.inputs)]
-        return Encoding(job.id, "embedding", inputs, result)
+        return Encoding(job_id, job.caller, "embedding", inputs, result)
 
-    def _input(self, text: Text, index: int, truncate: bool) -> Input:
-        tokenizer, limit = self.tokenizer, self.facts.ctx_size
-        if isinstance(text, str):
-            tokens = tokenizer.frame(tokenizer.encode(text, parse_special=False))
-        else:
-            tokens = tokenizer.frame(tokenizer.checked(text, "input"))
-        if not tokens:
-            raise InvalidRequest(f"Input {index} has no tokens.", param="input")
-        if len(tokens) > limit and truncate:
-            tokens = tokens[: limit - len(tokenizer.closing)] + tokenizer.closing
-        elif len(tokens) > limit:
-            raise InvalidRequest(
-                f"Input {index} has {len(tokens)} tokens but the model's maximum context length "
-                f"is {limit} tokens. Split it into shorter passages.",
-                param="input",
-                code="context_length_exceeded",
-            )
-        return Input(tokens)
+    def _texts(self, job: Embed) -> Iterator[Input]:
+        limit, closing = self.facts.ctx_size, self.tokenizer.closing
+        for index, text in enumerate(job.inputs):
+            read = self._read(text, limit if job.truncate else limit + _COUNTED_TOKENS)
+            tokens = self.tokenizer.frame(read.tokens)
+            if not tokens:
+                raise InvalidRequest(f"Input {index} has no tokens.", param="input")
+            if read.cut or len(tokens) > limit:
+                if not job.truncate:
+                    raise _too_long(index, len(tokens), read.cut, limit)
+                tokens = tokens[: min(limit, len(tokens)) - len(closing)] + closing
+            yield Input(tokens)
+
+    def _read(self, text: Text, most_tokens: int) -> Excerpt:
+        if isinstance(text, list):
+            return Excerpt(self.tokenizer.checked(text, "input"), cut=False)
+        return self._plain(text, most_tokens)
+
+    def _plain(self, text: str, most_tokens: int) -> Excerpt:
+        return excerpt(text, most_tokens, partial(self.tokenizer.encode, parse_special=False))
 
     def _reranking(self, job: Rerank) -> Encoding:
-        tokenizer, pairs, limit = self.tokenizer, self.pairs, self.facts.ctx_size
+        pairs, job_id = self.pairs, job.id
         assert pairs is not None
-        query, inputs = tokenizer.encode(job.query, parse_special=False), []
+        truncated: list[int] = []
+        inputs = _within_limit(self._pairs(job, pairs, truncated), "documents")
+
+        def result(rows: Floats) -> Scores:
+            return Scores(job_id, pairs.logits(rows), truncated)
+
+        return Encoding(job_id, job.caller, "rerank", inputs, result)
+
+    def _pairs(
+        self, job: Rerank, pairs: CrossEncoderPairs | TemplatePairs, truncated: list[int]
+    ) -> Iterator[Input]:
+        limit = self.facts.ctx_size
+        most_tokens = min(job.max_document_tokens or limit, limit)
+        query = self._plain(job.query, limit)
+        # Every pair begins with the query, which would otherwise be stored for each document.
+        prefix = np.array(pairs.pair(query.tokens, [], limit).tokens, np.int32)
         for index, text in enumerate(job.documents):
-            document = tokenizer.encode(text, parse_special=False)[: job.max_document_tokens]
-            pair, cut = pairs.pair(query, document, limit)
-            if cut and not job.truncate:
+            document = self._plain(text, most_tokens)
+            pair = pairs.pair(query.tokens, document.tokens, limit)
+            cut_unasked = document.cut and len(document.tokens) != job.max_document_tokens
+            if (pair.cut or query.cut or cut_unasked) and not job.truncate:
                 raise InvalidRequest(
-                    f"The query and document {index} have {len(pair.tokens) + cut} tokens but the "
-                    f"model's maximum context length is {limit}. Shorten them, or set truncate.",
+                    f"The query and document {index} are together over the model's maximum "
+                    f"context length of {limit} tokens. Shorten them, or set truncate.",
                     param="documents",
                     code="context_length_exceeded",
                 )
-            inputs.append(pair)
-        return Encoding(job.id, "rerank", inputs, lambda rows: Scores(job.id, pairs.logits(rows)))
+            if pair.cut or query.cut or document.cut:
+                truncated.append(index)
+            yield Input(pair.tokens, pair.second_segment, prefix=prefix)
+
+
+def _too_long(index: int, tokens: int, more: bool, limit: int) -> InvalidRequest:
+    length = f"over {tokens} tokens" if more else f"{tokens} tokens"
+    if tokens <= limit:
+        length = f"over {MOST_BYTES} bytes, which is the most that are read,"
+    return InvalidRequest(
+        f"Input {index} has {length} but the model's maximum context length is {limit} tokens. "
+        "Split it into shorter passages.",
+        param="input",
+        code="context_length_exceeded",
+    )
+
+
+def _within_limit(inputs: Iterable[Input], param: str) -> list[Input]:
+    kept, tokens = [], 0
+    for each in inputs:
+        kept.append(each)
+        if (tokens := tokens + len(each)) > MOST_TOKENS:
+            raise InvalidRequest(
+                f"{param}: the first {len(kept)} are already over the limit of {MOST_TOKENS:,} "
+                "tokens in one request. Send them in several requests.",
+                param=param,
+                code="max_tokens_per_request",
+            )
+    return kept

@@ -15,22 +15,25 @@ _LAYER_MODULES = (
 
 
 def make_lanes(
-    loaded: Loaded, pooling: PoolingName, count: int, *, size: int, batch_size: int, slots: int
+    loaded: Loaded, pooling: PoolingName, batch_sizes: list[int], *, size: int, slots: int
 ) -> list[Lane]:
+    """A lane for each batch size. The first one takes inputs of up to `size` tokens."""
     if size <= _LONGEST_BERT and _suits_openvino(loaded, pooling):
         from corral.engine.bert import Bert, BertLane
 
-        bert = Bert(loaded.model, loaded.header.metadata, pooling, count, loaded.threads)
-        return [BertLane(bert, batch_size, slots) for _ in range(count)]
+        bert = Bert(loaded.model, loaded.header.metadata, pooling, len(batch_sizes), loaded.threads)
+        return [BertLane(bert, batch_size, slots) for batch_size in batch_sizes]
 
     def probe(**parameters: Any) -> None:
         EncoderContext(loaded.model, pooling, **PROBE, **parameters).encode([[0]])
 
     loaded.add_layout(probe)
     loaded.layouts.fit(PACK_TOKENS)
-    shape = {"cells": size, "slots": slots, "batch_size": batch_size, "threads": loaded.threads}
+    shared = {"slots": slots, "threads": loaded.threads, **loaded.parameters}
+    cells = [size, *batch_sizes[1:]]
     contexts = [
-        EncoderContext(loaded.model, pooling, **shape, **loaded.parameters) for _ in range(count)
+        EncoderContext(loaded.model, pooling, cells=held, batch_size=batch_size, **shared)
+        for held, batch_size in zip(cells, batch_sizes, strict=True)
     ]
     loaded.pin(contexts[0])
     return list(contexts)

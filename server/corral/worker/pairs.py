@@ -1,12 +1,20 @@
 """The two ways in which rerankers read a query with a document, and give a score."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from corral.engine.encoder import Input
 from corral.llama.batch import Floats
 from corral.worker.tokenizer import Tokenizer
+
+
+class Pair(NamedTuple):
+    tokens: list[int]
+    cut: bool
+    """Whether the query or the document lost tokens."""
+    second_segment: int = 0
+    """How many of the last tokens a cross-encoder reads as the document."""
 
 
 def _cut(query: list[int], document: list[int], room: int) -> tuple[list[int], list[int]]:
@@ -19,14 +27,13 @@ def _cut(query: list[int], document: list[int], room: int) -> tuple[list[int], l
 class CrossEncoderPairs:
     tokenizer: Tokenizer
 
-    def pair(self, query: list[int], document: list[int], limit: int) -> tuple[Input, int]:
-        """The input, and how many tokens were cut from it."""
+    def pair(self, query: list[int], document: list[int], limit: int) -> Pair:
         opening, closing = self.tokenizer.opening, self.tokenizer.closing
         # BERT has one separator between the two, and RoBERTa has two.
         between = closing if self.tokenizer.vocab.word_pieces else closing * 2
         first, second = _cut(query, document, limit - len(opening + between + closing))
         tokens = opening + first + between + second + closing
-        return Input(tokens, len(second + closing)), len(query + document) - len(first + second)
+        return Pair(tokens, (first, second) != (query, document), len(second + closing))
 
     def logits(self, rows: Floats) -> list[float]:
         return list(rows[:, 0].tolist())
@@ -41,13 +48,13 @@ class TemplatePairs:
         self._between, _, self._after = rest.partition("{document}")
         self._frame = len(self._tokens([], []))
 
-    def pair(self, query: list[int], document: list[int], limit: int) -> tuple[Input, int]:
+    def pair(self, query: list[int], document: list[int], limit: int) -> Pair:
         room = limit - self._frame
         while True:  # Joined, the texts can take a token or two more than they do apart.
             first, second = _cut(query, document, max(room, 0))
             tokens = self._tokens(first, second)
             if len(tokens) <= limit or room <= 0:
-                return Input(tokens[-limit:]), len(query + document) - len(first + second)
+                return Pair(tokens[-limit:], (first, second) != (query, document))
             room -= len(tokens) - limit
 
     def logits(self, rows: Floats) -> list[float]:
