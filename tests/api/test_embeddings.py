@@ -2,9 +2,12 @@ import base64
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import openai
 import pytest
 
 PATH = "/v1/embeddings"
+CAT_FOR_OPENAI = [791, 8415, 374, 389, 279, 2007]
+"""What LangChain sends for "The cat is on the table". MiniLM has a token for each of these."""
 
 
 @pytest.fixture
@@ -52,10 +55,44 @@ def test_every_norm(embed):
 
 
 @pytest.mark.parametrize("add_special", [False, True])
-def test_token_ids_embed_as_their_text_does(starters, embed, add_special):
-    ids = starters.post("/tokenize", model="embed", content="green tea", add_special=add_special)
-    assert embed(ids["tokens"]).tolist() == embed("green tea").tolist()
-    assert embed([ids["tokens"]] * 2).shape == (2, 384)
+def test_the_models_own_token_ids_embed_as_their_text_does(starters, embed, add_special):
+    tokenized = starters.post("/tokenize", model="embed", content="tea", add_special=add_special)
+    ids, expected = tokenized["tokens"], embed("tea").tolist()
+    assert embed(ids, own_token_ids=True).tolist() == expected
+    assert embed([ids] * 2, own_token_ids=True).shape == (2, 384)
+    assert starters.post("/embedding", content=ids)[0]["embedding"] == expected
+
+
+@pytest.mark.parametrize("ids", [CAT_FOR_OPENAI, [CAT_FOR_OPENAI], [[100_257]], [[101, 5, 102]]])
+def test_ids_that_may_be_another_tokenizers_are_refused_with_the_cure(starters, ids):
+    with pytest.raises(openai.BadRequestError, match="check_embedding_ctx_length=False") as caught:
+        starters.openai.embeddings.create(model="embed", input=ids)
+    assert (caught.value.code, caught.value.param) == ("foreign_token_ids", "input")
+    assert "own_token_ids" in caught.value.message
+
+
+def test_own_ids_must_be_in_the_vocabulary(starters):
+    error = starters.refusal(PATH, input=[100_257], own_token_ids=True)
+    assert "not in this model's vocabulary" in error["message"]
+
+
+def test_jinas_and_voyages_fields(starters, embed):
+    assert embed("tea", output_dimension=16).tolist() == embed("tea", dimensions=16).tolist()
+    assert embed("tea", normalized=False).tolist() == embed("tea", embd_normalize=-1).tolist()
+    assert embed("tea", embedding_type="base64") == embed("tea", encoding_format="base64")
+    for field, value in [("late_chunking", True), ("output_dtype", "int8")]:
+        assert starters.refusal(PATH, input="tea", **{field: value})["param"] == field
+
+
+@pytest.mark.parametrize("asked", [{"truncate": True}, {"truncation": True}, {"truncate": "END"}])
+def test_a_long_input_is_cut_if_the_client_asks(embed, asked):
+    assert embed("tea " * 510 + "war " * 99_999, **asked).tolist() == embed("tea " * 510).tolist()
+
+
+def test_text_far_behind_blanks_is_read_or_else_refused(starters, embed):
+    assert embed("green" + " " * 200_000 + "tea").tolist() == embed("green tea").tolist()
+    error = starters.refusal(PATH, input="green" + " " * 2**20 + "tea")
+    assert "over 1048576 bytes" in error["message"]
 
 
 def test_a_vector_does_not_depend_on_its_neighbours(embed):

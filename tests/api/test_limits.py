@@ -45,7 +45,7 @@ REQUESTS = {
     "Messages": lambda n: ("/apply-template", {"messages": [USER] * n}),
     "Tools": lambda n: ("/apply-template", {"messages": [USER], "tools": tools(n)}),
     "Prompts": lambda n: (COMPLETE, {"prompt": [[9]] * n}),
-    "Embedding inputs": lambda n: (EMBED, {"input": [[9]] * n}),
+    "Embedding inputs": lambda n: (EMBED, {"input": ["a"] * n}),
     "Documents to rerank": lambda n: ("/v1/rerank", {"query": "a", "documents": ["b"] * n}),
     "`n`": lambda n: (COMPLETE, {"prompt": "a", "n": n}),
     "Stop strings": lambda n: (COMPLETE, {"prompt": "a", "stop": ["b"] * n}),

@@ -6,10 +6,10 @@ from fastapi import APIRouter, Response
 from pydantic import AliasChoices, Field, RootModel
 from typing_extensions import TypedDict
 
-from corral.api.http import Json, JsonRoute, TheService
+from corral.api.http import JsonRoute, TheService
 from corral.api.openai.embeddings import EmbeddingBody
-from corral.api.openai.inputs import Texts, as_list
-from corral.protocol import Embed
+from corral.api.openai.inputs import Texts
+from corral.api.vectors import FloatList, Vector, vectors_response
 
 router = APIRouter(route_class=JsonRoute, tags=["llama-server"])
 
@@ -18,12 +18,13 @@ class ContentBody(EmbeddingBody):
     unsupported = {**EmbeddingBody.unsupported, "image_data": ([],)}
 
     input: Texts = Field(validation_alias=AliasChoices("content", "input"))
+    own_token_ids: bool = Field(True, description="llama-server's API knows no other ids.")
     encoding_format: Literal["float"] = "float"
 
 
 class Rows(TypedDict):
     index: int
-    embedding: list[list[float]]
+    embedding: list[FloatList]
 
 
 class RowsList(RootModel[list[Rows]]):
@@ -34,6 +35,6 @@ class RowsList(RootModel[list[Rows]]):
 @router.post("/embeddings", include_in_schema=False)
 async def embed(body: ContentBody, service: TheService) -> Response:
     """A vector for each input, in a bare list."""
-    job = Embed(as_list(body.input), body.dimensions, body.embd_normalize)
-    rows = map(list, (await service.embed(body.model, job)).floats())
-    return Json([Rows(index=index, embedding=[row]) for index, row in enumerate(rows)])
+    result = await body.embed(service)
+    rows = [Rows(index=at, embedding=[Vector(each)]) for at, each in enumerate(result.vectors)]
+    return await vectors_response(rows, result)

@@ -1,16 +1,16 @@
 """`/api/embed`, and the older `/api/embeddings`."""
 
-from collections.abc import Sequence
 from typing import Annotated
 
 from fastapi import APIRouter, Response
 from pydantic import Field
 from typing_extensions import TypedDict
 
-from corral.api.http import Json, JsonRoute, TheService
+from corral.api.http import JsonRoute, TheService
 from corral.api.ollama.reply import waited_ns
 from corral.api.ollama.request import ModelBody
 from corral.api.openai.inputs import MOST_TEXTS, as_list
+from corral.api.vectors import FloatList, Vector, vectors_response
 from corral.protocol import Embed
 from corral.sampling_options import INT32_MAX
 from corral.service.service import Embeddings, Service
@@ -28,7 +28,7 @@ class EmbedBody(ModelBody):
 
 class EmbedResponse(TypedDict):
     model: str
-    embeddings: list[Sequence[float]]
+    embeddings: list[FloatList]
     total_duration: int
     load_duration: int
     prompt_eval_count: int
@@ -39,7 +39,7 @@ class PromptEmbeddingBody(ModelBody):
 
 
 class PromptEmbedding(TypedDict):
-    embedding: Sequence[float]
+    embedding: FloatList
 
 
 @router.post("/embed", response_model=EmbedResponse)
@@ -52,20 +52,21 @@ async def embed(body: EmbedBody, service: TheService) -> Response:
     result = await _embed(service, model, job)
     reply: EmbedResponse = {
         "model": body.model or result.model,
-        "embeddings": list(result.floats()),
+        "embeddings": list(map(Vector, result.vectors)),
         "total_duration": waited_ns(),
         "load_duration": load_ns,
         "prompt_eval_count": result.prompt_tokens,
     }
-    return Json(reply)
+    return await vectors_response(reply, result)
 
 
 @router.post("/embeddings", response_model=PromptEmbedding)
 async def embed_prompt(body: PromptEmbeddingBody, service: TheService) -> Response:
     """One vector, not normalised. A prompt that is too long is cut."""
     job = Embed([body.prompt] if body.prompt else [], normalize=-1, truncate=True)
-    vectors = (await _embed(service, await _ready(service, body), job)).floats()
-    return Json({"embedding": vectors[0] if vectors else []})
+    result = await _embed(service, await _ready(service, body), job)
+    reply: PromptEmbedding = {"embedding": Vector(result.vectors[0] if result.vectors else b"")}
+    return await vectors_response(reply, result)
 
 
 async def _ready(service: Service, body: ModelBody) -> str:

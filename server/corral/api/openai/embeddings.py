@@ -1,41 +1,78 @@
 """`/v1/embeddings`."""
 
 import base64
-from collections.abc import Iterable, Sequence
 from typing import ClassVar, Literal
 
 from fastapi import APIRouter, Response
-from pydantic import Field
+from pydantic import AliasChoices, Field
 from typing_extensions import TypedDict
 
-from corral.api.http import Body, Json, JsonRoute, TheService, Unsupported
+from corral.api.http import Body, JsonRoute, TheService, Unsupported
 from corral.api.openai.inputs import Texts, as_list
+from corral.api.vectors import FloatList, Vector, vectors_response
 from corral.errors import InvalidRequest
 from corral.protocol import Embed
 from corral.sampling_options import INT32_MAX
+from corral.service.service import Embeddings, Service
 
 router = APIRouter(route_class=JsonRoute, tags=["Encode"])
 
 
 class EmbeddingBody(Body):
-    unsupported: ClassVar[Unsupported] = {"truncate_prompt_tokens": ()}
+    unsupported: ClassVar[Unsupported] = {
+        "truncate_prompt_tokens": (),
+        "late_chunking": (False,),
+        "return_multivector": (False,),
+        "output_dtype": ("float",),
+    }
     inert = frozenset({"user"})
 
     model: str | None = None
     input: Texts
-    encoding_format: Literal["float", "base64"] = "float"
+    own_token_ids: bool = Field(
+        False, description="Says that token ids in `input` are from this model's tokenizer."
+    )
+    encoding_format: Literal["float", "base64"] = Field(
+        "float", validation_alias=AliasChoices("encoding_format", "embedding_type")
+    )
     dimensions: int | None = Field(
-        None, ge=1, le=INT32_MAX, description="Keeps this many leading values, then normalises."
+        None,
+        ge=1,
+        le=INT32_MAX,
+        validation_alias=AliasChoices("dimensions", "output_dimension"),
+        description="Keeps this many leading values, then normalises.",
     )
     embd_normalize: int = Field(
         2, ge=-1, le=64, description="-1 is raw, 0 scales to int16's range, and p is the p-norm."
     )
+    normalized: bool = Field(True, description="false is an `embd_normalize` of -1.")
+    truncate: Literal[True, False, "END", "NONE"] = Field(
+        False,
+        validation_alias=AliasChoices("truncate", "truncation"),
+        description="true or `END` cuts an input that is too long, instead of refusing it.",
+    )
+
+    async def embed(self, service: Service) -> Embeddings:
+        inputs = as_list(self.input)
+        if not isinstance(inputs[0], str) and not self.own_token_ids:
+            # Nothing in a list of ids tells whose they are, and OpenAI's API means OpenAI's.
+            raise InvalidRequest(
+                "input holds token ids, which in OpenAI's API are those of OpenAI's tokenizer and "
+                "are other words to this model. Send text: in LangChain, give OpenAIEmbeddings "
+                "check_embedding_ctx_length=False. If the ids are this model's own, as /tokenize "
+                'gives them, add "own_token_ids": true.',
+                param="input",
+                code="foreign_token_ids",
+            )
+        norm = self.embd_normalize if self.normalized else -1
+        job = Embed(inputs, self.dimensions, norm, truncate=self.truncate in (True, "END"))
+        return await service.embed(self.model, job)
 
 
 class Embedding(TypedDict):
     object: Literal["embedding"]
     index: int
-    embedding: Sequence[float] | str
+    embedding: FloatList | str
 
 
 class InputUsage(TypedDict):
@@ -52,23 +89,21 @@ class EmbeddingList(TypedDict):
 
 @router.post("/v1/embeddings", response_model=EmbeddingList)
 async def create_embeddings(body: EmbeddingBody, service: TheService) -> Response:
-    """A vector for each input. One that is too long for the model is refused, never cut."""
-    inputs = as_list(body.input)
-    if "" in inputs:
+    """A vector for each input. One that is too long for the model is refused by default."""
+    if "" in (inputs := as_list(body.input)):
         raise InvalidRequest(f"Input {inputs.index('')} is an empty string.", param="input")
-    result = await service.embed(body.model, Embed(inputs, body.dimensions, body.embd_normalize))
-    vectors: Iterable[Sequence[float] | str]
-    vectors = map(_base64, result.vectors) if body.encoding_format == "base64" else result.floats()
+    result = await body.embed(service)
+    written = _base64 if body.encoding_format == "base64" else Vector
     reply: EmbeddingList = {
         "object": "list",
         "model": result.model,
         "data": [
-            {"object": "embedding", "index": index, "embedding": vector}
-            for index, vector in enumerate(vectors)
+            {"object": "embedding", "index": index, "embedding": written(vector)}
+            for index, vector in enumerate(result.vectors)
         ],
         "usage": {"prompt_tokens": result.prompt_tokens, "total_tokens": result.prompt_tokens},
     }
-    return Json(reply)
+    return await vectors_response(reply, result)
 
 
 def _base64(vector: bytes) -> str:
