@@ -6,11 +6,7 @@ from typing import Annotated
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
 
 from corral.errors import ConfigError
-
-
-def split_commas(value: object) -> object:
-    """A variable gives a list as one string."""
-    return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
+from corral.setting_values import NOT_BOOLEAN, lower_case, split_commas
 
 
 def is_loopback(host: str) -> bool:
@@ -31,11 +27,11 @@ _Key = Annotated[str, AfterValidator(_sendable)]
 
 
 class AccessSettings(BaseModel):
-    host: str = Field("127.0.0.1", min_length=1)
+    host: Annotated[str, BeforeValidator(lower_case)] = Field("127.0.0.1", min_length=1)
     api_key: Annotated[list[_Key], BeforeValidator(split_commas)] = Field([], repr=False)
     admin_key: _Key | None = Field(None, repr=False)
     allow_keyless: bool = False
-    max_requests: int = Field(4096, ge=1)
+    max_requests: Annotated[int, NOT_BOOLEAN] = Field(4096, ge=1)
 
     @property
     def several_keys(self) -> bool:

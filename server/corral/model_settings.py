@@ -7,11 +7,11 @@ from pydantic import (
     AfterValidator,
     BaseModel,
     BeforeValidator,
-    ByteSize,
     ConfigDict,
     Field,
     PlainSerializer,
     Strict,
+    field_validator,
     model_validator,
 )
 
@@ -19,6 +19,7 @@ from corral.durations import Duration
 from corral.overflow_options import OverflowOptions
 from corral.protocol import CacheType, Pooling
 from corral.sampling_options import SamplingOptions
+from corral.setting_values import NOT_BOOLEAN, CacheSize, lower_case
 
 _MOST_CORES = 512
 _Tokens = Annotated[int, Strict(False), Field(ge=16, le=2**24)]
@@ -51,7 +52,7 @@ def _full_window_memory(full: bool) -> bool:
 class Sizes(BaseModel):
     ctx_size: _Tokens | None = None
     kv_size: _Tokens | None = None
-    parallel: Annotated[int, Strict(False), Field(ge=1, le=255)] | None = None
+    parallel: Annotated[int, Strict(False), Field(ge=1, le=255), NOT_BOOLEAN] | None = None
 
     @model_validator(mode="after")
     def _context_fits(self) -> Self:
@@ -95,7 +96,7 @@ class ModelSettings(SamplingOptions, OverflowOptions, Sizes):
     cache_type_k: CacheType = "f16"
     cache_type_v: CacheType = "f16"
     flash_attn_type: Literal["auto", "on", "off"] = "auto"
-    cache_ram: Annotated[ByteSize, PlainSerializer(int)] | None = None
+    cache_ram: Annotated[CacheSize, PlainSerializer(int)] | None = None
     swa_full: Annotated[bool, AfterValidator(_full_window_memory)] = True
     n_batch: int | None = Field(None, ge=16, le=2**16)
     n_ubatch: int | None = Field(None, ge=16, le=2**16)
@@ -105,6 +106,19 @@ class ModelSettings(SamplingOptions, OverflowOptions, Sizes):
     batch_weights: bool | None = None
     rope_freq_base: float | None = Field(None, gt=0, le=1e12)
     rope_freq_scale: float | None = Field(None, ge=2**-10, le=2**10)
+
+    _any_case = field_validator(
+        *("keep_alive", "pooling_type", "samplers"),
+        *("cache_type_k", "cache_type_v", "flash_attn_type"),
+        mode="before",
+    )(lower_case)
+
+    @model_validator(mode="after")
+    def _picture_bounds_agree(self) -> Self:
+        least, most = self.image_min_tokens, self.image_max_tokens
+        if least and most and least > most:
+            raise ValueError(f"image_min_tokens {least} is more than image_max_tokens {most}")
+        return self
 
     @property
     def is_pinned(self) -> bool:

@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -9,19 +10,28 @@ from typing import Annotated, Any, Literal, Self
 
 import platformdirs
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ByteSize,
     Field,
     ValidationError,
+    field_validator,
     model_validator,
 )
 
-from corral.access_settings import AccessSettings, split_commas
+from corral.access_settings import AccessSettings
 from corral.durations import Duration
 from corral.errors import ConfigError
 from corral.model_settings import AdapterSettings, ModelSettings, Sizes
-from corral.store.sources import parse_source
+from corral.setting_values import (
+    NOT_BOOLEAN,
+    CacheSize,
+    lower_case,
+    read_chat_template,
+    split_commas,
+)
+from corral.store.sources import absolute_path, parse_source
 from corral.validation import first_problem
 
 STARTER_MODELS = {
@@ -31,22 +41,37 @@ STARTER_MODELS = {
 }
 _PREFIX = "CORRAL_"
 _LIKENESS = 0.7
+_KUBERNETES_VARIABLE = re.compile(
+    r"(\w+_)?(SERVICE_(HOST|PORT)\w*=|PORT_\d+_\w+=|PORT=(tcp|udp|sctp)://)"
+)
+"""Kubernetes sets these in each pod, for every Service that is named `corral` or `corral-*`."""
+
+
+def _bare_host(host: str) -> str:
+    if "/" in host or "*" in host:
+        raise ValueError(f"{host} would match nothing. Write a host's name, and its port if any")
+    return host
+
+
+_Host = Annotated[str, AfterValidator(_bare_host)]
 
 
 class Settings(AccessSettings, Sizes):
-    port: int = Field(8080, ge=0, le=65535)
+    port: Annotated[int, NOT_BOOLEAN] = Field(8080, ge=0, le=65535)
     home: Path = Field(default_factory=lambda: platformdirs.user_data_path("corral"))
-    cache_disk: ByteSize = ByteSize(0)
-    media_hosts: Annotated[list[str], BeforeValidator(split_commas)] = []
+    cache_disk: CacheSize = ByteSize(0)
+    media_hosts: Annotated[list[_Host], BeforeValidator(split_commas)] = []
     cors_origin: Annotated[list[str], BeforeValidator(split_commas)] = []
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     serve_store: bool = True
-    max_loaded: int | None = Field(None, ge=1)
+    max_loaded: Annotated[int, NOT_BOOLEAN] | None = Field(None, ge=1)
     keep_alive: Duration = 300.0
     hang_timeout: float = Field(30, ge=2, le=86_400)
-    drain_timeout: float = Field(10, ge=0, le=86_400)
+    drain_timeout: Annotated[float, NOT_BOOLEAN] = Field(10, ge=0, le=86_400)
     log_format: Literal["text", "json"] = "text"
     models: dict[str, ModelSettings]
+
+    _any_case = field_validator("log_level", "log_format", "keep_alive", mode="before")(lower_case)
 
     @model_validator(mode="after")
     def _pinned_models_fit(self) -> Self:
@@ -82,7 +107,7 @@ def load_settings(
     data = _read_file(config.expanduser()) if config else {}
     data |= variables | {name: value for name, value in flags.items() if value is not None}
     if "home" in variables:
-        data["home"] = Path(variables["home"]).expanduser().absolute()
+        data["home"] = absolute_path(variables["home"], Path.cwd())
     shared = {name: data[name] for name in Sizes.model_fields if name in data}
     tables = _with_sources(data.get("models", {}), sources)
     data["models"] = {name: shared | table for name, table in tables.items()}
@@ -98,11 +123,18 @@ def _variables(environment: Mapping[str, str]) -> dict[str, str]:
     variables = {}
     for variable, value in environment.items():
         name = variable.removeprefix(_PREFIX)
-        if name == variable:
+        if name == variable or _KUBERNETES_VARIABLE.match(f"{name}={value}"):
             continue
+        if name == "HOME" and not value:
+            continue  # An empty path would put the store in whichever folder corral starts in.
         if name in known:
             variables[name.lower()] = value
-        # Others are left alone: Kubernetes sets CORRAL_SERVICE_HOST for a service of that name.
+        elif name.lower() in ("models", *ModelSettings.model_fields):
+            raise ConfigError(
+                f"{variable} is not read. Models and their settings go in the config file, in "
+                "tables such as [models.chat]."
+            )
+        # A variable that resembles no setting may belong to another program.
         elif meant := _likeliest(name.upper(), known):
             raise ConfigError(f"{variable} is not a setting. Did you mean {_PREFIX}{meant}?")
     return variables
@@ -130,6 +162,11 @@ def _read_file(path: Path) -> dict[str, Any]:
                 _refuse_unknown(adapter, AdapterSettings, f"{path}, lora_list of {name}")
                 _anchor(adapter, folder)
         _anchor(table, folder)
+        if (template := table.get("chat_template")) and isinstance(template, str):
+            try:
+                table["chat_template"] = read_chat_template(template, folder)
+            except ConfigError as error:
+                raise ConfigError(f"models.{name}.chat_template: {error}") from None
     return data
 
 
@@ -140,7 +177,7 @@ def _anchor(table: dict[str, Any], folder: Path) -> None:
             table[name] = str(parse_source(table[name], folder))
     for name in ("home", "mmproj", "lib_variant"):
         if isinstance(table.get(name), str):
-            table[name] = str(folder / Path(table[name]).expanduser())
+            table[name] = str(absolute_path(table[name], folder))
 
 
 def _with_sources(tables: dict[str, Any], arguments: Iterable[str]) -> dict[str, dict[str, Any]]:

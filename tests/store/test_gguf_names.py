@@ -27,7 +27,7 @@ NAMES = [
 
 
 def choose(names, tag=None):
-    return gguf_names.choose(gguf_names.models(names), tag)
+    return gguf_names.choose(gguf_names.models(names, tag), tag)
 
 
 @pytest.mark.parametrize(
@@ -59,6 +59,42 @@ def test_a_near_miss_is_no_match(tag):
 def test_the_default_falls_back_to_what_there_is():
     assert choose(["m-F16.gguf", "m-Q8_0.gguf", "m-Q2_K.gguf"]) == "m-Q8_0.gguf"
     assert choose(["model.gguf", "mmproj.gguf"]) == "model.gguf"
+
+
+def test_with_no_usual_type_the_default_is_the_nearest_to_four_bits():
+    assert choose(["m-IQ1_M.gguf", "m-UD-Q3_K_XL.gguf", "m-Q2_K.gguf"]) == "m-UD-Q3_K_XL.gguf"
+    assert choose(["m-Q3_K_M.gguf", "m-Q5_K_S.gguf"]) == "m-Q5_K_S.gguf"
+
+
+def test_a_publishers_own_spelling_of_a_type():
+    assert choose(["m-Q3KM.gguf", "m-Q4KM.gguf"], "q4km") == "m-Q4KM.gguf"
+
+
+@pytest.mark.parametrize("model", ["sloop-UD-Q3_K_XL.gguf", "Q3_K_XL/Sloop-Flash-Q3_K_XL.gguf"])
+@pytest.mark.parametrize(
+    "side",
+    [
+        *(f"{kind}-sloop-Q8_0.gguf" for kind in ("mtp", "dflash", "eagle3", "dspark", "vocoder")),
+        *(f"sloop-{kind}-Q8_0.gguf" for kind in ("mtp", "MTP", "DFlash2", "draft", "LoRA")),
+        "MTP/sloop-Q8_0.gguf",
+        "tokenizer-sloop-Q8_0.gguf",
+    ],
+)
+def test_a_side_file_is_chosen_only_by_its_name(model, side):
+    assert choose([model, side]) == model
+    with pytest.raises(ModelError, match="There is no Q8_0 file"):
+        choose([model, side], "Q8_0")
+    assert choose([model, side], side) == side
+
+
+def test_a_model_may_be_named_after_the_head_that_it_holds():
+    names = ["sloop-MTP-Q8_0.gguf", "mtp-sloop-Q4_0.gguf", "draft/sloop-DFlash-Q4_0.gguf"]
+    assert choose(names) == "sloop-MTP-Q8_0.gguf"
+    assert gguf_names.models(["mtp-sloop-Q4_0.gguf", "ggml-vocab-sloop.gguf"]) == []
+
+
+def test_an_adapter_is_told_from_the_model_beside_it():
+    assert gguf_names.adapters(["m-Q4_K_M.gguf", "m-lora-F16.gguf"], None) == ["m-lora-F16.gguf"]
 
 
 def test_two_models_are_not_guessed_between():

@@ -50,7 +50,7 @@ def ready_made_adapter(files: Files, tag: str | None) -> str | None:
     # Beside a PEFT adapter, a GGUF file is as often the merged model, so it has to be asked for.
     if has_peft_adapter(files) and not tag:
         return None
-    if not (candidates := gguf_names.models(files.names)):
+    if not (candidates := gguf_names.adapters(files.names, tag)):
         if has_peft_adapter(files):
             raise ModelError(f"A PEFT adapter is imported as it is. Leave out ':{tag}'.")
         raise ModelError("Found no GGUF adapter, and no adapter_config.json.")
@@ -59,7 +59,7 @@ def ready_made_adapter(files: Files, tag: str | None) -> str | None:
 
 def ready_made(files: Files, tag: str | None) -> list[str] | None:
     """The GGUF's parts, or the voice, that the tag picks. None where safetensors need import."""
-    candidates = gguf_names.models(files.names)
+    candidates = gguf_names.models(files.names, tag)
     offered = gguf_names.matching(candidates, tag) if tag else candidates
     if not offered and has_checkpoint(files):
         return None

@@ -15,7 +15,17 @@ _PREFERRED = (
 # A projector is small and sensitive to rounding, and F16 is the type that every device is fast in.
 _PREFERRED_FOR_PROJECTORS = ("F16", "BF16", "F32", "Q8_0")
 
-_NOT_A_MODEL = re.compile(r"mmproj|^imatrix|imatrix$", re.IGNORECASE)
+_NOT_A_MODEL = re.compile(r"mmproj|^imatrix|imatrix$|^ggml-vocab-", re.IGNORECASE)
+_DRAFT_HEADS = r"mtp|dflash\d*|dspark|eagle3"
+_DRAFT_HEAD_FILE = re.compile(rf"(?:{_DRAFT_HEADS})[-_.]", re.IGNORECASE)
+# These words often mark a side file, but whole models have them too: `Qwen-27B-MTP` has a head.
+_SIDE_WORD = re.compile(
+    rf"""(?<![a-z])
+    (?: {_DRAFT_HEADS} | nomtp | draft | speculative | vocoder | tokenizer | lora | adapter )
+    (?![a-z])""",
+    re.IGNORECASE | re.VERBOSE,
+)
+_ADAPTER_WORD = re.compile(r"(?<![a-z])(?:lora|adapter)(?![a-z])", re.IGNORECASE)
 _QUANTISATION = re.compile(
     r"""(?<![A-Z0-9])
     (?:UD-)?
@@ -30,23 +40,36 @@ def stem(name: str) -> str:
     return PurePosixPath(SPLIT.sub("", name)).stem
 
 
-def models(names: Iterable[str]) -> list[str]:
-    """The first file of each model. One that is offered both whole and split counts once."""
-    found: dict[str, str] = {}
-    for name in sorted(names, key=lambda name: (len(part_names(name)), name)):
-        if name.lower().endswith(".gguf") and not _NOT_A_MODEL.search(stem(name)):
-            found.setdefault(SPLIT.sub("", name), part_names(name)[0])
-    return sorted(found.values())
+def models(names: Iterable[str], tag: str | None = None) -> list[str]:
+    """The first file of each model. A side file counts as one only if `tag` is its name."""
+    found = _weight_files(names)
+    if tag and _names_a_file(tag):
+        return found
+    found = [name for name in found if not _DRAFT_HEAD_FILE.match(stem(name))]
+    least = min(map(_side_file_signs, found), default=0)
+    return [name for name in found if _side_file_signs(name) == least]
+
+
+def adapters(names: Iterable[str], tag: str | None) -> list[str]:
+    """The files that may be LoRA adapters. Where some say that they are, the others are not."""
+    found = _weight_files(names)
+    if tag and _names_a_file(tag):
+        return found
+    return list(filter(_ADAPTER_WORD.search, found)) or found
 
 
 def matching(candidates: list[str], tag: str) -> list[str]:
     """The models that a tag means, be it a quantisation or the name of a file."""
-    if tag.lower().endswith(".gguf"):
+    if _names_a_file(tag):
         wanted = f"/{part_names(tag)[0]}".lower()
         return [name for name in candidates if f"/{name}".lower().endswith(wanted)]
     wanted = _canonical(tag.upper())
-    exact = [name for name in candidates if _quantisation(name) == wanted]
-    return exact or [name for name in candidates if _quantisation(name) == f"UD-{wanted}"]
+    return (
+        [name for name in candidates if _quantisation(name) == wanted]
+        or [name for name in candidates if _quantisation(name) == f"UD-{wanted}"]
+        # Some publishers spell a quantisation in a way of their own, such as Q4KM.
+        or [name for name in candidates if stem(name).upper().endswith(f"-{wanted}")]
+    )
 
 
 def choose(candidates: list[str], tag: str | None) -> str:
@@ -55,7 +78,7 @@ def choose(candidates: list[str], tag: str | None) -> str:
         found = matching(candidates, tag)
     else:
         usual = (matching(candidates, preferred) for preferred in _PREFERRED)
-        found = next(filter(None, usual), candidates)
+        found = next(filter(None, usual), _nearest_to_four_bits(candidates))
 
     if not found:
         offered = sorted({_quantisation(name) or name for name in candidates})
@@ -85,6 +108,36 @@ def projector(names: Iterable[str], model: str) -> str | None:
     return min(
         (name for name in candidates if _family(name) not in others), key=misfit, default=None
     )
+
+
+def _weight_files(names: Iterable[str]) -> list[str]:
+    """The first part of each. One that is offered both whole and split counts once."""
+    found: dict[str, str] = {}
+    for name in sorted(names, key=lambda name: (len(part_names(name)), name)):
+        if _names_a_file(name) and not _NOT_A_MODEL.search(stem(name)):
+            found.setdefault(SPLIT.sub("", name), part_names(name)[0])
+    return sorted(found.values())
+
+
+def _names_a_file(text: str) -> bool:
+    return text.lower().endswith(".gguf")
+
+
+def _side_file_signs(name: str) -> int:
+    return len(_SIDE_WORD.findall(name))
+
+
+def _nearest_to_four_bits(candidates: list[str]) -> list[str]:
+    """All of them, unless they are quantisations of one model."""
+    quantisations = [_quantisation(name) or "" for name in candidates]
+    if len(set(map(_family, candidates))) > 1 or not all(quantisations):
+        return candidates
+
+    def distance(quantisation: str) -> tuple[int, int, str]:
+        bits = int(re.findall(r"\d+", quantisation)[0])
+        return abs(bits - 4), -bits, quantisation
+
+    return matching(candidates, min(quantisations, key=distance, default=""))
 
 
 def _family(name: str) -> str:

@@ -11,9 +11,12 @@ from corral.errors import ModelError
 from corral.gguf_header import part_names
 from corral.store import gguf_names
 
+LATEST = ":latest"
+"""Ollama's clients add it to a name that has no tag."""
+
 _NAME = r"\w[\w.-]*"
 _REPOSITORY = re.compile(rf"(?P<id>{_NAME}/{_NAME})(?::(?P<tag>.+))?", re.ASCII)
-_HUB_PREFIX = re.compile(r"(https?://)?(www\.)?(hf|huggingface)\.co/")
+_HUB_PREFIX = re.compile(r"(https?://)?(www\.)?(hf|huggingface)\.co/", re.IGNORECASE)
 _HUB_PAGE = re.compile(
     rf"(?P<id>{_NAME}/{_NAME})(?:/tree/main|/(?:blob|resolve)/main/(?P<tag>.+\.gguf))", re.ASCII
 )
@@ -70,15 +73,17 @@ Source = GgufFile | Folder | Repository
 
 def parse_source(text: str, base: Path) -> Source:
     """What `text` names. A path that exists wins over a repository spelt the same way."""
+    if text.lower().endswith(LATEST) and not absolute_path(text, base).exists():
+        return parse_source(text[: -len(LATEST)], base)
     if prefix := _HUB_PREFIX.match(text):
         return _parse_address(text, prefix.end())
     if not text or "://" in text:
         raise _not_a_source(text)
 
-    if (path := _absolute(text, base)).exists():
+    if (path := absolute_path(text, base)).exists():
         return _local(path, None)
     location, _, tag = text.rpartition(":") if ":" in text else (text, "", "")
-    if location and (path := _absolute(location, base)).exists():
+    if location and (path := absolute_path(location, base)).exists():
         return _local(path, tag or None)
 
     if location.lower().endswith((".gguf", ".safetensors")):
@@ -88,6 +93,13 @@ def parse_source(text: str, base: Path) -> Source:
     if "/" in location:
         raise ModelError(f"The folder {path} does not exist.")
     raise _not_a_source(text)
+
+
+def repository_key(name: str) -> str | None:
+    """What all spellings of one repository and tag have in common. None if `name` is not one."""
+    start = prefix.end() if (prefix := _HUB_PREFIX.match(name)) else 0
+    key = name[start:].lower().removesuffix(LATEST)
+    return key if _REPOSITORY.fullmatch(key) else None
 
 
 def _parse_address(text: str, start: int) -> Repository:
@@ -114,7 +126,7 @@ def _local(path: Path, tag: str | None) -> GgufFile | Folder:
     return GgufFile(parts[0])
 
 
-def _absolute(text: str, base: Path) -> Path:
+def absolute_path(text: str, base: Path) -> Path:
     # Links are not followed: in the Hugging Face cache they lead to files named by their hash.
     # Path.expanduser would raise on an unknown user, where "does not exist" says it better.
     return Path(os.path.normpath(base.absolute() / os.path.expanduser(text)))  # noqa: PTH111
