@@ -13,6 +13,8 @@ import sys
 
 import pytest
 
+from corral.store.fetch import fetch
+from corral.store.sources import Folder
 from tests.store import tiny
 from tests.store.mock_hub import MockHub
 from tests.support import CORRAL, environment, serve, wait_for
@@ -90,6 +92,18 @@ def test_a_pulled_model_is_listed_shown_and_removed_and_the_users_files_stay(she
         (True, []),
     ]
     assert set(shell.files(".")) == theirs
+
+
+def test_what_was_only_served_is_listed_by_its_source_until_it_is_pulled(shell):
+    folder = tiny.QWEN2.write(shell.folder / "private")
+    fetch(Folder(folder), shell.folder / "home")
+    assert re.search(rf"{folder} .* no$", shell.run("list").strip())
+    assert shell.run("pull", "private") == "private is ready.\n"
+    assert [card["name"] for card in shell.json("list") if card["pulled_at"]] == ["private"]
+
+    fetch(Folder(folder, "F16"), shell.folder / "home")
+    shell.run("rm", "./private:F16", "private")
+    assert shell.json("list") == []
 
 
 def test_rm_deletes_the_downloads_that_corral_made_and_no_others(shell, gguf):

@@ -171,6 +171,26 @@ def test_a_bad_file_fails_its_own_requests_in_one_line(server, folder, damage, m
         sound.replace(path)
 
 
+def test_health_fails_in_a_crash_loop_and_comes_back_with_no_request(tmp_path):
+    def health():
+        return server.http.get("/health").status_code
+
+    with serve_tiny(tmp_path, models=["a", "b"]) as server:
+        for name in "ab":
+            assert health() == 200
+            (tmp_path / name / "llama.gguf").rename(tmp_path / name / "away")
+            for _ in range(3):
+                server.refusal("/v1/completions", 503, model=name, prompt="a")
+        assert health() == 503
+        server.refusal("/models/load", 503, model="a")
+        assert health() == 503
+
+        (tmp_path / "b" / "away").rename(tmp_path / "b" / "llama.gguf")
+        wait_for(lambda: server.workers)
+        wait_for(lambda: health() == 200)
+        assert loaded(server) == {"b"}
+
+
 def test_sigterm_lets_requests_finish_until_the_deadline(tmp_path):
     with (
         serve_tiny(

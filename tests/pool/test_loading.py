@@ -4,16 +4,16 @@ import json
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime
 
 import ollama
 import psutil
 import pytest
 
-from corral.store.fetch import fetch
-from corral.store.sources import Folder
+from corral.api.pool import MOST_FOLLOWERS
 from tests.store import tiny
+from tests.store.pulling import pull
 from tests.support import wait_for
 from tests.tiny_server import (
     ENDLESS,
@@ -59,7 +59,7 @@ def server(running):
 
 
 def test_a_model_that_comes_to_the_store_loads_once_on_first_use(server, folder):
-    fetch(Folder(tiny.QWEN2.write(folder / "newcomer")), folder / "home")
+    pull(folder, tiny.QWEN2.write(folder / "newcomer"))
     card = server.openai.models.retrieve("newcomer")
     assert card.status == "unloaded"
     assert "newcomer:latest" in [
@@ -74,6 +74,7 @@ def test_a_model_that_comes_to_the_store_loads_once_on_first_use(server, folder)
     assert (len(server.workers), server.log.count("newcomer: ")) == (2, 1)
     assert server.openai.models.retrieve("newcomer").capabilities == card.capabilities
     assert server.post("/api/show", model="newcomer") == shown
+    assert server.post("/api/show", model="", name="newcomer", system="", template="") == shown
 
 
 @pytest.mark.parametrize("path", ["/v1/completions", "/models/load"])
@@ -186,6 +187,18 @@ def test_loading_and_unloading_are_told_as_they_happen(server):
     progress = [each["progress"]["value"] for each in loading]
     assert (progress[0], progress[-1], done) == (0, 1, {"status": "loaded"})
     assert progress == sorted(progress)
+
+
+def test_a_key_may_follow_the_models_only_so_many_times(server):
+    def follow(stack, **options):
+        return stack.enter_context(server.http.stream("GET", "/models/sse", **options)).status_code
+
+    with ExitStack() as streams:
+        with ExitStack() as most:
+            statuses = [follow(most) for _ in range(MOST_FOLLOWERS + 1)]
+            assert statuses == [200] * MOST_FOLLOWERS + [429]
+            assert follow(streams, headers={"authorization": ""}) == 200
+        wait_for(lambda: follow(streams) == 200)
 
 
 def test_a_client_that_stalls_holds_up_nobody(server):

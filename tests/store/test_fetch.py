@@ -77,11 +77,12 @@ def test_a_changed_folder_is_imported_again_in_place_of_the_old(source, home):
     assert stored(home) == ["model.gguf", "record.json"]
 
 
-def test_a_deleted_import_or_another_format_is_not_found(source, home, monkeypatch):
+def test_a_deleted_import_or_a_later_format_is_not_found(source, home, monkeypatch):
     fetch(source, home).unlink()
     assert locate(source, home) is None
-    fetch(source, home)
-    monkeypatch.setattr(catalog, "FORMAT_VERSION", catalog.FORMAT_VERSION + 1)
+    with monkeypatch.context() as later_release:
+        later_release.setattr(catalog, "FORMAT_VERSION", catalog.FORMAT_VERSION + 1)
+        fetch(source, home)
     assert locate(source, home) is None
 
 

@@ -1,22 +1,29 @@
 """`/models`, `/models/load`, `/models/unload` and `/models/sse`, as in llama-server's router."""
 
+from collections import Counter
 from collections.abc import AsyncIterator
 from typing import Any, ClassVar, Literal, NotRequired
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Depends, Response
 from pydantic import Field
 from typing_extensions import TypedDict
 
 from corral.api.http import Body, EventStream, Json, JsonRoute, TheService, Unsupported, event
 from corral.api.openai.models import ModelMeta, card_of
 from corral.durations import Duration
+from corral.errors import Busy, Forbidden
+from corral.pool.feed import Phase, State
 from corral.pool.models import Model, Pool
-from corral.pool.news import Phase, State
 from corral.protocol import Ability
+from corral.service.visit import VISIT
 
 router = APIRouter(route_class=JsonRoute, tags=["Models"])
 
+MOST_FOLLOWERS = 64
+"""Of `/models/sse`, for each key. Every change is written to each of them."""
+
 _STAGE = "text_model"
+_followers: Counter[str] = Counter()
 
 
 class UnloadBody(Body):
@@ -66,13 +73,33 @@ class PooledModels(TypedDict):
     data: list[PooledModel]
 
 
+async def _for_the_operator(service: TheService) -> None:
+    """With no admin key every key is an admin, and one could unload or pin models under another."""
+    if (settings := service.pool.settings).several_keys and not settings.admin_key:
+        raise Forbidden(
+            "A server with several keys needs an admin_key to load and unload models.",
+            code="admin_key_required",
+        )
+
+
+async def _count_follower() -> AsyncIterator[None]:
+    if _followers[caller := VISIT.get().caller] >= MOST_FOLLOWERS:
+        message = f"This key already has {MOST_FOLLOWERS} open streams of /models/sse."
+        raise Busy(message, code="rate_limit_exceeded")
+    _followers[caller] += 1
+    try:
+        yield
+    finally:
+        _followers[caller] -= 1
+
+
 @router.get("/models", response_model=PooledModels)
 async def list_pool(service: TheService) -> Response:
     """Every model, with whether it is loaded and how long it stays."""
     return Json({"object": "list", "data": [await _card(each) for each in service.pool.listed()]})
 
 
-@router.post("/models/load")
+@router.post("/models/load", dependencies=[Depends(_for_the_operator)])
 async def load_model(body: LoadBody, service: TheService) -> Success:
     """Answers once the model is loaded. It must be one that `/models` lists."""
     instance = service.pool.named(body.model).instance
@@ -84,7 +111,7 @@ async def load_model(body: LoadBody, service: TheService) -> Success:
     return {"success": True}
 
 
-@router.post("/models/unload")
+@router.post("/models/unload", dependencies=[Depends(_for_the_operator)])
 async def unload_model(body: UnloadBody, service: TheService) -> Success:
     """Answers once the model has left, pinned or not. Its requests first get time to finish."""
     await service.pool.named(body.model).instance.unload()
@@ -93,6 +120,7 @@ async def unload_model(body: UnloadBody, service: TheService) -> Success:
 
 @router.get(
     "/models/sse",
+    dependencies=[Depends(_count_follower)],
     response_class=Response,
     responses={200: {"content": {EventStream.media_type: {}}}},
 )

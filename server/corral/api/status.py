@@ -9,11 +9,15 @@ from typing_extensions import TypedDict
 
 from corral.api.http import TheService
 from corral.errors import Unavailable
+from corral.pool.instance import Instance
 from corral.pool.models import Model
-from corral.protocol import Activity
+from corral.protocol import Activity, Status
 from corral.service.service import Service
 
 router = APIRouter(tags=["Inspect"])
+
+_reports: dict[Instance, asyncio.Task[Status]] = {}
+"""Those that workers have been asked for, and have not yet made."""
 
 
 class Health(TypedDict):
@@ -85,9 +89,11 @@ class DeviceList(TypedDict):
 
 @router.get("/health")
 async def health(service: TheService) -> Health:
-    """503 until the models that load at the start are ready, then 200. It needs no API key."""
+    """503 while the first models load, and while all are in a crash loop. It needs no API key."""
     if not service.pool.ready:
         raise Unavailable("The models are still loading.", code="model_loading")
+    if service.pool.is_down:
+        raise Unavailable("Every model fails again and again.", code="models_failing")
     return {"status": "ok"}
 
 
@@ -105,8 +111,16 @@ async def slots(service: TheService, model: str | None = None) -> Slots:
     return await _slots(service, service.pool.named(model))
 
 
+async def _shared_report(service: Service, model: Model) -> Status:
+    """A worker makes reports between its steps, so a flood of them would slow every reply."""
+    if (instance := model.instance) not in _reports:
+        _reports[instance] = asyncio.create_task(service.status(model))
+        _reports[instance].add_done_callback(lambda _: _reports.pop(instance))
+    return await asyncio.shield(_reports[instance])
+
+
 async def _slots(service: Service, chosen: Model) -> Slots:
-    status = await service.status(chosen)
+    status = await _shared_report(service, chosen)
     facts = chosen.facts if chosen.loaded else None
     queued = sum(activity.state == "queued" for activity in status.activities)
     return {

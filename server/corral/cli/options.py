@@ -23,7 +23,7 @@ def settings_from(config: Path | None) -> "Settings":
 def stored_names(incomplete: str) -> list[str]:
     """For the shell to complete."""
     from corral.errors import CorralError
-    from corral.store.catalog import stored_models
+    from corral.store.names import stored_models
 
     try:
         models = stored_models(settings_from(None).home)

@@ -16,7 +16,7 @@ from corral.pool.children import Fetcher, list_devices
 from corral.pool.files import ModelFiles
 from corral.pool.room import free_on_gpus
 from corral.settings import Settings
-from corral.store.catalog import Stored, find_stored, register, stored_model, stored_models
+from corral.store.names import Stored, find_stored, register, stored_model, stored_models
 from corral.store.sources import parse_source
 from corral.store.summary import Summary, summarize
 
@@ -45,10 +45,10 @@ def list_models(settings: Settings, as_json: bool) -> None:
     rows = (
         (
             model.name,
-            card.get("weight_type", "damaged"),
+            card.get("weight_type", "damaged" if model.path.exists() else "missing"),
             size(card["size"]),
             ", ".join(card.get("capabilities", ())),
-            f"{period(time.time() - model.modified)} ago",
+            f"{period(time.time() - model.modified)} ago" if model.pulled else "no",
         )
         for model, card in zip(models, cards, strict=True)
     )
@@ -122,12 +122,13 @@ def resolve(name: str, settings: Settings) -> ModelSettings:
 
 
 def _card(model: Stored, settings: Settings) -> dict[str, Any]:
+    modified = datetime.fromtimestamp(model.modified, UTC).isoformat(timespec="seconds")
     card = {
         "name": model.name,
         "source": model.source,
         "path": str(model.path),
-        "size": sum(path.stat().st_size for path in model.files),
-        "pulled_at": datetime.fromtimestamp(model.modified, UTC).isoformat(timespec="seconds"),
+        "size": sum(path.stat().st_size for path in model.files if path.exists()),
+        "pulled_at": modified if model.pulled else None,
     }
     try:
         summary = summarize(model.path, model.projector, settings.for_stored(model.source))

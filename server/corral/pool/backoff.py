@@ -11,6 +11,8 @@ _FORGIVEN_AFTER = 60
 class Backoff:
     def __init__(self) -> None:
         self.failures = 0
+        self.looping = False
+        """Whether the model has failed again and again, and has not loaded since."""
         self._started = self._until = 0.0
 
     @property
@@ -18,7 +20,7 @@ class Backoff:
         return max(self._until - time.monotonic(), 0)
 
     def loaded(self) -> None:
-        self._started = time.monotonic()
+        self._started, self.looping = time.monotonic(), False
 
     def crashed(self) -> None:
         if time.monotonic() - self._started > _FORGIVEN_AFTER:
@@ -28,6 +30,7 @@ class Backoff:
     def failed(self) -> None:
         self.failures += 1
         if self.failures > _FREE_FAILURES:
+            self.looping = True
             pause = min(2 ** (self.failures - _FREE_FAILURES - 1), _LONGEST_PAUSE)
             self._until = time.monotonic() + pause
 

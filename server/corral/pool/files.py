@@ -1,14 +1,21 @@
 """The files of a model, once they are all on this machine."""
 
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
+from typing import TypeAlias
 
-from corral.gguf_header import read_header
+from corral.abilities import is_piper
+from corral.gguf_header import part_names, read_header
 from corral.model_settings import ModelSettings
 from corral.pool.children import Fetcher
 from corral.protocol import Load
 from corral.settings import Settings
+from corral.store.stamps import Stamp, stamp_of
 from corral.store.summary import Summary, summarize
+
+Version: TypeAlias = tuple[Stamp, ...]
+"""Of all the files of a model."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +45,16 @@ class ModelFiles:
         draft = fetcher.found(settings.model_draft) if settings.model_draft else None
         return cls(path, _projector(settings, fetcher), list(filter(None, adapters)), draft)
 
+    def version(self) -> Version:
+        """What is on the disk now. It costs one `stat` for each file."""
+        return tuple(map(stamp_of, self._every_file))
+
+    @cached_property
+    def _every_file(self) -> list[Path]:
+        firsts = filter(None, (self.path, self.projector, *self.adapters, self.draft))
+        parts = [first.with_name(name) for first in firsts for name in part_names(first.name)]
+        return [*parts, Path(f"{self.path}.json")] if is_piper(self.path) else parts
+
     def summary(self, settings: ModelSettings) -> Summary:
         summary = summarize(self.path, self.projector, settings)
         headers = map(read_header, filter(None, [*self.adapters, self.draft]))
@@ -63,6 +80,11 @@ class ModelFiles:
             turns_folder=turns_folder,
             **settings.model_dump(include=set(Load.__struct_fields__)),
         )
+
+
+def is_intact(version: Version) -> bool:
+    """Whether the files that a worker opened have not been written to. They may have moved."""
+    return not any(stamp_of(stamp.path).was_written_since(stamp) for stamp in version)
 
 
 def _projector(settings: ModelSettings, fetcher: Fetcher) -> Path | None:

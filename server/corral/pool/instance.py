@@ -4,7 +4,7 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -13,12 +13,13 @@ from corral.errors import CorralError, ModelError, Unavailable
 from corral.gguf_header import Header, read_header
 from corral.model_settings import ModelSettings
 from corral.pool.backoff import Backoff
-from corral.pool.files import ModelFiles
-from corral.pool.news import News, Phase, State
+from corral.pool.feed import Phase, State, StatusFeed
+from corral.pool.files import ModelFiles, Version, is_intact
+from corral.pool.headers import HeaderCache
 from corral.pool.replies import Replies
-from corral.pool.room import Room
+from corral.pool.room import Abandoned, Newcomer, Room
 from corral.pool.usage import Usage
-from corral.pool.worker import LoadCheck, Worker
+from corral.pool.worker import LoadCheck, Worker, describe
 from corral.protocol import AnyJob, Facts
 from corral.settings import Settings
 from corral.store.summary import Summary
@@ -35,9 +36,10 @@ class Commons(NamedTuple):
 
     settings: Settings
     room: Room
-    news: News
+    feed: StatusFeed
     turns_folder: str
     check_loaded: LoadCheck
+    caller: Callable[[], str]
 
 
 class Instance:
@@ -55,13 +57,21 @@ class Instance:
         self._commons = commons
         own = settings.keep_alive
         self._keep_alive = commons.settings.keep_alive if own is None else own
-        self.usage = Usage(self._keep_alive, self._expire, pinned=settings.is_pinned)
+        self.usage = Usage(
+            self._keep_alive, self._expire, commons.room.changes, pinned=settings.is_pinned
+        )
         self._backoff = Backoff()
-        self._summary: Summary | None = None
+        self._summaries = HeaderCache(lambda: self.here().summary(settings))
+        self._headers = HeaderCache(lambda: read_header(self.here().path))
+        self._last_loaded: Version = ()
+        """The version of the files that `last_facts` came from."""
+        self._last_tried: Version = ()
+        self._open: Version = ()
+        """The version that a worker is loading or has loaded, if one is."""
         self._starting: _Start | None = None
-        self._replacing = self._exiting = False
-        self._door = asyncio.Lock()
-        """Shut to new requests while it finishes those that it has and leaves."""
+        self._exiting: asyncio.Task[None] | None = None
+        self._retiring: asyncio.Task[None] | None = None
+        self._replacing = False
         self._closed: CorralError | None = None
         self._chores: set[asyncio.Task[Any]] = set()
 
@@ -71,11 +81,20 @@ class Instance:
 
     @property
     def resident(self) -> bool:
-        return self.loaded or self._replacing or self._exiting
+        return self.loaded or self._replacing or self._exiting is not None
 
     @property
     def in_use(self) -> bool:
-        return self.loaded or self.usage.busy or self._door.locked()
+        return self.resident or self.usage.busy
+
+    @property
+    def in_crash_loop(self) -> bool:
+        return self._backoff.looping
+
+    @property
+    def current_facts(self) -> Facts | None:
+        """None if the files have changed since the model was last loaded."""
+        return self.last_facts if self.files and self.files.version() == self._last_loaded else None
 
     @property
     def on_gpu(self) -> bool:
@@ -105,16 +124,14 @@ class Instance:
         self._enter("unloaded")
 
     async def summary(self) -> Summary:
-        if not self._summary:
-            self._summary = await self._read(partial(self.here().summary, self.settings))
-        return self._summary
+        return await self._read(self._summaries)
 
     async def header(self) -> Header:
-        return await self._read(partial(read_header, self.here().path))
+        return await self._read(self._headers)
 
-    async def _read(self, read: Callable[[], T]) -> T:
+    async def _read(self, cache: HeaderCache[T]) -> T:
         try:
-            return await asyncio.to_thread(read)
+            return await cache.get(self.here().version())
         except ModelError as error:
             raise ModelError(self._without_folders(error.message)) from error
 
@@ -122,16 +139,20 @@ class Instance:
         """Loads the model if need be. It then stays until this task submits a job, or ends."""
         self.here()
         if (task := _this_task()) not in self.usage:
-            async with self._door:
-                self.usage.hold(task)
+            await self.usage.wait_for_drains(caller := self._commons.caller())
+            while self._is_stale():
+                if not self._retiring or self._retiring.done():
+                    self._retiring = self._begin(self._retire(self._open))
+                await asyncio.wait([self._retiring])
+            self.usage.hold(task, caller)
             task.add_done_callback(self.usage.release)
-        if self.usage.was_dismissed(task):
-            raise self._unloaded()
+        if dismissal := self.usage.dismissal_of(task):
+            raise dismissal
         while not self.running:
             if not self._starting or self._starting.done():
                 self._starting = self._begin(self._start())
             await asyncio.wait([starting := self._starting])  # It goes on if this client leaves.
-            if error := self._failure_of(starting):
+            if error := self.usage.dismissal_of(task) or _failure_of(starting):
                 raise error
         return self.running
 
@@ -145,26 +166,27 @@ class Instance:
 
     async def submit(self, job: AnyJob) -> Replies:
         replies = (await self.worker()).submit(job)
-        self.usage.hold(replies)
+        self.usage.hold(replies, self._commons.caller())
         replies.when_over.append(self.usage.release)
         self._let_go()
         return replies
 
-    async def make_way(self, patience: float) -> bool:
-        """Leave once the requests that it has are done. False if they were not in time."""
-        async with self._door:
-            # If its worker dies meanwhile, its requests need the room that the caller holds.
-            await self.usage.wait_idle(patience, or_until=lambda: not self.resident)
-            if not self.usage.busy:
-                await self._stop(self._unloaded())
-            return not self.resident
+    async def leave_if_idle(self) -> None:
+        if not self.usage.busy:
+            await self._unload()
+
+    async def make_way(self, patience: float) -> None:
+        """Leave if the requests that it has are done within `patience` seconds."""
+        with self.usage.draining():
+            await self.usage.wait_idle(patience)
+            await self.leave_if_idle()
 
     async def unload(self) -> None:
         """Its requests have the drain timeout to finish."""
         self.here()
-        async with self._door:
+        with self.usage.draining():
             await self.usage.wait_idle(self._commons.settings.drain_timeout)
-            await self._stop(self._unloaded())
+            await self._unload()
 
     async def close(self, error: CorralError) -> None:
         """For good. Every request for it ends with `error`."""
@@ -182,51 +204,76 @@ class Instance:
         return task
 
     def _expire(self) -> None:
-        if self.running and not self._door.locked():
-            self._begin(self.make_way(0))
+        if self.running:
+            self._begin(self.leave_if_idle())
+
+    def _is_stale(self) -> bool:
+        return bool(self._open) and self._open != self.here().version()
+
+    async def _retire(self, stale: Version) -> None:
+        """Stop the worker that has this version of the files, after the drain timeout at most."""
+        await self._commons.room.changes.until(
+            lambda: self._open != stale or not self.usage.busy, self._commons.settings.drain_timeout
+        )
+        if self._open == stale:
+            _log.info("%s: its files have changed", self.name)
+            await self._stop(self._changed())
 
     async def _start(self) -> CorralError | None:
         """The failure is returned, since all who waited for it may have left."""
+        if (version := self.here().version()) != self._last_tried:
+            self._last_tried = version
+            self._backoff.reset()
         if refusal := self._closed or self._backing_off():
             return refusal
-        self.usage.hold(task := _this_task())
+        self.usage.hold(task := _this_task(), None)
         self._enter("loading")
         try:
-            await self._start_worker()
+            await self._start_worker(await self._summaries.get(version))
+        except Abandoned:
+            pass
         except (ModelError, OSError) as error:
             self._backoff.failed()
             message = f"Model '{self.name}' could not be loaded. {error}"
             return self._failed(Unavailable(message, code="model_load_failed"))
         except Unavailable as error:
+            if self.in_crash_loop:
+                self._backoff.failed()  # The pool's retries then stay far apart.
             return self._failed(error)
         finally:
+            if not self.running:
+                self._open = ()
+            if self.state.phase == "loading":
+                self._enter("unloaded")
             self.usage.release(task)
         return None
 
-    async def _start_worker(self) -> None:
-        server, room, _, turns_folder, check_loaded = self._commons
-        self._summary = None  # The file may have been replaced since it was last read.
-        self._summary = await asyncio.to_thread(self.here().summary, self.settings)
-        spec = self.here().spec(self.settings, server, turns_folder)
-        worker = Worker(self._progressed, self._died)
-        generates = "complete" in self._summary.abilities
-        # A replacement has its place already, and whoever holds the room may be waiting for it.
-        entry = room.for_model(
-            self.name, self._summary.least_memory, spec.lib_variant, sizes_itself=generates
-        )
-        async with nullcontext() if self._replacing else entry:
-            began = time.monotonic()
-            await worker.start(spec, server.hang_timeout, check_loaded)
-            self.running, self.last_facts = worker, worker.facts
+    async def _start_worker(self, summary: Summary) -> None:
+        commons, libraries = self._commons, self.settings.lib_variant
+        await self._exited()
+        generates = "complete" in summary.abilities
+        newcomer = Newcomer(self.name, self.usage, summary.least_memory, libraries, generates)
+        # A replacement has its place already.
+        async with nullcontext() if self._replacing else commons.room.for_model(newcomer):
+            began, self._open = time.monotonic(), self.here().version()
+            spec = self.here().spec(self.settings, commons.settings, commons.turns_folder)
+            worker = Worker(self._progressed, self._died, partial(is_intact, self._open))
+            await worker.start(spec, commons.settings.hang_timeout, commons.check_loaded)
+            self.running, self.last_facts, self._last_loaded = worker, worker.facts, self._open
         self._backoff.loaded()
         self._enter("loaded")
-        _log.info("%s: %s (%.1f s)", self.name, _sizes(worker.facts), time.monotonic() - began)
+        _log.info("%s: %s (%.1f s)", self.name, describe(worker.facts), time.monotonic() - began)
 
     def _progressed(self, progress: float) -> None:
         self._enter("loading", progress=progress)
 
     def _died(self, unfinished: list[Replies]) -> None:
-        dead, self.running = self.running, None
+        if self._is_stale():
+            # Its jobs were prepared for the old files, so a new worker cannot take them over.
+            self._begin_exit(error := self._failed(self._changed()))
+            self.usage.dismiss(error)
+            return
+        dead, self.running, self._open = self.running, None, ()
         assert dead
         self._backoff.crashed()
         self._replacing = True
@@ -244,32 +291,43 @@ class Instance:
 
     def _hand_over(self, unfinished: list[Replies], start: _Start) -> None:
         self._replacing = False
-        self.usage.wake()
+        self._commons.room.changes.notify()
         for replies in (each for each in unfinished if not each.over):
             if self.running:
                 self.running.adopt(replies)
             else:
-                replies.fail(self._failure_of(start) or self._unloaded())
+                replies.fail(_failure_of(start) or self._unloaded())
 
-    def _failure_of(self, start: _Start) -> CorralError | None:
-        return self._unloaded() if start.cancelled() else start.result()
-
-    async def _stop(self, error: CorralError) -> None:
-        self.usage.dismiss()
-        if self._starting and self._starting.cancel():
-            await asyncio.wait([self._starting])
-        worker, self.running, self._replacing = self.running, None, False
+    async def _unload(self) -> None:
         self.usage.pin(self.settings.is_pinned)
         self.usage.keep_for(self._keep_alive)
-        if self.state.phase in ("loading", "loaded"):
+        await self._stop(self._unloaded())
+
+    async def _stop(self, error: CorralError) -> None:
+        self.usage.dismiss(error)
+        if self.state.phase == "loaded":
             self._enter("unloaded")
+        self._begin_exit(error)
+        if self._starting and self._starting.cancel():
+            await asyncio.wait([self._starting])
+        await self._exited()
+
+    def _begin_exit(self, error: CorralError) -> None:
+        worker, self.running, self._open, self._replacing = self.running, None, (), False
         if worker:
-            self._exiting = True
-            try:
-                await worker.stop(error)
-            finally:
-                self._exiting = False
-            _log.log(logging.DEBUG if self._closed else logging.INFO, "%s: unloaded", self.name)
+            self._exiting = self._begin(self._see_out(worker.stop(error)))
+
+    async def _see_out(self, exiting: Awaitable[None]) -> None:
+        try:
+            await exiting
+        finally:
+            self._exiting = None
+            self._commons.room.changes.notify()
+        _log.log(logging.DEBUG if self._closed else logging.INFO, "%s: unloaded", self.name)
+
+    async def _exited(self) -> None:
+        if self._exiting:
+            await asyncio.wait([self._exiting])
 
     def _backing_off(self) -> CorralError | None:
         if not (seconds := math.ceil(self._backoff.seconds_left)):
@@ -284,6 +342,10 @@ class Instance:
         message = f"Model '{self.name}' was unloaded before the request was done."
         return self._closed or Unavailable(message, code="model_unloaded")
 
+    def _changed(self) -> CorralError:
+        message = f"The files of model '{self.name}' changed before the request was done."
+        return Unavailable(message, code="model_changed")
+
     def _failed(self, error: CorralError) -> CorralError:
         for_clients = self._without_folders(error.message)
         self._enter("unloaded", error=for_clients)
@@ -297,19 +359,14 @@ class Instance:
 
     def _enter(self, phase: Phase, *, progress: float = 0, error: str | None = None) -> None:
         self.state = State(phase, progress, error)
-        self._commons.news.tell(self.name, self.state)
+        self._commons.feed.tell(self.name, self.state)
+
+
+def _failure_of(start: _Start) -> CorralError | None:
+    return None if start.cancelled() else start.result()
 
 
 def _this_task() -> asyncio.Task[Any]:
     task = asyncio.current_task()
     assert task
     return task
-
-
-def _sizes(facts: Facts) -> str:
-    room = f"voices: {len(facts.voices)}" if facts.voices else f"{facts.ctx_size} tokens of context"
-    sizes = f"{facts.size / 2**20:,.0f} MiB of {facts.weight_type}, {room}"
-    if facts.kv_size:
-        sizes += f", {facts.kv_size} of KV memory, {facts.parallel} slots"
-    layers = f" ({facts.gpu_layers} layers offloaded)" if facts.gpu_layers else ""
-    return f"{', '.join(facts.abilities)} on {', '.join(facts.devices)}{layers}; {sizes}"

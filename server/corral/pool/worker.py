@@ -49,11 +49,15 @@ class Worker(asyncio.Protocol):
     facts: Facts
 
     def __init__(
-        self, on_progress: Callable[[float], None], on_death: Callable[[list[Replies]], None]
+        self,
+        on_progress: Callable[[float], None],
+        on_death: Callable[[list[Replies]], None],
+        files_intact: Callable[[], bool],
     ) -> None:
         """`on_death` gets the unfinished jobs of a worker that loaded, and ended unasked."""
         self._on_progress = on_progress
         self._on_death = on_death
+        self._files_intact = files_intact
         self._jobs: dict[int, Replies] = {}
         self._unframer: Unframer[Report] = Unframer(msgspec.msgpack.Decoder(list[Report]))
         self._greeting: asyncio.Future[Ready | LoadFailed | None] = asyncio.Future()
@@ -109,12 +113,15 @@ class Worker(asyncio.Protocol):
         else:
             replies.fail(Unavailable("The model's worker has stopped.", code="worker_stopped"))
 
-    async def stop(self, error: CorralError) -> None:
-        """Its unfinished jobs end with `error`."""
+    def stop(self, error: CorralError) -> Awaitable[None]:
+        """Its unfinished jobs end with `error` at once. The result waits for it to exit."""
         self._serving = False
         self._transport.abort()
         for replies in list(self._jobs.values()):
             replies.fail(error)
+        return self._exit()
+
+    async def _exit(self) -> None:
         try:  # It sees the socket close, completes its writes to disk, and exits.
             await asyncio.wait_for(self._process.wait(), _EXIT_SECONDS)
         except TimeoutError:
@@ -127,6 +134,10 @@ class Worker(asyncio.Protocol):
         return f"{self._hang} and was killed" if self._hang else describe_exit(status)
 
     def data_received(self, data: bytes) -> None:
+        # Weights are mapped from their file, so output computed since it was written to is garbage.
+        if self._serving and not self._files_intact():
+            self._kill()
+            return
         for report in self._unframer.feed(data):
             match report:
                 case Event():
@@ -183,3 +194,13 @@ class Worker(asyncio.Protocol):
         with suppress(ProcessLookupError):
             self._process.kill()
         self._transport.abort()
+
+
+def describe(facts: Facts) -> str:
+    """What a worker has loaded, for the log."""
+    room = f"voices: {len(facts.voices)}" if facts.voices else f"{facts.ctx_size} tokens of context"
+    sizes = f"{facts.size / 2**20:,.0f} MiB of {facts.weight_type}, {room}"
+    if facts.kv_size:
+        sizes += f", {facts.kv_size} of KV memory, {facts.parallel} slots"
+    layers = f" ({facts.gpu_layers} layers offloaded)" if facts.gpu_layers else ""
+    return f"{', '.join(facts.abilities)} on {', '.join(facts.devices)}{layers}; {sizes}"

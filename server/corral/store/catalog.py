@@ -2,23 +2,22 @@
 
 import hashlib
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
 from corral.errors import ModelError
-from corral.gguf_header import part_names
 from corral.store import gguf_names, weight_types
 from corral.store.files import LocalFiles, ready_made, ready_made_adapter
-from corral.store.locking import alone_in
+from corral.store.locking import replace_file
 from corral.store.sources import Folder, GgufFile, Repository, Source
 
-# Raise it when a record changes shape, or when imports made before would now come out differently.
-FORMAT_VERSION = 1
+# Raise it when a record changes its shape or its meaning. In format 1, every entry was on offer.
+FORMAT_VERSION = 2
+RECORD = "record.json"
 
-_RECORD = "record.json"
 _IMPORT_INPUTS = (".safetensors", ".json", ".jinja")
 
 
@@ -62,7 +61,7 @@ def locate_adapter(source: Source, base: Path, home: Path) -> Path | None:
     return Entry(source, home, base).read()
 
 
-class _Record(msgspec.Struct):
+class Record(msgspec.Struct):
     format: int
     source: str
     fingerprint: str
@@ -70,6 +69,10 @@ class _Record(msgspec.Struct):
     projector: str | None = None
     downloads: list[str] = []
     """The files that corral brought to the Hugging Face cache for it."""
+
+    def is_whole(self, folder: Path) -> bool:
+        """Whether all of its files are still there."""
+        return all((folder / name).is_file() for name in (*self.parts, self.projector) if name)
 
 
 class Entry:
@@ -83,7 +86,7 @@ class Entry:
         self.folder = home.absolute() / "models" / _folder_name(source, base)
         self.imported = self.folder / "model.gguf"
         self.imported_projector = self.folder / "mmproj.gguf"
-        self._record = self.folder / _RECORD
+        self._record = self.folder / RECORD
 
     def read(self) -> Path | None:
         """The recorded GGUF, if it is up to date and all of it is still there."""
@@ -94,9 +97,10 @@ class Entry:
         record = self._current()
         return self.folder / record.projector if record and record.projector else None
 
-    def _current(self) -> _Record | None:
-        record = _whole_record(self.folder)
-        return record if record and record.fingerprint == self._fingerprint else None
+    def _current(self) -> Record | None:
+        record = _read_record(self.folder)
+        current = record and record.fingerprint == self._fingerprint
+        return record if record and current and record.is_whole(self.folder) else None
 
     def write(
         self, parts: list[Path], projector: Path | None = None, downloads: Iterable[Path] = ()
@@ -106,91 +110,34 @@ class Entry:
             return path.name if path.parent == self.folder else str(path)
 
         names = [name(part) for part in parts]
-        record = _Record(FORMAT_VERSION, str(self._source), self._fingerprint, names)
+        record = Record(FORMAT_VERSION, str(self._source), self._fingerprint, names)
         record.projector = name(projector) if projector else None
         record.downloads = list(map(str, downloads))
-        draft = self._record.with_suffix(".draft")
-        try:
-            draft.write_bytes(msgspec.json.encode(record))
-            draft.replace(self._record)
-        finally:
-            draft.unlink(missing_ok=True)
+        replace_file(self._record, msgspec.json.encode(record))
 
 
-@dataclass(frozen=True)
-class Stored:
-    """A model in the store. It can be served even if the folder that it came from has gone."""
-
-    name: str
-    source: str
+class ModelRecord(NamedTuple):
     folder: Path
-    parts: list[Path]
-    projector: Path | None
-    downloads: list[Path]
-    modified: float
-
-    @property
-    def path(self) -> Path:
-        return self.parts[0]
-
-    @property
-    def files(self) -> list[Path]:
-        return [*self.parts, self.projector] if self.projector else self.parts
+    record: Record
+    source: Source
 
 
-def stored_models(home: Path) -> list[Stored]:
-    """In the order of their names, none of which is a path."""
-    models: dict[str, Stored] = {}
+def model_records(home: Path) -> Iterator[ModelRecord]:
+    """Of every entry that holds a model rather than an adapter, in the order of their folders."""
     for folder in sorted(home.absolute().glob("models/*")):
-        if (record := _whole_record(folder)) and (source := _model_source(record, folder)):
-            name = source.default_name
-            if isinstance(source, Folder) and source.tag:
-                name += f":{source.tag}"
-            if name in models:  # Two folders of one name, in different places.
-                name += f"-{folder.name[-6:]}"
-            parts = [folder / part for part in record.parts]
-            projector = folder / record.projector if record.projector else None
-            modified = (folder / _RECORD).stat().st_mtime
-            downloads = list(map(Path, record.downloads))
-            models[name] = Stored(
-                name, record.source, folder, parts, projector, downloads, modified
-            )
-    return [models[name] for name in sorted(models, key=str.casefold)]
+        if (record := _read_record(folder)) and (source := _model_source(record, folder)):
+            yield ModelRecord(folder, record, source)
 
 
-def find_stored(name: str, home: Path) -> Stored | None:
-    """By its name, as Ollama's clients spell it too, or by its source."""
-    spellings = {name, name.removesuffix(":latest")}
-    return next((m for m in stored_models(home) if spellings & {m.name, m.source}), None)
-
-
-def stored_model(name: str, home: Path) -> Stored:
-    if model := find_stored(name, home):
-        return model
-    raise ModelError(f"The store has no model named {name}. `corral list` shows those that it has.")
-
-
-def register(source: Source, path: Path, projector: Path | None, home: Path) -> Stored:
-    """List a model that `locate` finds. Files that are served where they are stay there."""
-    entry = Entry(source, home)
-    with alone_in(entry.folder, home):
-        if entry.read() != path:
-            entry.write([path.with_name(name) for name in part_names(path.name)], projector)
-    return next(model for model in stored_models(home) if model.folder == entry.folder)
-
-
-def _whole_record(folder: Path) -> _Record | None:
-    """If it is of this format, and all of its files are still there."""
+def _read_record(folder: Path) -> Record | None:
     try:
-        record = msgspec.json.decode((folder / _RECORD).read_bytes(), type=_Record)
+        record = msgspec.json.decode((folder / RECORD).read_bytes(), type=Record)
     except (OSError, msgspec.DecodeError):
         return None
-    paths = [folder / name for name in (*record.parts, record.projector) if name]
-    whole = record.parts and all(path.is_file() for path in paths)
-    return record if whole and record.format == FORMAT_VERSION else None
+    return record if record.parts and record.format <= FORMAT_VERSION else None
 
 
-def _model_source(record: _Record, folder: Path) -> Source | None:
+def _model_source(record: Record, folder: Path) -> Source | None:
     """The reading of a record's source that gives its folder's name. An adapter's has none."""
     location, _, tag = record.source.rpartition(":")
     for place, its_tag in ((record.source, None), (location, tag)):

@@ -1,6 +1,5 @@
 """Makes a source ready to load: downloads and imports whatever is not here yet."""
 
-import os
 import shutil
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -13,7 +12,8 @@ from corral.store.files import Files, LocalFiles, ready_made, ready_made_adapter
 from corral.store.hub import open_repository
 from corral.store.importer.adapter import convert_adapter
 from corral.store.importer.convert import convert
-from corral.store.locking import alone_in
+from corral.store.locking import alone_in, move_durably
+from corral.store.names import upgrade
 from corral.store.sources import Folder, GgufFile, Repository, Source
 
 
@@ -24,6 +24,7 @@ def fetch(source: Source, home: Path) -> Path:
     if isinstance(source, GgufFile):
         raise ModelError(f"{source} is not a file.")
 
+    upgrade(home)  # An entry of format 1 must keep its name when it is made again.
     with _open(source) as files:
         names = ready_made(files, source.tag)
         entry = Entry(source, home)
@@ -66,8 +67,8 @@ def _import(files: Files, source: Folder | Repository, entry: Entry) -> Path:
     with _scratch(entry) as scratch:
         model, projector = convert(files, _name(source), source.tag, scratch)
         entry.write(
-            [_keep(model, entry.imported)],
-            _keep(projector, entry.imported_projector) if projector else None,
+            [move_durably(model, entry.imported)],
+            move_durably(projector, entry.imported_projector) if projector else None,
             files.downloads,
         )
     return entry.imported
@@ -75,7 +76,7 @@ def _import(files: Files, source: Folder | Repository, entry: Entry) -> Path:
 
 def _import_adapter(files: Files, source: Folder | Repository, base: Path, entry: Entry) -> Path:
     with _scratch(entry) as scratch:
-        return _keep(convert_adapter(files, _name(source), base, scratch), entry.imported)
+        return move_durably(convert_adapter(files, _name(source), base, scratch), entry.imported)
 
 
 def _name(source: Folder | Repository) -> str:
@@ -91,10 +92,3 @@ def _scratch(entry: Entry) -> Iterator[Path]:
         yield scratch
     finally:
         shutil.rmtree(scratch)
-
-
-def _keep(path: Path, target: Path) -> Path:
-    # Otherwise a power cut could leave the name of a finished import on half of one.
-    with path.open("rb") as file:
-        os.fsync(file)
-    return path.replace(target)

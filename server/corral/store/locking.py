@@ -1,5 +1,6 @@
-"""One process at a time changes an entry of the store."""
+"""Changing the store safely: one process at a time, and each file at once."""
 
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,3 +25,19 @@ def alone_in(folder: Path, home: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    draft = path.with_suffix(".draft")
+    try:
+        draft.write_bytes(content)
+        move_durably(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def move_durably(path: Path, target: Path) -> Path:
+    # Without the sync, a power cut could leave the name of a finished file on half of one.
+    with path.open("rb") as file:
+        os.fsync(file)
+    return path.replace(target)

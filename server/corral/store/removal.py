@@ -6,8 +6,8 @@ from pathlib import Path
 from huggingface_hub import CacheNotFound, scan_cache_dir
 
 from corral.errors import ModelError
-from corral.store.catalog import stored_models
 from corral.store.locking import alone_in
+from corral.store.names import stored_models, unregister
 
 
 def remove(folder: Path, home: Path) -> int:
@@ -16,6 +16,7 @@ def remove(folder: Path, home: Path) -> int:
     if not (model := models.pop(folder, None)):
         raise ModelError(f"{folder} holds no model of the store.")
     with alone_in(folder, home):
+        unregister(folder, home)
         needed = {path for each in models.values() for path in each.files}
         freed = _delete_downloads(set(model.downloads) - needed)
         freed += sum(path.lstat().st_size for path in folder.rglob("*.gguf"))

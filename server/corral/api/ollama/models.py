@@ -14,10 +14,11 @@ from corral.api.http import JsonRoute, TheService
 from corral.api.ollama.request import ModelBody
 from corral.chat.orders import TemplateSource
 from corral.errors import CorralError
-from corral.pool.models import LATEST, Model
+from corral.pool.models import Model
 from corral.protocol import Ability, Facts
 from corral.service.rendering import Template
 from corral.service.service import Service
+from corral.store.sources import LATEST
 from corral.store.summary import Summary
 
 router = APIRouter(route_class=JsonRoute)
@@ -110,8 +111,12 @@ async def list_tags(service: TheService) -> Tags:
 @router.get("/ps")
 async def list_running(service: TheService) -> RunningModels:
     """The models that are in memory."""
-    loaded = [model for model in service.pool.models.values() if model.loaded]
-    return {"models": [_running(model, await model.instance.summary()) for model in loaded]}
+    running = []
+    for model in service.pool.models.values():
+        if model.loaded:
+            with suppress(CorralError):  # Its file has been deleted or damaged since it was loaded.
+                running.append(_running(model, await model.instance.summary()))
+    return {"models": running}
 
 
 @router.post("/show")
@@ -121,7 +126,7 @@ async def show(body: ShowBody, service: TheService) -> Shown:
     The context length is the one that it was last served with, or else the most that it may be.
     """
     model = service.pool.named(body.model)
-    summary, served = await model.instance.summary(), model.instance.last_facts
+    summary, served = await model.instance.summary(), model.instance.current_facts
     facts, trained = served or summary, summary.trained_ctx_size
     ctx_size = served.ctx_size if served else min(model.settings.ctx_size or trained, trained)
     hint = _SUFFIX_HINT if "infill" in facts.abilities else ""

@@ -9,8 +9,8 @@ from typing_extensions import TypedDict
 
 from corral.api.http import TheService
 from corral.errors import CorralError
+from corral.pool.feed import Phase
 from corral.pool.models import Model
-from corral.pool.news import Phase
 from corral.protocol import Ability
 
 router = APIRouter(tags=["Inspect"])

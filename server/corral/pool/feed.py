@@ -22,7 +22,7 @@ class State(NamedTuple):
 Change: TypeAlias = tuple[str, State]
 
 
-class News:
+class StatusFeed:
     def __init__(self) -> None:
         self._followers: dict[asyncio.Event, deque[Change]] = {}
         self._closed = False

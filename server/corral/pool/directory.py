@@ -1,0 +1,108 @@
+"""The names that a server answers to: those of its settings, and those of the store."""
+
+import logging
+from collections.abc import Iterator
+
+from corral.errors import ConfigError, ModelError
+from corral.pool.files import ModelFiles
+from corral.pool.instance import Commons, Instance
+from corral.pool.model import Model
+from corral.store import names
+from corral.store.sources import LATEST, repository_key
+
+_log = logging.getLogger(__name__)
+
+
+class Directory:
+    def __init__(self, commons: Commons) -> None:
+        self.configured = _configured_models(commons)
+        self.pulled: dict[str, Model] = {}
+        """As the store was when it was last read."""
+        self.removed: list[Instance] = []
+        """Those that have left the store, and may still be finishing their requests."""
+        self._commons = commons
+        self._aliases: dict[str, Model] = {}
+        """The store's names for the files of configured models. They are not listed."""
+        self._by_repository: dict[str, Model] = {}
+        self._revision: object = None
+        self.read_store()
+
+    def find(self, name: str) -> Model | None:
+        """As in Ollama, `name` and `name:latest` are the same, unless both exist."""
+        if model := self.configured.get(name):
+            return model
+        self.refresh()
+        other = name.removesuffix(LATEST) if name.endswith(LATEST) else name + LATEST
+        for spelling in (name, other):
+            for models in (self.configured, self.pulled, self._aliases):
+                if model := models.get(spelling):
+                    return model
+        return self._by_repository.get(repository_key(name) or "")
+
+    def refresh(self) -> None:
+        """It costs two `stat` calls, unless a model has been pulled or removed."""
+        settings = self._commons.settings
+        if settings.serve_store and names.revision(settings.home) != self._revision:
+            self.read_store()
+
+    def read_store(self) -> None:
+        served = {
+            model.instance.files.path: model
+            for model in reversed(self.configured.values())
+            if model.instance.files
+        }
+        before, self.pulled, self._aliases = self.pulled, {}, {}
+        for stored in self._pulled_models():
+            if stored.name in self.configured:
+                continue
+            if same := served.get(stored.path):
+                self._aliases[stored.name] = same
+            else:
+                self.pulled[stored.name] = self._model_of(stored, before.pop(stored.name, None))
+        for instance in (model.instance for model in before.values()):
+            instance.usage.pin(False)
+            instance.usage.keep_for(0)
+            self.removed.append(instance)
+        self.removed = [instance for instance in self.removed if instance.in_use]
+        self._by_repository = {
+            key: model
+            for name, model in reversed(list(self._spellings()))
+            if (key := repository_key(name))
+        }
+
+    def _pulled_models(self) -> list[names.Stored]:
+        settings = self._commons.settings
+        if not settings.serve_store:
+            return []
+        self._revision = names.revision(settings.home)
+        try:
+            return [model for model in names.stored_models(settings.home) if model.pulled]
+        except (ModelError, OSError) as error:
+            _log.warning("The models of the store are not served. %s", error)
+            return []
+
+    def _model_of(self, stored: names.Stored, known: Model | None) -> Model:
+        files = ModelFiles(stored.path, stored.projector)
+        settings = self._commons.settings.for_stored(stored.source)
+        model = known or Model(stored.name, Instance(stored.name, settings, self._commons, files))
+        # An instance notices by itself that its worker has other files than these.
+        model.instance.files, model.created = files, int(stored.modified)
+        return model
+
+    def _spellings(self) -> Iterator[tuple[str, Model]]:
+        """Whatever may be the name of a repository, the strongest claims first."""
+        for models in (self.configured, self.pulled, self._aliases):
+            yield from models.items()
+        if self._commons.settings.serve_store:
+            yield from ((model.settings.source, model) for model in self.configured.values())
+
+
+def _configured_models(commons: Commons) -> dict[str, Model]:
+    instances = [Instance(name, each, commons) for name, each in commons.settings.models.items()]
+    models = {each.name: Model(each.name, each) for each in instances}
+    for instance in instances:
+        for name in dict.fromkeys(filter(None, (a.name for a in instance.settings.lora_list))):
+            if name in models:
+                raise ConfigError(f"An adapter and another model are both named {name}.")
+            models[name] = Model(name, instance, adapter=name)
+    return models

@@ -1,0 +1,65 @@
+"""A model under one of its names."""
+
+import time
+from collections.abc import Iterable
+
+from corral.errors import InvalidRequest, ModelError
+from corral.pool.instance import Instance
+from corral.pool.replies import Replies
+from corral.pool.worker import Worker
+from corral.protocol import Ability, Adapters, AnyJob, Facts, Sampling
+
+
+class Model:
+    """What a client names: an instance, with the adapters that apply under this name."""
+
+    def __init__(self, name: str, instance: Instance, adapter: str | None = None) -> None:
+        self.name = name
+        self.instance = instance
+        self.settings = instance.settings
+        self.created = int(time.time())
+        listed = enumerate(self.settings.lora_list)
+        self.adapters = self.chosen((at, a.scale) for at, a in listed if a.name in (None, adapter))
+        """Those of a request that names none."""
+
+    @property
+    def loaded(self) -> bool:
+        return self.instance.loaded
+
+    @property
+    def facts(self) -> Facts:
+        """Of a model that has been loaded, as one from `Pool.choose` has."""
+        assert self.instance.last_facts
+        return self.instance.last_facts
+
+    @property
+    def sampling(self) -> Sampling:
+        """The defaults for requests."""
+        return self.settings.over(self.facts.sampling)
+
+    async def worker(self) -> Worker:
+        return await self.instance.worker()
+
+    async def submit(self, job: AnyJob) -> Replies:
+        return await self.instance.submit(job)
+
+    async def abilities(self) -> list[Ability]:
+        """Without loading it."""
+        return (self.instance.current_facts or await self.instance.summary()).abilities
+
+    async def can(self, abilities: Iterable[Ability]) -> bool:
+        try:
+            return set(abilities).issubset(await self.abilities())
+        except ModelError:
+            # A file that has been damaged fails only the requests that its model used to take.
+            if not (facts := self.instance.last_facts):
+                raise
+            return set(abilities).issubset(facts.abilities)
+
+    def chosen(self, scales: Iterable[tuple[int, float]]) -> Adapters:
+        """Adapters by id and scale, in the one form that equal sets share."""
+        by_id, count = dict(scales), len(self.settings.lora_list)
+        if unknown := [number for number in by_id if not 0 <= number < count]:
+            message = f"There is no adapter {unknown[0]}: '{self.name}' has {count}, from id 0."
+            raise InvalidRequest(message, param="lora")
+        return tuple(sorted((number, float(scale)) for number, scale in by_id.items() if scale))

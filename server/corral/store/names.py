@@ -1,0 +1,170 @@
+"""The models in the store, and the names of those that were pulled.
+
+An entry is made whenever a source is downloaded or imported. Only `corral pull` gives it a name,
+which it keeps until it is removed, and servers offer only the entries that have one.
+"""
+
+from collections.abc import Container, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+from filelock import FileLock
+
+from corral.errors import ModelError
+from corral.gguf_header import part_names
+from corral.store.catalog import RECORD, Entry, Record, model_records
+from corral.store.locking import alone_in, replace_file
+from corral.store.sources import LATEST, Folder, Source, parse_source, repository_key
+from corral.store.stamps import Stamp, stamp_of
+
+_FORMAT_VERSION = 1
+_NAMES = "models/names.json"
+
+
+class _Names(msgspec.Struct):
+    format: int
+    folders: dict[str, str]
+    """The folder of each pulled model's entry, by the model's name."""
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A model in the store. It can be served even if the folder that it came from has gone."""
+
+    name: str
+    """A model that was not pulled goes by its source."""
+    pulled: bool
+    source: str
+    folder: Path
+    parts: list[Path]
+    projector: Path | None
+    downloads: list[Path]
+    modified: float
+
+    @property
+    def path(self) -> Path:
+        return self.parts[0]
+
+    @property
+    def files(self) -> list[Path]:
+        return [*self.parts, self.projector] if self.projector else self.parts
+
+
+def stored_models(home: Path) -> list[Stored]:
+    """In the order of their names. Those whose files have gone are among them."""
+    names = {folder: name for name, folder in _read_names(home).items()}
+    models = []
+    for folder, record, _ in model_records(home):
+        with suppress(FileNotFoundError):  # Another process has just removed the entry.
+            models.append(_stored(folder, record, names.get(folder.name)))
+    return sorted(models, key=lambda model: model.name.casefold())
+
+
+def revision(home: Path) -> tuple[Stamp, Stamp]:
+    """Changes whenever a model is pulled or removed."""
+    return stamp_of(path := home / _NAMES), stamp_of(path.parent)
+
+
+def find_stored(name: str, home: Path) -> Stored | None:
+    """By its name, as Ollama's clients spell it too, or by its source."""
+    models, key = stored_models(home), repository_key(name)
+    by_name = {model.source: model for model in models} | {model.name: model for model in models}
+    if model := by_name.get(name) or by_name.get(name.removesuffix(LATEST)):
+        return model
+    return next((model for model in models if key and repository_key(model.source) == key), None)
+
+
+def stored_model(name: str, home: Path) -> Stored:
+    """Like `find_stored`, and a source may also be a relative path."""
+    if model := find_stored(name, home):
+        return model
+    with suppress(ModelError):
+        if model := find_stored(str(parse_source(name, Path.cwd())), home):
+            return model
+    raise ModelError(f"The store has no model named {name}. `corral list` shows those that it has.")
+
+
+def register(source: Source, path: Path, projector: Path | None, home: Path) -> Stored:
+    """Name a model that `locate` finds. Files that are served where they are stay there."""
+    entry = Entry(source, home)
+    with alone_in(entry.folder, home), _changing_names(home) as folders:
+        if (entry.read(), entry.read_projector()) != (path, projector):
+            entry.write([path.with_name(name) for name in part_names(path.name)], projector)
+        if entry.folder.name not in folders.values():
+            folders[_free_name(source, entry.folder, folders)] = entry.folder.name
+    return next(model for model in stored_models(home) if model.folder == entry.folder)
+
+
+def unregister(folder: Path, home: Path) -> None:
+    with _changing_names(home) as folders:
+        for name in [name for name in folders if folders[name] == folder.name]:
+            del folders[name]
+
+
+def upgrade(home: Path) -> None:
+    """Write down the names in a store of format 1, where each depended on the other entries."""
+    if not (home / _NAMES).exists() and _names_in_format_1(home):
+        with _changing_names(home):
+            pass
+
+
+@contextmanager
+def _changing_names(home: Path) -> Iterator[dict[str, str]]:
+    path = home / _NAMES
+    with FileLock(path.with_suffix(".lock")):
+        # An entry that was deleted by hand gives up its name.
+        folders = {
+            name: folder
+            for name, folder in _read_names(home).items()
+            if (path.parent / folder / RECORD).exists()
+        }
+        yield folders
+        replace_file(path, msgspec.json.encode(_Names(_FORMAT_VERSION, folders)))
+
+
+def _read_names(home: Path) -> dict[str, str]:
+    path = home / _NAMES
+    try:
+        names = msgspec.json.decode(path.read_bytes(), type=_Names)
+    except (FileNotFoundError, NotADirectoryError):
+        return _names_in_format_1(home)
+    except msgspec.DecodeError as error:
+        raise ModelError(f"{path} is damaged. Delete it, and pull the models again.") from error
+    if names.format != _FORMAT_VERSION:
+        raise ModelError(f"{path} was written by a later release of corral.")
+    return names.folders
+
+
+def _names_in_format_1(home: Path) -> dict[str, str]:
+    """That format did not note what was pulled, so each of its entries stays on offer."""
+    folders: dict[str, str] = {}
+    # It gave the plain name to the first entry that had all of its files.
+    entries = sorted(model_records(home), key=lambda each: not each.record.is_whole(each.folder))
+    for folder, record, source in entries:
+        if record.format == 1:
+            folders[_free_name(source, folder, folders)] = folder.name
+    return folders
+
+
+def _free_name(source: Source, folder: Path, taken: Container[str]) -> str:
+    name = source.default_name
+    if isinstance(source, Folder) and source.tag:
+        name += f":{source.tag}"
+    while name in taken:
+        name += f"-{folder.name[-6:]}"
+    return name
+
+
+def _stored(folder: Path, record: Record, name: str | None) -> Stored:
+    return Stored(
+        name=name or record.source,
+        pulled=name is not None,
+        source=record.source,
+        folder=folder,
+        parts=[folder / part for part in record.parts],
+        projector=folder / record.projector if record.projector else None,
+        downloads=list(map(Path, record.downloads)),
+        modified=(folder / RECORD).stat().st_mtime,
+    )
