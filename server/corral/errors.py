@@ -28,11 +28,19 @@ class NotFound(CorralError):
 
 
 class TooLarge(CorralError):
-    """The request body is over the limit."""
+    """The request, or what it expands to, is over a limit."""
+
+
+class TooSlow(CorralError):
+    """The request's body did not arrive in time."""
+
+
+class UnsupportedEncoding(CorralError):
+    """The request's body is compressed in a way that the server does not decode."""
 
 
 class Busy(CorralError):
-    """The caller already has as many requests open as it may."""
+    """The caller already has as much of the server as it may."""
 
 
 class Unavailable(CorralError):

@@ -314,10 +314,6 @@ def test_claude_codes_changing_header_keeps_the_cache(client, reply):
         ({"tool_choice": {"type": "tool", "name": "nope"}}, "nope"),
         ({"tool_choice": {"type": []}}, "tool_choice"),
         ({"messages": [user([IMAGE])]}, "messages[0].content[0] must be base64"),
-        (
-            {"messages": [user([{"type": "tool_result", "tool_use_id": "a", "content": [IMAGE]}])]},
-            "content[0].content[0] must be base64",
-        ),
         ({"messages": [user([IMAGE | {"source": {"type": "file"}}])]}, "no files"),
         ({"messages": [user([{"type": "document", "source": {"type": "url"}}])]}, "PDFs"),
         ({"messages": [user([{"type": "server_tool_use"}])]}, "server_tool_use"),

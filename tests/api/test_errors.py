@@ -76,7 +76,7 @@ def test_a_clients_mistake_is_a_400_that_names_the_field(starters, path, fault, 
 @pytest.mark.parametrize("path", SOUND)
 @pytest.mark.parametrize(
     "body",
-    [b'{"a": [', b"", b"[]", b"null", b'{"a": NaN}', b'{"a": "\\ud83d"}', b'"\xff"', b"[" * 10**5],
+    [b'{"a": [', b"", b"[]", b"null", b'{"a": NaN}', b'"\xff"', b"[" * 10**5],
     ids=lambda body: repr(body[:16]),
 )
 def test_a_body_that_is_no_json_object_is_a_400(starters, path, body):

@@ -3,18 +3,17 @@
 import copy
 import json
 import re
-from contextlib import ExitStack, closing
 from functools import reduce
-from http.client import HTTPConnection
 from operator import getitem
 from pathlib import Path
 
 import pytest
 
 from corral.access_settings import AccessSettings
-from corral.api import connection, guard, parsing
+from corral.api import bodies, connection, guard, parsing
 from corral.chat import grammar, orders
-from corral.service.service import MOST_CHOICES, MOST_ECHOED_ALTERNATIVES
+from corral.service import memory, visit
+from corral.service.service import MOST_CHOICES, MOST_ECHOED, MOST_SCORES
 from corral.text_limit import MOST_CHARACTERS
 from corral.worker import grammars, media, tokenizer
 from tests.support import wait_for
@@ -54,7 +53,7 @@ REQUESTS = {
     "`choices`": lambda n: (COMPLETE, {"prompt": "a", "choices": ["b"] * n}),
 }
 CONSTANTS = {
-    "Request body": guard.MOST_BODY_BYTES,
+    "Request body": bodies.MOST_BODY_BYTES,
     "Request headers": connection.MOST_HEADER_BYTES,
     "Header lines": connection.MOST_HEADERS,
     "Requests pipelined behind another": connection.MOST_PIPELINED,
@@ -62,14 +61,21 @@ CONSTANTS = {
     "Seconds for which a client reads nothing of a reply": connection.STALLED_SECONDS,
     "Memory of the connections with no request open": connection.MOST_IDLE_BYTES,
     "Properties in a schema": grammars.MOST_PROPERTIES,
-    "Bodies of one key's open requests": guard.MOST_HELD_BYTES,
+    "Seconds that a body may fall behind 4 KiB a second": bodies.BODY_SECONDS,
+    "One key's further requests": guard.SPARE_REQUESTS,
+    "Memory of one request": memory.MOST_REQUEST_BYTES,
+    "Memory of one key's requests": memory.SHARED_BYTES,
+    "Memory of one key's replies": memory.MOST_REPLY_BYTES,
+    "Memory of one key in all": memory.MOST_KEY_BYTES,
+    "Warnings in one reply": visit.MOST_WARNINGS,
     "One key's requests for one model": AccessSettings().max_requests,
     "JSON values": parsing.MOST_VALUES,
     "JSON arrays and objects": parsing.MOST_CONTAINERS,
     "JSON fields": parsing.MOST_FIELDS,
     "Characters in one prompt or text": MOST_CHARACTERS,
     "Prompts times `n`": MOST_CHOICES,
-    "Echoed tokens times `logprobs`": MOST_ECHOED_ALTERNATIVES,
+    "Echoed characters or token ids, times `n`": MOST_ECHOED,
+    "Log probabilities in one reply": MOST_SCORES,
     "Tool calls in one reply": grammar.MOST_CALLS,
     "Characters in a schema, grammar or regex": grammars.MOST_CHARACTERS,
     "Seconds to render a prompt": orders.MOST_SECONDS,
@@ -116,27 +122,6 @@ def test_a_schema_with_too_many_properties_is_refused_unless_its_tool_is_not_str
     assert "5,000 properties" in server.refusal(COMPLETE, prompt="a", json_schema=schema)["message"]
     tool = {"type": "function", "function": {"name": "f", "parameters": schema}}
     server.post(CHAT, messages=[USER], tools=[tool], max_tokens=1, ctx_shift=True)
-
-
-def test_bodies_are_refused_by_their_stated_size_and_by_what_is_held(server):
-    url = server.http.base_url
-    with ExitStack() as stack:
-
-        def announce(size):
-            client = stack.enter_context(closing(HTTPConnection(url.host, url.port, timeout=9)))
-            client.request("POST", EMBED, headers={"content-length": size})
-            return client
-
-        assert announce(guard.MOST_BODY_BYTES + 1).getresponse().status == 413
-        almost = bytes(guard.MOST_BODY_BYTES - 1)
-        for _ in range(guard.MOST_HELD_BYTES // guard.MOST_BODY_BYTES):
-            announce(guard.MOST_BODY_BYTES).send(almost)
-        for _ in range(20):  # Meanwhile the rest is read, which a large body could get refused.
-            assert server.post(EMBED, input="a")
-        large = {"input": "a", "user": "b" * 2**16}
-        wait_for(lambda: server.http.post(EMBED, json=large).status_code == 429)
-        assert server.post(EMBED, input="a")
-    wait_for(lambda: server.http.post(EMBED, json=large).status_code == 200)
 
 
 SCHEMA = {

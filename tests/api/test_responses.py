@@ -239,7 +239,7 @@ def test_truncation_drops_old_turns_only_when_asked(thinker):
         ({"input": [{"type": ["compaction"]}]}, "input[0]"),
         ({"input": [{"role": "pilot", "content": "Hi"}]}, "input[0].role"),
         ({"input": [{"type": "function_call", "name": "f"}]}, "input[0].call_id"),
-        ({"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "input"),
+        ({"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "input[0].content[0]"),
         ({"tools": [{"type": "funtion"}]}, "tools[0]"),
         ({"tools": [{"type": "function", "function": DIM}]}, "tools[0].name"),
         ({"tools": [DIM, DIM]}, "tools[1]"),

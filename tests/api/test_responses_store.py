@@ -2,15 +2,28 @@ import asyncio
 import sqlite3
 from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
 
+import msgspec
 import pytest
 
 from corral.api.openai.responses.database import Database
-from corral.api.openai.responses.items import messages_of, pack_reasoning, read_item
+from corral.api.openai.responses.history import History
+from corral.api.openai.responses.items import pack_reasoning, read_item
+from corral.api.openai.responses.messages import messages_of
 from corral.api.openai.responses.store import Store
 from corral.errors import Unavailable
+from corral.service.visit import VISIT, Visit
 
-run = asyncio.run
+WRITTEN_BY_THE_FIRST_RELEASE = Path(__file__).with_name("responses-v1.sql")
+
+
+def run(work):
+    async def in_a_request():
+        VISIT.set(Visit("test"))
+        return await work
+
+    return asyncio.run(in_a_request())
 
 
 @pytest.fixture
@@ -42,10 +55,13 @@ def test_another_caller_sees_nothing(store):
     run(save(store, "a"))
     other = replace(store, caller="bob")
     assert not run(other.response("a"))
-    assert not run(other.chain("a"))
-    assert not run(other.items({"msg_a"}))
+    assert not run(other.size("a"))
+    assert not run(other.chain("a", 9)).entries
+    assert not run(other.find({"msg_a"}))
     assert not run(other.delete("a"))
-    assert run(store.items({"msg_a"}))
+    entries = run(store.find({"msg_a"})).values()
+    assert run(store.read(entries, logprobs=True))
+    assert not run(other.read(entries, logprobs=True))
 
 
 def test_deleted_text_leaves_the_disk(store, path):
@@ -75,11 +91,57 @@ def test_the_oldest_go_when_the_store_is_full(store, path):
     assert run(store.response("35"))
 
 
+def test_the_largest_holder_gives_way_first(store):
+    ada = replace(store, most_bytes=400_000)
+    bob = replace(ada, caller="bob")
+    run(save(bob, "b0", "x" * 20_000))
+    for n in range(60):
+        run(save(ada, f"a{n}", "x" * 20_000))
+    assert run(bob.response("b0"))
+    for n in range(1, 60):
+        run(save(bob, f"b{n}", "x" * 20_000))
+    kept = [
+        sum(bool(run(each.response(f"{each.caller[0]}{n}"))) for n in range(60))
+        for each in (ada, bob)
+    ]
+    assert min(kept) >= max(kept) - 1 > 5
+    assert run(ada.response("a59"))
+
+
+def test_a_file_of_the_first_release_opens_whole_and_is_shared_fairly(path):
+    path.parent.mkdir()
+    with closing(sqlite3.connect(path)) as old:
+        old.executescript(WRITTEN_BY_THE_FIRST_RELEASE.read_text())
+    keyless = Store(Database(path), "", lifetime_seconds=10**10, most_bytes=200_000)
+
+    async def conversation():
+        return messages_of(await History(keyless).context("resp_2", []))
+
+    before = run(conversation())
+    assert [each.content for each in before] == ["I am Ada.", "Hello.", "I am Ada.", "Again?"]
+    assert msgspec.json.decode(run(keyless.response("resp_1"))["metadata"]) == {"a": "b"}
+    for n in range(20):
+        run(save(replace(keyless, caller="bob"), str(n), "x" * 20_000))
+    assert run(conversation()) == before
+    with closing(sqlite3.connect(path)) as old, old:  # The first release may still be running.
+        old.execute("PRAGMA foreign_keys = ON")
+        old.execute("DELETE FROM responses")
+        assert old.execute("PRAGMA user_version").fetchone() == (1,)
+        assert old.execute("SELECT * FROM holdings").fetchall() == [("", 0), ("bob", 0)]
+
+
+def test_a_long_chain_gives_its_newest_items(store):
+    for n in range(5):
+        run(save(store, f"r{n}", previous=f"r{n - 1}" if n else None))
+    chain = run(store.chain("r4", 2))
+    assert ([entry.id for entry in chain.entries], chain.too_long) == (["msg_r3", "msg_r4"], True)
+
+
 def test_a_chain_stores_each_item_once(store, path):
     for n in range(50):
         run(save(store, f"r{n}", "x" * 10_000, f"r{n - 1}" if n else None))
     run(store.database.scrub())
-    assert len(run(store.chain("r49"))) == 50
+    assert len(run(store.chain("r49", 50)).entries) == 50
     assert path.stat().st_size < 2 * 50 * 10_000
 
 
@@ -90,7 +152,7 @@ def test_servers_share_a_new_file(path):
         await asyncio.gather(*(save(stores[n % 4], str(n)) for n in range(40)))
 
     run(all_at_once())
-    assert len(run(stores[0].items({f"msg_{n}" for n in range(40)}))) == 40
+    assert len(run(stores[0].find({f"msg_{n}" for n in range(40)}))) == 40
 
 
 def test_a_newer_file_is_refused_and_left_alone(store, path):
@@ -129,7 +191,7 @@ def test_a_turn_comes_back_from_storage_as_one_message():
         {"type": "custom_tool_call", "call_id": "2", "name": "patch", "input": "x"},
         {"type": "function_call_output", "call_id": "1", "output": "Dim."},
     ]
-    reply, result = messages_of(read_item(read_item(item).listed()) for item in given)
+    reply, result = messages_of([read_item(read_item(item).listed()) for item in given])
     assert (reply.reasoning, reply.content) == ("Hm, 🧭", "On it.")
     calls = [(call.name, call.arguments) for call in reply.calls]
     assert calls == [("house.dim", {}), ("patch", {"input": "x"})]

@@ -3,7 +3,6 @@ from random import Random
 
 import pytest
 
-from corral.errors import Busy
 from corral.service.admission import Admission
 
 PARALLEL, MOST = 4, 30
@@ -15,17 +14,16 @@ async def settle():
 
 
 async def simulate(random):
-    admission, jobs = Admission(PARALLEL, MOST, several_keys=True), {}
+    admission, jobs = Admission(PARALLEL, several_keys=True), {}
     for _ in range(400):
         if random.random() < 0.6:
             key = random.choices("abc", [20, 2, 1])[0]
+            if list(jobs.values()).count(key) == MOST:
+                continue
             entering = asyncio.create_task(admission.enter(key, random.randint(1, 3), key))
             await settle()
-            if list(jobs.values()).count(key) == MOST:
-                assert isinstance(entering.exception(), Busy)
-            else:
-                assert entering.done() or key in jobs.values(), "a newcomer never waits"
-                jobs[entering] = key
+            assert entering.done() or key in jobs.values(), "a newcomer never waits"
+            jobs[entering] = key
         elif jobs:
             job = random.choice(list(jobs))
             if not job.cancel():

@@ -10,6 +10,7 @@ from corral.api.access import Access
 from corral.api.http import Body, Json, JsonRoute, TheService, Unsupported
 from corral.api.media import media_from
 from corral.chat.decisions.questions import Answer, Question
+from corral.service.aside import aside_if_large
 from corral.service.decisions import DecisionRequest, decide
 
 MOST_QUESTIONS = 256
@@ -133,7 +134,7 @@ class DecisionReply(TypedDict):
 @Access.KEY
 async def systemone(body: DecisionBody, service: TheService) -> Response:
     """Answers with probabilities, read from the model's logits. Nothing is generated."""
-    decision = await decide(service, body.request())
+    decision = await decide(service, await aside_if_large(body.request))
     reply: DecisionReply = {
         "model": decision.model,
         "calibrated": decision.calibrated,

@@ -6,6 +6,7 @@ from fastapi import Request
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
+from corral.api.bodies import DECODERS
 from corral.api.dialects import dialect_of
 from corral.api.http import Json, status_of
 from corral.errors import CorralError, InvalidRequest
@@ -13,7 +14,13 @@ from corral.service.visit import VISIT
 from corral.validation import first_problem
 
 _RETRY = {"retry-after": "1"}
-_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: _RETRY, 503: _RETRY}
+_HEADERS = {
+    401: {"www-authenticate": "Bearer"},
+    408: {"connection": "close"},
+    415: {"accept-encoding": ", ".join(DECODERS)},
+    429: _RETRY,
+    503: _RETRY,
+}
 
 
 def error_response(

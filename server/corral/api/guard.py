@@ -1,26 +1,31 @@
 """What a request passes before any route sees it, and its end when the client leaves."""
 
+import asyncio
 from collections import Counter
-from collections.abc import Callable
+from functools import partial
 
 import anyio
 from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from corral.api.access import Access, AccessTable
+from corral.api.bodies import read_body
 from corral.api.errors import error_response
 from corral.api.keys import Keys
 from corral.api.origins import Origins
-from corral.errors import Busy, CorralError, Forbidden, TooLarge
+from corral.errors import Busy, CorralError, Forbidden
+from corral.service.memory import Ledger
 from corral.service.visit import VISIT
 from corral.settings import Settings
 
-MOST_BODY_BYTES = 64 * 2**20
-MOST_HELD_BYTES = 2**30
-"""In the bodies of all of one key's open requests."""
+SPARE_REQUESTS = 256
+"""A key may have this many open beyond `max_requests`, for other models and to see its queue."""
 
-_SMALL_BODY_BYTES = 2**14
-"""Such a body is never refused for the others, so that a key can always see its queue."""
+_HEADER_BYTES_OF_A_REQUEST = 2**12
+_SLICE_BYTES = 2**16
+_LAST_WORDS_SECONDS = 2
+"""For a request whose reply was cancelled to tell its client, before it is cut off."""
 
 
 class Guard:
@@ -29,17 +34,13 @@ class Guard:
         self._keys = Keys(settings.api_key, settings.admin_key)
         self._origins = Origins(settings)
         self._access = access
-        self._held: Counter[str] = Counter()
+        self._ledger = Ledger()
+        self._most_open = settings.max_requests + SPARE_REQUESTS
+        self._open: Counter[str] = Counter()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers, visit = Headers(scope=scope), VISIT.get()
         access = self._access.of(scope["method"], scope["path"])
-
-        def hold(size: int) -> None:
-            visit.body_bytes += size
-            self._held[visit.caller] += size
-            _check_size(visit.body_bytes, self._held[visit.caller])
-
         try:
             self._origins.check(headers)
             if access is Access.PUBLIC:  # Whoever has no key must not make the server hold a body.
@@ -48,17 +49,35 @@ class Guard:
             self._keys.identify(headers, visit)
             if access is Access.ADMIN and not visit.admin:
                 raise Forbidden("This needs the server's admin key.", code="admin_key_required")
-            _check_size(int(headers.get("content-length", 0)))
-            if (body := await _read_body(receive, hold)) is not None:
-                await self._serve(scope, body, receive, send)
+            await self._admit(scope, headers, receive, send)
+        except ClientDisconnect:
+            pass
         except CorralError as error:
             await error_response(scope["path"], error)(scope, receive, send)
+
+    async def _admit(self, scope: Scope, headers: Headers, receive: Receive, send: Send) -> None:
+        visit, weight = VISIT.get(), _weight(scope)
+        if self._open[visit.caller] >= self._most_open:
+            raise Busy(
+                f"This key already has {self._most_open} requests open, which is the server's "
+                f"max_requests and {SPARE_REQUESTS} more. Send it again when some have ended.",
+                code="rate_limit_exceeded",
+            )
+        self._open[visit.caller] += weight
+        visit.memory = self._ledger.claim(visit.caller)
+        try:
+            # The route takes the body out of this list, so that it is freed once it is parsed.
+            unread: list[Message] = [
+                {"type": "http.request", "body": await read_body(headers, receive)}
+            ]
+            await self._serve(scope, unread, receive, send)
         finally:
-            self._held[visit.caller] -= visit.body_bytes
+            self._open[visit.caller] -= weight
+            visit.memory.close()
 
-    async def _serve(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
-        unread: list[Message] = [{"type": "http.request", "body": body}]
-
+    async def _serve(
+        self, scope: Scope, unread: list[Message], receive: Receive, send: Send
+    ) -> None:
         async def replay() -> Message:
             if not unread:
                 await anyio.sleep_forever()
@@ -68,29 +87,32 @@ class Guard:
             await receive()
             tasks.cancel_scope.cancel()
 
+        def cut_off(_: CorralError) -> None:
+            asyncio.get_running_loop().call_later(_LAST_WORDS_SECONDS, tasks.cancel_scope.cancel)
+
+        VISIT.get().memory.when_evicted.append(cut_off)
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(cancel_on_disconnect)
-            await self._app(scope, replay, send)
+            await self._app(scope, replay, partial(_send_in_slices, send))
             tasks.cancel_scope.cancel()
 
 
-async def _read_body(receive: Receive, hold: Callable[[int], None]) -> bytes | None:
-    """None if the client left first."""
-    body = bytearray()
-    while (message := await receive())["type"] == "http.request":
-        hold(len(part := message.get("body", b"")))
-        body += part
-        if not message.get("more_body"):
-            return bytes(body)
-    return None
+def _weight(scope: Scope) -> int:
+    """A request keeps its headers while it is open, so one with long ones counts as several."""
+    size = len(scope["raw_path"]) + len(scope["query_string"])
+    size += sum([len(name) + len(value) + 100 for name, value in scope["headers"]])
+    return 1 + size // _HEADER_BYTES_OF_A_REQUEST
 
 
-def _check_size(size: int, with_others: int = 0) -> None:
-    if size > MOST_BODY_BYTES:
-        raise TooLarge(f"The request body is over the limit of {MOST_BODY_BYTES >> 20} MiB.")
-    if size > _SMALL_BODY_BYTES and with_others > MOST_HELD_BYTES:
-        raise Busy(
-            f"This key's open requests already hold {MOST_HELD_BYTES >> 20} MiB. Send this one "
-            "again when some have ended.",
-            code="rate_limit_exceeded",
-        )
+async def _send_in_slices(send: Send, message: Message) -> None:
+    """uvicorn would take a body of any size at once, and keep it after its request has ended."""
+    if len(body := message.get("body", b"")) <= _SLICE_BYTES:
+        await send(message)
+        return
+    memory = VISIT.get().memory
+    memory.count_reply(uncounted := max(len(body) - memory.size - memory.reply_bytes, 0))
+    for start in range(0, len(body), _SLICE_BYTES):
+        await send({**message, "body": body[start : start + _SLICE_BYTES], "more_body": True})
+        await asyncio.sleep(0)  # A fast reader must not keep the event loop from the others.
+    await send({**message, "body": b""})
+    memory.count_reply(-uncounted)

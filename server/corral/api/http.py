@@ -3,28 +3,30 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
-from typing import Annotated, Any, ClassVar, TypeAlias
+from array import array
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping
+from typing import Annotated, Any, ClassVar, Protocol, TypeAlias
 
 import msgspec
 from fastapi import Depends, Request, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import StreamingResponse
 from fastapi.routing import APIRoute
 from pydantic import BaseModel, ConfigDict, GetCoreSchemaHandler, model_validator
 from pydantic_core import CoreSchema
 from starlette.datastructures import MutableHeaders
-from starlette.types import Send
+from starlette.types import Receive, Scope, Send
+from typing_extensions import TypedDict
 
 from corral import errors
-from corral.api.parsing import fail_fast, parse
+from corral.api.openai.errors import error_body
+from corral.api.parsing import Shape, fail_fast, measure, parse
 from corral.errors import CorralError, InvalidRequest
-from corral.service.aside import LARGE_BYTES, aside
+from corral.service.aside import LARGE_BYTES, aside, aside_if_large
 from corral.service.service import Service
 from corral.service.visit import VISIT
 
-KEEP_ALIVE_SECONDS = 5
-"""Of silence in a stream. Proxies and clients give up on one that says nothing for long."""
+KEEP_ALIVE_SECONDS = 4
+"""Of silence in a stream. Proxies and clients give up on a silent one, httpx after five."""
 
 _MOST_UNKNOWN_FIELDS = 256
 _STATUSES: dict[type[CorralError], int] = {
@@ -32,7 +34,9 @@ _STATUSES: dict[type[CorralError], int] = {
     errors.Unauthorized: 401,
     errors.Forbidden: 403,
     errors.NotFound: 404,
+    errors.TooSlow: 408,
     errors.TooLarge: 413,
+    errors.UnsupportedEncoding: 415,
     errors.Busy: 429,
     errors.Unavailable: 503,
 }
@@ -41,6 +45,8 @@ Unsupported: TypeAlias = Mapping[str, tuple[object, ...]]
 
 _log = logging.getLogger(__name__)
 _unknown_fields: set[str] = set()
+_encode = msgspec.json.Encoder(enc_hook=array.tolist).encode
+"""A packed vector becomes Python's floats only while it is encoded."""
 
 
 class Body(BaseModel):
@@ -83,7 +89,13 @@ def _note_unknown(name: str) -> None:
 
 
 class _ParsedRequest(Request):
+    """Gives FastAPI a parsed body, so that the bytes need not be kept."""
+
     parsed: Any
+    has_body = False
+
+    async def body(self) -> bytes:
+        return b"{}" if self.has_body else b""
 
     async def json(self) -> Any:
         return self.parsed
@@ -98,63 +110,130 @@ class JsonRoute(APIRoute):
         async def handle_json(given: Request) -> Response:
             MutableHeaders(scope=given.scope)["content-type"] = "application/json"
             request = _ParsedRequest(given.scope, given.receive)
-            if self.body_field and (body := await request.body()):
-                large = len(body) > LARGE_BYTES
-                request.parsed = await aside(self._validated, body) if large else parse(body)
+            if self.body_field:
+                await self._read(request)
             return await handle(request)
 
         return handle_json
 
-    def _validated(self, body: bytes) -> object:
+    async def _read(self, request: _ParsedRequest) -> None:
+        if not (body := (await request.receive())["body"]):  # The guard gives it in one piece.
+            return
+        visit, shape = VISIT.get(), await aside_if_large(measure, body)
+        await visit.memory.reserve("body", shape.memory)
+        large, request.has_body = visit.body_bytes > LARGE_BYTES, True
+        request.parsed = await aside(self._validated, body, shape) if large else parse(body, shape)
+
+    def _validated(self, body: bytearray, shape: Shape) -> object:
         """FastAPI would do this in the event loop. Given the finished model, it passes it on."""
         assert self.body_field
-        model, problems = self.body_field.validate(data := parse(body), loc=("body",))
+        data = parse(body, shape)
+        body.clear()
+        model, problems = self.body_field.validate(data, loc=("body",))
         if problems:
             raise RequestValidationError(problems, body=data)
         return model
 
 
 class Json(Response):
+    """It is encoded as it is sent, and beside the event loop if it may be large."""
+
     media_type = "application/json"
 
-    def render(self, content: object) -> bytes:
-        return msgspec.json.encode(content)
+    def __init__(
+        self, content: object, status_code: int = 200, headers: Mapping[str, str] | None = None
+    ) -> None:
+        super().__init__(None, status_code, headers)
+        self._content = content
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self.body, self._content = await aside_if_large(_encode, self._content), None
+        self.headers["content-length"] = str(len(self.body))
+        await super().__call__(scope, receive, send)
 
 
-class EventStream(StreamingResponse):
+def error_event(error: CorralError) -> bytes:
+    return event(error_body(error, status_of(error)))
+
+
+class EventStream(Response):
+    """Its headers wait for the first of `events`, so that a quick refusal has its own status.
+
+    That may be empty, to say that the request was accepted. If it is slow to come, the headers and
+    keep-alives go ahead, and a refusal is then worded by `failure`, as any later one is.
+    """
+
     media_type = "text/event-stream"
+    keep_alive = b": keep-alive\n\n"
 
-    def __init__(self, events: AsyncIterator[bytes], keep_alive: bytes | None = None) -> None:
+    def __init__(
+        self, events: AsyncIterator[bytes], failure: Callable[[CorralError], bytes] = error_event
+    ) -> None:
+        self.status_code, self.background = 200, None
         # The second header stops nginx from holding the stream back.
-        super().__init__(events, headers={"cache-control": "no-cache", "x-accel-buffering": "no"})
-        # A reader of JSON lines knows no comments, but passes over space ahead of a value.
-        nothing = b": keep-alive\n\n" if self.media_type == EventStream.media_type else b" "
+        self.init_headers({"cache-control": "no-cache", "x-accel-buffering": "no"})
         self._events = events
-        self._keep_alive = keep_alive or nothing
+        self._failure = failure
+        self._started = False
+        self._written = time.monotonic()
+        self._writing = asyncio.Lock()
+        """A long event is sent in slices, and no keep-alive may come between them."""
 
-    async def stream_response(self, send: Send) -> None:
-        written = time.monotonic()
-
-        async def write(chunk: bytes) -> None:
-            nonlocal written
-            written = time.monotonic()
-            await send({"type": "http.response.body", "body": chunk, "more_body": True})
-
-        async def keep_alive() -> None:
-            while True:
-                if (left := written + KEEP_ALIVE_SECONDS - time.monotonic()) > 0:
-                    await asyncio.sleep(left)
-                else:
-                    await write(self._keep_alive)
-
-        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-        keeper = asyncio.create_task(keep_alive())
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        keeper = asyncio.create_task(self._keep_alive(send))
         try:
             async for chunk in self._events:
-                await write(chunk)
+                await self._write(send, chunk)
+        except CorralError as error:
+            if not self._started:
+                raise
+            VISIT.get().failed(error)
+            await self._write(send, self._failure(error))
         finally:
             keeper.cancel()
-        await send({"type": "http.response.body"})
+        await self._write(send, b"", more=False)
+
+    async def _keep_alive(self, send: Send) -> None:
+        while True:
+            if (left := self._written + KEEP_ALIVE_SECONDS - time.monotonic()) > 0:
+                await asyncio.sleep(left)
+            else:
+                await self._write(send, self.keep_alive)
+
+    async def _write(self, send: Send, chunk: bytes, *, more: bool = True) -> None:
+        async with self._writing:
+            if not self._started:
+                self._started = True
+                await send(
+                    {"type": "http.response.start", "status": 200, "headers": self.raw_headers}
+                )
+            if chunk or not more:
+                await send({"type": "http.response.body", "body": chunk, "more_body": more})
+                self._written = time.monotonic()
+
+
+class Reply(Protocol):
+    """A generation in a dialect's words."""
+
+    async def whole(self) -> object: ...
+
+    def stream(self) -> AsyncIterator[bytes]: ...
+
+
+async def respond(
+    begin: Callable[[], Awaitable[Reply]],
+    stream: bool,
+    streamed_as: Callable[[AsyncIterator[bytes]], Response] = EventStream,
+) -> Response:
+    """`begin` does all that may wait or refuse, such as loading a model and getting a permit."""
+
+    async def events() -> AsyncIterator[bytes]:
+        reply = await begin()
+        yield b""
+        async for chunk in reply.stream():
+            yield chunk
+
+    return streamed_as(events()) if stream else Json(await (await begin()).whole())
 
 
 def event(data: object) -> bytes:
@@ -164,6 +243,16 @@ def event(data: object) -> bytes:
 def named_event(data: Mapping[str, Any]) -> bytes:
     """An event that is named by its `type`."""
     return b"event: %b\n%b" % (data["type"].encode(), event(data))
+
+
+class Warnings(TypedDict, total=False):
+    warnings: list[str]
+
+
+def warnings_field() -> Warnings:
+    """Every dialect's reply has it, if there are any. A stream's headers may be long gone."""
+    warnings = VISIT.get().warnings
+    return {"warnings": warnings} if warnings else {}
 
 
 def status_of(error: CorralError) -> int:

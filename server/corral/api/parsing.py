@@ -5,36 +5,85 @@ are given is measured first.
 """
 
 import codecs
-from typing import Any
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
 
 from corral.errors import InvalidRequest, TooLarge
+from corral.service.visit import COPIES
+
+Json: TypeAlias = bytes | bytearray
 
 MOST_DEPTH = 128
 MOST_VALUES = 2**21
 MOST_CONTAINERS = 2**18
 MOST_FIELDS = 2**19
 
-_BOUNDS = (
-    ((b",",), MOST_VALUES, "values"),
-    ((b"[", b"{"), MOST_CONTAINERS, "arrays and objects"),
-    ((b":",), MOST_FIELDS, "fields"),
-)
+_VALUE_BYTES, _CONTAINER_BYTES, _FIELD_BYTES = 64, 640, 64
+"""What each takes once it is parsed and validated."""
+_WIDEST_CHARACTER = 4
+"""One emoji makes Python give this many bytes to every character of its string."""
+_STEP_BYTES = 2**18
 _COLLECTIONS = {"list", "tuple", "set", "frozenset", "dict"}
+_SURROGATES = re.compile(
+    rb"\\\\|\\u[dD][89abAB]..\\u[dD][c-fC-F]..|(\\u[dD][89a-fA-F][\da-fA-F]{2}|\xed[\xa0-\xbf][\x80-\xbf])"
+)
+"""Its group is half of a pair. The other forms are matched so that no part of them passes."""
 
 
-def parse(body: bytes) -> Any:
-    if len(body) > MOST_CONTAINERS and _excess(body) and (excess := _excess(_outline(body))):
-        raise _too_many(*excess)
+class Shape(NamedTuple):
+    """An upper bound on what a JSON text holds."""
+
+    size: int = 0
+    wide_bytes: int = 0
+    """Those in strings that go beyond ASCII."""
+    values: int = 0
+    containers: int = 0
+    fields: int = 0
+
+    @property
+    def memory(self) -> int:
+        text = COPIES * self.size + _WIDEST_CHARACTER * self.wide_bytes
+        members = _VALUE_BYTES * self.values + _FIELD_BYTES * self.fields
+        return text + members + _CONTAINER_BYTES * self.containers
+
+
+def measure(text: Json) -> Shape:
+    """A short text is measured as if its strings' commas and brackets were JSON's own."""
+    if len(text) <= _STEP_BYTES:
+        return _shape(len(text), len(text) if _is_wide(text) else 0, text)
+    outline, wide_bytes, strings = bytearray(), 0, 0
+    length, wide = 0, False
+    for piece, in_string, ends in _pieces(text):
+        if not in_string:
+            outline += piece
+            continue
+        length, wide = length + len(piece), wide or _is_wide(piece)
+        if ends:
+            wide_bytes += length if wide else 0
+            length, wide, strings = 0, False, strings + 1
+            _check_count(strings - MOST_FIELDS - 2, MOST_VALUES, "values")
+    shape = _shape(len(text), wide_bytes, outline)
+    _check_count(shape.values, MOST_VALUES, "values")
+    _check_count(shape.containers, MOST_CONTAINERS, "arrays and objects")
+    _check_count(shape.fields, MOST_FIELDS, "fields")
+    return shape
+
+
+def parse(body: bytearray, shape: Shape) -> Any:
     try:
-        # Unlike the standard parser, this one refuses NaN and lone surrogates.
-        value = msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8))
+        try:
+            value = _decode(body)
+        except ValueError:
+            _mend_surrogates(body)
+            value = _decode(body)
     except ValueError as error:
-        raise InvalidRequest(f"The request body is not valid JSON: {error}.") from error
-    except RecursionError as error:
-        raise _too_deep() from error
-    if body.count(b"[") + body.count(b"{") > MOST_DEPTH:
+        raise InvalidRequest(f"The request body is not valid JSON: {error}.") from None
+    except RecursionError:
+        raise _too_deep() from None
+    if shape.containers > MOST_DEPTH:
         _check_depth(value)
     return value
 
@@ -53,18 +102,42 @@ def fail_fast(schema: object) -> None:
             fail_fast(part)
 
 
-def _excess(text: bytes) -> tuple[int, str] | None:
-    over = ((most, what) for signs, most, what in _BOUNDS if sum(map(text.count, signs)) > most)
-    return next(over, None)
+def _decode(body: bytearray) -> Any:
+    """Unlike the standard parser, this one refuses NaN and lone surrogates."""
+    start = len(codecs.BOM_UTF8) if body.startswith(codecs.BOM_UTF8) else 0
+    return msgspec.json.decode(memoryview(body)[start:])
 
 
-def _outline(body: bytes) -> bytes:
-    """The text without its strings. Code and prose are full of commas too."""
-    most_quotes = 2 * (MOST_VALUES + MOST_FIELDS + 2)
-    plain = body.replace(b"\\\\", b"").replace(b'\\"', b"")
-    if plain.count(b'"') > most_quotes:
-        raise _too_many(MOST_VALUES, "values")
-    return b"".join(plain.split(b'"')[::2])
+def _mend_surrogates(body: bytearray) -> None:
+    """JavaScript leaves half an emoji where it cuts a text. Each half becomes U+FFFD, in place."""
+    for found in _SURROGATES.finditer(body):
+        if half := found[1]:
+            body[found.start() : found.end()] = rb"\ufffd" if half.isascii() else "\ufffd".encode()
+
+
+def _shape(size: int, wide_bytes: int, outline: Json) -> Shape:
+    containers = outline.count(b"[") + outline.count(b"{")
+    return Shape(size, wide_bytes, outline.count(b","), containers, outline.count(b":"))
+
+
+def _is_wide(text: Json) -> bool:
+    return not text.isascii() or b"\\u" in text
+
+
+def _pieces(text: Json) -> Iterator[tuple[Json, bool, bool]]:
+    """What lies between quotes, each with whether it is in a string and whether a quote ends it.
+
+    The text is taken in steps, so that it is never copied whole and other threads get their turns.
+    """
+    in_string, escape = False, b""
+    for start in range(0, len(text), _STEP_BYTES):
+        step = (escape + text[start : start + _STEP_BYTES]).replace(b"\\\\", b"  ")
+        escape = b"\\" if step.endswith(b"\\") else b""
+        *ended, last = step.removesuffix(escape).replace(b'\\"', b"  ").split(b'"')
+        for piece in ended:
+            yield piece, in_string, True
+            in_string = not in_string
+        yield last, in_string, False
 
 
 def _check_depth(value: object) -> None:
@@ -77,8 +150,9 @@ def _check_depth(value: object) -> None:
     raise _too_deep()
 
 
-def _too_many(most: int, what: str) -> TooLarge:
-    return TooLarge(f"The request body is over the limit of {most:,} JSON {what}.")
+def _check_count(count: int, most: int, what: str) -> None:
+    if count > most:
+        raise TooLarge(f"The request body is over the limit of {most:,} JSON {what}.")
 
 
 def _too_deep() -> InvalidRequest:

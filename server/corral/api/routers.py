@@ -14,9 +14,10 @@ from corral.api.openai.chat_request import ChatBody
 from corral.api.openai.completions import CompletionBody
 from corral.api.openai.responses.history import History
 from corral.api.openai.responses.request import ResponseBody
-from corral.api.openai.responses.routes import TheStore
+from corral.api.openai.responses.routes import TheStore, conversation_of
 from corral.errors import InvalidRequest
 from corral.protocol import Infill, Tokenize
+from corral.service.aside import aside_if_large
 
 router = APIRouter(route_class=JsonRoute, tags=["Routers"])
 
@@ -37,7 +38,7 @@ class ServerInfo(TypedDict):
 @Access.KEY
 async def render_chat(body: ChatBody, service: TheService) -> Response:
     """The tokens of a chat request's prompt. Nothing is generated."""
-    tokens = await service.prompt_tokens(body.model, body.conversation())
+    tokens = await service.prompt_tokens(body.model, await aside_if_large(body.conversation))
     return Json(RenderedPrompt(token_ids=tokens))
 
 
@@ -45,8 +46,7 @@ async def render_chat(body: ChatBody, service: TheService) -> Response:
 @Access.KEY
 async def render_response(body: ResponseBody, service: TheService, store: TheStore) -> Response:
     """The tokens of a Responses request's prompt. Nothing is generated or stored."""
-    items = await History(store).context(body.previous_response_id, body.items())
-    conversation = body.conversation_of(items, body.toolbox(items))
+    conversation, _ = await conversation_of(body, History(store))
     return Json(RenderedPrompt(token_ids=await service.prompt_tokens(body.model, conversation)))
 
 
@@ -58,10 +58,12 @@ async def render_completion(body: CompletionBody, service: TheService) -> Respon
     if isinstance(prompts, Infill):
         message = "A prompt with a suffix cannot be rendered. Leave suffix out."
         raise InvalidRequest(message, param="suffix", code="unsupported_parameter")
-    rendered = []
+    rendered, earlier = [], 0
     for prompt in prompts:
         if isinstance(prompt, str):
-            prompt = (await service.tokenize(body.model, Tokenize(prompt, add_special=True))).tokens
+            job = Tokenize(prompt, add_special=True)
+            prompt = (await service.tokenize(body.model, job, earlier=earlier)).tokens
+            earlier += len(prompt)
         rendered.append(RenderedPrompt(token_ids=prompt))
     return Json(rendered)
 

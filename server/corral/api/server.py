@@ -6,6 +6,7 @@ import logging
 import os
 import resource
 import socket
+import sys
 import threading
 from concurrent.futures import Future
 from types import FrameType
@@ -26,6 +27,8 @@ _LAST_WORDS_SECONDS = 1
 """For clients to read the error that ends their request, once the drain's time is up."""
 _KEEP_ALIVE_SECONDS = 75
 """Longer than clients and load balancers keep a connection, so that it never closes under them."""
+_SWITCH_SECONDS = 0.0002
+"""After each read and write, the event loop waits this long for a thread that is busy."""
 
 _log = logging.getLogger(__name__)
 
@@ -82,6 +85,7 @@ def run(settings: Settings) -> None:
     resource.setrlimit(
         resource.RLIMIT_NOFILE, (10_240 if most == resource.RLIM_INFINITY else most, most)
     )
+    sys.setswitchinterval(_SWITCH_SECONDS)
     with _listen(settings.host, settings.port) as listener:
         uvloop.run(_serve(settings, listener))
 

@@ -1,4 +1,4 @@
-"""`/tokenize` and `/detokenize`, in llama.cpp's shapes."""
+"""`/tokenize` and `/detokenize` in llama.cpp's shapes, and what lm-eval asks of vLLM's."""
 
 from typing import Annotated
 
@@ -11,6 +11,7 @@ from corral.api.http import Body, Json, JsonRoute, TheService
 from corral.api.openai.chat_request import ChatBody
 from corral.protocol import Detokenize, Tokenize
 from corral.sampling_options import TokenId
+from corral.service.aside import aside_if_large
 
 router = APIRouter(route_class=JsonRoute, tags=["Tokens"])
 
@@ -57,7 +58,17 @@ class Tokens(TypedDict):
 
 
 class Content(TypedDict):
+    """The same text, under llama.cpp's name and under vLLM's."""
+
     content: str
+    prompt: str
+
+
+class TokenizerInfo(TypedDict):
+    bos_token: str | None
+    eos_token: str | None
+    chat_template: str | None
+    model_max_length: int
 
 
 @router.post("/tokenize", response_model=Tokens)
@@ -69,19 +80,35 @@ async def tokenize(given: TokenizeBody, service: TheService) -> Response:
     """
     body = given.root
     if isinstance(body, TokenizeChat):
-        return Json(Tokens(tokens=await service.prompt_tokens(body.model, body.conversation())))
+        conversation = await aside_if_large(body.conversation)
+        return Json(Tokens(tokens=await service.prompt_tokens(body.model, conversation)))
     job = Tokenize(body.content, body.add_special, body.parse_special, body.with_pieces)
     result = await service.tokenize(body.model, job)
     if not body.with_pieces:
         return Json(Tokens(tokens=result.tokens))
-    return Json(Tokens(tokens=list(map(_piece, result.tokens, result.pieces))))
+    pieces = map(_piece, result.tokens, result.pieces)
+    return Json(Tokens(tokens=await aside_if_large(list, pieces)))
 
 
-@router.post("/detokenize")
+@router.post("/detokenize", response_model=Content)
 @Access.KEY
-async def detokenize(body: DetokenizeBody, service: TheService) -> Content:
+async def detokenize(body: DetokenizeBody, service: TheService) -> Response:
     """The text that token ids spell."""
-    return {"content": await service.detokenize(body.model, Detokenize(body.tokens))}
+    text = await service.detokenize(body.model, Detokenize(body.tokens))
+    return Json(Content(content=text, prompt=text))
+
+
+@router.get("/tokenizer_info")
+@Access.KEY
+async def tokenizer_info(service: TheService, model: str | None = None) -> TokenizerInfo:
+    """A model's start and end tokens and its chat template, the first model's by default."""
+    facts = (await service.pool.choose(model)).facts
+    return {
+        "bos_token": facts.bos_token or None,
+        "eos_token": facts.eos_token or None,
+        "chat_template": facts.chat_template,
+        "model_max_length": facts.ctx_size,
+    }
 
 
 def _piece(token: int, piece: bytes) -> Piece:

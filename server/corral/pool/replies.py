@@ -6,10 +6,12 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from corral.errors import CorralError
-from corral.protocol import Accepted, AnyJob, Audio, Delta, Event, Failed, Generate
+from corral.protocol import Accepted, AnyJob, Audio, Delta, Event, Failed, Generate, ScoredToken
 
-MOST_UNREAD = 100_000
-"""Events kept for a client that has stopped reading, before its job is cancelled."""
+SCORE_BYTES = 320
+"""The memory of one log probability, as it is decoded, worded and sent."""
+
+_EVENT_BYTES = 320
 
 E = TypeVar("E", bound=Event)
 
@@ -24,7 +26,9 @@ class Replies:
         """Whether it is over though its worker does not know."""
         self.when_over: list[Callable[[Replies], None]] = []
         self.when_choice_ends: Callable[[], None] = lambda: None
-        self._events: deque[Event] = deque()
+        self.count_unread: Callable[[int], None] = lambda _: None
+        """Is told of each change in the bytes that wait to be read."""
+        self._events: deque[tuple[Event, int]] = deque()
         self._error: CorralError | None = None
         self._arrived = asyncio.Event()
         self._accepted = False
@@ -46,7 +50,8 @@ class Replies:
                 raise self._error
             self._arrived.clear()
             await self._arrived.wait()
-        event = self._events.popleft()
+        event, size = self._events.popleft()
+        self.count_unread(-size)
         assert isinstance(event, kind)
         return event
 
@@ -65,9 +70,6 @@ class Replies:
     def put(self, event: Event) -> None:
         if isinstance(event, Failed):
             self.fail(event.error())
-        elif len(self._events) >= MOST_UNREAD:
-            self.abandoned = True
-            self.fail(CorralError("The reply was cancelled because the client stopped reading it."))
         elif not isinstance(event, Accepted):
             self._may_start_over = False
             self._keep(event)
@@ -80,13 +82,19 @@ class Replies:
         self._error = error
         self._arrived.set()
 
+    def cancel(self, error: CorralError) -> None:
+        """End the job, and drop what is unread."""
+        self.abandoned = not self.over
+        self._events.clear()
+        self.fail(error)
+
     def start_over(self) -> bool:
         """Whether another worker may have the job: once, since it may be what kills them."""
         allowed, self._may_start_over = self._may_start_over, False
         return allowed
 
     def _keep(self, event: Event) -> None:
-        self._events.append(event)
+        self._events.append((event, size := _size_of(event)))
         self._arrived.set()
         if isinstance(event, Delta) and event.ending:
             self._open_choices -= 1
@@ -95,7 +103,19 @@ class Replies:
                 self.close()
         elif isinstance(event, Audio) and event.last:
             self.close()
+        self.count_unread(size)
 
     def _abandon(self, _: object) -> None:
         self.abandoned = True
         self.close()
+
+
+def scores_in(scored: list[ScoredToken]) -> int:
+    return sum([1 + len(token.alternatives) for token in scored]) if scored else 0
+
+
+def _size_of(event: Event) -> int:
+    """Other results come whole, and their requests reserve memory for them ahead."""
+    if isinstance(event, Delta):
+        return _EVENT_BYTES + 4 * len(event.text) + SCORE_BYTES * scores_in(event.scored)
+    return len(event.data) if isinstance(event, Audio) else 0

@@ -1,4 +1,4 @@
-"""Letting jobs through to a model: a bounded number for each key, and fairly among the keys."""
+"""Letting jobs through to a model: a bounded number at a time, and fairly among the keys."""
 
 import asyncio
 from collections import defaultdict
@@ -6,8 +6,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Generic, TypeVar
-
-from corral.errors import Busy
 
 _SEEN_AHEAD = 256
 """As far as a worker looks into its queue, for shared prefixes and short prompts."""
@@ -51,10 +49,9 @@ class Admission(Generic[Label]):
     is the little that was let through before it.
     """
 
-    def __init__(self, parallel: int, most_requests: int, *, several_keys: bool) -> None:
+    def __init__(self, parallel: int, *, several_keys: bool) -> None:
         self._window = parallel + (parallel if several_keys else _SEEN_AHEAD)
         self._parallel = parallel
-        self._most_requests = most_requests
         self._accounts: defaultdict[str, _Account[Label]] = defaultdict(_Account)
 
     @property
@@ -63,12 +60,6 @@ class Admission(Generic[Label]):
 
     async def enter(self, caller: str, sequences: int, label: Label) -> Permit:
         account = self._accounts[caller]
-        if account.requests >= self._most_requests:
-            raise Busy(
-                f"This model already has {account.requests} of your requests, which is the "
-                "server's max_requests. Send this one again when some have ended.",
-                code="rate_limit_exceeded",
-            )
         queued, turn = min(sequences, self._parallel), asyncio.Future[None]()
         permit = Permit(queued, partial(self._take_back, caller), sequences - queued)
         account.requests += 1

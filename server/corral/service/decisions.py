@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
+
 from corral.chat.decisions.questions import Answer, Asking, Inquiry, Question
 from corral.chat.orders import Order
 from corral.errors import InvalidRequest
@@ -10,9 +12,11 @@ from corral.overflow_options import OverflowOptions
 from corral.pool.models import Model
 from corral.protocol import Ability, Media
 from corral.sampling_options import SamplingOptions
+from corral.service.aside import aside_if_large
 from corral.service.generation import GenerationRequest, Usage
-from corral.service.media import download
+from corral.service.media import Downloads
 from corral.service.service import Service
+from corral.service.visit import COPIES, VISIT
 
 _NO_SLIDING = OverflowOptions(ctx_shift=False, kv_window=0)
 """An answer about a part of the state would pass for one about all of it."""
@@ -39,8 +43,15 @@ class Decision:
 async def decide(service: Service, request: DecisionRequest) -> Decision:
     senses: list[Ability] = ["see"] if request.images else []
     model = await service.pool.choose(request.model, "decide", *senses)
-    deciding = model.facts.deciding
-    await download(request.images, service.pool.settings.media_hosts)
+    with service.dispatcher.place(model):
+        return await _decide(service, model, request)
+
+
+async def _decide(service: Service, model: Model, request: DecisionRequest) -> Decision:
+    deciding, downloads = model.facts.deciding, Downloads(service.pool.settings.media_hosts)
+    for image in request.images:
+        await downloads.fill(image)
+    await VISIT.get().memory.reserve("prompts", await aside_if_large(_size_of_prompts, request))
     inquiry = Inquiry(
         request.state, request.images, request.questions, deciding, model.facts.markers
     )
@@ -72,6 +83,13 @@ async def decide(service: Service, request: DecisionRequest) -> Decision:
         for question, each in zip(request.questions, by_question, strict=True)
     ]
     return Decision(model.name, deciding.kind is not None, answers, generation.usage())
+
+
+def _size_of_prompts(request: DecisionRequest) -> int:
+    """Each question's prompt holds all of the state, and its job all of the pictures."""
+    state = msgspec.json.encode(request.state)
+    text = COPIES * len(state) * (1 if state.isascii() else 2)
+    return len(request.questions) * (text + 2 * sum(len(image.data) for image in request.images))
 
 
 async def _askings(service: Service, model: Model, inquiry: Inquiry) -> list[list[Asking]]:

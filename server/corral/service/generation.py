@@ -2,14 +2,13 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, TypeAlias, TypeVar
 
 from corral.chat.conversation import Conversation, OutputFormat
 from corral.chat.parser import Call, Part, ReplyParser, Thought, Words, join_parts
-from corral.errors import CorralError
 from corral.overflow_options import OverflowOptions
-from corral.pool.replies import Replies
+from corral.pool.replies import SCORE_BYTES, Replies, scores_in
 from corral.protocol import Delta, Ending, Infill, Rendered, ScoredToken, Text
 from corral.sampling_options import SamplingOptions
 from corral.service.aside import LARGE_BYTES, aside
@@ -20,7 +19,11 @@ Finish: TypeAlias = Literal["eos", "calls", "word", "limit", "context"]
 """`calls` is an end of the model's own after tool calls, all of which are then whole."""
 
 _MOST_AT_ONCE = 128
-_SCORES_WORDED_AT_ONCE = 256
+_MOST_BYTES_AT_ONCE = 2**20
+_SCORES_WORDED_AT_ONCE = 1024
+_LOOSE_PARTS = 64
+_TOKEN_BYTES, _CHARACTER_BYTES = 40, 6
+"""The memory of a reply that is kept to its end, beside that of its log probabilities."""
 
 T = TypeVar("T")
 
@@ -44,6 +47,8 @@ class GenerationRequest:
     """Adapters by id and scale. None leaves those of the model's name."""
     slot: int = 0
     prediction: str = ""
+    hides_reasoning: bool = False
+    """The model may reason, but the reply leaves that out."""
 
 
 @dataclass(slots=True)
@@ -102,6 +107,7 @@ class Generation:
         n: int,
         prompt_tokens: int,
         parser: Callable[[], ReplyParser] | None,
+        hides_reasoning: bool = False,
     ) -> None:
         """Without a parser, all of the text is words."""
         self.model = model
@@ -109,11 +115,11 @@ class Generation:
         self.prompt_tokens = prompt_tokens
         self._replies = replies
         self._n = n
+        self._hides_reasoning = hides_reasoning
         self._new_parser = parser
         self._parsers: list[ReplyParser] = []
         self._endings: dict[int, Ending] = {}
         self._metrics, self._visit = metrics_of(model), VISIT.get()
-        self._visit.notes["model"] = model
         self._seconds_to_worker = self._visit.seconds
 
     async def __aiter__(self) -> AsyncIterator[list[Update]]:
@@ -123,14 +129,14 @@ class Generation:
             parsers = (parser() for _ in range(self.choices))
             slow = self._visit.body_bytes * self.choices > LARGE_BYTES
             self._parsers = await aside(list, parsers) if slow else list(parsers)
+        memory = self._visit.memory
         while not self.finished:
-            try:
-                updates = [self._update(await self._replies.next(Delta))]
-                while self._replies.ready and len(updates) < _MOST_AT_ONCE:
-                    updates.append(self._update(await self._replies.next(Delta)))
-            except CorralError as error:
-                self._visit.failed(error)
-                raise
+            updates = [self._update(await self._replies.next(Delta))]
+            enough = memory.reply_bytes - _MOST_BYTES_AT_ONCE
+            while (
+                self._replies.ready and len(updates) < _MOST_AT_ONCE and memory.reply_bytes > enough
+            ):
+                updates.append(self._update(await self._replies.next(Delta)))
             self._measure(updates)
             yield updates
             if self._replies.ready:  # Catching up must not keep the event loop from the others.
@@ -141,25 +147,36 @@ class Generation:
     def finished(self) -> bool:
         return len(self._endings) == self.choices
 
+    async def kept(self) -> AsyncIterator[list[Update]]:
+        """The same, for a reader that keeps all of the reply, which counts against its key."""
+        async for updates in self:
+            self._visit.memory.count_reply(sum(map(_size_kept, updates)))
+            if error := self._visit.memory.eviction:
+                raise error
+            yield updates
+
     async def fold(self) -> list[Update]:
         """The whole reply, as one update for each choice."""
-        by_choice: list[list[Update]] = [[] for _ in range(self.choices)]
-        async for updates in self:
+        wholes = [Update(choice, [], [], [], None, None) for choice in range(self.choices)]
+        loose: list[list[Part]] = [[] for _ in wholes]
+        async for updates in self.kept():
             for update in updates:
-                by_choice[update.choice].append(update)
-        return [
-            Update(
-                choice=choice,
-                parts=join_parts([part for update in updates for part in update.parts]),
-                tokens=[token for update in updates for token in update.tokens],
-                scored=[scored for update in updates for scored in update.scored],
-                finish=updates[-1].finish,
-                stop_word=updates[-1].stop_word,
-                dropped_tokens=updates[-1].dropped_tokens,
-                logits=updates[-1].logits,
-            )
-            for choice, updates in enumerate(by_choice)
-        ]
+                whole, parts = wholes[update.choice], loose[update.choice]
+                whole.tokens += update.tokens
+                whole.scored += update.scored
+                parts += update.parts
+                # A part for each token would take twenty times the memory of its text.
+                if update.finish or len(parts) > _LOOSE_PARTS:
+                    whole.parts += join_parts(parts)
+                    parts.clear()
+                if update.finish:
+                    wholes[update.choice] = replace(
+                        update,
+                        parts=join_parts(whole.parts),
+                        tokens=whole.tokens,
+                        scored=whole.scored,
+                    )
+        return wholes
 
     def usage(self) -> Usage:
         """Known once every choice has ended."""
@@ -197,6 +214,8 @@ class Generation:
         parts: list[Part] = [Words(delta.text)] if delta.text else []
         if parser:
             parts = parser.feed(delta.text, last=ending is not None)
+        if self._hides_reasoning:
+            parts = [part for part in parts if type(part) is not Thought]
         update = Update(delta.choice, parts, delta.tokens, delta.scored, None, None)
         if ending:
             self._endings[delta.choice] = ending
@@ -210,7 +229,12 @@ class Generation:
         return update
 
 
+def _size_kept(update: Update) -> int:
+    text = _CHARACTER_BYTES * sum([len(part.text) for part in update.parts])
+    return text + _TOKEN_BYTES * len(update.tokens) + SCORE_BYTES * scores_in(update.scored)
+
+
 async def worded(wording: Callable[[Update], T], updates: list[Update]) -> list[T]:
     """Each score has up to a hundred alternatives, so a long reply's can take seconds to word."""
-    long = sum([len(update.scored) for update in updates]) > _SCORES_WORDED_AT_ONCE
+    long = sum([scores_in(update.scored) for update in updates]) > _SCORES_WORDED_AT_ONCE
     return await aside(list, map(wording, updates)) if long else list(map(wording, updates))

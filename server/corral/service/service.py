@@ -1,21 +1,23 @@
 """One method for each thing that a client can ask."""
 
 import math
-import struct
+from array import array
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
 from corral.chat.conversation import Conversation, OutputFormat
 from corral.chat.orders import TemplateSource
+from corral.chat.parser import ReplyParser
 from corral.chat.template import Turn
 from corral.errors import InvalidRequest, Unavailable
 from corral.overflow_options import OverflowOptions
 from corral.pool.children import DeviceList
 from corral.pool.models import Model, Pool
+from corral.pool.replies import SCORE_BYTES
 from corral.protocol import (
-    Ability,
     Detokenize,
     Detokenized,
     Device,
@@ -25,26 +27,39 @@ from corral.protocol import (
     Infill,
     ListDevices,
     ManageState,
+    Prompt,
     Rendered,
     ReportStatus,
     Rerank,
     Scores,
     StateManaged,
     Status,
-    Text,
     Tokenize,
     Tokenized,
     Vectors,
 )
 from corral.service.dispatch import Dispatcher
 from corral.service.generation import Generation, GenerationRequest
-from corral.service.media import download
+from corral.service.memory import MOST_REPLY_BYTES
+from corral.service.prompts import choose_for, rendered, with_usable_media, within_senses
 from corral.service.rendering import Renderers, Template
 from corral.service.visit import VISIT
 
+T = TypeVar("T")
+
 MOST_CHOICES = 2048
-MOST_ECHOED_ALTERNATIVES = 2**20
-"""A prompt's scores are decoded, and later encoded, in one call that stops the event loop."""
+MOST_ECHOED = 2**21
+"""Characters or token ids, over all of a request's choices."""
+MOST_SCORES = MOST_REPLY_BYTES // SCORE_BYTES
+
+_VALUE_BYTES = 28
+"""The memory of one value of a vector, packed and as JSON."""
+_TOKEN_BYTES, _PIECE_BYTES = 48, 400
+"""The memory of one token in the answer to `Tokenize`, without its piece and with it."""
+_MOST_TOKENS, _MOST_PIECES = 2**22, 2**18
+"""A worker answers with no more than these."""
+_SPELLING_BYTES, _MOST_SPELLING_BYTES = 256, 96 * 2**20
+"""The memory of the answer to `Detokenize`, for each token and in all."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,8 +69,9 @@ class Embeddings:
     """Little-endian float32."""
     prompt_tokens: int
 
-    def floats(self) -> list[tuple[float, ...]]:
-        return [struct.unpack(f"<{len(vector) // 4}f", vector) for vector in self.vectors]
+    def floats(self) -> list[Sequence[float]]:
+        """They stay packed, since Python's floats would take eight times the memory."""
+        return [array("f", vector) for vector in self.vectors]
 
 
 class Ranked(NamedTuple):
@@ -89,72 +105,48 @@ class Service:
     async def generate(self, request: GenerationRequest) -> Generation:
         """Returns once the request is known to be sound, before any token is generated."""
         prompt, output = request.prompt, request.output
-        model = await self.pool.choose(request.model, *_abilities_for(prompt))
-        job = Generate(
-            prompts=[],
-            sampling=request.sampling.over(model.sampling),
-            n=request.n,
-            max_tokens=request.max_tokens,
-            stop=request.stop,
-            logprobs=request.logprobs,
-            echo=request.echo,
-            labels=list(request.labels),
-            adapters=model.adapters if request.lora is None else model.chosen(request.lora),
-            cache_scope=request.cache_salt if request.cache_prompt else None,
-            slot=request.slot,
-            owner=self._owner_of_states(),
-            prediction=request.prediction,
-        )
-        parser = None
         if isinstance(prompt, Conversation):
-            turn = await self.template(model).turn(prompt, output)
-            await download(turn.rendered.media, self.pool.settings.media_hosts)
-            job.prompts, parser = [turn.rendered], turn.parser
-            job.grammar, job.reasoning, job.tagged = turn.grammar, turn.reasoning, turn.tagged
-        else:
-            job.prompts = [*prompt] if isinstance(prompt, list) else [prompt]
-            job.grammar = await self.renderers.answer_grammar(output) if output else None
-        # Neither kind of prompt can slide, and clients should not have to undo a model's default.
-        scored = job.echo and job.logprobs is not None
-        fixed = scored or any(isinstance(each, Rendered) and each.media for each in job.prompts)
-        job.sliding = request.overflow.sliding(OverflowOptions() if fixed else model.settings)
-        if len(job.prompts) * job.n > MOST_CHOICES:
-            raise InvalidRequest(
-                f"{len(job.prompts)} prompts times n of {job.n} is over the limit of "
-                f"{MOST_CHOICES} choices in one request.",
-                param="n",
-            )
-        replies, tokens = await self.dispatcher.submit(model, job)
-        if job.echo and tokens * job.n * (job.logprobs or 0) > MOST_ECHOED_ALTERNATIVES:
-            raise InvalidRequest(
-                f"{tokens * job.n} echoed tokens times logprobs of {job.logprobs} is over the "
-                f"limit of {MOST_ECHOED_ALTERNATIVES} alternatives in one request.",
-                param="logprobs",
-            )
-        return Generation(
-            model.name,
-            replies,
-            prompts=len(job.prompts),
-            n=job.n,
-            prompt_tokens=tokens,
-            parser=parser,
+            model = await choose_for(self.pool, request.model, prompt)
+
+            async def reply_to(conversation: Conversation) -> Generation:
+                turn = await rendered(self.template(model), conversation, output, request.n)
+                job = self._job(model, request, [turn.rendered])
+                job.grammar, job.reasoning, job.tagged = turn.grammar, turn.reasoning, turn.tagged
+                return await self._start(model, request, job, turn.parser)
+
+            return await self._with_conversation(model, prompt, reply_to)
+        model = await self.pool.choose(
+            request.model, "infill" if isinstance(prompt, Infill) else "complete"
         )
+        with self.dispatcher.place(model):
+            job = self._job(model, request, [*prompt] if isinstance(prompt, list) else [prompt])
+            job.grammar = await self.renderers.answer_grammar(output) if output else None
+            return await self._start(model, request, job)
 
     async def render(
         self, name: str | None, conversation: Conversation, output: OutputFormat | None = None
     ) -> Turn:
-        return await self.template(await self.pool.choose(name, "chat")).turn(conversation, output)
+        model = await self.pool.choose(name, "chat")
+        with self.dispatcher.place(model):
+            conversation = await within_senses(model, conversation)
+            return await rendered(self.template(model), conversation, output)
 
     async def prompt_tokens(self, name: str | None, conversation: Conversation) -> list[int]:
         """The tokens that a reply to the conversation would start from."""
-        model = await self.pool.choose(name, *_abilities_for(conversation))
-        prompt = (await self.template(model).turn(conversation)).rendered
-        await download(prompt.media, self.pool.settings.media_hosts)
-        return (await self.tokenize(model.name, Tokenize(prompt))).tokens
+        model = await choose_for(self.pool, name, conversation)
+
+        async def tokenize(conversation: Conversation) -> Tokenized:
+            turn = await rendered(self.template(model), conversation)
+            return await self.tokenize(model.name, Tokenize(turn.rendered))
+
+        return (await self._with_conversation(model, conversation, tokenize)).tokens
 
     async def embed(self, name: str | None, job: Embed) -> Embeddings:
         model = await self.pool.choose(name, "embed")
-        replies, tokens = await self.dispatcher.submit(model, job)
+        values = len(job.inputs) * min(job.dimensions or math.inf, model.facts.dimensions)
+        with self.dispatcher.place(model):
+            await VISIT.get().memory.reserve("vectors", int(values) * _VALUE_BYTES)
+            replies, tokens = await self.dispatcher.submit(model, job)
         return Embeddings(model.name, (await replies.last(Vectors)).rows, tokens)
 
     async def rerank(self, name: str | None, job: Rerank) -> Ranking:
@@ -165,24 +157,34 @@ class Service:
         ranked.sort(key=lambda each: -each.logit)
         return Ranking(model.name, ranked, tokens, frozenset(scores.truncated))
 
-    async def tokenize(self, name: str | None, job: Tokenize) -> Tokenized:
+    async def tokenize(self, name: str | None, job: Tokenize, *, earlier: int = 0) -> Tokenized:
+        """`earlier` is the number of tokens that the request keeps from other calls."""
         model = await self.pool.choose(name)
-        return await (await model.submit(job)).last(Tokenized)
+        text = job.text if isinstance(job.text, str) else job.text.text
+        tokens = len(text) * (1 if text.isascii() else 3)  # A token is at least a byte.
+        size = _TOKEN_BYTES * (earlier + min(tokens, _MOST_TOKENS))
+        size += _PIECE_BYTES * min(tokens, _MOST_PIECES) if job.with_pieces else 0
+        with self.dispatcher.place(model):
+            await VISIT.get().memory.reserve("tokens", size)
+            return await self.dispatcher.query(model, job, Tokenized)
 
     async def detokenize(self, name: str | None, job: Detokenize) -> str:
         model = await self.pool.choose(name)
-        return (await (await model.submit(job)).last(Detokenized)).text
+        with self.dispatcher.place(model):
+            size = min(_SPELLING_BYTES * len(job.tokens), _MOST_SPELLING_BYTES)
+            await VISIT.get().memory.reserve("text", size)
+            return (await self.dispatcher.query(model, job, Detokenized)).text
 
     async def manage_state(self, name: str | None, job: ManageState) -> StateManaged:
         model = await self.pool.choose(name, "complete")
         job.owner = self._owner_of_states()
-        return await (await model.submit(job)).last(StateManaged)
+        return await self.dispatcher.query(model, job, StateManaged)
 
     async def status(self, model: Model) -> Status:
         """Watching a model neither loads it nor keeps it loaded."""
         if worker := model.instance.running:
             with suppress(Unavailable):
-                status = await worker.submit(ReportStatus()).last(Status)
+                status = await worker.submit(ReportStatus(caller=VISIT.get().caller)).last(Status)
                 status.activities += self.dispatcher.waiting(model)
                 return status
         return Status(0, [])
@@ -194,7 +196,7 @@ class Service:
         found: dict[str, Device] = {}
         for worker in builds.values():
             with suppress(Unavailable):
-                listed = await worker.submit(ListDevices()).last(Devices)
+                listed = await worker.submit(ListDevices(caller=VISIT.get().caller)).last(Devices)
                 found |= {device.name: device for device in listed.devices}
         return list(found.values()) or await self._devices.recent()
 
@@ -204,15 +206,82 @@ class Service:
             self._templates[model] = Template(self.renderers, source)
         return self._templates[model]
 
+    async def _with_conversation(
+        self, model: Model, conversation: Conversation, use: Callable[[Conversation], Awaitable[T]]
+    ) -> T:
+        with self.dispatcher.place(model):
+            return await with_usable_media(model, conversation, self.pool.settings.media_hosts, use)
+
+    def _job(self, model: Model, request: GenerationRequest, prompts: list[Prompt]) -> Generate:
+        # Neither kind of prompt can slide, and clients should not have to undo a model's default.
+        scored = request.echo and request.logprobs is not None
+        fixed = scored or any(isinstance(each, Rendered) and each.media for each in prompts)
+        return Generate(
+            prompts=prompts,
+            sampling=request.sampling.over(model.sampling),
+            n=request.n,
+            max_tokens=request.max_tokens,
+            stop=request.stop,
+            logprobs=request.logprobs,
+            echo=request.echo,
+            labels=list(request.labels),
+            adapters=model.adapters if request.lora is None else model.chosen(request.lora),
+            sliding=request.overflow.sliding(OverflowOptions() if fixed else model.settings),
+            cache_scope=request.cache_salt if request.cache_prompt else None,
+            slot=request.slot,
+            owner=self._owner_of_states(),
+            prediction=request.prediction,
+        )
+
+    async def _start(
+        self,
+        model: Model,
+        request: GenerationRequest,
+        job: Generate,
+        parser: Callable[[], ReplyParser] | None = None,
+    ) -> Generation:
+        _check_choices(job)
+        replies, tokens = await self.dispatcher.submit(model, job)
+        _check_scores(job, tokens)
+        return Generation(
+            model.name,
+            replies,
+            prompts=len(job.prompts),
+            n=job.n,
+            prompt_tokens=tokens,
+            parser=parser,
+            hides_reasoning=request.hides_reasoning,
+        )
+
     def _owner_of_states(self) -> str:
         """An admin manages everyone's slots and saved states. With none, each key has its own."""
         settings = self.pool.settings
         return VISIT.get().caller if settings.several_keys and not settings.admin_key else ""
 
 
-def _abilities_for(prompt: Conversation | Infill | list[Text] | list[Rendered]) -> list[Ability]:
-    if not isinstance(prompt, Conversation):
-        return ["infill" if isinstance(prompt, Infill) else "complete"]
-    kinds = {media.kind for message in prompt.messages for _, media in message.media}
-    senses: list[Ability] = ["see" if kind == "image" else "hear" for kind in sorted(kinds)]
-    return ["chat", *senses]
+def _check_choices(job: Generate) -> None:
+    if len(job.prompts) * job.n > MOST_CHOICES:
+        raise InvalidRequest(
+            f"{len(job.prompts)} prompts times n of {job.n} is over the limit of "
+            f"{MOST_CHOICES} choices in one request.",
+            param="n",
+        )
+    if job.echo:
+        length = sum(len(each) for each in job.prompts if isinstance(each, str | list))
+        if length * job.n > MOST_ECHOED:
+            raise InvalidRequest(
+                f"{length} characters or token ids times n of {job.n} is over the limit of "
+                f"{MOST_ECHOED} that one request may echo.",
+                param="echo",
+            )
+
+
+def _check_scores(job: Generate, prompt_tokens: int) -> None:
+    """A prompt's scores all arrive at once, too late to be counted as a reply's are."""
+    echoed = prompt_tokens * job.n if job.echo and job.logprobs is not None else 0
+    if (scores := echoed * (1 + (job.logprobs or 0))) > MOST_SCORES:
+        raise InvalidRequest(
+            f"{echoed} echoed tokens with logprobs of {job.logprobs} make {scores} log "
+            f"probabilities, which is over the limit of {MOST_SCORES} in one reply.",
+            param="logprobs",
+        )

@@ -3,28 +3,24 @@
 from collections.abc import Iterable, Sequence
 from typing import Annotated, Any, ClassVar, Literal, TypeAlias
 
-from pydantic import BeforeValidator, Field
+from pydantic import AliasChoices, Field, field_validator
 
+from corral.api.anthropic.tools import GivenTool
 from corral.api.http import Body, Unsupported
-from corral.api.media import media_from
-from corral.protocol import Media
+from corral.api.parts import (
+    KNOWN,
+    OTHER,
+    Other,
+    Part,
+    Unreadable,
+    known_or_other,
+    media_part,
+    parts_or_text,
+)
 
-Parts: TypeAlias = list[str | Media]
-
-_NO_CITATIONS: Unsupported = {"citations": ({}, {"enabled": False})}
-
-
-def _refuse_files(block: Any) -> Any:
-    match block:
-        case {"type": "image", "source": {"type": "file"}}:
-            raise ValueError("This server keeps no files. Send the image in base64")
-        case {"type": "document", "source": {"type": "base64" | "url" | "file"}}:
-            raise ValueError("PDFs and files are not supported by this server. Send their text")
-    return block
-
+Parts: TypeAlias = list[Part]
 
 _BY_TYPE = Field(discriminator="type")
-_NO_FILES = BeforeValidator(_refuse_files)
 
 
 class Block(Body):
@@ -33,13 +29,18 @@ class Block(Body):
 
 class TextBlock(Block):
     type: Literal["text"]
-    text: str
+    text: str = ""
 
     def parts(self, _param: str) -> Parts:
         return [self.text]
 
 
 Texts: TypeAlias = str | list[TextBlock]
+
+
+class OtherBlock(Other):
+    def parts(self, param: str) -> Parts:
+        return [self.unreadable(param)]
 
 
 class Base64Source(Body):
@@ -54,14 +55,22 @@ class UrlSource(Body):
     given: str = Field(alias="url")
 
 
+_ImageSource: TypeAlias = Base64Source | UrlSource
+
+
 class ImageBlock(Block):
     unsupported: ClassVar[Unsupported] = {"transformations": ({}, {"oversized_image": "downsize"})}
 
     type: Literal["image"]
-    source: Annotated[Base64Source | UrlSource, _BY_TYPE]
+    source: Annotated[
+        Annotated[_ImageSource, _BY_TYPE, KNOWN] | Annotated[Other, OTHER],
+        known_or_other(_ImageSource),
+    ]
 
     def parts(self, param: str) -> Parts:
-        return [media_from("image", self.source.given, param)]
+        if isinstance(self.source, Other):
+            return [Unreadable.of("A picture", param, "It keeps no files, so send it in base64")]
+        return [media_part("image", self.source.given, param)]
 
 
 class PlainSource(Body):
@@ -73,54 +82,111 @@ class PlainSource(Body):
 
 class BlocksSource(Body):
     type: Literal["content"]
-    content: str | list[Annotated[TextBlock | ImageBlock, _BY_TYPE, _NO_FILES]]
+    content: str | list[Annotated[TextBlock | ImageBlock, _BY_TYPE]]
 
 
-class DocumentBlock(Block):
-    unsupported: ClassVar[Unsupported] = _NO_CITATIONS
+class _CitableBlock(Block):
+    citations: dict[str, Any] = {}
 
+    def _uncited(self, param: str) -> Parts:
+        if not self.citations.get("enabled"):
+            return []
+        cause = f"{param}: citations are not supported by this server. Leave them out."
+        return [Unreadable("", cause, param, "unsupported_parameter")]
+
+
+_TextSource: TypeAlias = PlainSource | BlocksSource
+
+
+class DocumentBlock(_CitableBlock):
     type: Literal["document"]
-    source: Annotated[PlainSource | BlocksSource, _BY_TYPE]
+    source: Annotated[
+        Annotated[_TextSource, _BY_TYPE, KNOWN] | Annotated[Other, OTHER],
+        known_or_other(_TextSource),
+    ]
     title: str = ""
     context: str = ""
 
     def parts(self, param: str) -> Parts:
-        content = _parts_of(self.source.content, f"{param}.source.content")
+        if isinstance(self.source, Other):
+            content: Parts = [Unreadable.of("A PDF", param, "Send the text of PDFs and files")]
+        else:
+            content = _parts_of(self.source.content, f"{param}.source.content")
+        content += self._uncited(param)
         return _labelled("Document", content, Title=self.title, Context=self.context)
 
 
-class SearchResultBlock(Block):
-    unsupported: ClassVar[Unsupported] = _NO_CITATIONS
-
+class SearchResultBlock(_CitableBlock):
     type: Literal["search_result"]
     source: str
     title: str
     content: Texts
 
     def parts(self, param: str) -> Parts:
-        content = _parts_of(self.content, f"{param}.content")
+        content = _parts_of(self.content, f"{param}.content") + self._uncited(param)
         return _labelled("Search result", content, Title=self.title, Source=self.source)
 
 
 class ToolReferenceBlock(Block):
     type: Literal["tool_reference"]
-    tool_name: str
+    name: str = Field(validation_alias=AliasChoices("tool_name", "name"))
 
     def parts(self, _param: str) -> Parts:
-        return [f"The tool {self.tool_name} can now be called."]
+        return [f"The tool {self.name} can now be called."]
+
+
+class ToolDefinition(Body):
+    type: Literal["tool_definition"]
+    definition: GivenTool
+
+
+_NamedTool: TypeAlias = ToolReferenceBlock | ToolDefinition
+
+
+class ToolChangeBlock(Block):
+    """Offers a tool, or withdraws one, in the middle of a conversation."""
+
+    type: Literal["tool_addition", "tool_removal"]
+    tool: Annotated[
+        Annotated[_NamedTool, _BY_TYPE, KNOWN] | Annotated[Other, OTHER], known_or_other(_NamedTool)
+    ]
+
+    @property
+    def name(self) -> str | None:
+        """A tool of an MCP server has none that the model could call."""
+        if isinstance(self.tool, Other):
+            return None
+        return (self.tool.definition if isinstance(self.tool, ToolDefinition) else self.tool).name
+
+    def parts(self, _param: str) -> Parts:
+        when = "now" if self.type == "tool_addition" else "no longer"
+        return [f"The tool {self.name} can {when} be called."] if self.name else []
 
 
 Readable: TypeAlias = (
-    TextBlock | ImageBlock | DocumentBlock | SearchResultBlock | ToolReferenceBlock
+    TextBlock
+    | ImageBlock
+    | DocumentBlock
+    | SearchResultBlock
+    | ToolReferenceBlock
+    | ToolChangeBlock
 )
+_ResultPart: TypeAlias = Annotated[
+    Annotated[Readable, _BY_TYPE, KNOWN] | Annotated[OtherBlock, OTHER], known_or_other(Readable)
+]
 
 
 class ToolResultBlock(Block):
-    type: Literal["tool_result"]
-    tool_use_id: str
-    content: str | list[Annotated[Readable, _BY_TYPE, _NO_FILES]] = ""
+    type: Literal["tool_result", "mcp_tool_result"]
+    tool_use_id: str = ""
+    content: str | list[_ResultPart] = ""
     is_error: bool = False
-    status: Literal["completed", "failed"] = "completed"
+    status: Literal["running", "completed", "failed"] = "completed"
+
+    @field_validator("content", mode="before")
+    @classmethod
+    def _take_any_result(cls, content: object) -> object:
+        return parts_or_text(content)
 
     def parts(self, param: str) -> Parts:
         parts = _parts_of(self.content, f"{param}.content")
@@ -130,17 +196,14 @@ class ToolResultBlock(Block):
         words = parts.pop(0) if parts and isinstance(parts[0], str) else ""
         return [f"Error: {words}", *parts]
 
-    @property
-    def referenced_tools(self) -> list[str]:
-        blocks = [] if isinstance(self.content, str) else self.content
-        return [block.tool_name for block in blocks if isinstance(block, ToolReferenceBlock)]
-
 
 class ToolUseBlock(Block):
-    type: Literal["tool_use"]
-    id: str
-    name: str
-    input: dict[str, Any] = {}
+    inert = Block.inert | {"server_name"}
+
+    type: Literal["tool_use", "server_tool_use", "mcp_tool_use"]
+    id: str = ""
+    name: str = ""
+    input: Any = {}
 
 
 class ThinkingBlock(Block):
@@ -149,16 +212,27 @@ class ThinkingBlock(Block):
     signature: str = ""
 
 
-class RedactedThinkingBlock(Block):
-    """Only Anthropic can read one, so it adds nothing to the prompt."""
+class SilentBlock(Other):
+    """Only Anthropic can use one, so it adds nothing to the prompt."""
 
-    type: Literal["redacted_thinking"]
-    data: str
+    type: Literal["redacted_thinking", "fallback", "mcp_tool_listing"]
 
 
-UserBlock: TypeAlias = Annotated[Readable | ToolResultBlock, _BY_TYPE, _NO_FILES]
-AssistantBlock: TypeAlias = Annotated[
-    TextBlock | ToolUseBlock | ThinkingBlock | RedactedThinkingBlock, _BY_TYPE
+class CompactionBlock(Block):
+    """A summary that stands for all that came before it."""
+
+    inert = Block.inert | {"encrypted_content", "signature"}
+
+    type: Literal["compaction"]
+    content: str = ""
+    tool_changes: list[ToolChangeBlock] = []
+
+
+_Known: TypeAlias = (
+    Readable | ToolResultBlock | ToolUseBlock | ThinkingBlock | SilentBlock | CompactionBlock
+)
+AnyBlock: TypeAlias = Annotated[
+    Annotated[_Known, _BY_TYPE, KNOWN] | Annotated[OtherBlock, OTHER], known_or_other(_Known)
 ]
 
 
@@ -166,7 +240,7 @@ def text_of(content: str | Iterable[TextBlock]) -> str:
     return content if isinstance(content, str) else "\n".join(block.text for block in content)
 
 
-def _parts_of(content: str | Sequence[Readable], param: str) -> Parts:
+def _parts_of(content: str | Sequence[Readable | OtherBlock], param: str) -> Parts:
     if isinstance(content, str):
         return [content]
     return [part for at, block in enumerate(content) for part in block.parts(f"{param}[{at}]")]

@@ -7,13 +7,12 @@ from typing import Any, Literal, NotRequired, TypeAlias
 from pydantic_core import from_json
 from typing_extensions import TypedDict
 
-from corral.api.anthropic.errors import error_body
 from corral.api.anthropic.signatures import sign
-from corral.api.http import named_event, status_of
+from corral.api.http import named_event
 from corral.chat.conversation import ToolCall
 from corral.chat.parser import Call, Part, Thought, Words
-from corral.errors import CorralError
 from corral.service.generation import Finish, Generation, Update
+from corral.service.visit import VISIT
 
 Event: TypeAlias = dict[str, Any]
 StopReason = Literal[
@@ -58,6 +57,7 @@ class AnthropicMessage(Stop):
     model: str
     content: list[dict[str, Any]]
     usage: MessageUsage
+    warnings: NotRequired[list[str]]
 
 
 class Reply:
@@ -75,15 +75,11 @@ class Reply:
 
     async def stream(self) -> AsyncIterator[bytes]:
         yield named_event({"type": "message_start", "message": self._blank()})
-        try:
-            async for updates in self._generation:
-                if events := [event for update in updates for event in self._events(update)]:
-                    yield b"".join(map(named_event, events))
-        except CorralError as error:
-            yield named_event(error_body(error, status_of(error)))
+        async for updates in self._generation if self._shows_thinking else self._generation.kept():
+            yield b"".join([named_event(e) for update in updates for e in self._events(update)])
 
     def _blank(self) -> AnthropicMessage:
-        return {
+        message: AnthropicMessage = {
             "id": f"msg_{uuid.uuid4().hex}",
             "type": "message",
             "role": "assistant",
@@ -99,6 +95,9 @@ class Reply:
                 "output_tokens": 0,
             },
         }
+        if warnings := VISIT.get().warnings:
+            message["warnings"] = warnings
+        return message
 
     def _usage(self) -> MessageUsage:
         usage = self._generation.usage()

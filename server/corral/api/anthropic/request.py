@@ -4,13 +4,14 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from corral.api.anthropic.content import Texts
+from corral.api.anthropic.content import Texts, ToolChangeBlock, ToolDefinition
 from corral.api.anthropic.tools import GivenChoice, GivenTool, OpenChoice
-from corral.api.anthropic.turns import EffortConfig, Turn, messages_of
+from corral.api.anthropic.turns import EffortConfig, Turn, messages_of, tool_changes
 from corral.api.http import Body, Unsupported
 from corral.api.openai.chat_request import MOST_MESSAGES
 from corral.api.openai.generation_request import CacheSalt, StopString
 from corral.api.openai.tools import MOST_TOOLS, Schema
+from corral.api.reasoning import ReasoningOptions
 from corral.chat.conversation import Conversation, Message, OutputFormat, Thinking, Tool
 from corral.errors import InvalidRequest
 from corral.sampling_options import INT32_MAX, SamplingOptions
@@ -24,16 +25,6 @@ _EDITS_THAT_KEEP_ALL = tuple(
 )
 
 
-class ThinkingConfig(Body):
-    inert = frozenset({"block_binding"})
-
-    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
-    budget_tokens: TokenCount | None = None
-    display: Literal["summarized", "omitted", "updates", "titles"] = Field(
-        "summarized", description="`summarized` shows all of the thinking, and the others none."
-    )
-
-
 class JsonFormat(Body):
     type: Literal["json_schema"]
     json_schema: Schema = Field(alias="schema")
@@ -43,7 +34,7 @@ class OutputConfig(EffortConfig):
     format: JsonFormat | None = None
 
 
-class PromptBody(Body):
+class PromptBody(ReasoningOptions):
     unsupported: ClassVar[Unsupported] = {
         "compaction": (),
         "container": (),
@@ -76,15 +67,12 @@ class PromptBody(Body):
     )
     tools: list[GivenTool] = Field([], max_length=MOST_TOOLS)
     tool_choice: GivenChoice = OpenChoice(type="auto")
-    thinking: ThinkingConfig | None = Field(
-        None, description="Left out, the model thinks only if an effort is given."
-    )
     output_config: OutputConfig = OutputConfig()
     output_format: JsonFormat | None = Field(None, description="`output_config.format`'s old name.")
     chat_template_kwargs: dict[str, Any] = Field({}, description="More variables for the template.")
 
     def conversation(self) -> Conversation:
-        if not (messages := list(messages_of(self.system, self.messages))):
+        if not (messages := messages_of(self.system, self.messages)):
             raise InvalidRequest("messages: None of them has any content.", param="messages")
         last = messages[-1]
         return Conversation(
@@ -104,25 +92,30 @@ class PromptBody(Body):
         return None
 
     def _loaded_tools(self) -> list[Tool]:
-        results = (each for turn in self.messages if turn.role == "user" for each in turn.results)
-        referenced = {name for result in results for name in result.referenced_tools}
-        referenced.update(self.tool_choice.choice().names or ())
-        return [
-            given.tool(f"tools[{at}]")
-            for at, given in enumerate(self.tools)
-            if not given.defer_loading or given.name in referenced
-        ]
+        """Those on offer at the end of the conversation, in the order of their definitions."""
+        tools = [(given, f"tools[{at}]") for at, given in enumerate(self.tools)]
+        offered = {given.name for given in self.tools if not given.defer_loading}
+        defined: dict[str, GivenTool] = {}
+        for change in tool_changes(self.messages):
+            if change.name:
+                (offered.discard if change.type == "tool_removal" else offered.add)(change.name)
+            if isinstance(change, ToolChangeBlock) and isinstance(change.tool, ToolDefinition):
+                defined[change.tool.definition.name] = change.tool.definition
+        offered.update(self.tool_choice.choice().names or ())
+        tools = [each for each in tools if each[0].name not in defined]
+        tools += [(given, "messages.tool_addition") for given in defined.values()]
+        if len(tools) > MOST_TOOLS:
+            raise InvalidRequest(f"There are more than {MOST_TOOLS} tools in all.", param="tools")
+        return [given.tool(param) for given, param in tools if given.name in offered]
 
     def _thinking(self, last: Message) -> Thinking:
+        """Unless the request says anything of it, the model does not think."""
         effort = self.output_config.effort
         for turn in self.messages:
             if turn.role == "system":
                 effort = turn.output_config.effort or effort
-        if self.thinking is None:
-            return Thinking(effort=effort) if effort else Thinking(enabled=False)
-        kind = self.thinking.type
-        enabled = last.role == "tool" if kind == "between_tools" else kind != "disabled"
-        return Thinking(enabled, effort, self.thinking.budget_tokens)
+        asked = self.asked_thinking(after_a_result=last.role == "tool", effort=effort)
+        return Thinking(enabled=False) if asked == Thinking() else asked
 
 
 class MessageBody(PromptBody, SamplingOptions):
@@ -130,10 +123,6 @@ class MessageBody(PromptBody, SamplingOptions):
     stop_sequences: list[StopString] = Field([], max_length=64)
     stream: bool = False
     cache_salt: CacheSalt = ""
-
-    @property
-    def shows_thinking(self) -> bool:
-        return self.thinking is None or self.thinking.display == "summarized"
 
     def request(self) -> GenerationRequest:
         return GenerationRequest(
@@ -144,4 +133,6 @@ class MessageBody(PromptBody, SamplingOptions):
             max_tokens=self.max_tokens,
             stop=tuple(filter(None, self.stop_sequences)),
             cache_salt=self.cache_salt,
+            # Thinking that is not displayed still travels in its block's signature.
+            hides_reasoning=self.hides_reasoning and self.displays_thinking,
         )

@@ -1,16 +1,32 @@
 """`/v1/messages`."""
 
+from collections.abc import AsyncIterator
+
 from fastapi import APIRouter, Response
 from typing_extensions import TypedDict
 
 from corral.api.access import Access
+from corral.api.anthropic.errors import error_body
 from corral.api.anthropic.reply import AnthropicMessage, Reply
 from corral.api.anthropic.request import MessageBody, PromptBody
-from corral.api.http import EventStream, Json, JsonRoute, TheService, named_event
-
-_PING = named_event({"type": "ping"})
+from corral.api.http import (
+    EventStream,
+    JsonRoute,
+    TheService,
+    named_event,
+    respond,
+    status_of,
+)
+from corral.service.aside import aside_if_large
 
 router = APIRouter(route_class=JsonRoute, tags=["Anthropic"])
+
+
+class _MessageStream(EventStream):
+    keep_alive = named_event({"type": "ping"})
+
+    def __init__(self, events: AsyncIterator[bytes]) -> None:
+        super().__init__(events, lambda error: named_event(error_body(error, status_of(error))))
 
 
 class InputTokenCount(TypedDict):
@@ -25,12 +41,17 @@ class InputTokenCount(TypedDict):
 @Access.KEY
 async def create_message(body: MessageBody, service: TheService) -> Response:
     """Reply to a conversation."""
-    reply = Reply(await service.generate(body.request()), shows_thinking=body.shows_thinking)
-    return EventStream(reply.stream(), _PING) if body.stream else Json(await reply.whole())
+
+    async def begin() -> Reply:
+        generation = await service.generate(await aside_if_large(body.request))
+        return Reply(generation, shows_thinking=body.displays_thinking)
+
+    return await respond(begin, body.stream, _MessageStream)
 
 
 @router.post("/v1/messages/count_tokens")
 @Access.KEY
 async def count_tokens(body: PromptBody, service: TheService) -> InputTokenCount:
     """The size of a conversation's prompt, even if that is more than the model can take."""
-    return {"input_tokens": len(await service.prompt_tokens(body.model, body.conversation()))}
+    conversation = await aside_if_large(body.conversation)
+    return {"input_tokens": len(await service.prompt_tokens(body.model, conversation))}

@@ -1,68 +1,46 @@
 """Anthropic's system prompt and turns, as the messages of a conversation."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import groupby, starmap
 from typing import Annotated, ClassVar, Literal, TypeAlias
 
 from pydantic import Field
 
 from corral.api.anthropic.content import (
-    AssistantBlock,
+    AnyBlock,
+    CompactionBlock,
+    OtherBlock,
     Parts,
-    TextBlock,
+    SilentBlock,
     Texts,
     ThinkingBlock,
+    ToolChangeBlock,
+    ToolReferenceBlock,
     ToolResultBlock,
     ToolUseBlock,
-    UserBlock,
     text_of,
 )
 from corral.api.anthropic.signatures import hidden_in
 from corral.api.http import Body, Unsupported
-from corral.chat.conversation import Effort, Message, ToolCall
+from corral.api.parts import Said, Unreadable, as_text, earlier_call, legible, messages_from
+from corral.chat.conversation import Effort, Message, Role, ToolCall
 
 _BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 """Claude Code begins its system prompt with this line, and changes it in every request."""
 
 
-class UserTurn(Body):
-    role: Literal["user"]
-    content: str | list[UserBlock]
+class _Turn(Body):
+    content: str | list[AnyBlock] = ""
 
     @property
-    def results(self) -> list[ToolResultBlock]:
-        blocks = [] if isinstance(self.content, str) else self.content
-        return [block for block in blocks if isinstance(block, ToolResultBlock)]
-
-    def messages(self, param: str) -> list[Message]:
-        if isinstance(self.content, str):
-            return [Message("user", self.content)]
-        results: list[Message] = []
-        said: Parts = []
-        for at, block in enumerate(self.content):
-            parts = block.parts(f"{param}.content[{at}]")
-            if isinstance(block, ToolResultBlock):
-                results.append(Message.of("tool", parts, call_id=block.tool_use_id))
-            else:
-                said += parts
-        return results if results and not said else [*results, Message.of("user", said)]
+    def blocks(self) -> list[AnyBlock]:
+        return [] if isinstance(self.content, str) else self.content
 
 
-class AssistantTurn(Body):
-    role: Literal["assistant"]
-    content: str | list[AssistantBlock]
-
-    def messages(self, _param: str) -> list[Message]:
-        if isinstance(blocks := self.content, str):
-            return [Message("assistant", blocks)]
-        words = text_of(block for block in blocks if isinstance(block, TextBlock))
-        reasoning = "\n".join(
-            block.thinking or hidden_in(block.signature)
-            for block in blocks
-            if isinstance(block, ThinkingBlock)
-        )
-        calls = [ToolCall(b.id, b.name, b.input) for b in blocks if isinstance(b, ToolUseBlock)]
-        return [Message("assistant", words, reasoning=reasoning, calls=calls)]
+class SpokenTurn(_Turn):
+    role: Literal["user", "assistant"]
 
 
 class EffortConfig(Body):
@@ -71,27 +49,97 @@ class EffortConfig(Body):
     effort: Effort | None = None
 
 
-class SystemTurn(Body):
+class SystemTurn(_Turn):
     role: Literal["system"]
-    content: Texts = ""
     clear_at: Literal["never", "next_user_message"] = "never"
     output_config: EffortConfig = EffortConfig()
 
-    def messages(self, _param: str) -> list[Message]:
-        return _instructions(self.content)
+
+Turn: TypeAlias = Annotated[SpokenTurn | SystemTurn, Field(discriminator="role")]
 
 
-Turn: TypeAlias = Annotated[UserTurn | AssistantTurn | SystemTurn, Field(discriminator="role")]
-
-
-def messages_of(system: Texts, turns: Sequence[Turn]) -> Iterator[Message]:
-    yield from _instructions(system)
+def messages_of(system: Texts, turns: Sequence[Turn]) -> list[Message]:
+    history: list[Said] = []
     last_user = max((at for at, turn in enumerate(turns) if turn.role == "user"), default=0)
     for at, turn in enumerate(turns):
-        if not (turn.role == "system" and turn.clear_at != "never" and at < last_user):
-            yield from turn.messages(f"messages[{at}]")
+        if turn.role == "system" and turn.clear_at != "never" and at < last_user:
+            continue
+        for block in turn.blocks:
+            if isinstance(block, CompactionBlock) and block.content:
+                history = [Said.of("user", [f"[Summary of the conversation]\n{block.content}"])]
+        history += _said_in(turn, f"messages[{at}].content")
+    messages = [Message("system", text_of(system)), *messages_from(history)]
+    return [
+        each for each in map(_without_header, messages) if each.content or each.role != "system"
+    ]
 
 
-def _instructions(content: Texts) -> list[Message]:
-    text = _BILLING_HEADER.sub("", text_of(content))
-    return [Message("system", text)] if text else []
+def tool_changes(turns: Sequence[Turn]) -> Iterator[ToolChangeBlock | ToolReferenceBlock]:
+    for block in (block for turn in turns for block in turn.blocks):
+        inside: Sequence[object] = [block]
+        if isinstance(block, ToolResultBlock) and not isinstance(block.content, str):
+            inside = block.content
+        elif isinstance(block, CompactionBlock):
+            inside = block.tool_changes
+        elif isinstance(block, OtherBlock):  # The result of Anthropic's own search for tools.
+            inside = _found_tools(block)
+        yield from (e for e in inside if isinstance(e, ToolChangeBlock | ToolReferenceBlock))
+
+
+def _found_tools(block: OtherBlock) -> list[ToolReferenceBlock]:
+    match block.fields:
+        case {"content": {"tool_references": list(found)}}:
+            names = (each.get("tool_name") for each in found if isinstance(each, dict))
+            given = ({"type": "tool_reference", "name": str(name)} for name in names)
+            return list(map(ToolReferenceBlock.model_validate, given))
+    return []
+
+
+def _said_in(turn: Turn, param: str) -> Iterator[Said]:
+    """Each result is a message of its own. Those of Anthropic's own tools split a reply."""
+    if not turn.blocks:
+        yield Said.of(turn.role, [turn.content] if isinstance(turn.content, str) else [])
+    placed = [(block, f"{param}[{at}]") for at, block in enumerate(turn.blocks)]
+    placed = [each for each in placed if not isinstance(each[0], CompactionBlock)]
+    if turn.role == "user":  # Results come straight after their calls.
+        placed.sort(key=lambda each: not _is_result(each))
+    for are_results, run in groupby(placed, key=_is_result):
+        blocks = list(run)
+        yield from starmap(_result, blocks) if are_results else [_message(turn.role, blocks)]
+
+
+def _is_result(placed: tuple[AnyBlock, str]) -> bool:
+    return placed[0].type.endswith("tool_result")
+
+
+def _result(block: AnyBlock, param: str) -> Said:
+    if isinstance(block, ToolResultBlock):
+        return Said.of("tool", block.parts(param), call_id=block.tool_use_id)
+    assert isinstance(block, OtherBlock)
+    result = as_text(legible(block.fields.get("content", "")))
+    return Said.of("tool", [result], call_id=str(block.fields.get("tool_use_id")))
+
+
+def _message(role: Role, placed: Iterable[tuple[AnyBlock, str]]) -> Said:
+    parts: Parts = []
+    thoughts: list[str] = []
+    calls: list[ToolCall] = []
+    for block, param in placed:
+        match block:
+            case ToolUseBlock() if role == "assistant":
+                calls.append(earlier_call(block.id, block.name, block.input))
+            case ToolUseBlock():
+                parts.append(Unreadable.of(f"A {role}'s {block.type}", param))
+            case ThinkingBlock():
+                thoughts.append(block.thinking or hidden_in(block.signature))
+            case SilentBlock() | CompactionBlock():
+                pass
+            case _:
+                parts += block.parts(param)
+    return Said.of(role, parts, reasoning="\n".join(thoughts), calls=calls)
+
+
+def _without_header(message: Message) -> Message:
+    if message.role != "system" or message.media:
+        return message
+    return replace(message, content=_BILLING_HEADER.sub("", message.content))

@@ -1,19 +1,21 @@
 """`/completion` and `/infill`."""
 
 from collections.abc import AsyncIterator, Sequence
+from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, Response
 from pydantic import RootModel
 
 from corral.api.access import Access
-from corral.api.http import EventStream, Json, JsonRoute, TheService, event, status_of
+from corral.api.http import EventStream, JsonRoute, TheService, event, respond
 from corral.api.llamacpp.completion_reply import Continuation, PromptReply
 from corral.api.llamacpp.completion_request import ContinuationBody, InfillBody, Pieces, PromptBody
-from corral.api.openai.errors import error_body
-from corral.errors import CorralError, InvalidRequest
+from corral.errors import InvalidRequest
 from corral.protocol import Infill, Text, Tokenize
+from corral.service.aside import aside_if_large
 from corral.service.service import MOST_CHOICES, Service
+from corral.service.visit import VISIT
 
 _MAY_STREAM: dict[int | str, dict[str, Any]] = {200: {"content": {EventStream.media_type: {}}}}
 
@@ -33,47 +35,61 @@ async def complete(body: PromptBody, service: TheService) -> Response:
     if len(prompts) * body.n > MOST_CHOICES:
         message = f"A request may ask for {MOST_CHOICES} completions in all. Send fewer prompts."
         raise InvalidRequest(message, param="prompt")
-    model = (await service.pool.choose(body.model, "complete")).name
-    return await _reply(service, body, [[await _text(service, model, each)] for each in prompts])
+
+    async def begin() -> _Replies:
+        model = (await service.pool.choose(body.model, "complete")).name
+        return await _begin(service, body, await _texts(service, model, prompts))
+
+    return await respond(begin, body.stream)
 
 
 @router.post("/infill", response_model=Continuations, responses=_MAY_STREAM)
 @Access.KEY
 async def infill(body: InfillBody, service: TheService) -> Response:
     """Write what belongs between a prefix and a suffix, with a model that was trained to."""
-    return await _reply(service, body, [body.infill()])
+    return await respond(partial(_begin, service, body, [body.infill()]), body.stream)
 
 
-async def _text(service: Service, model: str, prompt: str | Pieces) -> Text:
-    if isinstance(prompt, str):
-        return prompt
-    tokens: list[int] = []
-    for at, piece in enumerate(prompt):
-        if isinstance(piece, int):
-            tokens.append(piece)
-        else:
-            tokens += (await service.tokenize(model, Tokenize(piece, add_special=at == 0))).tokens
-    return tokens
+async def _texts(service: Service, model: str, prompts: list[str | Pieces]) -> list[list[Text]]:
+    """Each prompt as a text or as token ids, alone in a list, since each is a job of its own."""
+    texts: list[list[Text]] = []
+    earlier = 0
+    for prompt in prompts:
+        if isinstance(prompt, str):
+            texts.append([prompt])
+            continue
+        tokens: list[int] = []
+        for at, piece in enumerate(prompt):
+            if isinstance(piece, int):
+                tokens.append(piece)
+            else:
+                job = Tokenize(piece, add_special=at == 0)
+                tokens += (await service.tokenize(model, job, earlier=earlier + len(tokens))).tokens
+        texts.append([tokens])
+        earlier += len(tokens)
+    return texts
 
 
-async def _reply(
-    service: Service, body: ContinuationBody, prompts: Sequence[Infill | list[Text]]
-) -> Response:
-    replies = []
-    for at, prompt in enumerate(prompts):
-        generation = await service.generate(body.request(prompt, logprobs=body.n_probs or None))
-        defaults = service.pool.named(generation.model).sampling
-        replies.append(PromptReply(generation, body, defaults, first_index=at * body.n))
-    if body.stream:
-        return EventStream(_events(replies))
-    results = [result for reply in replies for result in await reply.whole()]
-    return Json(results if len(results) > 1 else results[0])
+class _Replies(list[PromptReply]):
+    async def whole(self) -> object:
+        results = [result for reply in self for result in await reply.whole()]
+        return results if len(results) > 1 else results[0]
 
-
-async def _events(replies: list[PromptReply]) -> AsyncIterator[bytes]:
-    try:
-        for reply in replies:
+    async def stream(self) -> AsyncIterator[bytes]:
+        for reply in self:
             async for chunks in reply.stream():
                 yield b"".join(map(event, chunks))
-    except CorralError as error:
-        yield event(error_body(error, status_of(error)))
+
+
+async def _begin(
+    service: Service, body: ContinuationBody, prompts: Sequence[Infill | list[Text]]
+) -> _Replies:
+    replies, settings = _Replies(), None
+    # Every job holds the settings, and every choice's reply repeats them.
+    size = await aside_if_large(body.size_of_settings)
+    await VISIT.get().memory.reserve("replies' settings", size * len(prompts) * body.n)
+    for at, prompt in enumerate(prompts):
+        generation = await service.generate(body.request(prompt, logprobs=body.n_probs or None))
+        settings = settings or body.settings(service.pool.named(generation.model).sampling)
+        replies.append(PromptReply(generation, body, settings, first_index=at * body.n))
+    return replies

@@ -2,15 +2,15 @@
 
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass, field
+from io import StringIO
 from typing import Any, NotRequired
 
 from typing_extensions import TypedDict
 
 from corral.api.llamacpp.completion_request import ContinuationBody
 from corral.api.llamacpp.lines import LineLimits
-from corral.api.openai.chat import TokenLogprob, token_logprobs
+from corral.api.openai.chat import Logprobs, token_logprobs
 from corral.api.openai.generation_reply import StopType, Timings, timings
-from corral.protocol import Sampling
 from corral.service.generation import Finish, Generation, Update
 
 _STOP_TYPES: dict[Finish | None, StopType] = {"eos": "eos", "word": "word"}
@@ -24,7 +24,7 @@ class Chunk(TypedDict):
     id_slot: int
     tokens_predicted: int
     tokens_evaluated: int
-    completion_probabilities: NotRequired[list[TokenLogprob]]
+    completion_probabilities: NotRequired[Logprobs]
 
 
 class Continuation(Chunk):
@@ -50,36 +50,47 @@ class _Choice:
     finish: Finish | None = None
     stop_word: str | None = None
     dropped_tokens: int = 0
-    kept: list[Chunk] = field(default_factory=list)
+    text: StringIO = field(default_factory=StringIO)
+    tokens: list[int] = field(default_factory=list)
+    probabilities: Logprobs = field(default_factory=list)
+    """These three gather a reply that is not streamed."""
 
 
 class PromptReply:
     """The choices for one prompt, which llama-server counts and times apart from other prompts."""
 
     def __init__(
-        self, generation: Generation, body: ContinuationBody, defaults: Sampling, first_index: int
+        self,
+        generation: Generation,
+        body: ContinuationBody,
+        settings: dict[str, Any],
+        first_index: int,
     ) -> None:
         self._generation = generation
         self._body = body
-        self._settings = body.settings(defaults)
+        self._settings = settings
         self._choices = [
             _Choice(first_index + at, LineLimits(body.n_indent, body.t_max_predict_ms))
             for at in range(generation.choices)
         ]
 
     async def stream(self) -> AsyncIterator[list[Mapping[str, object]]]:
-        async for chunks in self._chunks():
+        async for chunks in self._chunks(aiter(self._generation)):
             yield [chunk for _, chunk in chunks]
         yield [self._ending(choice, self._chunk(choice, "", [])) for choice in self._choices]
 
     async def whole(self) -> list[Mapping[str, object]]:
-        async for chunks in self._chunks():
+        async for chunks in self._chunks(self._generation.kept()):
             for choice, chunk in chunks:
-                choice.kept.append(chunk)
+                choice.text.write(chunk["content"])
+                choice.tokens += chunk["tokens"]
+                choice.probabilities += chunk.get("completion_probabilities", ())
         return [self._ending(choice, self._joined(choice)) for choice in self._choices]
 
-    async def _chunks(self) -> AsyncIterator[list[tuple[_Choice, Chunk]]]:
-        async for updates in self._generation:
+    async def _chunks(
+        self, arrivals: AsyncIterator[list[Update]]
+    ) -> AsyncIterator[list[tuple[_Choice, Chunk]]]:
+        async for updates in arrivals:
             yield [
                 (choice, self._advance(choice, update))
                 for update in updates
@@ -115,13 +126,10 @@ class PromptReply:
         }
 
     def _joined(self, choice: _Choice) -> Chunk:
-        joined = self._chunk(choice, "".join(chunk["content"] for chunk in choice.kept), [])
-        if self._body.return_tokens:
-            joined["tokens"] = [token for chunk in choice.kept for token in chunk["tokens"]]
+        tokens = choice.tokens if self._body.return_tokens else []
+        joined = self._chunk(choice, choice.text.getvalue(), tokens)
         if self._body.n_probs:
-            joined["completion_probabilities"] = [
-                each for chunk in choice.kept for each in chunk.get("completion_probabilities", ())
-            ]
+            joined["completion_probabilities"] = choice.probabilities
         return joined
 
     def _ending(self, choice: _Choice, chunk: Chunk) -> Mapping[str, object]:

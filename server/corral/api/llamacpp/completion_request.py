@@ -2,15 +2,18 @@
 
 from typing import Annotated, Any, ClassVar, TypeAlias
 
+import msgspec
 from msgspec.structs import asdict
 from pydantic import AliasChoices, Field, field_validator, model_validator
 
 from corral.api.http import Body, Unsupported
 from corral.api.openai.generation_request import GenerationBody, TopLogprobs
 from corral.api.openai.inputs import MOST_TEXTS
+from corral.api.parsing import measure
 from corral.protocol import Infill, Sampling
 from corral.sampling_options import INT32_MAX, TokenId
 
+_CHOICE_BYTES = 2**12
 _RANDOM_SEED = 2**32 - 1
 _UNTIL_CONTEXT_IS_FULL = -2
 
@@ -105,6 +108,12 @@ class ContinuationBody(GenerationBody):
             return samplers
         names = (str(name).replace("-", "_") for name in samplers)
         return [_SAMPLER_ALIASES.get(name, name) for name in names if name not in _SKIPPED_SAMPLERS]
+
+    def size_of_settings(self) -> int:
+        """The memory that one job and one choice's reply take for them."""
+        long: list[object] = [self.grammar, self.regex, self.choices, self.stop, self.logit_bias]
+        long += [self.json_schema, self.response_format and self.response_format.model_dump()]
+        return _CHOICE_BYTES + measure(msgspec.json.encode(long)).memory
 
     def settings(self, defaults: Sampling) -> dict[str, Any]:
         """What is in force for this request, under llama-server's names."""

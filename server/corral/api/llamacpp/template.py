@@ -1,13 +1,16 @@
 """`/apply-template` and `/v1/chat/completions/input_tokens`."""
 
+from typing import NotRequired
+
 from fastapi import APIRouter, Response
 from typing_extensions import TypedDict
 
 from corral.api.access import Access
-from corral.api.http import Json, JsonRoute, TheService
+from corral.api.http import Json, JsonRoute, TheService, warnings_field
 from corral.api.openai.chat_request import ChatBody
 from corral.api.openai.responses.shapes import InputTokens
 from corral.markers import unescape
+from corral.service.aside import aside_if_large
 
 router = APIRouter(route_class=JsonRoute, tags=["llama-server"])
 
@@ -29,17 +32,19 @@ class AppliedTemplate(TypedDict):
     prompt: str
     grammar: ReplyGrammar | None
     thinking_forced_open: bool
+    warnings: NotRequired[list[str]]
 
 
 @router.post("/apply-template", response_model=AppliedTemplate)
 @Access.KEY
 async def apply_template(body: ChatBody, service: TheService) -> Response:
     """The prompt that a chat request makes, and the grammar that its reply would be held to."""
-    turn = await service.render(body.model, body.conversation(), body.output())
+    turn = await service.render(body.model, await aside_if_large(body.conversation), body.output())
     reply: AppliedTemplate = {
-        "prompt": unescape(turn.prompt),
+        "prompt": await aside_if_large(unescape, turn.prompt),
         "grammar": None,
         "thinking_forced_open": turn.reasoning is not None and turn.reasoning.opened,
+        **warnings_field(),
     }
     if grammar := turn.grammar:
         parts = [GrammarPart(kind=part.kind, text=part.text) for part in grammar.parts]
@@ -52,5 +57,5 @@ async def apply_template(body: ChatBody, service: TheService) -> Response:
 @Access.KEY
 async def count_chat_tokens(body: ChatBody, service: TheService) -> Response:
     """The size of the prompt that a chat request makes."""
-    tokens = await service.prompt_tokens(body.model, body.conversation())
+    tokens = await service.prompt_tokens(body.model, await aside_if_large(body.conversation))
     return Json({"object": "response.input_tokens", "input_tokens": len(tokens)})

@@ -8,12 +8,12 @@ from typing import Any, Literal, NotRequired, TypeAlias
 import msgspec
 from typing_extensions import TypedDict
 
-from corral.api.http import status_of
+from corral.api.http import status_of, warnings_field
 from corral.api.ollama.errors import error_body
 from corral.api.openai.chat import TokenLogprob, token_logprobs
 from corral.chat.parser import Call, join_parts
 from corral.errors import CorralError
-from corral.service.generation import Generation, Update
+from corral.service.generation import Generation, Update, worded
 from corral.service.visit import VISIT
 
 Fields: TypeAlias = dict[str, object]
@@ -38,6 +38,7 @@ class ResponseFrame(TypedDict):
     eval_count: NotRequired[int]
     eval_duration: NotRequired[int]
     tokens_dropped: NotRequired[int]
+    warnings: NotRequired[list[str]]
 
 
 class OllamaReplyMessage(TypedDict):
@@ -73,9 +74,21 @@ def waited_ns() -> int:
     return round(VISIT.get().seconds * 1e3 * _NS_IN_MS)
 
 
-def loaded(model: str, wording: Wording, reason: str) -> Fields:
+def error_line(error: CorralError) -> bytes:
+    return _encode_lines([error_body(error, status_of(error))])
+
+
+class Loaded:
     """The answer to a request that asks for no text."""
-    return _frame(model, wording("", {})) | {"done": True, "done_reason": reason}
+
+    def __init__(self, model: str, wording: Wording, reason: str) -> None:
+        self._fields = _frame(model, wording("", {})) | {"done": True, "done_reason": reason}
+
+    async def whole(self) -> Fields:
+        return self._fields
+
+    async def stream(self) -> AsyncIterator[bytes]:
+        yield _encode_lines([self._fields])
 
 
 class Reply:
@@ -89,19 +102,16 @@ class Reply:
 
     async def whole(self) -> Fields:
         (update,) = await self._generation.fold()
-        return (self._piece(update) or self._blank()) | self._ending(update)
+        (piece,) = await worded(self._piece, [update])
+        return (piece or self._blank()) | self._ending(update)
 
     async def stream(self) -> AsyncIterator[bytes]:
-        try:
-            async for updates in self._generation:
-                lines = list(filter(None, map(self._piece, updates)))
-                if updates[-1].finish:
-                    # Some clients read nothing but the counts from the last line.
-                    lines.append(self._blank() | self._ending(updates[-1]))
-                if lines:
-                    yield _encode_lines(lines)
-        except CorralError as error:
-            yield _encode_lines([error_body(error, status_of(error))])
+        async for updates in self._generation:
+            lines = list(filter(None, await worded(self._piece, updates)))
+            if updates[-1].finish:
+                # Some clients read nothing but the counts from the last line.
+                lines.append(self._blank() | self._ending(updates[-1]))
+            yield _encode_lines(lines)
 
     def _blank(self) -> Fields:
         return _frame(self._model, self._wording("", {}))
@@ -151,6 +161,7 @@ class Reply:
             "eval_count": usage.completion_tokens,
             "eval_duration": round(usage.generation_ms * _NS_IN_MS),
             **({"tokens_dropped": update.dropped_tokens} if update.dropped_tokens else {}),
+            **warnings_field(),
         }
 
 

@@ -4,18 +4,19 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, field_validator, model_validator
 
-from corral.api.http import Body, Unsupported
-from corral.api.media import media_from
-from corral.api.ollama.tools import EarlierCall, GivenTool
+from corral.api.http import Unsupported
+from corral.api.ollama.tools import GivenTool, GoBody
 from corral.api.openai.chat_request import MOST_MESSAGES
 from corral.api.openai.generation_request import StopString, TopLogprobs
-from corral.api.openai.tools import MOST_TOOLS, Schema
-from corral.chat.conversation import Conversation, Effort, Message, OutputFormat, Role, Thinking
+from corral.api.openai.tools import MOST_TOOLS, EarlierCall, Schema
+from corral.api.parts import Part, Said, media_part, messages_from
+from corral.api.reasoning import ReasoningOptions
+from corral.chat.conversation import Conversation, Message, OutputFormat, Role
 from corral.durations import Duration
 from corral.errors import InvalidRequest
 from corral.overflow_options import OverflowOptions
 from corral.pool.models import Model
-from corral.protocol import Infill, Media, Text
+from corral.protocol import Infill, Text
 from corral.sampling_options import INT32_MAX, SamplingOptions
 from corral.service.generation import GenerationRequest
 from corral.service.visit import VISIT
@@ -43,11 +44,12 @@ _LOAD_OPTIONS = frozenset(
 """How a model is loaded is the operator's choice, but front ends send these with every request."""
 
 
-def _parts(images: Images, text: str, param: str) -> list[str | Media]:
-    return [*(media_from("image", each, f"{param}[{at}]") for at, each in enumerate(images)), text]
+def _parts(images: Images, text: str, param: str) -> list[Part]:
+    given = ((at, each) for at, each in enumerate(images) if each)
+    return [*(media_part("image", each, f"{param}[{at}]") for at, each in given), text]
 
 
-class Options(Body, SamplingOptions):
+class Options(GoBody, SamplingOptions):
     inert = _LOAD_OPTIONS | {"penalize_newline", "tfs_z"}  # Ollama has dropped these two.
 
     num_ctx: int = Field(
@@ -55,7 +57,7 @@ class Options(Body, SamplingOptions):
     )
     num_keep: int | None = Field(None, ge=-1, le=2**24, description="A sliding model's `n_keep`.")
     num_predict: int = Field(
-        -1, ge=-2, le=INT32_MAX, description="-1 is no limit, and -2 fills the context."
+        -1, ge=-2, le=INT32_MAX, description="-1 and 0 are no limit, and -2 fills the context."
     )
     stop: StopString | Annotated[list[StopString], Field(max_length=64)] = []
 
@@ -67,8 +69,14 @@ class Options(Body, SamplingOptions):
             return data
         return {k: int(v) if type(v) is float and v.is_integer() else v for k, v in data.items()}
 
+    @field_validator("repeat_penalty", "typical_p", "dry_base", mode="before")
+    @classmethod
+    def _read_zero_as_unset(cls, value: object) -> object:
+        """Go's structs send 0 for a setting that was not set, and 0 means nothing for these."""
+        return None if value == 0 else value
 
-class ModelBody(Body):
+
+class ModelBody(GoBody):
     inert = frozenset({"options", "runner"})
 
     model: str = Field("", description="Left out, it is the first that can do the job.")
@@ -85,12 +93,11 @@ class ModelBody(Body):
         return True
 
 
-class ReplyBody(ModelBody):
+class ReplyBody(ModelBody, ReasoningOptions):
     unsupported: ClassVar[Unsupported] = {"_debug_render_only": (False,)}
 
     stream: bool = True
-    format: Literal["", "json"] | Schema = ""
-    think: bool | Effort | None = None
+    format: Literal["json"] | Schema | None = None
     shift: bool = Field(True, description="false ends the reply when the context is full.")
     truncate: bool = Field(True, description="false refuses a prompt that is over the context.")
     logprobs: bool = False
@@ -109,10 +116,11 @@ class ReplyBody(ModelBody):
             prompt=prompt,
             sampling=options,
             output=self._output(),
-            max_tokens=None if options.num_predict < 0 else options.num_predict,
+            max_tokens=None if options.num_predict <= 0 else options.num_predict,
             stop=tuple(filter(None, stop)),
             logprobs=self.top_logprobs if self.logprobs else None,
             overflow=self._overflow(),
+            hides_reasoning=self.hides_reasoning,
         )
 
     def _overflow(self) -> OverflowOptions:
@@ -121,16 +129,13 @@ class ReplyBody(ModelBody):
         return OverflowOptions.model_validate({"ctx_shift": False, "kv_window": 0})
 
     def _output(self) -> OutputFormat | None:
-        if isinstance(self.format, dict):
+        if self.format and isinstance(self.format, dict):
             return OutputFormat("json", self.format, "format")
         return OutputFormat.json_object("format") if self.format else None
 
-    def _thinking(self) -> Thinking:
-        return Thinking(effort=self.think) if isinstance(self.think, str) else Thinking(self.think)
 
-
-class OllamaMessage(Body):
-    role: Role
+class OllamaMessage(GoBody):
+    role: Role = "user"
     content: str = ""
     thinking: str = ""
     images: Images = []
@@ -143,14 +148,14 @@ class OllamaMessage(Body):
     def _ignore_case(cls, role: Any) -> Any:
         return role.lower() if isinstance(role, str) else role
 
-    def message(self, param: str) -> Message:
-        return Message.of(
+    def said(self, param: str) -> Said:
+        return Said.of(
             self.role,
             _parts(self.images, self.content, f"{param}.images"),
-            name=self.tool_name or None,
+            name=self.tool_name,
             reasoning=self.thinking,
             calls=[each.call() for each in self.tool_calls],
-            call_id=self.tool_call_id or None,
+            call_id=self.tool_call_id,
         )
 
 
@@ -163,11 +168,13 @@ class OllamaChatBody(ReplyBody):
     given_tools: list[GivenTool] = Field([], alias="tools", max_length=MOST_TOOLS)
 
     def conversation(self) -> Conversation:
-        messages = [each.message(f"messages[{at}]") for at, each in enumerate(self.messages)]
+        messages = messages_from(
+            each.said(f"messages[{at}]") for at, each in enumerate(self.messages)
+        )
         return Conversation(
             messages=messages,
             tools=[each.tool(f"tools[{at}]") for at, each in enumerate(self.given_tools)],
-            thinking=self._thinking(),
+            thinking=self.asked_thinking(after_a_result=messages[-1].role == "tool"),
             continue_last=messages[-1].role == "assistant" and not messages[-1].calls,
         )
 
@@ -196,5 +203,5 @@ class GenerateBody(ReplyBody):
         if self.raw or not (can_chat or templated):
             return [self.prompt]
         system = [Message("system", self.system)] if self.system else []
-        asked = Message.of("user", _parts(self.images, self.prompt, "images"))
-        return Conversation([*system, asked], thinking=self._thinking())
+        asked = messages_from([Said.of("user", _parts(self.images, self.prompt, "images"))])
+        return Conversation([*system, *asked], thinking=self.asked_thinking(after_a_result=False))

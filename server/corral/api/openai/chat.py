@@ -2,13 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any, Literal, NotRequired
+from typing import Annotated, Any, Literal, NotRequired, TypeAlias
 
+import msgspec
 from fastapi import APIRouter, Response
+from pydantic import GetPydanticSchema
 from typing_extensions import TypedDict
 
 from corral.api.access import Access
-from corral.api.http import EventStream, Json, JsonRoute, TheService
+from corral.api.http import EventStream, JsonRoute, TheService, respond
 from corral.api.openai.chat_request import ChatBody
 from corral.api.openai.generation_reply import (
     ChoiceFrame,
@@ -22,6 +24,7 @@ from corral.chat.freeform import FreeformText
 from corral.chat.parser import Call
 from corral.errors import InvalidRequest
 from corral.protocol import Candidate, ScoredToken
+from corral.service.aside import aside_if_large
 from corral.service.generation import Update
 
 router = APIRouter(route_class=JsonRoute, tags=["Generate"])
@@ -38,8 +41,14 @@ class TokenLogprob(Alternative):
     top_logprobs: list[Alternative]
 
 
+Logprobs: TypeAlias = list[
+    Annotated[msgspec.Raw, GetPydanticSchema(lambda _, of: of(TokenLogprob))]
+]
+"""Each is a `TokenLogprob`, encoded at once because its objects take five times the memory."""
+
+
 class ChatLogprobs(TypedDict):
-    content: list[TokenLogprob]
+    content: Logprobs
     refusal: None
 
 
@@ -74,15 +83,23 @@ async def create_chat_completion(body: ChatBody, service: TheService) -> Respons
     if body.top_logprobs and not body.logprobs:
         raise InvalidRequest("top_logprobs needs logprobs to be true.", param="top_logprobs")
     logprobs = body.top_logprobs if body.logprobs else None
-    generation = await service.generate(body.request(body.conversation(), logprobs=logprobs))
-    wording = _Wording(body)
-    if not body.stream:
-        reply = Reply(generation, body, "chatcmpl", "chat.completion")
-        return Json(await reply.whole(wording.whole))
-    role = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
-    opening = [{"index": index, **role} for index in range(generation.choices)]
-    reply = Reply(generation, body, "chatcmpl", "chat.completion.chunk")
-    return EventStream(reply.stream(wording.part, opening))
+
+    async def begin() -> Reply:
+        conversation = await aside_if_large(body.conversation)
+        generation = await service.generate(
+            body.request(conversation, logprobs=logprobs, hides_reasoning=body.hides_reasoning)
+        )
+        wording = _Wording(body)
+        if not body.stream:
+            return Reply(generation, body, "chatcmpl", "chat.completion", wording.whole)
+        role = {"role": "assistant", "content": ""}
+        opening = [
+            {"index": index, "delta": role, "logprobs": None, "finish_reason": None}
+            for index in range(generation.choices)
+        ]
+        return Reply(generation, body, "chatcmpl", "chat.completion.chunk", wording.part, opening)
+
+    return await respond(begin, body.stream)
 
 
 class _Wording:
@@ -133,16 +150,14 @@ def _logprobs(update: Update) -> ChatLogprobs:
     return {"content": token_logprobs(update.scored), "refusal": None}
 
 
-def token_logprobs(scored: Iterable[ScoredToken], *, with_ids: bool = False) -> list[TokenLogprob]:
+def token_logprobs(scored: Iterable[ScoredToken], *, with_ids: bool = False) -> Logprobs:
     def described(token: ScoredToken | Candidate) -> Alternative:
         piece = token.piece
         entry = Alternative(token=token_text(piece), bytes=list(piece), logprob=token.logprob)
         return {"id": token.token, **entry} if with_ids else entry
 
-    return [
-        {
-            **described(token),
-            "top_logprobs": list(map(described, token.alternatives)),
-        }
+    entries = (
+        {**described(token), "top_logprobs": list(map(described, token.alternatives))}
         for token in scored
-    ]
+    )
+    return [msgspec.Raw(msgspec.json.encode(entry)) for entry in entries]

@@ -1,113 +1,30 @@
 """The body of a chat completion request."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from dataclasses import replace
+from typing import Any, Literal
 
-from pydantic import AliasChoices, Field
+from pydantic import AliasChoices, AliasPath, Field
 
-from corral.api.http import Body, Unsupported
-from corral.api.media import media_from
 from corral.api.openai import tools
+from corral.api.openai.chat_messages import ChatMessage
 from corral.api.openai.generation_request import GenerationBody, TopLogprobs
-from corral.chat.conversation import Conversation, Effort, Message, Role, Thinking, ToolChoice
+from corral.api.parts import messages_from
+from corral.api.reasoning import ReasoningOptions, Verbosity, with_verbosity
+from corral.chat.conversation import Conversation, ToolChoice
 from corral.errors import InvalidRequest
-from corral.protocol import Media
-from corral.sampling_options import INT32_MAX
 
 MOST_MESSAGES = 16_384
 
-_SHOWN: dict[str, Literal["inline", "both"]] = {"none": "inline", "deepseek-legacy": "both"}
+_SHOWN: dict[str, Literal["inline", "both"]] = {
+    "none": "inline",
+    "raw": "inline",
+    "deepseek-legacy": "both",
+}
 
 
-class TextPart(Body):
-    inert = frozenset({"cache_control", "prompt_cache_breakpoint"})
-
-    type: Literal["text"]
-    text: str
-
-
-class RefusalPart(Body):
-    type: Literal["refusal"]
-    text: str = Field(alias="refusal")
-
-
-class Address(Body):
-    inert = frozenset({"detail", "format"})
-
-    url: str
-
-
-class ImagePart(Body):
-    inert = TextPart.inert
-
-    type: Literal["image_url"]
-    image_url: Address | str
-
-
-class Sound(Body):
-    inert = frozenset({"format"})
-
-    data: str = Field(validation_alias=AliasChoices("data", "url"))
-
-
-class AudioPart(Body):
-    type: Literal["input_audio"]
-    input_audio: Sound
-
-
-Part = Annotated[TextPart | RefusalPart | ImagePart | AudioPart, Field(discriminator="type")]
-
-
-def _read_part(part: Part, param: str) -> str | Media:
-    if isinstance(part, ImagePart):
-        given = part.image_url
-        return media_from("image", given if isinstance(given, str) else given.url, param)
-    return (
-        media_from("audio", part.input_audio.data, param)
-        if isinstance(part, AudioPart)
-        else part.text
-    )
-
-
-class ChatMessage(Body):
-    unsupported: ClassVar[Unsupported] = {"audio": ()}
-    inert = frozenset({"annotations", "cache_control", "parsed", "reasoning"})
-
-    role: Role | Literal["function"]
-    content: str | list[Part] | None = None
-    refusal: str = ""
-    name: str | None = None
-    reasoning_content: str = Field(
-        "", validation_alias=AliasChoices("reasoning_content", "reasoning")
-    )
-    tool_calls: list[tools.EarlierFunctionCall | tools.EarlierCustomCall] = []
-    function_call: tools.FunctionCall | None = None
-    tool_call_id: str | None = None
-
-    def message(self, index: int) -> Message:
-        if self.content is None and self.role in ("system", "developer", "user"):
-            param = f"messages[{index}].content"
-            raise InvalidRequest(f"{param}: Field required.", param=param)
-        content, param = self.content or self.refusal, f"messages[{index}].content"
-        parts = (
-            [content]
-            if isinstance(content, str)
-            else [_read_part(part, f"{param}[{at}]") for at, part in enumerate(content)]
-        )
-        calls = [each.call() for each in self.tool_calls]
-        return Message.of(
-            "tool" if self.role == "function" else self.role,
-            parts,
-            name=self.name,
-            reasoning=self.reasoning_content,
-            calls=[*calls, self.function_call.call("")] if self.function_call else calls,
-            call_id=self.tool_call_id,
-        )
-
-
-class ChatBody(GenerationBody):
+class ChatBody(GenerationBody, ReasoningOptions):
     unsupported = {
         **GenerationBody.unsupported,
-        "verbosity": ("medium",),
         "modalities": (["text"],),
         "audio": (),
         "moderation": (),
@@ -138,45 +55,40 @@ class ChatBody(GenerationBody):
     parallel_tool_calls: bool = True
     functions: list[tools.Function] = Field([], max_length=tools.MOST_TOOLS)
     function_call: Literal["auto", "none"] | tools.Named = "auto"
-    enable_thinking: bool | None = None
-    reasoning_effort: Effort | None = None
-    reasoning_format: Literal["auto", "deepseek", "none", "deepseek-legacy"] = Field(
+    reasoning_format: Literal[
+        "auto", "deepseek", "parsed", "none", "raw", "deepseek-legacy", "hidden"
+    ] = Field(
         "auto", description="`none` leaves reasoning in the content; `deepseek-legacy` does both."
     )
-    reasoning_budget_tokens: int = Field(
-        -1,
-        ge=-1,
-        le=INT32_MAX,
-        validation_alias=AliasChoices("reasoning_budget_tokens", "thinking_budget_tokens"),
-    )
-    reasoning_budget_message: str = Field(
-        "",
-        max_length=4096,
-        validation_alias=AliasChoices("reasoning_budget_message", "thinking_budget_message"),
+    verbosity: Verbosity = Field(
+        "medium", validation_alias=AliasChoices("verbosity", AliasPath("text", "verbosity"))
     )
     add_generation_prompt: bool = True
     continue_final_message: bool | None = None
-    chat_template_kwargs: dict[str, Any] = Field({}, description="More variables for the template.")
+    chat_template_kwargs: dict[str, Any] = Field(
+        {},
+        validation_alias=AliasChoices("chat_template_kwargs", "chat_template_args"),
+        description="More variables for the template.",
+    )
+
+    @property
+    def hides_reasoning(self) -> bool:
+        return self.reasoning_format == "hidden" or super().hides_reasoning
 
     def conversation(self) -> Conversation:
-        messages = [each.message(index) for index, each in enumerate(self.messages)]
-        continues = self.continue_final_message
+        messages = messages_from(each.said(index) for index, each in enumerate(self.messages))
+        last, continues = messages[-1], self.continue_final_message
         if continues is None:
-            last = messages[-1]
             continues = self.add_generation_prompt and last.role == "assistant" and not last.calls
-        budget = self.reasoning_budget_tokens
+        thinking = self.asked_thinking(after_a_result=last.role == "tool")
+        if self.reasoning_format in _SHOWN and not self.hides_reasoning:
+            thinking = replace(thinking, shown=_SHOWN[self.reasoning_format])
         return Conversation(
-            messages=messages,
+            messages=with_verbosity(messages, self.verbosity),
             tools=[each.tool(f"tools[{at}]") for at, each in enumerate(self.given_tools)]
             + [each.tool(f"functions[{at}]") for at, each in enumerate(self.functions)],
             tool_choice=self._tool_choice(),
-            thinking=Thinking(
-                enabled=self.enable_thinking,
-                effort=self.reasoning_effort,
-                budget=None if budget < 0 else budget,
-                budget_message=self.reasoning_budget_message,
-                shown=_SHOWN.get(self.reasoning_format, "apart"),
-            ),
+            thinking=thinking,
             continue_last=continues,
             add_generation_prompt=self.add_generation_prompt,
             variables=self.chat_template_kwargs,

@@ -5,7 +5,7 @@ from pydantic import Field
 from typing_extensions import TypedDict
 
 from corral.api.access import Access
-from corral.api.http import EventStream, Json, JsonRoute, TheService
+from corral.api.http import EventStream, JsonRoute, TheService, respond
 from corral.api.openai.generation_reply import (
     ChoiceFrame,
     Reply,
@@ -75,13 +75,15 @@ async def create_completion(body: CompletionBody, service: TheService) -> Respon
     if body.max_tokens is None:
         body.max_tokens = _DEFAULT_MAX_TOKENS
     request = body.request(body.prompts(), logprobs=body.logprobs, echo=body.echo)
-    reply = Reply(await service.generate(request), body, "cmpl", "text_completion")
 
     def choice(update: Update) -> CompletionChoice:
         logprobs = None if body.logprobs is None else _logprobs(update.scored)
         return {**choice_frame(update, body), "text": update.words, "logprobs": logprobs}
 
-    return EventStream(reply.stream(choice)) if body.stream else Json(await reply.whole(choice))
+    async def begin() -> Reply:
+        return Reply(await service.generate(request), body, "cmpl", "text_completion", choice)
+
+    return await respond(begin, body.stream)
 
 
 def _logprobs(scored: list[ScoredToken]) -> CompletionLogprobs:

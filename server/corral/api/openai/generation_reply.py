@@ -7,10 +7,8 @@ from typing import Any, Literal, NotRequired
 
 from typing_extensions import TypedDict
 
-from corral.api.http import event, status_of
-from corral.api.openai.errors import error_body
+from corral.api.http import event, warnings_field
 from corral.api.openai.generation_request import GenerationBody
-from corral.errors import CorralError
 from corral.service.generation import Finish, Generation, Update, worded
 
 FinishReason = Literal["stop", "length", "tool_calls", "function_call"]
@@ -75,6 +73,7 @@ class ReplyFrame(TypedDict):
     model: str
     usage: Usage
     timings: Timings
+    warnings: NotRequired[list[str]]
 
 
 def choice_frame(update: Update, body: GenerationBody) -> ChoiceFrame:
@@ -104,10 +103,19 @@ class Reply:
     """Wraps choices as one response, or as a stream of chunks."""
 
     def __init__(
-        self, generation: Generation, body: GenerationBody, prefix: str, kind: str
+        self,
+        generation: Generation,
+        body: GenerationBody,
+        prefix: str,
+        kind: str,
+        choice: Callable[[Update], object],
+        opening: Iterable[object] = (),
     ) -> None:
+        """`opening` is the choices that a stream begins with."""
         self._generation = generation
         self._body = body
+        self._choice = choice
+        self._opening = opening
         self._head = {
             "id": f"{prefix}-{uuid.uuid4().hex}",
             "object": kind,
@@ -115,35 +123,31 @@ class Reply:
             "model": generation.model,
         }
 
-    async def whole(self, choice: Callable[[Update], object]) -> dict[str, Any]:
-        choices = await worded(choice, await self._generation.fold())
+    async def whole(self) -> dict[str, Any]:
+        choices = await worded(self._choice, await self._generation.fold())
         return {
             **self._head,
             "choices": choices,
             "usage": self._usage(),
             "timings": timings(self._generation),
+            **warnings_field(),
         }
 
-    async def stream(
-        self, choice: Callable[[Update], object], opening: Iterable[object] = ()
-    ) -> AsyncIterator[bytes]:
+    async def stream(self) -> AsyncIterator[bytes]:
         with_usage = self._body.stream_options.include_usage
         head = {**self._head, "usage": None} if with_usage else self._head
-        if first := b"".join(event({**head, "choices": [each]}) for each in opening):
-            yield first
-        try:
-            async for updates in self._generation:
-                choices = await worded(choice, list(filter(self._shows, updates)))
-                chunks = [{**head, "choices": [each]} for each in choices]
-                if self._generation.finished:
-                    if with_usage:
-                        chunks.append({**head, "choices": [], "usage": self._usage()})
-                    chunks[-1]["timings"] = timings(self._generation)
-                yield b"".join(map(event, chunks))
-        except CorralError as error:
-            yield event(error_body(error, status_of(error)))
-        else:
-            yield b"data: [DONE]\n\n"
+        if first := [{**head, "choices": [each]} for each in self._opening]:
+            first[0] |= warnings_field()
+            yield b"".join(map(event, first))
+        async for updates in self._generation:
+            choices = await worded(self._choice, list(filter(self._shows, updates)))
+            chunks = [{**head, "choices": [each]} for each in choices]
+            if self._generation.finished:
+                if with_usage:
+                    chunks.append({**head, "choices": [], "usage": self._usage()})
+                chunks[-1]["timings"] = timings(self._generation)
+            yield b"".join(map(event, chunks))
+        yield b"data: [DONE]\n\n"
 
     def _shows(self, update: Update) -> bool:
         return bool(update.parts or update.scored or update.finish or self._body.return_tokens)

@@ -1,11 +1,13 @@
 """The fields that requests for chat and text completions share."""
 
-from typing import Annotated, ClassVar, Literal
+from collections.abc import Iterator
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import AliasChoices, Field
+from pydantic import AliasChoices, Field, model_validator
 
 from corral.api.http import Body, Unsupported
 from corral.api.openai.tools import ResponseFormat, Schema
+from corral.api.parsing import measure, parse
 from corral.chat.conversation import Conversation, OutputFormat
 from corral.errors import InvalidRequest
 from corral.overflow_options import OverflowOptions
@@ -15,6 +17,19 @@ from corral.service.generation import GenerationRequest
 
 _LONGEST_PREDICTION = 2**18
 """Every step searches it. What lies further on changes no reply, only its speed."""
+_LONGEST_SCHEMA_STRING = 2**17
+"""What a string holds is not counted among a body's JSON values, so it must be little."""
+SPELLINGS = {
+    "guided_json": "json_schema",
+    "guided_regex": "regex",
+    "guided_choice": "choices",
+    "guided_grammar": "grammar",
+    "structured_outputs": None,
+    "ebnf": "grammar",
+    "random_seed": "seed",
+}
+"""vLLM's, SGLang's and Mistral's, each with the field that it stands for, if that is one."""
+_STRUCTURED = {"json": "json_schema", "regex": "regex", "choice": "choices", "grammar": "grammar"}
 
 StopString = Annotated[str, Field(max_length=1024)]
 CacheSalt = Annotated[
@@ -53,6 +68,30 @@ class StreamOptions(Body):
     include_usage: bool = False
 
 
+def _structured_outputs(given: object) -> Iterator[tuple[str, object]]:
+    if not isinstance(given, dict):
+        raise InvalidRequest("structured_outputs must be an object.", param="structured_outputs")
+    for name, value in given.items():
+        if name in _STRUCTURED and value is not None:
+            yield _STRUCTURED[name], value
+        elif name == "json_object" and value:
+            yield "json_schema", {"type": "object"}
+        elif value:
+            param = f"structured_outputs.{name[:64]}"
+            message = f"{param} is not supported by this server. Leave it out."
+            raise InvalidRequest(message, param=param, code="unsupported_parameter")
+
+
+def _decoded(schema: object, param: str) -> object:
+    """vLLM also takes a schema as a string of JSON."""
+    if not isinstance(schema, str):
+        return schema
+    if len(schema) > _LONGEST_SCHEMA_STRING:
+        raise InvalidRequest(f"{param} is too long for a string. Send an object.", param=param)
+    text = bytearray(schema.encode())
+    return parse(text, measure(text))
+
+
 class GenerationBody(Body, SamplingOptions, OverflowOptions):
     unsupported: ClassVar[Unsupported] = {
         # llama-server's
@@ -74,11 +113,8 @@ class GenerationBody(Body, SamplingOptions, OverflowOptions):
         "prompt_logprobs": (),
         "truncate_prompt_tokens": (),
         "use_beam_search": (False,),
-        "structured_outputs": (),
-        "guided_json": (),
-        "guided_regex": (),
-        "guided_choice": (),
-        "guided_grammar": (),
+        "guided_whitespace_pattern": (),
+        "structural_tag": (),
         "min_tokens": (0,),
         "stop_token_ids": ([],),
     }
@@ -89,11 +125,19 @@ class GenerationBody(Body, SamplingOptions, OverflowOptions):
         None,
         ge=-1,
         le=INT32_MAX,
-        validation_alias=AliasChoices("max_completion_tokens", "max_tokens", "n_predict"),
+        validation_alias=AliasChoices(
+            "max_completion_tokens",
+            "max_tokens",
+            "n_predict",
+            "max_output_tokens",
+            "max_new_tokens",
+        ),
         description="Also `max_tokens`. -1 is no limit; 0 only fills the cache.",
     )
     n: int = Field(1, ge=1, le=128, validation_alias=AliasChoices("n", "n_cmpl"))
-    stop: StopString | Annotated[list[StopString], Field(max_length=64)] = []
+    stop: StopString | Annotated[list[StopString], Field(max_length=64)] = Field(
+        [], validation_alias=AliasChoices("stop", "stop_sequences")
+    )
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     cache_prompt: bool = Field(True, description="false computes the prompt afresh.")
@@ -111,6 +155,22 @@ class GenerationBody(Body, SamplingOptions, OverflowOptions):
     choices: Annotated[list[str], Field(min_length=1, max_length=10_000)] | None = Field(
         None, description="The answer must be one of these."
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_other_spellings(cls, data: Any) -> Any:
+        if not isinstance(data, dict) or data.keys().isdisjoint(SPELLINGS):
+            return data
+        given = dict(data)
+        for spelling, name in SPELLINGS.items():
+            if (value := given.pop(spelling, None)) is None:
+                continue
+            for field, meant in [(name, value)] if name else _structured_outputs(value):
+                if given.get(field) not in (None, "", meant):
+                    message = f"{field} and {spelling} mean the same, and differ. Give one."
+                    raise InvalidRequest(message, param=spelling)
+                given[field] = _decoded(meant, spelling) if field == "json_schema" else meant
+        return given
 
     def output(self) -> OutputFormat | None:
         asked = [
@@ -134,6 +194,7 @@ class GenerationBody(Body, SamplingOptions, OverflowOptions):
         *,
         logprobs: int | None,
         echo: bool = False,
+        hides_reasoning: bool = False,
     ) -> GenerationRequest:
         stop = [self.stop] if isinstance(self.stop, str) else self.stop
         return GenerationRequest(
@@ -146,6 +207,7 @@ class GenerationBody(Body, SamplingOptions, OverflowOptions):
             stop=tuple(word for word in stop if word),
             logprobs=logprobs,
             echo=echo,
+            hides_reasoning=hides_reasoning,
             cache_prompt=self.cache_prompt,
             cache_salt=self.cache_salt,
             overflow=self,

@@ -9,10 +9,9 @@ from fastapi.responses import StreamingResponse
 from pydantic import AliasChoices, Field
 
 from corral.api.access import Access
-from corral.api.http import Body, EventStream, JsonRoute, TheService, Unsupported, event, status_of
-from corral.api.openai.errors import error_body
-from corral.errors import CorralError
+from corral.api.http import Body, EventStream, JsonRoute, TheService, Unsupported, event
 from corral.protocol import AudioFormat
+from corral.service.service import Service
 from corral.service.speech import Speech, SpeechRequest, speak
 
 MOST_CHARACTERS = 32_768
@@ -78,10 +77,10 @@ class TtsBody(_SpeechBody):
 @Access.KEY
 async def speech(body: SpeechBody, service: TheService) -> Response:
     """Audio at 24 kHz in mono, sent sentence by sentence."""
-    spoken = await speak(service, body.request(body.response_format))
+    request = body.request(body.response_format)
     if body.stream_format == "sse":
-        return EventStream(_events(spoken, len(body.input)))
-    return _audio(spoken, _MEDIA_TYPES[body.response_format])
+        return EventStream(_events(service, request))
+    return _audio(await speak(service, request), _MEDIA_TYPES[body.response_format])
 
 
 @router.post("/tts", response_class=Response, responses=_REPLIES)
@@ -99,12 +98,9 @@ def _audio(spoken: Speech, media_type: str) -> Response:
     return StreamingResponse(spoken, media_type=media_type, headers={"x-accel-buffering": "no"})
 
 
-async def _events(spoken: Speech, characters: int) -> AsyncIterator[bytes]:
-    try:
-        async for audio in spoken:
-            yield event({"type": "speech.audio.delta", "audio": base64.b64encode(audio).decode()})
-    except CorralError as error:
-        yield event(error_body(error, status_of(error)))
-    else:
-        usage = {"input_tokens": characters, "output_tokens": 0, "total_tokens": characters}
-        yield event({"type": "speech.audio.done", "usage": usage})
+async def _events(service: Service, request: SpeechRequest) -> AsyncIterator[bytes]:
+    async for audio in await speak(service, request):
+        yield event({"type": "speech.audio.delta", "audio": base64.b64encode(audio).decode()})
+    characters = len(request.text)
+    usage = {"input_tokens": characters, "output_tokens": 0, "total_tokens": characters}
+    yield event({"type": "speech.audio.done", "usage": usage})

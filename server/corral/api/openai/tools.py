@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from corral.api.http import Body
+from corral.api.parts import earlier_call
 from corral.chat.conversation import OutputFormat, Tool, ToolCall, ToolChoice
 from corral.chat.freeform import freeform_call, freeform_tool
 from corral.errors import InvalidRequest
@@ -88,51 +89,47 @@ class AllowedChoice(Body):
     allowed_tools: AllowedTools
 
 
-GivenChoice = Literal["auto", "none", "required"] | NamedFunction | NamedCustom | AllowedChoice
+GivenChoice = (
+    Literal["auto", "none", "required", "any"] | NamedFunction | NamedCustom | AllowedChoice
+)
 
 
 def tool_choice(given: GivenChoice, parallel: bool) -> ToolChoice:
     if isinstance(given, str):
-        return ToolChoice(given, parallel=parallel)
+        return ToolChoice("required" if given == "any" else given, parallel=parallel)
     if isinstance(given, AllowedChoice):
         allowed = given.allowed_tools
         return ToolChoice(allowed.mode, [tool.name for tool in allowed.tools], parallel)
     return ToolChoice.named(given.name)
 
 
-class FunctionCall(Named):
-    inert = frozenset({"parsed_arguments"})
+class FunctionCall(Body):
+    inert = frozenset({"index", "parsed_arguments"})
 
-    arguments: str | dict[str, Any] = ""
+    name: str = ""
+    arguments: Any = ""
 
     def call(self, call_id: str) -> ToolCall:
-        if isinstance(self.arguments, dict):
-            return ToolCall(call_id, self.name, self.arguments)
-        return ToolCall.from_json(call_id, self.name, self.arguments)
-
-
-class EarlierFunctionCall(Body):
-    inert = frozenset({"index"})
-
-    id: str = ""
-    type: Literal["function"] = "function"
-    function: FunctionCall
-
-    def call(self) -> ToolCall:
-        return self.function.call(self.id)
+        return earlier_call(call_id, self.name, self.arguments)
 
 
 class CustomCall(Named):
-    input: str
+    input: str = ""
 
 
-class EarlierCustomCall(Body):
-    id: str = ""
-    type: Literal["custom"]
-    custom: CustomCall
+class EarlierCall(Body):
+    """Clients gather these from a stream's pieces, often carelessly, so `type` is not trusted."""
+
+    inert = frozenset({"index", "type"})
+
+    id: str | int = ""
+    function: FunctionCall = FunctionCall()
+    custom: CustomCall | None = None
 
     def call(self) -> ToolCall:
-        return freeform_call(self.id, self.custom.name, self.custom.input)
+        if self.custom:
+            return freeform_call(str(self.id), self.custom.name, self.custom.input)
+        return self.function.call(str(self.id))
 
 
 Schema = Annotated[dict[str, Any], Field(description="A JSON schema.")]

@@ -1,15 +1,15 @@
 """The SQLite file of stored responses: opening it safely, and using it off the event loop."""
 
-import asyncio
 import logging
 import sqlite3
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
 from corral.errors import Unavailable
+from corral.service.aside import FairThreads
 
 VERSION = 1
 
@@ -36,6 +36,35 @@ _SCHEMA = (
     f"PRAGMA user_version = {VERSION}",
 )
 
+_ROW_BYTES = 200
+"""What a row takes in the file beside its body: its ids, and its entries in the indexes."""
+_SIZE_OF_RESPONSE = f"""(SELECT length({{0}}.body) + {_ROW_BYTES}
+    + coalesce(sum(length(items.body) + 2 * coalesce(length(items.id), 0) + {_ROW_BYTES}), 0)
+    FROM items WHERE response = {{0}}.key)"""
+_HOLDINGS = (
+    "CREATE TABLE holdings (caller TEXT PRIMARY KEY, bytes INTEGER NOT NULL)",
+    f"""INSERT INTO holdings SELECT caller, sum({_SIZE_OF_RESPONSE.format("responses")})
+        FROM responses GROUP BY caller""",
+    "CREATE INDEX responses_by_caller ON responses (caller, key)",
+    f"""CREATE TRIGGER response_added AFTER INSERT ON responses BEGIN
+        INSERT INTO holdings VALUES (new.caller, length(new.body) + {_ROW_BYTES})
+        ON CONFLICT (caller) DO UPDATE SET bytes = bytes + excluded.bytes;
+    END""",
+    f"""CREATE TRIGGER item_added AFTER INSERT ON items BEGIN
+        UPDATE holdings
+        SET bytes = bytes + length(new.body) + 2 * coalesce(length(new.id), 0) + {_ROW_BYTES}
+        WHERE caller = (SELECT caller FROM responses WHERE key = new.response);
+    END""",
+    f"""CREATE TRIGGER response_dropped BEFORE DELETE ON responses BEGIN
+        UPDATE holdings SET bytes = bytes - {_SIZE_OF_RESPONSE.format("old")}
+        WHERE caller = old.caller;
+    END""",
+)
+"""How many bytes each caller has stored. It is added to any file that lacks it.
+
+Triggers keep it right even while an older server writes, so the format's version stays the same.
+"""
+
 _Result = TypeVar("_Result")
 _log = logging.getLogger(__name__)
 
@@ -45,7 +74,7 @@ class Database:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._thread = ThreadPoolExecutor(1, "responses")
+        self._thread = FairThreads(1, "responses")
         self._connection: sqlite3.Connection | None = None
 
     async def read(self, work: Callable[[sqlite3.Connection], _Result]) -> _Result:
@@ -61,7 +90,7 @@ class Database:
             _log.warning("Another process is reading %s, so its log keeps deleted text", self._path)
 
     async def _run(self, work: Callable[[sqlite3.Connection], _Result]) -> _Result:
-        return await asyncio.wrap_future(self._thread.submit(self._on_thread, work))
+        return await self._thread.run(partial(self._on_thread, work))
 
     def _on_thread(self, work: Callable[[sqlite3.Connection], _Result]) -> _Result:
         try:
@@ -91,7 +120,7 @@ def _prepare(connection: sqlite3.Connection) -> None:
     _use_write_ahead_log(connection)
     for setting in ("synchronous = NORMAL", "secure_delete = ON", "foreign_keys = ON"):
         connection.execute(f"PRAGMA {setting}")
-    if version == 0:
+    if version == 0 or not _has_holdings(connection):
         _transact(connection, "BEGIN IMMEDIATE", _create_tables)
 
 
@@ -109,9 +138,15 @@ def _use_write_ahead_log(connection: sqlite3.Connection) -> None:
 
 
 def _create_tables(connection: sqlite3.Connection) -> None:
-    if _version(connection) == 0:  # Another server may have been first.
-        for statement in _SCHEMA:
-            connection.execute(statement)
+    """Another server may have been first with either part."""
+    statements = _SCHEMA if _version(connection) == 0 else ()
+    for statement in statements + (() if _has_holdings(connection) else _HOLDINGS):
+        connection.execute(statement)
+
+
+def _has_holdings(connection: sqlite3.Connection) -> bool:
+    query = "SELECT 1 FROM sqlite_master WHERE name = 'holdings'"
+    return connection.execute(query).fetchone() is not None
 
 
 def _transact(

@@ -6,6 +6,7 @@ from typing import Any
 from pydantic import Discriminator
 
 from corral.api.http import Body
+from corral.api.parts import Other
 
 Object = dict[str, Any]
 
@@ -20,9 +21,11 @@ def told_apart_by(form_of: Callable[[Object], str], expected: str) -> Discrimina
 
 
 def written(value: Any) -> Any:
-    """As JSON, with only the fields that corral knows and that have a value."""
+    """As JSON. Of a form that corral knows, only the known fields that have a value."""
     if isinstance(value, list):
         return [written(each) for each in value]
+    if isinstance(value, Other):
+        return value.model_dump()
     if not isinstance(value, Body):
         return value
     return {

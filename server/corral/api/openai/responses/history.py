@@ -1,13 +1,23 @@
 """Conversations that are made of stored responses and references to their items."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+import msgspec
+
+from corral.api.openai.chat_request import MOST_MESSAGES
 from corral.api.openai.responses.forms import Object
 from corral.api.openai.responses.items import Item, Reference, read_item
-from corral.api.openai.responses.store import Store, is_reference
+from corral.api.openai.responses.store import Chain, Entry, Store
+from corral.api.parsing import measure
 from corral.errors import InvalidRequest, NotFound
+from corral.service.aside import aside_if_large
+from corral.service.visit import COPIES, VISIT
 
 _WHY_GONE = "It was deleted, has expired, was not stored, or belongs to another API key."
+_MOST_LISTED = 2 * MOST_MESSAGES
+"""A response that followed the most items has its own output after them."""
+_ENTRY_BYTES = 2**9
+_FEW_ENTRIES = 2**8
 
 
 def no_response(response_id: str) -> NotFound:
@@ -16,42 +26,98 @@ def no_response(response_id: str) -> NotFound:
 
 
 class History:
+    """A short request can name much that is stored, so that is measured before it is read."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
+        self._memory = VISIT.get().memory
 
     async def record(self, response: Object, inputs: Sequence[Item]) -> None:
         """A reference stays one, so that its item is stored once and deleted once."""
-        await self._store.save(response, [item.listed() for item in inputs])
+        await self._store.save(response, (item.listed() for item in inputs))
+
+    async def response(self, response_id: str) -> Object:
+        if size := await self._store.size(response_id):
+            await self._memory.reserve("stored response", 2 * size)
+            if response := await self._store.response(response_id):
+                return response
+        raise no_response(response_id)
 
     async def context(self, previous_id: str | None, inputs: Sequence[Item]) -> list[Item]:
         """All that a reply follows. With any of it gone, the request is refused."""
-        items = [*(await self._through(previous_id) if previous_id else ()), *inputs]
-        found = await self._store.items({item.id for item in items if isinstance(item, Reference)})
-        for at, item in enumerate(items):
-            if isinstance(item, Reference):
-                if item.id not in found:
-                    message = f"There is no item {item.id!r}. {_WHY_GONE}"
-                    raise NotFound(message, param="input", code="item_not_found")
-                items[at] = read_item(found[item.id])
-        return items
+        earlier = await self._through(previous_id, len(inputs)) if previous_id else []
+        wanted = [entry.id for entry in earlier if entry.is_reference]
+        wanted += [item.id for item in inputs if isinstance(item, Reference)]
+        if not (earlier or wanted):
+            return list(inputs)
+        found = await self._store.find(set(wanted))
+        if gone := [id_ for id_ in wanted if id_ not in found]:
+            raise _no_item(gone[0])
+        items: list[Entry | Item] = [found[e.id] if e.is_reference else e for e in earlier]
+        items += [found[item.id] if isinstance(item, Reference) else item for item in inputs]
+        stored = await self._load([item for item in items if isinstance(item, Entry)])
+        return [stored[item] if isinstance(item, Entry) else item for item in items]
 
-    async def inputs(self, response_id: str) -> list[Object]:
+    async def inputs(self, response_id: str) -> list[Entry]:
         """All that the response followed, as far as it is still stored."""
-        if not (chain := await self._store.chain(response_id)):
+        chain = await self._chain(response_id, _MOST_LISTED)
+        if chain.missing == response_id:
             raise no_response(response_id)
-        items = [item for link in chain[:-1] for item in link.inputs + link.outputs]
-        items += chain[-1].inputs
-        found = await self._store.items({item["id"] for item in items if is_reference(item)})
-        resolved = (found.get(item["id"]) if is_reference(item) else item for item in items)
-        return list(filter(None, resolved))
+        entries = chain.entries[: len(chain.entries) - chain.outputs]
+        found = await self._store.find({entry.id for entry in entries if entry.is_reference})
+        return list(filter(None, (found.get(e.id) if e.is_reference else e for e in entries)))
 
-    async def _through(self, response_id: str) -> list[Item]:
-        chain = await self._store.chain(response_id)
-        if missing := chain[0].previous_id if chain else response_id:
+    async def as_stored(self, entries: Sequence[Entry]) -> list[msgspec.Raw]:
+        await self._memory.reserve("stored items", 2 * sum(entry.size for entry in entries))
+        texts = await self._store.read(entries, logprobs=True)
+        return [msgspec.Raw(texts[entry]) for entry in entries if entry in texts]
+
+    async def _through(self, response_id: str, later: int) -> list[Entry]:
+        chain = await self._chain(response_id, MOST_MESSAGES - later)
+        if chain.too_long:
             raise InvalidRequest(
-                f"The earlier response {missing!r} is not found. {_WHY_GONE} "
+                f"With the earlier responses, the conversation has over {MOST_MESSAGES} items. "
+                "Send the part of it that matters as input instead.",
+                param="previous_response_id",
+                code="context_length_exceeded",
+            )
+        if chain.missing:
+            raise InvalidRequest(
+                f"The earlier response {chain.missing!r} is not found. {_WHY_GONE} "
                 "Send the whole conversation as input instead.",
                 param="previous_response_id",
                 code="previous_response_not_found",
             )
-        return [read_item(item) for link in chain for item in link.inputs + link.outputs]
+        return chain.entries
+
+    async def _chain(self, response_id: str, most: int) -> Chain:
+        """Most chains are short, and need not wait for the memory that the longest would take."""
+        for limit in sorted({min(_FEW_ENTRIES, most), most}):
+            await self._memory.reserve("list of items", _ENTRY_BYTES * limit)
+            if not (chain := await self._store.chain(response_id, limit)).too_long:
+                break
+        await self._memory.reserve("list of items", _ENTRY_BYTES * len(chain.entries))
+        return chain
+
+    async def _load(self, entries: Sequence[Entry]) -> dict[Entry, Item]:
+        """An item counts each time that it is named, since the prompt holds it that often."""
+        await self._memory.reserve("stored items", COPIES * sum(entry.size for entry in entries))
+        texts = await self._store.read(entries, logprobs=False)
+        if gone := [entry for entry in entries if entry not in texts]:
+            raise _no_item(gone[0].id)
+        sizes = await aside_if_large(_sizes_when_parsed, texts)
+        await self._memory.reserve("stored items", sum(sizes[entry] for entry in entries))
+        return await aside_if_large(_parsed, texts)
+
+
+def _sizes_when_parsed(texts: Mapping[Entry, bytes]) -> dict[Entry, int]:
+    return {entry: measure(text).memory for entry, text in texts.items()}
+
+
+def _parsed(texts: Mapping[Entry, bytes]) -> dict[Entry, Item]:
+    return {entry: read_item(msgspec.json.decode(text)) for entry, text in texts.items()}
+
+
+def _no_item(item_id: str) -> NotFound:
+    message = f"There is no item {item_id!r}. {_WHY_GONE}"
+    return NotFound(message, param="input", code="item_not_found")

@@ -1,23 +1,21 @@
-"""Input items, and the messages that they add up to."""
+"""Input items."""
 
 import base64
 import secrets
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from itertools import groupby
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, TypeAlias, get_args
 
-from pydantic import Field, Tag, TypeAdapter
+from pydantic import BeforeValidator, Field, TypeAdapter
 
 from corral.api.http import Body, Unsupported
-from corral.api.media import media_from
-from corral.api.openai.chat_request import Sound
-from corral.api.openai.responses.forms import Object, told_apart_by, written
+from corral.api.openai.chat_messages import Sound
+from corral.api.openai.responses.forms import Object, written
 from corral.api.openai.responses.tools import GivenTools, flat_name
-from corral.chat.conversation import Message, ToolCall
+from corral.api.parts import KNOWN, OTHER, Other, as_text, known_or_other, parts_or_text
+from corral.api.reasoning import Verbosity
+from corral.chat.conversation import Effort, ToolCall
 from corral.chat.freeform import freeform_call
-from corral.errors import InvalidRequest
-from corral.protocol import Media
 
 _PACKED = "corral:"
 
@@ -45,7 +43,10 @@ class TextPart(Body):
     )
 
     type: Literal["input_text", "output_text", "reasoning_text", "summary_text", "text"]
-    text: str
+    text: str = ""
+
+
+_TEXT_TYPES = get_args(TextPart.model_fields["type"].annotation)
 
 
 class RefusalPart(Body):
@@ -54,11 +55,11 @@ class RefusalPart(Body):
 
 
 class ImagePart(Body):
-    unsupported: ClassVar[Unsupported] = {"file_id": ()}
     inert = TextPart.inert
 
     type: Literal["input_image"]
-    image_url: str
+    image_url: str | None = None
+    file_id: str | None = None
     detail: str = Field("auto", description="It has no effect.")
 
 
@@ -67,40 +68,16 @@ class AudioPart(Body):
     input_audio: Sound
 
 
-class FilePart(Body):
-    inert = frozenset({"detail", "file_data", "file_id", "file_url", "filename"})
-
-    type: Literal["input_file", "input_video"]
-
-
-Part = TextPart | RefusalPart | ImagePart | AudioPart | FilePart
-Content = str | list[Annotated[Part, Field(discriminator="type")]]
+_KnownPart: TypeAlias = TextPart | RefusalPart | ImagePart | AudioPart
+GivenPart: TypeAlias = Annotated[
+    Annotated[_KnownPart, Field(discriminator="type"), KNOWN] | Annotated[Other, OTHER],
+    known_or_other(_KnownPart),
+]
+Content: TypeAlias = str | list[GivenPart]
 
 
-def _read_part(part: Part) -> str | Media:
-    match part:
-        case ImagePart():
-            return media_from("image", part.image_url, "input")
-        case AudioPart():
-            return media_from("audio", part.input_audio.data, "input")
-        case FilePart():
-            raise _unreadable(f"This server reads no files. Leave out the {part.type} part.")
-    return part.text
-
-
-def _parts_of(content: str | Sequence[Part]) -> list[str | Media]:
-    return [content] if isinstance(content, str) else list(map(_read_part, content))
-
-
-def _text_of(content: str | Sequence[Part]) -> str:
-    said = Message.of("assistant", _parts_of(content))
-    if said.media:
-        raise _unreadable("A message by the assistant can hold only text.")
-    return said.content
-
-
-def _unreadable(message: str) -> InvalidRequest:
-    return InvalidRequest(message, param="input", code="unsupported_content")
+def _text_of(parts: Sequence[GivenPart]) -> str:
+    return "\n".join(part.text for part in parts if isinstance(part, TextPart))
 
 
 class _Item(Body):
@@ -120,7 +97,7 @@ class MessageItem(_Item):
 
     type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
-    content: Content
+    content: Content = ""
 
     def listed(self) -> Object:
         item = super().listed()
@@ -128,7 +105,7 @@ class MessageItem(_Item):
             item["content"] = [{"type": "text", "text": self.content}]
         said = {"type": "output_text", "annotations": []}
         for part in item["content"]:
-            if "text" in part:
+            if part["type"] in _TEXT_TYPES:
                 part |= said if self.role == "assistant" else {"type": "input_text"}
         return item
 
@@ -137,8 +114,8 @@ class ReasoningItem(_Item):
     id_prefix = "rs"
 
     type: Literal["reasoning"]
-    summary: list[TextPart] = []
-    content: list[TextPart] = []
+    summary: list[GivenPart] = []
+    content: list[GivenPart] = []
     encrypted_content: str | None = None
 
     def text(self) -> str:
@@ -148,7 +125,7 @@ class ReasoningItem(_Item):
 
 class _CallItem(_Item):
     call_id: str
-    name: str
+    name: str = ""
     namespace: str | None = None
 
 
@@ -156,7 +133,7 @@ class FunctionCallItem(_CallItem):
     id_prefix = "fc"
 
     type: Literal["function_call"]
-    arguments: str = ""
+    arguments: Annotated[str, BeforeValidator(as_text)] = ""
 
     def call(self) -> ToolCall:
         name = flat_name(self.namespace, self.name)
@@ -167,7 +144,7 @@ class CustomCallItem(_CallItem):
     id_prefix = "ctc"
 
     type: Literal["custom_tool_call"]
-    input: str
+    input: str = ""
 
     def call(self) -> ToolCall:
         return freeform_call(self.call_id, flat_name(self.namespace, self.name), self.input)
@@ -180,17 +157,42 @@ class ResultItem(_Item):
     call_id: str | None = None
     name: str | None = None
     namespace: str | None = None
-    output: Content
-
-    def message(self) -> Message:
-        name = self.name and flat_name(self.namespace, self.name)
-        return Message.of("tool", _parts_of(self.output), name=name, call_id=self.call_id)
+    output: Annotated[Content, BeforeValidator(parts_or_text)] = ""
 
 
 class ToolsItem(_Item):
-    type: Literal["additional_tools"]
+    type: Literal["additional_tools", "tool_search_output"]
     role: str = "developer"
+    call_id: str | None = None
+    execution: str | None = None
     tools: GivenTools
+
+
+class _ReasoningUpdate(Body):
+    effort: Effort | None = None
+
+
+class _TextUpdate(Body):
+    unsupported: ClassVar[Unsupported] = {"format": ()}
+
+    verbosity: Verbosity | None = None
+
+
+class SettingsItem(_Item):
+    """Changes a setting from here on."""
+
+    unsupported: ClassVar[Unsupported] = {"tools": ()}
+
+    type: Literal["configuration_update"]
+    reasoning: _ReasoningUpdate = _ReasoningUpdate()
+    text: _TextUpdate = _TextUpdate()
+
+
+class OtherItem(Other, _Item):
+    """Mostly the work of a tool that OpenAI runs or defines."""
+
+    def listed(self) -> Object:
+        return {**self.model_dump(), "id": self.id or new_id(self.id_prefix)}
 
 
 class SearchItem(_Item):
@@ -205,57 +207,30 @@ class Reference(_Item):
     id: str = Field(max_length=512)
 
 
-def _item_form(given: Object) -> str:
-    untyped = "item_reference" if given.keys() <= {"id", "type"} else "message"
-    return f"{given.get('type') or untyped} item"
+_KnownItem: TypeAlias = (
+    MessageItem
+    | ReasoningItem
+    | FunctionCallItem
+    | CustomCallItem
+    | ResultItem
+    | ToolsItem
+    | SettingsItem
+    | SearchItem
+    | Reference
+)
 
 
-Item = Annotated[
-    Annotated[MessageItem, Tag("message item")]
-    | Annotated[ReasoningItem, Tag("reasoning item")]
-    | Annotated[FunctionCallItem, Tag("function_call item")]
-    | Annotated[CustomCallItem, Tag("custom_tool_call item")]
-    | Annotated[ResultItem, Tag("function_call_output item")]
-    | Annotated[ResultItem, Tag("custom_tool_call_output item")]
-    | Annotated[ToolsItem, Tag("additional_tools item")]
-    | Annotated[SearchItem, Tag("web_search_call item")]
-    | Annotated[Reference, Tag("item_reference item")],
-    told_apart_by(
-        _item_form,
-        "Input should be an item of type message, reasoning, function_call, function_call_output, "
-        "custom_tool_call, custom_tool_call_output, additional_tools or item_reference",
-    ),
+def _typed(given: object) -> object:
+    """A message and a reference may leave their type out."""
+    if not isinstance(given, dict) or given.get("type"):
+        return given
+    return given | {"type": "item_reference" if given.keys() <= {"id", "type"} else "message"}
+
+
+Item: TypeAlias = Annotated[
+    Annotated[_KnownItem, Field(discriminator="type"), KNOWN] | Annotated[OtherItem, OTHER],
+    known_or_other(_KnownItem),
+    BeforeValidator(_typed),
 ]
 
 read_item = TypeAdapter[Item](Item).validate_python
-
-
-def messages_of(items: Iterable[Item]) -> Iterator[Message]:
-    spoken = (item for item in items if not isinstance(item, ToolsItem | SearchItem))
-    for by_model, run in groupby(spoken, key=_is_the_models):
-        if by_model:
-            yield _one_reply(list(run))
-            continue
-        for item in run:
-            if isinstance(item, ResultItem):
-                yield item.message()
-            elif isinstance(item, MessageItem):
-                yield Message.of(item.role, _parts_of(item.content))
-
-
-def _is_the_models(item: Item) -> bool:
-    if isinstance(item, MessageItem):
-        return item.role == "assistant"
-    return isinstance(item, ReasoningItem | _CallItem)
-
-
-def _one_reply(items: Sequence[Item]) -> Message:
-    """A template wants a turn's reasoning, words and calls in one message."""
-    words = [_text_of(item.content) for item in items if isinstance(item, MessageItem)]
-    thoughts = [item.text() for item in items if isinstance(item, ReasoningItem)]
-    return Message(
-        "assistant",
-        "\n\n".join(filter(None, words)),
-        reasoning="\n\n".join(filter(None, thoughts)),
-        calls=[i.call() for i in items if isinstance(i, FunctionCallItem | CustomCallItem)],
-    )

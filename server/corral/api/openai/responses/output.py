@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import ClassVar, Literal
 
-from corral.api.openai.chat import TokenLogprob, token_logprobs
+from corral.api.openai.chat import Logprobs, token_logprobs
 from corral.api.openai.responses.forms import Object
 from corral.api.openai.responses.items import new_id, pack_reasoning
 from corral.api.openai.responses.tools import Offer
@@ -58,7 +58,7 @@ class _Message(_Draft):
         """Each delta takes its logprobs out of `unplaced`."""
         super().__init__(index)
         self._unplaced = unplaced
-        self._logprobs: list[TokenLogprob] = []
+        self._logprobs: Logprobs = []
 
     def opening(self) -> list[Object]:
         part = {**self._part(""), "logprobs": []}

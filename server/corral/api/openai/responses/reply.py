@@ -2,10 +2,10 @@
 
 import logging
 import time
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Mapping
 from itertools import count
 
-from corral.api.http import named_event, status_of
+from corral.api.http import named_event, status_of, warnings_field
 from corral.api.openai.errors import error_body
 from corral.api.openai.responses.forms import Object
 from corral.api.openai.responses.history import History
@@ -13,25 +13,25 @@ from corral.api.openai.responses.items import new_id
 from corral.api.openai.responses.output import ItemStatus, Output
 from corral.api.openai.responses.request import ResponseBody
 from corral.api.openai.responses.shapes import Usage
-from corral.api.openai.responses.tools import Toolbox
+from corral.api.openai.responses.tools import Offer, Toolbox
 from corral.errors import CorralError, Unavailable
+from corral.service.aside import aside_if_large
 from corral.service.generation import Generation, Update
+
+_FAILURE_CODES = {429: "rate_limit_exceeded", 400: "invalid_prompt"}
 
 _log = logging.getLogger(__name__)
 
 
 class Reply:
-    def __init__(
-        self, generation: Generation, body: ResponseBody, toolbox: Toolbox, history: History
-    ) -> None:
-        self._generation = generation
+    """It exists ahead of its generation, because a stream can fail before that begins."""
+
+    _generation: Generation
+
+    def __init__(self, body: ResponseBody, history: History) -> None:
         self._body = body
         self._history = history
-        self._output = Output(
-            toolbox.offers,
-            summarized=body.reasoning.summarized,
-            packed="reasoning.encrypted_content" in body.include,
-        )
+        self._output = self._output_for({})
         self._status: ItemStatus = "in_progress"
         self._dropped_tokens = 0
         self._numbers = count()
@@ -40,32 +40,53 @@ class Reply:
             "object": "response",
             "created_at": int(time.time()),
             "completed_at": None,
-            "model": generation.model,
+            "model": body.model or "",
             "status": "in_progress",
             "error": None,
             "incomplete_details": None,
             "output": [],
             "usage": None,
-            **body.echo(),
         }
 
+    async def begin(self, generation: Generation, toolbox: Toolbox) -> None:
+        self._generation, self._output = generation, self._output_for(toolbox.offers)
+        settings = await aside_if_large(self._body.echo)
+        self._begun |= {"model": generation.model, **settings, **warnings_field()}
+
     async def whole(self) -> Object:
-        async for updates in self._generation:
+        async for updates in self._generation.kept():
             self._advance(updates)
         return await self._conclude()
 
     async def stream(self) -> AsyncIterator[bytes]:
-        opening = ("response.created", "response.in_progress")
-        yield self._encode({"type": kind, "response": self._begun} for kind in opening)
-        try:
-            async for updates in self._generation:
-                if events := self._advance(updates):
-                    yield self._encode(events)
-        except CorralError as error:
-            yield self._encode(self._failure(error))
-        else:
-            response = await self._conclude()
-            yield self._encode([{"type": f"response.{self._status}", "response": response}])
+        """An event that holds the response or all of a text can be large, so each goes alone."""
+        for kind in ("response.created", "response.in_progress"):
+            yield await aside_if_large(self._encode, [{"type": kind, "response": self._begun}])
+        async for updates in self._generation.kept():
+            events = self._advance(updates)
+            if not self._generation.finished:
+                yield self._encode(events)
+        for event in events:
+            yield await aside_if_large(self._encode, [event])
+        last = {"type": f"response.{self._status}", "response": await self._conclude()}
+        yield await aside_if_large(self._encode, [last])
+
+    def failure(self, error: CorralError) -> bytes:
+        # No event says that the open item is done: an agent would run half a call.
+        self._output.close("incomplete")
+        detail = error_body(error, status := status_of(error))["error"]
+        # Codex compacts its history when it finds this code.
+        overflow = error.code == "context_length_exceeded"
+        code = error.code if overflow else _FAILURE_CODES.get(status, "server_error")
+        failed = self._body.echo() | self._ended("failed")
+        failed |= {"error": {"code": code, "message": error.message}, "store": False}
+        # The reference has the fields flat, but the SDKs raise only if they find `error`.
+        flat = {**detail, "type": "error", "error": detail}
+        return self._encode([flat, {"type": "response.failed", "response": failed}])
+
+    def _output_for(self, offers: Mapping[str, Offer]) -> Output:
+        packed = "reasoning.encrypted_content" in self._body.include
+        return Output(offers, summarized=self._body.reasoning.summarized, packed=packed)
 
     def _advance(self, updates: list[Update]) -> list[Object]:
         events = [event for update in updates for event in self._output.add(update)]
@@ -91,18 +112,6 @@ class Reply:
                 _log.error("Sending %s with store: false, as it was not stored", response["id"])
                 response["store"] = False
         return response
-
-    def _failure(self, error: CorralError) -> list[Object]:
-        # No event says that the open item is done: an agent would run half a call.
-        self._output.close("incomplete")
-        detail = error_body(error, status_of(error))["error"]
-        cause = {"code": "server_error", "message": error.message}
-        failed = self._ended("failed") | {"error": cause, "store": False}
-        return [
-            # The reference has the fields flat, but the SDKs raise only if they find `error`.
-            {**detail, "type": "error", "error": detail},
-            {"type": "response.failed", "response": failed},
-        ]
 
     def _ended(self, status: str) -> Object:
         return {**self._begun, "status": status, "output": self._output.items}

@@ -7,17 +7,18 @@ from pydantic import Field
 
 from corral.api.http import Body, Unsupported
 from corral.api.openai.chat_request import MOST_MESSAGES
-from corral.api.openai.generation_request import CacheSalt, GenerationBody, TopLogprobs
+from corral.api.openai.generation_request import SPELLINGS, CacheSalt, GenerationBody, TopLogprobs
 from corral.api.openai.responses.forms import Object, written
-from corral.api.openai.responses.items import Item, MessageItem, ToolsItem, messages_of
+from corral.api.openai.responses.items import Item, MessageItem, SettingsItem, ToolsItem
+from corral.api.openai.responses.messages import messages_of
 from corral.api.openai.responses.tools import GivenChoice, GivenTools, HostedTool, Toolbox
 from corral.api.openai.tools import Schema
-from corral.chat.conversation import Conversation, Effort, Message, OutputFormat, Thinking
+from corral.api.reasoning import ReasoningOptions, Verbosity, with_verbosity
+from corral.chat.conversation import Conversation, Message, OutputFormat
 from corral.errors import InvalidRequest
 from corral.sampling_options import INT32_MAX, SamplingOptions
 from corral.service.generation import GenerationRequest
 
-_VERBOSITY = {"low": "Keep your answers brief.", "high": "Give thorough, detailed answers."}
 _OF_CHAT_COMPLETIONS = (
     "choices",
     "grammar",
@@ -25,29 +26,11 @@ _OF_CHAT_COMPLETIONS = (
     "max_completion_tokens",
     "max_tokens",
     "messages",
-    "reasoning_effort",
     "regex",
     "response_format",
 )
 
-_Summary = Literal["auto", "concise", "detailed", "none"]
 _Metadata = dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]]
-
-
-class Reasoning(Body):
-    unsupported: ClassVar[Unsupported] = {
-        "context": ("auto", "all_turns"),
-        "experimental": ({},),
-        "mode": ("standard",),
-    }
-
-    effort: Effort | None = None
-    summary: _Summary | None = Field(default=None, description="It is the whole reasoning.")
-    generate_summary: _Summary | None = None
-
-    @property
-    def summarized(self) -> bool:
-        return (self.summary or self.generate_summary or "none") != "none"
 
 
 class PlainFormat(Body):
@@ -72,7 +55,7 @@ class TextOptions(Body):
     format: SchemaFormat | PlainFormat = Field(
         default=PlainFormat(type="text"), discriminator="type"
     )
-    verbosity: Literal["low", "medium", "high"] = "medium"
+    verbosity: Verbosity = "medium"
 
 
 class CacheOptions(Body):
@@ -80,7 +63,7 @@ class CacheOptions(Body):
     inert = frozenset({"comparison_response_id", "mode", "ttl"})
 
 
-class PromptBody(Body):
+class PromptBody(ReasoningOptions):
     """All that decides the prompt."""
 
     unsupported: ClassVar[Unsupported] = {
@@ -99,8 +82,7 @@ class PromptBody(Body):
     tool_choice: GivenChoice = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
-    reasoning: Reasoning = Reasoning()
-    reasoning_budget_tokens: int = Field(-1, ge=-1, le=INT32_MAX)
+    verbosity: Verbosity | None = Field(None, description="The same as `text.verbosity`.")
     truncation: Literal["auto", "disabled"] = Field(
         "disabled", description="`auto` drops the oldest turns of a conversation that is too long."
     )
@@ -116,18 +98,22 @@ class PromptBody(Body):
 
     def conversation_of(self, items: Sequence[Item], toolbox: Toolbox) -> Conversation:
         """`items` are all that the reply follows, stored ones included."""
-        messages = list(messages_of(items))
-        if not messages and not self.instructions:
+        messages = messages_of(items)
+        if self.instructions:
+            messages.insert(0, Message("system", self.instructions))
+        if not messages:
             raise InvalidRequest("input holds no message to reply to.", param="input")
-        said = (self.instructions, _VERBOSITY.get(self.text.verbosity))
-        if instructions := "\n\n".join(filter(None, said)):
-            messages.insert(0, Message("system", instructions))
-        budget = self.reasoning_budget_tokens
+        effort, verbosity = None, self.verbosity or self.text.verbosity
+        for update in (item for item in items if isinstance(item, SettingsItem)):
+            effort, verbosity = (
+                update.reasoning.effort or effort,
+                update.text.verbosity or verbosity,
+            )
         return Conversation(
-            messages=messages,
+            messages=with_verbosity(messages, verbosity),
             tools=toolbox.tools(),
             tool_choice=toolbox.choice(self.tool_choice, self.parallel_tool_calls),
-            thinking=Thinking(effort=self.reasoning.effort, budget=None if budget < 0 else budget),
+            thinking=self.asked_thinking(after_a_result=messages[-1].role == "tool", effort=effort),
             variables=self.chat_template_kwargs,
         )
 
@@ -136,7 +122,7 @@ class ResponseBody(PromptBody, SamplingOptions):
     unsupported = {
         **GenerationBody.unsupported,
         **PromptBody.unsupported,
-        **dict.fromkeys(_OF_CHAT_COMPLETIONS, ()),
+        **dict.fromkeys((*_OF_CHAT_COMPLETIONS, *SPELLINGS), ()),
         "background": (False,),
         "context_management": ([],),
         "ctx_shift": (),
@@ -181,6 +167,7 @@ class ResponseBody(PromptBody, SamplingOptions):
             logprobs=self.top_logprobs if scored else None,
             cache_prompt=self.cache_prompt,
             cache_salt=self.cache_salt,
+            hides_reasoning=self.hides_reasoning,
         )
 
     def echo(self) -> Object:

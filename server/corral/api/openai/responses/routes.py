@@ -1,20 +1,23 @@
 """`/v1/responses` and the routes under it."""
 
+from functools import partial
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Depends, Query, Request, Response
 
 from corral.api.access import Access
-from corral.api.http import Caller, EventStream, Json, JsonRoute, TheService
+from corral.api.http import Caller, EventStream, Json, JsonRoute, TheService, respond
 from corral.api.openai.responses import shapes
 from corral.api.openai.responses.database import Database
 from corral.api.openai.responses.history import History, no_response
 from corral.api.openai.responses.reply import Reply
 from corral.api.openai.responses.request import PromptBody, ResponseBody
 from corral.api.openai.responses.store import Store
+from corral.api.openai.responses.tools import Toolbox
 from corral.api.openai.responses.truncation import shortened
 from corral.chat.conversation import Conversation
 from corral.errors import InvalidRequest
+from corral.service.aside import aside_if_large
 from corral.service.generation import Generation
 from corral.service.service import Service
 
@@ -40,11 +43,23 @@ TheStore = Annotated[Store, Depends(_store)]
 async def create_response(body: ResponseBody, service: TheService, store: TheStore) -> Response:
     """Reply to a conversation, which may go on from a stored response."""
     history = History(store)
+    reply = Reply(body, history)
+
+    async def begin() -> Reply:
+        conversation, toolbox = await conversation_of(body, history)
+        await reply.begin(await _generate(service, body, conversation), toolbox)
+        return reply
+
+    return await respond(begin, body.stream, partial(EventStream, failure=reply.failure))
+
+
+async def conversation_of(body: PromptBody, history: History) -> tuple[Conversation, Toolbox]:
     items = await history.context(body.previous_response_id, body.items())
-    toolbox = body.toolbox(items)
-    generation = await _generate(service, body, body.conversation_of(items, toolbox))
-    reply = Reply(generation, body, toolbox, history)
-    return EventStream(reply.stream()) if body.stream else Json(await reply.whole())
+
+    def build() -> tuple[Conversation, Toolbox]:
+        return body.conversation_of(items, toolbox := body.toolbox(items)), toolbox
+
+    return await aside_if_large(build)
 
 
 async def _generate(service: Service, body: ResponseBody, conversation: Conversation) -> Generation:
@@ -63,8 +78,7 @@ async def _generate(service: Service, body: ResponseBody, conversation: Conversa
 @Access.KEY
 async def count_input_tokens(body: PromptBody, service: TheService, store: TheStore) -> Response:
     """Count the tokens of a request's prompt, before any truncation."""
-    items = await History(store).context(body.previous_response_id, body.items())
-    conversation = body.conversation_of(items, body.toolbox(items))
+    conversation, _ = await conversation_of(body, History(store))
     tokens = await service.prompt_tokens(body.model, conversation)
     return Json({"object": "response.input_tokens", "input_tokens": len(tokens)})
 
@@ -76,9 +90,7 @@ async def retrieve_response(response_id: str, store: TheStore, stream: bool = Fa
     if stream:
         message = "A stored response cannot be streamed. Leave stream out."
         raise InvalidRequest(message, param="stream", code="unsupported_parameter")
-    if not (response := await store.response(response_id)):
-        raise no_response(response_id)
-    return Json(response)
+    return Json(await History(store).response(response_id))
 
 
 @router.delete("/{response_id}", response_model=shapes.DeletedResponse)
@@ -100,18 +112,19 @@ async def list_input_items(
     order: Literal["asc", "desc"] = "desc",
 ) -> Response:
     """The items that a stored response followed, those of earlier responses included."""
-    items = await History(store).inputs(response_id)
+    history = History(store)
+    items = await history.inputs(response_id)
     if order == "desc":
         items.reverse()
     if after:
         # Of items with one id the last counts, so that paging always ends.
-        ends = {item["id"]: end for end, item in enumerate(items, 1)}
+        ends = {item.id: end for end, item in enumerate(items, 1)}
         if after not in ends:
             raise InvalidRequest("after names no item of this response.", param="after")
         items = items[ends[after] :]
     page = items[:limit]
-    first, last = (page[0]["id"], page[-1]["id"]) if page else (None, None)
-    more = len(items) > limit
+    first, last = (page[0].id, page[-1].id) if page else (None, None)
+    data, more = await history.as_stored(page), len(items) > limit
     return Json(
-        {"object": "list", "data": page, "first_id": first, "last_id": last, "has_more": more}
+        {"object": "list", "data": data, "first_id": first, "last_id": last, "has_more": more}
     )

@@ -37,6 +37,7 @@ class ModelResponse(TypedDict):
     usage: Usage | None
     store: bool
     tokens_dropped: NotRequired[int]
+    warnings: NotRequired[list[str]]
 
 
 class DeletedResponse(TypedDict):

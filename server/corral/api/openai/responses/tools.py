@@ -160,7 +160,8 @@ class Toolbox:
         named = [each for each in given.tools if isinstance(each, NamedChoice)]
         if given.mode == "required" and given.tools and not named:
             raise _cannot_run()
-        return ToolChoice(given.mode, [n for each in named for n in self._meant(each)], parallel)
+        names = dict.fromkeys(name for each in named for name in self._meant(each))
+        return ToolChoice(given.mode, list(names), parallel)
 
     def _meant(self, choice: NamedChoice) -> list[str]:
         """The API has no field for a chosen tool's namespace, so its bare name finds it too."""

@@ -1,0 +1,123 @@
+"""Reading a request's body once its key has memory for it, within limits of size and time."""
+
+import asyncio
+import sys
+import time
+import zlib
+from collections.abc import AsyncIterator, Callable
+from typing import Any
+
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive
+
+from corral.errors import InvalidRequest, TooLarge, TooSlow, UnsupportedEncoding
+from corral.service.aside import aside
+from corral.service.visit import COPIES, VISIT
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+MOST_BODY_BYTES = 64 * 2**20
+BODY_SECONDS = 30
+"""How far a body may fall behind `LEAST_BYTES_A_SECOND`."""
+LEAST_BYTES_A_SECOND = 2**12
+
+_PIECE_BYTES = 2**18
+"""The most that one read from the connection, or one step of decoding, adds to a body."""
+
+
+def _inflater(start: bytes) -> Any:
+    """Some clients send `deflate` without the zlib header that HTTP asks for."""
+    has_header = start[0] & 0x0F == zlib.DEFLATED
+    return zlib.decompressobj(zlib.MAX_WBITS if has_header else -zlib.MAX_WBITS)
+
+
+DECODERS: dict[str, Callable[[bytes], Any]] = {
+    "gzip": lambda _: zlib.decompressobj(16 + zlib.MAX_WBITS),
+    "deflate": _inflater,
+    "zstd": lambda _: zstd.ZstdDecompressor(),
+}
+"""Each makes a decompressor, given the first bytes of its stream."""
+
+
+async def read_body(headers: Headers, receive: Receive) -> bytearray:
+    """Until its key has the memory, the body stays unread and its client's upload waits."""
+    memory, stated = VISIT.get().memory, int(headers.get("content-length", 0))
+    _check_size(stated)
+    pieces, body = _pieces(receive), bytearray()
+    if encoding := _encoding(headers):
+        pieces = _decoded(pieces, encoding)
+    open_ended = bool(encoding) or "transfer-encoding" in headers
+    await memory.reserve("body", COPIES * (_PIECE_BYTES if open_ended else stated))
+    async for piece in pieces:
+        body += piece
+        if open_ended:
+            _check_size(len(body))
+            await memory.reserve("body", COPIES * (len(body) + _PIECE_BYTES))
+    if open_ended:
+        await memory.reserve("body", COPIES * len(body))
+    return body
+
+
+async def _pieces(receive: Receive) -> AsyncIterator[bytes]:
+    """Only the time spent waiting for the client counts against it."""
+    seconds_left: float = BODY_SECONDS
+    size, more = 0, True
+    while more:
+        began = time.monotonic()
+        try:
+            async with asyncio.timeout(seconds_left):
+                message = await receive()
+        except TimeoutError:
+            raise TooSlow(
+                f"The request body fell {BODY_SECONDS} seconds behind a pace of "
+                f"{LEAST_BYTES_A_SECOND >> 10} KiB a second."
+            ) from None
+        if message["type"] != "http.request":
+            raise ClientDisconnect
+        piece, more = message["body"], message["more_body"]
+        earned = len(piece) / LEAST_BYTES_A_SECOND - (time.monotonic() - began)
+        seconds_left = min(seconds_left + earned, BODY_SECONDS)
+        _check_size(size := size + len(piece))
+        yield piece
+
+
+def _encoding(headers: Headers) -> str | None:
+    encoding = headers.get("content-encoding", "").lower().removeprefix("x-")
+    if encoding in ("", "identity"):
+        return None
+    if encoding not in DECODERS:
+        raise UnsupportedEncoding(
+            f"This server does not decode a Content-Encoding of {encoding[:64]!r}. Send the body "
+            f"as it is, or in one of {', '.join(DECODERS)}.",
+            code="unsupported_encoding",
+        )
+    return encoding
+
+
+async def _decoded(pieces: AsyncIterator[bytes], encoding: str) -> AsyncIterator[bytes]:
+    """A few kilobytes can hold gigabytes, so they are decoded a little at a time."""
+    decoder = None
+    try:
+        async for data in pieces:
+            more = bool(data)
+            while more:
+                decoder = decoder or DECODERS[encoding](data)
+                yield (piece := await aside(decoder.decompress, data, _PIECE_BYTES))
+                if decoder.eof:  # Another stream may follow.
+                    data, decoder = decoder.unused_data, None
+                    more = bool(data)
+                else:  # zlib hands back the input that it has not used, and zstd keeps it.
+                    data, more = getattr(decoder, "unconsumed_tail", b""), bool(piece)
+    except (zlib.error, zstd.ZstdError) as error:
+        raise InvalidRequest(f"The request body is not valid {encoding}: {error}.") from None
+    if decoder:
+        raise InvalidRequest(f"The request body is not valid {encoding}: it is cut short.")
+
+
+def _check_size(size: int) -> None:
+    if size > MOST_BODY_BYTES:
+        raise TooLarge(f"The request body is over the limit of {MOST_BODY_BYTES >> 20} MiB.")

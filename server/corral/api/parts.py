@@ -1,0 +1,150 @@
+"""Messages from their parts, some of which the server may be unable to read.
+
+Such a part is refused in the newest words and replaced by a note in any other, for the reason that
+`corral.service.history` gives.
+"""
+
+import re
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
+
+import msgspec
+from pydantic import Discriminator, Tag
+
+from corral.api.http import Body
+from corral.api.media import media_from
+from corral.chat.conversation import Message, Role, ToolCall
+from corral.errors import InvalidRequest
+from corral.protocol import Media
+from corral.service.history import left_out, newest, note_for
+from corral.service.visit import VISIT
+
+KNOWN, OTHER = Tag("(known)"), Tag("(other)")
+
+_PART_TYPE = re.compile(
+    r"text|document|search_result|(tool|input|output)_\w+|(image|audio|video)(_url)?"
+)
+"""Tells a result that is made of parts from one that is a list of records with a `type`."""
+_FILE = re.compile(r"(data:[\w/+.-]+;base64,)?[A-Za-z0-9+/]{2048,}+={0,2}")
+
+
+class Unreadable(NamedTuple):
+    note: str
+    """What the model reads in its place."""
+    cause: str
+    param: str
+    code: str | None = "unsupported_content"
+
+    @classmethod
+    def of(cls, what: str, param: str, way_out: str = "Leave it out") -> "Unreadable":
+        cause = f"{param}: {what} cannot be read by this server. {way_out}."
+        return cls(note_for(what, "it cannot be read by this server"), cause, param)
+
+
+Part: TypeAlias = str | Media | Unreadable
+
+
+class Other(Body):
+    """An object of a type that corral does not know. Its fields are kept as they came."""
+
+    type: str
+
+    def model_post_init(self, _: Any) -> None:
+        """None of its fields is noted as unknown."""
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        return self.model_extra or {}
+
+    def unreadable(self, param: str) -> Unreadable:
+        return Unreadable.of(f"Content of type {self.type[:64]!r}", param)
+
+
+def known_or_other(known: object) -> Discriminator:
+    """For a union of `known`, tagged `KNOWN`, and `Other`, tagged `OTHER`."""
+    forms = get_args(known) or (known,)
+    types = {kind for form in forms for kind in get_args(form.model_fields["type"].annotation)}
+
+    def tag(given: object) -> str:
+        kind = given.get("type") if isinstance(given, dict) else None
+        return OTHER.tag if isinstance(kind, str) and kind not in types else KNOWN.tag
+
+    return Discriminator(tag)
+
+
+class Said(NamedTuple):
+    """A message, with notes in the place of its unreadable parts."""
+
+    message: Message
+    unreadable: list[Unreadable]
+
+    @classmethod
+    def of(cls, role: Role, parts: Iterable[Part], **more: Any) -> "Said":
+        readable: list[str | Media] = []
+        unreadable: list[Unreadable] = []
+        for part in parts:
+            if not isinstance(part, Unreadable):
+                readable.append(part)
+                continue
+            unreadable.append(part)
+            if part.note:
+                readable.append(part.note)
+        return cls(Message.of(role, readable, **more), unreadable)
+
+
+def messages_from(history: Iterable[Said]) -> list[Message]:
+    history = list(history)
+    messages = [said.message for said in history]
+    new = newest(messages)
+    for at, said in enumerate(history):
+        if said.unreadable and at in new:
+            _, cause, param, code = said.unreadable[0]
+            raise InvalidRequest(cause, param=param, code=code)
+        for part in said.unreadable:
+            VISIT.get().warn(f"{part.param}: {part.note.strip('[]')}" if part.note else part.cause)
+    return messages
+
+
+def media_part(kind: Literal["image", "audio"], given: str, param: str) -> Media | Unreadable:
+    try:
+        return media_from(kind, given, param)
+    except InvalidRequest as error:
+        return Unreadable(
+            left_out(kind, "its file cannot be read"), error.message, param, error.code
+        )
+
+
+def earlier_call(call_id: str, name: str, arguments: object) -> ToolCall:
+    """Whatever a model once wrote for arguments comes back, and need not be an object."""
+    if isinstance(arguments, Mapping):
+        return ToolCall(call_id, name, arguments)
+    return ToolCall.from_json(call_id, name, as_text(arguments))
+
+
+def parts_or_text(result: object) -> object:
+    """Agents pass on whatever a tool returned, and need not have made a text of it."""
+    if isinstance(result, list):
+        types = [each.get("type") if isinstance(each, dict) else None for each in result]
+        named = [kind for kind in types if isinstance(kind, str)]
+        if not result or (len(named) == len(result) and any(map(_PART_TYPE.fullmatch, named))):
+            return result
+    return as_text(legible(result))
+
+
+def as_text(value: object) -> str:
+    return value if isinstance(value, str) else msgspec.json.encode(value).decode()
+
+
+def legible(value: Any, opaque: Collection[str] = ()) -> Any:
+    """Without files in base64, encrypted content and the fields in `opaque`."""
+    if isinstance(value, dict):
+        return {
+            name: legible(each)
+            for name, each in value.items()
+            if name not in opaque and name != "encrypted_content"
+        }
+    if isinstance(value, list):
+        return list(map(legible, value))
+    if isinstance(value, str) and _FILE.fullmatch(value):
+        return note_for("A file", "it cannot be read by this server")
+    return value

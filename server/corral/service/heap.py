@@ -1,0 +1,42 @@
+"""Giving the memory of large requests back to the system once they have ended.
+
+A request that was cancelled leaves reference cycles, and Python collects those by their number and
+not by their size. glibc then keeps what is freed, in a heap for each thread.
+"""
+
+import asyncio
+import ctypes
+import gc
+import platform
+import time
+
+_LARGE_BYTES = 2**20
+_SWEEP_BYTES = 2**26
+_UNWINDING_SECONDS = 0.01
+"""The request that has ended still holds its memory until its task has."""
+_REST = 20
+"""A sweep stops the event loop, so the next waits for this many times as long as it took."""
+
+_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+
+
+class Sweeper:
+    def __init__(self) -> None:
+        self._freed = 0
+        self._due = False
+        self._rested_at = 0.0
+
+    def note_freed(self, size: int) -> None:
+        if size < _LARGE_BYTES:
+            return
+        self._freed += size
+        if self._freed >= _SWEEP_BYTES and not self._due:
+            self._due, delay = True, max(self._rested_at - time.monotonic(), _UNWINDING_SECONDS)
+            asyncio.get_running_loop().call_later(delay, self._sweep)
+
+    def _sweep(self) -> None:
+        self._freed, self._due, began = 0, False, time.thread_time()
+        gc.collect()
+        if _GLIBC:
+            _GLIBC.malloc_trim(0)
+        self._rested_at = time.monotonic() + _REST * (time.thread_time() - began)

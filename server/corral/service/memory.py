@@ -1,0 +1,208 @@
+"""The front's memory, accounted for by key, so that no key can take it from the others.
+
+A request reserves memory before it reads its body and before each step that expands it, and waits
+while its key has none to spare. A reply cannot wait, because the worker goes on writing it. It is
+counted as it grows, and the largest is cancelled when a key's replies are over their limit.
+"""
+
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from typing import TypeAlias
+
+from corral.errors import Busy, CorralError, InvalidRequest, TooLarge
+from corral.service.heap import Sweeper
+
+MOST_REQUEST_BYTES = 272 * 2**20
+SHARED_BYTES = 128 * 2**20
+"""What a key's requests may reserve together. One request at a time may go beyond it."""
+MOST_REPLY_BYTES = 192 * 2**20
+MOST_KEY_BYTES = 432 * 2**20
+"""Reservations and replies together."""
+FREE_BYTES = 2**15
+"""A request that needs no more never waits. The limit on open requests bounds their sum."""
+
+_ADMITTING_BYTES = SHARED_BYTES * 3 // 4
+"""New requests get in only up to here, which leaves room for the others to expand and finish."""
+_MOST_PASSED = 8
+"""How many requests that do not fit yet a smaller one may pass. Thousands may be waiting."""
+_RECENT_SECONDS = 10
+
+_Queue: TypeAlias = dict["Claim", tuple[int, asyncio.Future[None]]]
+"""The claims that wait, oldest first, each with the size that it wants."""
+
+
+class Ledger:
+    """Every key's account."""
+
+    def __init__(self) -> None:
+        self._accounts: defaultdict[str, Account] = defaultdict(lambda: Account(self))
+        self.sweeper = Sweeper()
+
+    def claim(self, caller: str) -> "Claim":
+        return Claim(self._accounts[caller])
+
+    def others_are_active(self, own: "Account") -> bool:
+        since = time.monotonic() - _RECENT_SECONDS
+        others = (account for account in self._accounts.values() if account is not own)
+        return any(account.reserved or account.last_active > since for account in others)
+
+
+class Account:
+    """One key's memory."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self.ledger = ledger
+        self.reserved = 0
+        self.last_active = 0.0
+        self._reply_bytes = 0
+        self._replying: set[Claim] = set()
+        self._oversized: Claim | None = None
+        """The request that may go beyond the shared bytes. It never waits, so one always ends."""
+        self._expanding: _Queue = {}
+        self._arriving: _Queue = {}
+
+    def resize(self, claim: "Claim", size: int) -> bool:
+        """Whether the claim now has that size. It always may shrink."""
+        growth = _counted(size) - _counted(claim.size)
+        if growth > 0 and not self._make_room(claim, growth):
+            return False
+        self.reserved += growth
+        self.last_active = time.monotonic()
+        claim.size = size
+        if growth < 0:
+            self._wake()
+        return True
+
+    async def wait_to_resize(self, claim: "Claim", size: int) -> None:
+        granted = asyncio.Future[None]()
+        queue = self._expanding if _counted(claim.size) else self._arriving
+        queue[claim] = size, granted
+        try:
+            await granted
+        finally:
+            queue.pop(claim, None)
+
+    def count_reply(self, claim: "Claim", change: int) -> None:
+        claim.reply_bytes += change
+        self._reply_bytes += change
+        self._replying.add(claim)
+        room = min(MOST_REPLY_BYTES, MOST_KEY_BYTES - self.reserved)
+        while change > 0 and self._reply_bytes > max(room, 0):
+            largest = max(self._replying, key=lambda each: each.reply_bytes)
+            largest.evict(_reply_refusal(alone=largest.reply_bytes > MOST_REPLY_BYTES))
+
+    def forget_reply(self, claim: "Claim") -> None:
+        self._reply_bytes -= claim.reply_bytes
+        claim.reply_bytes = 0
+        self._replying.discard(claim)
+        self._wake()
+
+    def _make_room(self, claim: "Claim", growth: int) -> bool:
+        if claim is self._oversized:
+            return True
+        shared = self.reserved - (self._oversized.size if self._oversized else 0)
+        if shared + growth <= (SHARED_BYTES if _counted(claim.size) else _ADMITTING_BYTES):
+            return True
+        if self._oversized or self.reserved + growth + self._reply_bytes > MOST_KEY_BYTES:
+            return False
+        self._oversized = claim
+        return True
+
+    def _wake(self) -> None:
+        """Requests that hold memory already go first, and then the oldest."""
+        if self._oversized and (
+            self.reserved <= _ADMITTING_BYTES or not _counted(self._oversized.size)
+        ):
+            self._oversized = None
+        for queue in (self._expanding, self._arriving):
+            passed = 0
+            for claim, (size, granted) in list(queue.items()):
+                if granted.done():
+                    continue
+                if self.resize(claim, size):
+                    granted.set_result(None)
+                elif (passed := passed + 1) > _MOST_PASSED:
+                    break
+
+
+class Claim:
+    """One request's memory."""
+
+    def __init__(self, account: Account) -> None:
+        self.size = 0
+        """The bytes that it has reserved."""
+        self.reply_bytes = 0
+        self.eviction: CorralError | None = None
+        """Why its reply was cancelled, if it was."""
+        self.when_evicted: list[Callable[[CorralError], None]] = []
+        self._account = account
+        self._parts: dict[str, int] = {}
+        self._counts_reply = True
+
+    @property
+    def has_rivals(self) -> bool:
+        """Whether another key has sent a request lately."""
+        return self._account.ledger.others_are_active(self._account)
+
+    def try_reserve(self, part: str, size: int) -> bool:
+        """Set the bytes for a part of the request, such as its body, unless that means waiting."""
+        if granted := self._account.resize(self, self._size_with(part, size)):
+            self._parts[part] = size
+        return granted
+
+    async def reserve(self, part: str, size: int) -> None:
+        if not self.try_reserve(part, size):
+            await self._account.wait_to_resize(self, self._size_with(part, size))
+            self._parts[part] = size
+
+    def count_reply(self, change: int) -> None:
+        if self._counts_reply:
+            self._account.count_reply(self, change)
+
+    def evict(self, error: CorralError) -> None:
+        self.eviction = error
+        self._account.ledger.sweeper.note_freed(self.reply_bytes)
+        self._end_reply()
+        while self.when_evicted:
+            self.when_evicted.pop()(error)
+
+    def close(self) -> None:
+        self._account.ledger.sweeper.note_freed(self.size + self.reply_bytes)
+        self.when_evicted.clear()
+        self._end_reply()
+        if self.size:
+            self._account.resize(self, 0)
+
+    def _end_reply(self) -> None:
+        self._counts_reply = False
+        self._account.forget_reply(self)
+
+    def _size_with(self, part: str, size: int) -> int:
+        total = self.size - self._parts.get(part, 0) + size
+        if total > MOST_REQUEST_BYTES:
+            raise TooLarge(
+                f"With its {part}, this request would take {total >> 20} MiB of the server's "
+                f"memory, and the limit is {MOST_REQUEST_BYTES >> 20} MiB. Send less at once.",
+                code="request_too_large",
+            )
+        return total
+
+
+def _counted(size: int) -> int:
+    return size if size > FREE_BYTES else 0
+
+
+def _reply_refusal(*, alone: bool) -> CorralError:
+    if alone:
+        return InvalidRequest(
+            f"The reply was cancelled at the limit of {MOST_REPLY_BYTES >> 20} MiB. Ask for fewer "
+            "choices or logprobs, or stream it and read it as it comes.",
+            code="reply_too_large",
+        )
+    return Busy(
+        "This key's unread replies have filled its share of the server's memory, so the largest "
+        "was cancelled. Send it again when some have ended.",
+        code="rate_limit_exceeded",
+    )
