@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import time
-from array import array
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping
 from typing import Annotated, Any, ClassVar, Protocol, TypeAlias
 
@@ -45,8 +44,6 @@ Unsupported: TypeAlias = Mapping[str, tuple[object, ...]]
 
 _log = logging.getLogger(__name__)
 _unknown_fields: set[str] = set()
-_encode = msgspec.json.Encoder(enc_hook=array.tolist).encode
-"""A packed vector becomes Python's floats only while it is encoded."""
 
 
 class Body(BaseModel):
@@ -147,7 +144,7 @@ class Json(Response):
         self._content = content
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self.body, self._content = await aside_if_large(_encode, self._content), None
+        self.body, self._content = await aside_if_large(msgspec.json.encode, self._content), None
         self.headers["content-length"] = str(len(self.body))
         await super().__call__(scope, receive, send)
 

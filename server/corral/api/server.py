@@ -21,6 +21,7 @@ from corral.api.example import curl_example
 from corral.errors import ConfigError
 from corral.pool.models import Pool
 from corral.service.service import Service
+from corral.service.visit import current_caller
 from corral.settings import Settings
 
 _LAST_WORDS_SECONDS = 1
@@ -112,7 +113,7 @@ async def _serve(settings: Settings, listener: socket.socket) -> None:
     _log.info("Listening at %s", url)
     if not (settings.api_key or is_loopback(address)):
         _log.warning("No API key is set, so anyone who can reach this address can use the models.")
-    pool = Pool(settings)
+    pool = Pool(settings, caller=current_caller)
     service = Service(pool)
     await service.renderers.start()
     config = uvicorn.Config(

@@ -1,8 +1,7 @@
 """One method for each thing that a client can ask."""
 
 import math
-from array import array
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
@@ -68,10 +67,6 @@ class Embeddings:
     vectors: list[bytes]
     """Little-endian float32."""
     prompt_tokens: int
-
-    def floats(self) -> list[Sequence[float]]:
-        """They stay packed, since Python's floats would take eight times the memory."""
-        return [array("f", vector) for vector in self.vectors]
 
 
 class Ranked(NamedTuple):

@@ -51,3 +51,9 @@ class Visit:
 
 
 VISIT: ContextVar[Visit] = ContextVar("visit")
+
+
+def current_caller() -> str:
+    """Empty outside a request, as when the models load at the start."""
+    visit = VISIT.get(None)
+    return visit.caller if visit else ""
