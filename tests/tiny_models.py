@@ -161,8 +161,8 @@ _ARCHITECTURES = {
 }
 
 
-def _add_vocabulary(writer, size, markers):
-    """SentencePiece, with control tokens, an added marker, bytes and single characters."""
+def add_vocabulary(writer, size, markers, text_markers=()):
+    """SentencePiece, with control tokens, added markers, bytes and single characters."""
     kind = gguf.TokenType
     tokens = {"<unk>": kind.UNKNOWN, "<think>": kind.USER_DEFINED, "<b>": kind.USER_DEFINED}
     tokens |= dict.fromkeys(["<s>", "</s>", "<|turn|>"], kind.CONTROL)
@@ -170,12 +170,13 @@ def _add_vocabulary(writer, size, markers):
     tokens |= dict.fromkeys(["▁", *map(chr, range(33, 127))], kind.NORMAL)
     tokens |= {f"▁w{n}": kind.NORMAL for n in range(size - len(tokens))}
     tokens |= {marker: kind.CONTROL for marker in markers if marker not in tokens}
+    tokens |= dict.fromkeys(text_markers, kind.USER_DEFINED)
     writer.add_tokenizer_model("llama")
     writer.add_token_list(list(tokens))
     writer.add_token_types(list(tokens.values()))
     writer.add_bos_token_id(list(tokens).index("<s>"))
     writer.add_eos_token_id(list(tokens).index("</s>"))
-    return len(tokens)
+    return list(tokens)
 
 
 def write_model(
@@ -184,6 +185,7 @@ def write_model(
     vocab_size=400,
     extend=lambda writer: None,
     markers=(),
+    text_markers=(),
     template=TEMPLATE,
     edit=lambda tensors: None,
 ):
@@ -197,7 +199,7 @@ def write_model(
     writer.add_head_count(HEADS)
     writer.add_layer_norm_rms_eps(1e-5)
     writer.add_chat_template(template)
-    vocab_size = _add_vocabulary(writer, vocab_size, markers)
+    vocab_size = len(add_vocabulary(writer, vocab_size, markers, text_markers))
     extend(writer)
     shapes = {"token_embd.weight": (vocab_size, WIDTH)} | _ARCHITECTURES[architecture](writer)
     generator = np.random.default_rng(0)
@@ -208,7 +210,7 @@ def write_model(
     edit(tensors)
     for name, values in tensors.items():
         writer.add_tensor(name, values.astype(np.float32))
-    return _finish(writer, path)
+    return finish(writer, path)
 
 
 def write_adapter(folder, name, seed):
@@ -221,10 +223,10 @@ def write_adapter(folder, name, seed):
     for tensor in _layers({"attn_v": None}):
         for half, shape in (("a", (4, WIDTH)), ("b", (WIDTH, 4))):
             writer.add_tensor(f"{tensor}.lora_{half}", generator.normal(0, 0.2, shape).astype("f4"))
-    return _finish(writer, path)
+    return finish(writer, path)
 
 
-def _finish(writer, path):
+def finish(writer, path):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -4,7 +4,7 @@ import json
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import pytest
 
@@ -81,7 +81,39 @@ def test_a_hostile_template_fails_its_own_request_and_no_other(server):
     assert "template fails on any message" in hopeless.result()[1]
     assert said("hopeless", "Again") == hopeless.result()
     assert said("moody", "Hi") == (200, None)
-    wait_for(lambda: len(server.renderers) == 1)
+    wait_for(lambda: len(server.renderers) <= 2)
+
+
+def patterned(count):
+    """A small schema whose compile time grows steeply with `count`."""
+    patterns = {f"^k{number}_[a-z]*{number}$": {"type": "integer"} for number in range(count)}
+    return {"type": "object", "patternProperties": patterns, "additionalProperties": False}
+
+
+def test_a_compile_that_would_never_end_is_refused_at_the_deadline(server):
+    error = server.refusal(CHAT, model="chat", messages=HI, json_schema=patterned(2000))
+    assert error["code"] == "too_costly"
+
+
+def test_slow_compiles_hold_up_nobody_and_end_when_their_clients_leave(server):
+    with ExitStack() as clients:
+        for count in range(2000, 2016):
+            slow = {"model": "chat", "messages": HI, "json_schema": patterned(count)}
+            clients.enter_context(server.hanging(CHAT, **slow))
+        busy = wait_for(lambda: [each for each in server.renderers if each.nice() > 0])
+        assert server.post(CHAT, model="chat", messages=HI, max_tokens=1)["choices"]
+        assert all(each.is_running() for each in busy)
+    wait_for(lambda: not any(each.nice() > 0 for each in server.renderers))
+    assert server.post(CHAT, model="chat", messages=HI, max_tokens=1, regex="a")["choices"]
+
+
+def test_a_grammar_that_is_too_deep_for_the_stack_fails_alone(server):
+    rules = "".join(f'r{n}: "a" r{n + 1}\n' for n in range(25_000))
+    body = {"model": "chat", "prompt": "a", "max_tokens": 2}
+    workers = set(server.workers)
+    response = server.http.post(COMPLETE, json=body | {"grammar": f'start: r0\n{rules}r25000: "b"'})
+    assert response.status_code in (200, 400)
+    assert set(server.workers) == workers
 
 
 def test_a_renderer_that_was_killed_is_replaced(server):

@@ -3,10 +3,14 @@
 import re
 
 import numpy as np
+from msgspec.structs import replace
 
 from corral.chat.formats import CALL_FORMATS, REASONING
+from corral.chat.grammar_check import checked
+from corral.chat.memo import Memo
+from corral.chat.notation import GAPS
 from corral.chat.parser import join_parts
-from corral.chat.wire import GAPS, Wire
+from corral.chat.wire import Wire
 from corral.engine.text import TextStream
 from corral.worker.grammars import Grammars
 from corral.worker.tokenizer import Tokenizer
@@ -25,13 +29,17 @@ class Speaker:
     def wire(self, calls, reasoning=None):
         return Wire(calls, reasoning, self.tokenizer.markers)
 
-    def allows(self, grammar, text):
-        matcher, tokens = self.grammars.matcher(grammar), self.tokenizer.encode_reply(text)
+    def matcher(self, draft, opening=""):
+        grammar, _ = checked(lambda: draft, Memo(), draft)
+        return self.grammars.matcher(replace(grammar, opening=opening))
+
+    def allows(self, draft, text, opening=""):
+        matcher, tokens = self.matcher(draft, opening), self.tokenizer.encode_reply(text)
         return matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting()
 
     def say(self, grammar, wire, random):
         """A whole reply with its markers tagged, or None if it went on too long."""
-        vocab, matcher, stream = self.tokenizer.vocab, self.grammars.matcher(grammar), TextStream()
+        vocab, matcher, stream = self.tokenizer.vocab, self.matcher(grammar), TextStream()
         # Free text would hardly ever spell its own end, so the format's literals are offered whole.
         literals = re.findall(r"'(.+?)'", repr((wire.calls, wire.reasoning)))
         phrases = [p.replace("\\n", "\n") for each in literals for p in GAPS.split(each)[::2] if p]

@@ -7,10 +7,11 @@ import jsonschema
 import pytest
 
 from corral.chat import schemas
-from corral.chat.conversation import OutputFormat, Tool, ToolCall, ToolChoice
-from corral.chat.formats import CALL_FORMATS, GENERIC, REASONING
-from corral.chat.grammar import reply_grammar
-from corral.chat.parser import Call, ReplyParser, Syntax, Thought, Words
+from corral.chat.conversation import OutputFormat, Tool, ToolCall
+from corral.chat.formats import CALL_FORMATS, HERMES, REASONING
+from corral.chat.grammar import Policy, reply_grammar
+from corral.chat.parser import Call, ReplyParser, Thought, Words
+from corral.chat.syntax import Syntax
 from corral.chat.writer import write_calls
 from tests.chat.random_schemas import random_arguments
 from tests.chat.speaker import read
@@ -28,7 +29,8 @@ def syntax_for(wire, tools, **options):
 
 
 def reasoning_for(calls):
-    return REASONING[0] if calls.name == "harmony" else THINK
+    own = (each for each in REASONING if calls.wrapper and each.close == calls.wrapper.close)
+    return next(own, REASONING[1] if calls.name == "gemma-4" else THINK)
 
 
 @every_format
@@ -39,12 +41,18 @@ def test_a_written_call_is_allowed_and_read_back_however_it_is_cut(speaker, call
         random = Random(f"{calls.name} {seed}")
         drawn = {name: random_arguments(random) for name in NAMES}
         tools = [Tool(name, "", schema, strict=True) for name, (schema, _) in drawn.items()]
-        names = random.choices(NAMES, k=1 if calls.separator is None else random.randint(1, 3))
+        names = random.choices(
+            NAMES, k=1 if calls.written.separator is None else random.randint(1, 3)
+        )
         made = [ToolCall("a1b2c3d4e", name, drawn[name][1]) for name in names]
         thought = random.choice(["", "I need </ a tool"])
-        words = "" if calls.anchored else random.choice(["", "Let me look <it> up."])
+        words = (
+            ""
+            if calls.wraps_all_words or calls.written.begins == "before words"
+            else random.choice(["", "Let me look <it> up."])
+        )
         text = f"{reasoning.open}\n{thought}\n{reasoning.close}\n\n" if thought else ""
-        text += f"{words}\n{write_calls(calls, made)}"
+        text += f"{words}\n{write_calls(calls.written, made)}"
 
         syntax = syntax_for(wire, tools)
         assert speaker.allows(reply_grammar(syntax, tools), text), text
@@ -67,7 +75,7 @@ def test_whatever_the_grammar_allows_is_read_as_valid(speaker, calls, mode):
         tools = [Tool(n, "", random_arguments(random, narrow=True)[0], strict=True) for n in NAMES]
         answer = random_arguments(random, narrow=True)[0] if mode == "with a format" else None
         output = answer and OutputFormat("json", answer, "response_format")
-        choice = ToolChoice("required" if mode == "required" else "auto", parallel=seed % 2 == 0)
+        choice = Policy(must_call=mode == "required", several_calls=seed % 2 == 0)
         syntax = syntax_for(wire, tools, has_format=bool(output))
         if (
             text := speaker.say(reply_grammar(syntax, tools, choice, output), wire, random)
@@ -78,7 +86,7 @@ def test_whatever_the_grammar_allows_is_read_as_valid(speaker, calls, mode):
         parts = read(parser, text, random)
         made = [part for part in parts if isinstance(part, Call)]
         assert (parser.calls, parser.in_call) == (len(made), False), text
-        assert (mode == "required") <= len(made) <= (32 if choice.parallel else 1), text
+        assert (mode == "required") <= len(made) <= (32 if choice.several_calls else 1), text
         for call in made:
             jsonschema.validate(json.loads(call.text), tools[NAMES.index(call.name)].parameters)
         if answer and not made:
@@ -90,7 +98,7 @@ def test_whatever_the_grammar_allows_is_read_as_valid(speaker, calls, mode):
 
 def test_json_may_be_indented_but_white_space_cannot_go_on_for_ever(speaker):
     output = OutputFormat.json_object("response_format")
-    grammar = reply_grammar(syntax_for(speaker.wire(GENERIC), [], has_format=True), output=output)
+    grammar = reply_grammar(syntax_for(speaker.wire(HERMES), [], has_format=True), output=output)
     for indent in (None, 2, "\t"):
         assert speaker.allows(grammar, json.dumps({"a": [1, {"b": {}}]}, indent=indent))
     assert not speaker.allows(grammar, "{\n\n\n\n}")

@@ -5,10 +5,10 @@ import re
 import pytest
 
 from corral.chat import schemas
-from corral.chat.conversation import ToolCall, ToolChoice
+from corral.chat.conversation import ToolCall
 from corral.chat.formats import CALL_FORMATS
 from corral.chat.freeform import enforced_parameters, freeform_tool
-from corral.chat.grammar import reply_grammar
+from corral.chat.grammar import Policy, reply_grammar
 from corral.chat.lark_pattern import lark_pattern
 from corral.chat.parser import Syntax
 from corral.chat.writer import write_calls
@@ -75,11 +75,11 @@ def test_every_format_holds_the_input_to_its_grammar(speaker, calls):
     tool = freeform_tool("edit", "", ("lark", EDITS), "tools[0]")
     arguments = schemas.Node.of(schemas.parameters(enforced_parameters(tool)))
     syntax = Syntax(speaker.wire(calls), {"edit": arguments})
-    grammar = reply_grammar(syntax, [tool], ToolChoice("required"))
+    grammar = reply_grammar(syntax, [tool], Policy(must_call=True))
 
     def allows(text):
         call = ToolCall("a1b2c3d4e", "edit", {"input": text})
-        return speaker.allows(grammar, write_calls(calls, [call]))
+        return speaker.allows(grammar, write_calls(calls.written, [call]))
 
     assert allows(EDIT)
     assert not allows(EDIT.replace("@@", "!!"))

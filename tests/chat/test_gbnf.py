@@ -7,10 +7,10 @@ from random import Random
 import pytest
 
 from corral.chat.conversation import OutputFormat
+from corral.chat.gbnf import gbnf_to_lark
 from corral.chat.grammar import answer_grammar
+from corral.chat.schemas import MOST_CHARACTERS
 from corral.errors import InvalidRequest
-from corral.worker.gbnf import gbnf_to_lark
-from corral.worker.grammars import MOST_CHARACTERS
 
 ARITHMETIC = r"""
 root ::= (expr "=" ws term "\n")+
@@ -73,4 +73,4 @@ def test_a_string_stays_one_lexeme():
 )
 def test_refusals(speaker, grammar):
     with pytest.raises(InvalidRequest, match="grammar cannot be enforced"):
-        speaker.grammars.matcher(gbnf(grammar))
+        speaker.matcher(gbnf(grammar))

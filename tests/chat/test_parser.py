@@ -7,11 +7,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from corral.chat.formats import CALL_FORMATS, GENERIC, REASONING
+from corral.chat.formats import CALL_FORMATS, HERMES, REASONING
 from corral.chat.freeform import FreeformText
-from corral.chat.parser import Call, ReplyParser, Syntax, Thought, Words, join_parts
+from corral.chat.notation import GAPS, fill
+from corral.chat.parser import Call, ReplyParser, Thought, Words, join_parts
 from corral.chat.schemas import Node
-from corral.chat.wire import GAPS, Wire, fill
+from corral.chat.syntax import Syntax
+from corral.chat.wire import Wire
 from corral.protocol import Marker
 from tests.chat.speaker import read
 
@@ -19,7 +21,7 @@ FORMATS = {calls.name: calls for calls in CALL_FORMATS}
 TOOLS = {"f": Node.of({"properties": {"k": {"type": "string"}}})}
 
 
-def parts(text, calls=GENERIC, reasoning=REASONING[-1], markers=None, opening=""):
+def parts(text, calls=HERMES, reasoning=REASONING[-1], markers=None, opening=""):
     parser = ReplyParser(Syntax(Wire(calls, reasoning, markers or {}), TOOLS), opening)
     found = read(parser, text, Random(0))
     return [(part.name, part.text) if isinstance(part, Call) else part for part in found]
@@ -48,11 +50,11 @@ def test_a_cut_call_gives_what_arrived():
     assert parts('Hm. <tool_call>{"na') == [Words("Hm.")]
 
 
-@pytest.mark.parametrize("head", FORMATS["harmony"].heads)
+@pytest.mark.parametrize("head", FORMATS["harmony"].written.heads)
 def test_harmonys_channels(head):
     turn = "<|end|><|start|>assistant"
     text = f"<|channel|>analysis<|message|>hm{turn}<|channel|>commentary<|message|>Wait{turn} "
-    text += head.replace("$name", "f").replace("~", " ") + '{"k": "v"}'
+    text += fill(head, name="f", type="code") + '{"k": "v"}'
     expected = [Thought("hm"), Words("Wait"), ("f", '{"k": "v"}')]
     assert parts(text, FORMATS["harmony"], REASONING[0]) == expected
 
@@ -83,7 +85,9 @@ def test_no_text_makes_a_parser_fail_or_depend_on_where_it_was_cut(name):
     for _ in range(int(os.environ.get("FUZZ_EXAMPLES", 60))):
         reasoning = random.choice(REASONING)
         literals = re.findall(r"'(.+?)'", repr((calls, reasoning)).replace("\\n", "\n"), re.DOTALL)
-        head = fill(calls.opening + calls.heads[0], name="f", id="abcdefghi", index=0)
+        head = fill(
+            calls.written.opening + calls.written.heads[0], name="f", id="abcdefghi", index=0
+        )
         words = [piece for each in literals for piece in GAPS.split(each)[::2]]
         words += [*"{}[]()\"',:=\\ \nfk1\0é", "null", "True", "1e999", "\\ud800", head, head]
         text = "".join(random.choices(words, k=random.randrange(30)))

@@ -1,18 +1,22 @@
 """What particular schemas allow, in each syntax for arguments."""
 
 import json
+from itertools import permutations
 from random import Random
 
 import pytest
 
 from corral.chat import schemas
-from corral.chat.conversation import OutputFormat, Tool, ToolCall, ToolChoice
+from corral.chat.conversation import Conversation, Message, OutputFormat, Tool, ToolCall
 from corral.chat.formats import CALL_FORMATS
-from corral.chat.grammar import answer_grammar, reply_grammar
-from corral.chat.parser import ReplyParser, Syntax
+from corral.chat.grammar import Policy, answer_grammar, reply_grammar
+from corral.chat.parser import ReplyParser
+from corral.chat.syntax import Syntax
+from corral.chat.template import ChatTemplate
 from corral.chat.writer import write_calls
 from corral.errors import InvalidRequest
 from tests.chat.speaker import read
+from tests.chat.templates import JSON_CALLS
 
 NAMES = ["hermes", "qwen3-coder", "glm", "deepseek-v4", "lfm2", "gemma-4"]
 FORMATS = {calls.name: calls for calls in CALL_FORMATS}
@@ -35,8 +39,10 @@ def passes(speaker, name, schema, arguments, strict=False):
     """Whether the call is allowed in the model's own spelling. If so, it must be read back."""
     wire = speaker.wire(FORMATS[name])
     syntax = Syntax(wire, {"f": schemas.Node.of(schemas.parameters(schema, strict=strict))})
-    grammar = reply_grammar(syntax, [Tool("f", "", schema, strict)], ToolChoice.named("f"))
-    text = write_calls(wire.calls, [ToolCall("a1b2c3d4e", "f", arguments)])
+    grammar = reply_grammar(
+        syntax, [Tool("f", "", schema, strict)], Policy(must_call=True, several_calls=False)
+    )
+    text = write_calls(wire.calls.written, [ToolCall("a1b2c3d4e", "f", arguments)])
     if not speaker.allows(grammar, text):
         return False
     for seed in range(8):
@@ -49,7 +55,7 @@ def passes(speaker, name, schema, arguments, strict=False):
 def test_a_one_of_whose_branches_overlap_is_refused(speaker, first):
     schema = {"oneOf": [first, shape(a=WHOLE, b=WHOLE)], "$defs": {"first": shape(a=WHOLE)}}
     with pytest.raises(InvalidRequest, match="oneOf"):
-        speaker.grammars.matcher(answer(schema))
+        speaker.matcher(answer(schema))
 
 
 def test_a_discriminator_is_required(speaker):
@@ -129,8 +135,8 @@ def test_a_property_takes_along_only_the_definitions_that_it_needs():
 
 def test_a_prefill_may_spell_a_control_token(speaker):
     syntax = Syntax(speaker.wire(FORMATS["hermes"]), {"f": schemas.Node.of(shape())})
-    grammar = reply_grammar(syntax, [Tool("f", "", shape())], opening="The token <|return|>")
-    assert speaker.allows(grammar, " ends a reply.")
+    grammar = reply_grammar(syntax, [Tool("f", "", shape())])
+    assert speaker.allows(grammar, " ends a reply.", opening="The token <|return|>")
 
 
 def test_only_a_strict_tool_is_refused_for_its_size(speaker):
@@ -147,3 +153,40 @@ def test_only_a_strict_tool_is_refused_for_a_reference_to_itself(speaker, name):
     assert passes(speaker, name, schema, {"a": 1, "b": 2})
     with pytest.raises(InvalidRequest, match="circle"):
         passes(speaker, name, schema, {"a": 1, "b": 2}, strict=True)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_arguments_come_at_most_once_and_the_required_ones_always(speaker, name):
+    schema = shape(a=WHOLE, b=WHOLE, c=WHOLE) | {"required": ["b"]}
+    for size in range(4):
+        for keys in permutations("abc", size):
+            assert passes(speaker, name, schema, dict.fromkeys(keys, 1)) == ("b" in keys), keys
+    wire = speaker.wire(FORMATS[name])
+    syntax = Syntax(wire, {"f": schemas.Node.of(schemas.parameters(schema))})
+    call = write_calls(wire.calls.written, [ToolCall("a1b2c3d4e", "f", {"b": 1, "zzz": 2})])
+    for key in "ab":
+        grammar = reply_grammar(syntax, [Tool("f", "", schema)], Policy(must_call=True))
+        assert speaker.allows(grammar, call.replace("zzz", key)) == (key == "a")
+
+
+@pytest.mark.parametrize("name", ["hermes", "glm"])
+def test_required_arguments_are_enforced_however_many_there_are(speaker, name):
+    arguments = {f"k{number}": 1 for number in range(70)}
+    schema = shape(**dict.fromkeys(arguments, WHOLE))
+    assert passes(speaker, name, schema, arguments)
+    for lacking in ("k0", "k69"):
+        assert not passes(speaker, name, schema, {k: 1 for k in arguments if k != lacking})
+
+
+def test_an_answer_keeps_its_required_properties_in_order(speaker):
+    grammar = answer(shape(why=TEXT, note=TEXT, so=WHOLE) | {"required": ["why", "so"]})
+    assert speaker.allows(grammar, '{"why": "a", "so": 1, "note": "b"}')
+    assert not speaker.allows(grammar, '{"so": 1, "why": "a"}')
+
+
+def test_a_loosened_schema_is_reported():
+    loose = Tool("f", "", shape(a={"type": "array", "uniqueItems": True}), param="tools[1]")
+    conversation = Conversation([Message("user", "Hi")], [Tool("g", "", shape(a=WHOLE)), loose])
+    (warning,) = ChatTemplate(JSON_CALLS, "", "", {}).turn(conversation).warnings
+    assert warning.startswith("tools[1] is enforced only in part")
+    assert "uniqueItems" in warning

@@ -71,6 +71,7 @@ def test_variables_cannot_replace_the_messages():
 
 def test_the_helpers_that_transformers_offers_are_there():
     source = "{% generation %}{{ {'b': 'é<', 'a': 1} | tojson }}{% endgeneration %}{{ bos_token }}"
+    source += "{{ messages[0].content }}"
     assert render(source, ("user", "")) == '{"b": "é<", "a": 1}<s>'
 
 

@@ -8,23 +8,34 @@ import pickle
 import resource
 import signal
 import sys
+import threading
 from contextlib import suppress
 
+from corral.chat.conversation import OutputFormat
 from corral.chat.decisions.prompts import askings
 from corral.chat.grammar import answer_grammar
+from corral.chat.grammar_check import checked
+from corral.chat.memo import Memo
 from corral.chat.orders import HEADER_SIZE, MOST_BYTES, MOST_SECONDS, Order, TemplateSource, packed
 from corral.chat.template import ChatTemplate
 from corral.errors import CorralError, InvalidRequest
+from corral.logs import start_logging
+from corral.protocol import Grammar
+
+_STACK_BYTES = 8 * 2**20
+"""llguidance recurses along a grammar. What fits here fits the larger stacks of a worker."""
 
 _sources: dict[str, TemplateSource] = {}
 _templates: dict[str, ChatTemplate] = {}
+_memo = Memo()
 
 
 def _fulfil(order: Order) -> object:
+    memo = _memo.of(order.caller)
     if not (name := order.template):
         if order.inquiry:
             return askings(order.inquiry, None)
-        return order.output and answer_grammar(order.output)
+        return order.output and _answer_grammar(order.output, memo)
     if order.source:
         _sources[name] = order.source
     if name not in _templates:
@@ -32,9 +43,13 @@ def _fulfil(order: Order) -> object:
     template = _templates[name]
     if order.inquiry:
         return askings(order.inquiry, template)
-    return (
-        template.turn(order.conversation, order.output) if order.conversation else template.habits
-    )
+    if order.conversation:
+        return template.turn(order.conversation, order.output, memo)
+    return template.habits
+
+
+def _answer_grammar(output: OutputFormat, memo: Memo) -> Grammar:
+    return checked(lambda: answer_grammar(output), memo, output)[0]
 
 
 def _answer(order: bytes) -> bytes:
@@ -57,6 +72,9 @@ def _serve() -> None:
 
 if sys.platform == "linux":  # macOS has no limit on memory.
     with suppress(ValueError):  # The operator's own limit is lower.
-        resource.setrlimit(resource.RLIMIT_AS, (MOST_BYTES, MOST_BYTES))
+        resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-_serve()
+start_logging("warning")
+threading.stack_size(_STACK_BYTES)
+threading.Thread(target=_serve).start()

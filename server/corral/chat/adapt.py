@@ -10,48 +10,101 @@ from itertools import count, groupby
 
 from corral.chat.conversation import Message, ToolCall
 from corral.chat.habits import Habits
-from corral.chat.wire import fill
+from corral.chat.notation import fill
 from corral.chat.writer import write_calls, write_results
 
+_GO_ON = Message("user", "Go on.")
+_NO_WORDS = Message("assistant", "...")
+_NO_RESULT = "No result yet."
 
-def adapt(messages: Iterable[Message], habits: Habits, instructions: str = "") -> list[Message]:
-    """`instructions` are added to the system message."""
-    adapted = list(_link_results(messages, habits.wire.calls.history_id))
+
+def adapt(
+    messages: Sequence[Message], habits: Habits, instructions: str = "", *, strictly: bool = False
+) -> list[Message]:
+    """`instructions` are added to the system message.
+
+    With `strictly`, short messages are added until the user and the assistant take turns and
+    every call has its result, which is the one order that all templates accept.
+    """
+    if strictly:
+        habits = replace(habits, knows_late_system=False, allows_repeats=False)
+        messages = _user_first([each for each in messages if not _is_empty_reply(each)])
+    adapted = list(_link_results(messages, habits, strictly))
+    adapted = _merge_repeats(adapted, roles={"assistant"})
     if habits.writes_calls and not habits.writes_several_calls:
         adapted = list(_one_call_a_turn(adapted))
     adapted = list(_write_what_the_template_cannot(adapted, habits))
     adapted = _place_instructions(adapted, habits, instructions)
-    return adapted if habits.allows_repeats else _merge_repeats(adapted)
+    adapted = adapted if habits.allows_repeats else _merge_repeats(adapted, {"user", "system"})
+    return list(_take_turns(adapted)) if strictly else adapted
 
 
-def _link_results(messages: Iterable[Message], history_id: str) -> Iterator[Message]:
-    """Give calls ids that every template takes, and each result its call's id and name."""
-    unanswered = _Unanswered([], [])
-    numbers = count()
-    for message in messages:
-        if message.calls:
-            calls = [
-                replace(call, id=fill(history_id, id=f"call{n:05}", name=call.name, index=n))
-                for call, n in zip(message.calls, numbers, strict=False)
-            ]
-            unanswered = _Unanswered([call.id for call in message.calls], calls)
-            message = replace(message, calls=calls)
-        elif message.role == "tool" and (call := unanswered.take(message)):
-            message = replace(message, call_id=call.id, name=call.name)
-        elif message.role == "tool":  # Its call was trimmed from the history.
-            message = Message("user", write_results([message.content]))
-        yield message
+def _user_first(messages: Sequence[Message]) -> list[Message]:
+    at = _leading_instructions(messages)
+    has_user = at < len(messages) and messages[at].role == "user"
+    return [*messages[:at], *([] if has_user else [_GO_ON]), *messages[at:]]
+
+
+def _link_results(messages: Iterable[Message], habits: Habits, strictly: bool) -> Iterator[Message]:
+    """Give calls ids that every template takes, and each result its call's id and name.
+
+    Results come in the order of their calls, since many templates show nothing else to go by.
+    """
+    unanswered, numbers = _Unanswered([], []), count()
+    for are_results, run in groupby(messages, key=_is_result):
+        if are_results:
+            answers, orphans = unanswered.answer(run)
+            yield from unanswered.fill_in(answers) if strictly else answers
+            if orphans:  # Their calls were trimmed from the history.
+                yield Message("user", write_results(orphans, taught=habits.is_taught))
+            continue
+        for message in run:
+            if strictly:
+                yield from unanswered.fill_in([])
+            if message.calls:
+                history_id = habits.wire.calls.history_id
+                calls = [
+                    replace(call, id=fill(history_id, id=f"call{n:05}", name=call.name, index=n))
+                    for call, n in zip(message.calls, numbers, strict=False)
+                ]
+                unanswered = _Unanswered([call.id for call in message.calls], calls)
+                message = replace(message, calls=calls)
+            yield message
+    if strictly:
+        yield from unanswered.fill_in([])
 
 
 class _Unanswered:
+    """The calls of one message that have had no result."""
+
     def __init__(self, given_ids: Sequence[str], calls: Sequence[ToolCall]) -> None:
         self._calls = dict(enumerate(calls))
+        self._places = {call.id: at for at, call in enumerate(calls)}
         self._queues: dict[tuple[str, str | None], deque[int]] = defaultdict(deque)
         for at, (given, call) in enumerate(zip(given_ids, calls, strict=True)):
             for key in (("id", given), ("name", call.name), ("any", None)):
                 self._queues[key].append(at)
 
-    def take(self, result: Message) -> ToolCall | None:
+    def answer(self, results: Iterable[Message]) -> tuple[list[Message], list[str]]:
+        """The results that have a call, and the texts of those that have none."""
+        answers, orphans = [], []
+        for result in results:
+            if call := self._take(result):
+                answers.append(replace(result, call_id=call.id, name=call.name))
+            else:
+                orphans.append(result.content)
+        return self._in_order(answers), orphans
+
+    def fill_in(self, answers: list[Message]) -> list[Message]:
+        """The answers, and one for each call that is left."""
+        calls, self._calls = self._calls.values(), {}
+        fillers = [Message("tool", _NO_RESULT, call.name, call_id=call.id) for call in calls]
+        return self._in_order([*answers, *fillers])
+
+    def _in_order(self, answers: list[Message]) -> list[Message]:
+        return sorted(answers, key=lambda answer: self._places[answer.call_id or ""])
+
+    def _take(self, result: Message) -> ToolCall | None:
         """By id, else by name, else in order: some APIs have no ids."""
         for key in (("id", result.call_id), ("name", result.name), ("any", None)):
             while queue := self._queues[key]:
@@ -61,38 +114,56 @@ class _Unanswered:
 
 
 def _one_call_a_turn(messages: Sequence[Message]) -> Iterator[Message]:
-    results = {message.call_id: message for message in messages if message.role == "tool"}
+    pending: deque[Message] = deque()
+    """Single calls that wait for the results of the calls before them."""
     for message in messages:
-        for at, call in enumerate(message.calls):
-            yield replace(Message("assistant", "") if at else message, calls=[call])
-            if call.id in results:
-                yield results[call.id]
-        if not message.calls and message.role != "tool":
-            yield message
+        if not _is_result(message):
+            yield from pending
+            pending.clear()
+        while any(each.calls[0].id == message.call_id for each in pending):
+            yield pending.popleft()
+        pending += (Message("assistant", "", calls=[call]) for call in message.calls[1:])
+        yield replace(message, calls=message.calls[:1]) if message.calls else message
+    yield from pending
 
 
 def _write_what_the_template_cannot(
     messages: Sequence[Message], habits: Habits
 ) -> Iterator[Message]:
-    for is_result, run in groupby(messages, key=lambda message: message.role == "tool"):
-        if is_result and not habits.writes_results:
-            yield Message("user", write_results(message.content for message in run))
+    answers = (at for at, m in enumerate(messages) if m.role == "assistant" and not m.calls)
+    last_answer = max(answers, default=-1)
+    for are_results, run in groupby(enumerate(messages), key=lambda each: _is_result(each[1])):
+        if are_results and not habits.writes_results:
+            results = (message.content for _, message in run)
+            yield Message("user", write_results(results, taught=habits.is_taught))
             continue
-        for message in run:
-            if message.calls and not habits.writes_calls:
-                written = write_calls(habits.wire.calls, message.calls)
-                yield replace(message, content=_joined(message.content, written), calls=())
-            elif message.calls and message.content and not habits.takes_words_and_reasoning:
-                yield replace(message, reasoning="")
+        for at, message in run:
+            if message.calls:
+                yield from _calls_with_words(message, habits, answered=at < last_answer)
             else:
                 yield message
+
+
+def _calls_with_words(message: Message, habits: Habits, *, answered: bool) -> Iterator[Message]:
+    """`answered` says that a later message has the answer which these calls were made for."""
+    keeps_words = habits.keeps_words_once_answered if answered else habits.keeps_words_beside_calls
+    if not habits.writes_calls:
+        written = write_calls(habits.wire.calls.written, message.calls)
+        yield replace(message, content=_joined(message.content, written), calls=())
+    elif message.content.strip() and not keeps_words:
+        yield Message("assistant", message.content, message.name)
+        yield replace(message, content="")
+    elif message.content and not habits.takes_words_and_reasoning:
+        yield replace(message, content=_joined(message.reasoning, message.content), reasoning="")
+    else:
+        yield message
 
 
 def _place_instructions(messages: Sequence[Message], habits: Habits, more: str) -> list[Message]:
     """Instructions that the template has no place for go with the user's next words."""
     placed: list[Message] = []
     pending: list[str] = []
-    leading = next((at for at, m in enumerate(messages) if not _instructs(m)), len(messages))
+    leading = _leading_instructions(messages)
     first, rest = list(messages[:leading]), messages[leading:]
     if more or (leading > 1 and not habits.knows_late_system):
         first = [Message("system", _joined(*(message.content for message in first), more))]
@@ -105,26 +176,55 @@ def _place_instructions(messages: Sequence[Message], habits: Habits, more: str) 
                 continue
         elif pending and message.role == "user":
             message, pending = replace(message, content=_joined(*pending, message.content)), []
-        elif pending and message.role == "assistant":
+        elif pending:
             placed.append(Message("user", _joined(*pending)))
             pending = []
         placed.append(message)
     return [*placed, Message("user", _joined(*pending))] if pending else placed
 
 
-def _merge_repeats(messages: Sequence[Message]) -> list[Message]:
+def _merge_repeats(messages: Sequence[Message], roles: set[str]) -> list[Message]:
     merged: list[Message] = []
     for role, group in groupby(messages, key=lambda message: message.role):
         run = list(group)
-        if role == "tool" or any(message.calls for message in run[:-1]):
+        if role not in roles or len(run) == 1:
             merged += run
-        else:
-            merged.append(replace(run[-1], content=_joined(*(each.content for each in run))))
+            continue
+        # Only the last message with calls has results after it, so no calls may be merged away.
+        while run:
+            size = next((at + 1 for at, each in enumerate(run) if each.calls), len(run))
+            part, run = run[:size], run[size:]
+            content = _joined(*(each.content for each in part))
+            reasoning = _joined(*(each.reasoning for each in part))
+            merged.append(replace(part[-1], content=content, reasoning=reasoning))
     return merged
+
+
+def _take_turns(messages: Iterable[Message]) -> Iterator[Message]:
+    previous = None
+    for message in messages:
+        if (previous, message.role) == ("tool", "user"):
+            yield _NO_WORDS
+        elif (previous, message.role) == ("assistant", "assistant"):
+            yield _GO_ON
+        previous = message.role
+        yield message
+
+
+def _leading_instructions(messages: Sequence[Message]) -> int:
+    return next((at for at, each in enumerate(messages) if not _instructs(each)), len(messages))
 
 
 def _instructs(message: Message) -> bool:
     return message.role in ("system", "developer")
+
+
+def _is_result(message: Message) -> bool:
+    return message.role == "tool"
+
+
+def _is_empty_reply(message: Message) -> bool:
+    return message.role == "assistant" and not (message.content.strip() or message.calls)
 
 
 def _joined(*texts: str) -> str:

@@ -3,90 +3,127 @@
 The grammar has already held them to their syntax, so nothing here looks for mistakes.
 """
 
+import ast
 import json
 import re
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Collection
+from contextlib import suppress
 
 from corral.chat.cursor import Cursor, Waiting
-from corral.chat.formats import Json, Keywords, Quoted, Tagged
+from corral.chat.notation import CallSyntax, Json, Keywords, Quoted, Tagged
 from corral.chat.pairs import Pairs
-from corral.chat.schemas import Node
+from corral.chat.schemas import NULLS, Node, json_types
+from corral.chat.tagged import TaggedValue
 from corral.chat.wire import Wire, key_pattern
 from corral.markers import TAG
 
 _PUNCTUATION = {"{": "{", "}": "}", "[": "[", "]": "]", ",": ", ", ":": ": "}
 _DEPTHS = {"{": 1, "[": 1, "}": -1, "]": -1}
 _PYTHON = {"True": "true", "False": "false", "None": "null"}
-_ESCAPES = {"n": "\n", "t": "\t", "r": "\r"}
+_JSON_ESCAPES = set('"\\/bfnrtu')
 _KEY_ENDS = re.compile(r'[=<>")]')
-_ENDINGS = ("=", ">\n", '">')
+_ENDINGS = ("=", ">", '">')
 _SIGN = re.compile(r"""[{}\[\],:"']""")
 _WORD = re.compile(rf"[\w.+$-]+(?=([\s,:)}}\]<{TAG}]))")
+_OPEN, _COLON = re.compile(r"\{"), re.compile(":")
 
 
 class ArgumentReader:
-    def __init__(self, wire: Wire, cursor: Cursor, emit: Callable[[str], None]) -> None:
+    def __init__(
+        self, wire: Wire, syntax: CallSyntax, cursor: Cursor, emit: Callable[[str], None]
+    ) -> None:
         self._wire = wire
         self._cursor = cursor
         self._emit = emit
-        self._syntax = syntax = wire.calls.arguments
-        self._tail = re.compile(wire.pattern(wire.calls.tail))
-        self._quote = wire.tag(syntax.quote) if isinstance(syntax, Quoted) else None
+        self._syntax = arguments = syntax.arguments
+        self._tails = [re.compile(wire.pattern(tail)) for tail in syntax.tails]
+        self._quote = wire.tag(arguments.quote) if isinstance(arguments, Quoted) else None
         self._tokens = [_SIGN, _WORD]
         if self._quote:
             self._tokens.append(re.compile(re.escape(self._quote)))
+        self._before_key = "{"
 
     def read(self, parameters: Node) -> Waiting[None]:
         """Read the arguments and the call's tail."""
+        pairs = Pairs(parameters)
         match self._syntax:
             case Json() | Quoted():
-                yield from self._value()
-                yield from self._cursor.match(self._tail)
-            case Tagged(opening, close):
-                pairs = Pairs(parameters)
-                yield from self._pairs(pairs, self._wire.pattern(opening, pairs.keys), close)
+                yield from self._object(pairs)
+            case Tagged() as tags:
+                opening = self._wire.pattern(tags.open, pairs.keys)
+                while found := (yield from self._next_key(opening, pairs)):
+                    yield from self._tagged(tags, found, pairs)
             case Keywords():
-                pairs = Pairs(parameters)
-                yield from self._pairs(pairs, f"(?:, )?{key_pattern(pairs.keys)}=", None)
+                opening = rf"(?:,(?: |\n[ \t]*)?)?{key_pattern(pairs.keys)}="
+                while found := (yield from self._next_key(opening, pairs)):
+                    yield from self._argument(found["key"], pairs)
+        self._emit("{}" if self._before_key == "{" else "}")
+        if isinstance(self._syntax, Json | Quoted):
+            yield from self._cursor.match(*self._tails)
 
-    def _pairs(self, pairs: Pairs, opening: str, close: str | None) -> Waiting[None]:
-        before, key, cursor = "{", re.compile(opening), self._cursor
+    def _object(self, pairs: Pairs) -> Waiting[None]:
+        cursor = self._cursor
+        yield from cursor.match(_OPEN)
+        while True:
+            yield from cursor.skip()
+            if (sign := (yield from cursor.accept(["}", ","]))) == "}":
+                return
+            if not sign:
+                pieces: list[str] = []
+                yield from self._value(pieces.append)
+                yield from cursor.match(_COLON)
+                yield from self._argument(str(_decoded("".join(pieces))), pairs)
+
+    def _next_key(self, opening: str, pairs: Pairs) -> Waiting[re.Match[str] | None]:
+        """None once the call's tail has been read."""
+        key = re.compile(opening)
         # The start of such a key could pass for a whole one, or for the tail.
         awkward = [each + end for each in pairs.keys if _KEY_ENDS.search(each) for end in _ENDINGS]
-        while (found := (yield from cursor.match(key, self._tail, whole=awkward))).re is key:
-            self._emit(f"{before}{json.dumps(found[1], ensure_ascii=False)}: ")
-            before = ", "
-            if close is None:
-                yield from self._value()
-            else:
-                is_text = found.groupdict().get("is_text") == "true"
-                schema = pairs.spelling(found[1])
-                yield from self._tagged_value(schema, self._wire.tag(close), is_text)
-        self._emit("{}" if before == "{" else "}")
+        found = yield from self._cursor.match(key, *self._tails, whole=awkward)
+        return found if found.re is key else None
 
-    def _tagged_value(self, schema: Node, close: str, is_text: bool) -> Waiting[None]:
-        cursor = self._cursor
-        if not (text := schema.text()):
-            yield from self._value()
-            yield from cursor.match(re.compile(re.escape(close.lstrip())))
+    def _argument(self, key: str, pairs: Pairs) -> Waiting[None]:
+        yield from self._cursor.skip()
+        if not (key in pairs.omissible and (yield from self._cursor.accept(NULLS))):
+            self._emit_key(key)
+            yield from self._value(self._emit)
+
+    def _emit_key(self, key: str) -> None:
+        self._emit(f"{self._before_key}{json.dumps(key, ensure_ascii=False)}: ")
+        self._before_key = ", "
+
+    def _tagged(self, tags: Tagged, opening: re.Match[str], pairs: Pairs) -> Waiting[None]:
+        cursor, key, close = self._cursor, opening["key"], self._wire.tag(tags.close)
+        value = TaggedValue.of(pairs.spelling(key))
+        if value.structures:
+            yield from cursor.settle([re.compile(r"\Z")])
+        brackets = tuple(bracket for bracket, _ in value.structures)
+        if not value.text or cursor.unread.lstrip().startswith(brackets):
+            yield from self._argument(key, pairs)
+            yield from cursor.match(re.compile(re.escape(close)))
             return
-        if text.untyped and not is_text:
+        omitted = bool(value.text.choices) and key in pairs.omissible
+        nulls = [n for n in NULLS if n not in value.text.choices] if omitted else value.text.nulls
+        before, after = tags.padding or ("", "")
+        if before and before == after and (yield from cursor.accept([before + close])):
+            cursor.unread = close + cursor.unread  # One line break serves as both paddings.
+        padded = yield from cursor.accept([before] if before else [])
+        ends = [after + close] if padded else [after + close, close]
+        if (yield from cursor.accept([null + end for null in nulls for end in ends])):
+            if not omitted:
+                self._emit_key(key)
+                self._emit("null")
+            return
+        self._emit_key(key)
+        if value.types and opening.groupdict().get("kind") not in ("true", "string"):
             pieces: list[str] = []
-            cursor.drop((yield from cursor.until([close], pieces.append)))
-            self._emit(_as_json("".join(pieces)))
-            return
-        nulls = [null + close for null in text.nulls]
-        while any(null.startswith(cursor.unread) and null != cursor.unread for null in nulls):
-            if cursor.ended:
-                break
-            yield
-        if null := next(filter(cursor.unread.startswith, nulls), None):
-            cursor.drop(null)
-            self._emit("null")
+            cursor.drop((yield from cursor.until(ends, pieces.append)))
+            self._emit(_as_json("".join(pieces), value.types))
         else:
-            yield from self._plain_text(close)
+            yield from self._plain_text(ends, self._emit)
 
-    def _value(self) -> Waiting[None]:
+    def _value(self, emit: Callable[[str], None]) -> Waiting[None]:
         """One value, in JSON or with the bare keys, quotes and constants of the other syntaxes."""
         depth = 0
         while True:
@@ -94,45 +131,51 @@ class ArgumentReader:
             token = found[0]
             depth += _DEPTHS.get(token, 0)
             if token in _PUNCTUATION:
-                self._emit(_PUNCTUATION[token])
-            elif token == '"':
-                yield from self._json_text()
-            elif token == "'":
-                yield from self._python_text()
+                emit(_PUNCTUATION[token])
+            elif token in "\"'":
+                yield from self._escaped_text(token, emit)
             elif token == self._quote:
-                yield from self._plain_text(token)
+                yield from self._plain_text([token], emit)
             else:
-                self._emit(f'"{token}"' if found[1] == ":" else _PYTHON.get(token, token))
+                emit(f'"{token}"' if found[1] == ":" else _PYTHON.get(token, token))
             if not depth:
                 return
 
-    def _json_text(self) -> Waiting[None]:
-        self._emit('"')
-        while (yield from self._cursor.until(('"', "\\"), self._emit)) == "\\":
-            self._emit((yield from self._cursor.take(2)))
-        self._emit((yield from self._cursor.take(1)))
+    def _escaped_text(self, mark: str, emit: Callable[[str], None]) -> Waiting[None]:
+        """A backslash that begins no escape stands for itself, as in a regular expression."""
+        emit('"')
+        while (yield from self._cursor.until((mark, "\\"), _escaping(emit))) == "\\":
+            escape = yield from self._cursor.take(2)
+            if escape[1] in _JSON_ESCAPES:
+                emit(escape)
+            else:
+                _escaping(emit)("'" if escape[1] == "'" else escape)
+        self._cursor.drop(mark)
+        emit('"')
 
-    def _python_text(self) -> Waiting[None]:
-        self._emit('"')
-        while (yield from self._cursor.until(("'", "\\"), self._emit_escaped)) == "\\":
-            escaped = (yield from self._cursor.take(2))[1]
-            self._emit_escaped(_ESCAPES.get(escaped, escaped))
-        self._cursor.drop("'")
-        self._emit('"')
-
-    def _plain_text(self, close: str) -> Waiting[None]:
-        self._emit('"')
-        self._cursor.drop((yield from self._cursor.until([close], self._emit_escaped)))
-        self._emit('"')
-
-    def _emit_escaped(self, text: str) -> None:
-        self._emit(json.dumps(text, ensure_ascii=False)[1:-1])
+    def _plain_text(self, ends: list[str], emit: Callable[[str], None]) -> Waiting[None]:
+        emit('"')
+        self._cursor.drop((yield from self._cursor.until(ends, _escaping(emit))))
+        emit('"')
 
 
-def _as_json(written: str) -> str:
-    """For a value of no set type: JSON if it is that, and otherwise text."""
-    try:
-        value = json.loads(_PYTHON.get(written, written))
-        return json.dumps(value, allow_nan=False)
-    except (ValueError, RecursionError):
-        return json.dumps(written, ensure_ascii=False)
+def _escaping(emit: Callable[[str], None]) -> Callable[[str], None]:
+    return lambda text: emit(json.dumps(text, ensure_ascii=False)[1:-1])
+
+
+def _decoded(written: str) -> object:
+    """The value that the text spells in JSON or in Python, or else the text itself."""
+    for decode in (json.loads, ast.literal_eval):
+        errors = ValueError, TypeError, SyntaxError, RecursionError, MemoryError
+        with suppress(*errors), warnings.catch_warnings(action="ignore"):
+            value = decode(written)
+            json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
+            if not isinstance(value, tuple):  # To Python, any text with a comma could be one.
+                return value
+    return written
+
+
+def _as_json(written: str, types: Collection[str]) -> str:
+    value = _decoded(written.strip())
+    is_typed = not isinstance(value, str) and not json_types(value).isdisjoint(types)
+    return json.dumps(value if is_typed else written, ensure_ascii=False)

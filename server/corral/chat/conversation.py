@@ -109,7 +109,8 @@ class ToolChoice:
     mode: Literal["auto", "none", "required"] = "auto"
     names: Sequence[str] | None = None
     """The only tools that may be called. The others are still shown, which keeps the cache."""
-    parallel: bool = True
+    parallel: bool | None = None
+    """Whether a reply may hold several calls. None leaves it to what the model was trained on."""
 
     @classmethod
     def named(cls, name: str) -> "ToolChoice":

@@ -22,28 +22,32 @@ class Cursor:
         self.unread = ""
         self.ended = False
 
-    def peek(self, options: Sequence[str]) -> Waiting[str | None]:
-        """Which option comes next, after any white space. That is dropped only if one does."""
+    def settle(self, unfinished: Sequence[re.Pattern[str]]) -> Waiting[str]:
+        """Wait until none of the patterns matches, and return the text after any white space."""
+        while not self.ended and any(each.match(self.unread.lstrip()) for each in unfinished):
+            yield
+        return self.unread.lstrip()
+
+    def accept(self, options: Sequence[str]) -> Waiting[str | None]:
+        """Read the option that comes next, if one does."""
         while options:
-            text = self.unread.lstrip()
-            for option in options:
-                if text.startswith(option):
-                    self.unread = text
-                    return option
-            if self.ended or not any(option.startswith(text) for option in options):
+            if option := next(filter(self.unread.startswith, options), None):
+                self.drop(option)
+                return option
+            if self.ended or not any(option.startswith(self.unread) for option in options):
                 break
             yield
         return None
 
-    def accept(self, options: Sequence[str]) -> Waiting[str | None]:
-        if option := (yield from self.peek(options)):
-            self.drop(option)
-        return option
-
     def drop(self, literal: str) -> None:
         self.unread = self.unread.removeprefix(literal)
 
-    def skip(self, characters: str) -> Waiting[None]:
+    def drop_through(self, found: re.Match[str]) -> None:
+        """Read up to the end of a match that was made on the unread text."""
+        self.unread = found.string[found.end() :]
+
+    def skip(self, characters: str | None = None) -> Waiting[None]:
+        """Read any run of these characters, or of white space."""
         while not (rest := self.unread.lstrip(characters)) and not self.ended:
             yield
         self.unread = rest
@@ -60,7 +64,7 @@ class Cursor:
             cut = whole and not self.ended and certain_length(self.unread, whole) < len(self.unread)
             for pattern in () if cut else patterns:
                 if found := pattern.match(self.unread) or pattern.match(text):
-                    self.unread = found.string[found.end() :]
+                    self.drop_through(found)
                     return found
             yield from self._more()
 
@@ -75,7 +79,7 @@ class Cursor:
     ) -> Waiting[str]:
         """Emit the text up to the first of `ends`, which is returned and left unread.
 
-        With `trim`, white space just before that end is dropped.
+        With `trim`, the white space just before that end is left unread too.
         """
         while not (found := first_complete(self.unread, ends)):
             text = self.unread
@@ -86,8 +90,9 @@ class Cursor:
             emit(text)
             yield from self._more()
         start, end = found
-        text, self.unread = self.unread[:start], self.unread[start:]
-        emit(text.rstrip() if trim else text)
+        text = self.unread[:start].rstrip() if trim else self.unread[:start]
+        self.drop(text)
+        emit(text)
         return end
 
     def _more(self) -> Waiting[None]:

@@ -1,257 +1,324 @@
-"""How each family of models writes reasoning and tool calls.
+"""How each family of models writes reasoning and tool calls, in the terms of `notation.py`.
 
-One row drives the parser, the grammar and the writer alike. In a row's strings, `~` is optional
-white space, and `$name`, `$id`, `$index`, `$key` and `$is_text` stand for those values.
+One row drives the parser, the grammar and the writer alike.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-
-@dataclass(frozen=True)
-class Reasoning:
-    open: str
-    close: str
-
-
-@dataclass(frozen=True)
-class Wrapper:
-    """What is written around the words that are meant for the user."""
-
-    opens: tuple[str, ...]
-    close: str
-    required: bool = True
-    """Whether the model never writes words outside it."""
-
-
-@dataclass(frozen=True)
-class Json:
-    """The arguments are one JSON object."""
-
-
-@dataclass(frozen=True)
-class Quoted:
-    """The arguments are one object, with sorted bare keys and unescaped text between quotes."""
-
-    quote: str
-
-
-@dataclass(frozen=True)
-class Tagged:
-    """Each argument stands between tags: text as it is, and any other value as JSON."""
-
-    open: str
-    close: str
-
-
-@dataclass(frozen=True)
-class Keywords:
-    """The arguments are Python's `key=value`, where a value may also be JSON."""
-
-
-@dataclass(frozen=True)
-class CallFormat:
-    """Calls are `opening`, then head, arguments and `tail` with `separator` between, `closing`."""
-
-    name: str
-    heads: tuple[str, ...]
-    """The first is how the template writes it."""
-    tail: str = ""
-    arguments: Json | Quoted | Tagged | Keywords = Json()
-    opening: str = ""
-    separator: str | None = "~"
-    """None if a reply holds one call at most."""
-    closing: str = ""
-    anchored: bool = False
-    """A call begins a reply, or follows a wrapper: in the midst of words, its head is words."""
-    wrapper: Wrapper | None = None
-    history_id: str = "$id"
-    """What the template wants as the id of an earlier call."""
-
+from corral.chat.notation import (
+    CallFormat,
+    CallSyntax,
+    Keywords,
+    Quoted,
+    Reasoning,
+    Tagged,
+    Wrapper,
+)
 
 REASONING = (
     Reasoning("<|channel|>analysis<|message|>", "<|end|><|start|>assistant"),
     Reasoning("<|channel>thought", "<channel|>"),
     Reasoning("<|START_THINKING|>", "<|END_THINKING|>"),
+    Reasoning("<|open|>think<|sep|>", "<|close|>think<|sep|>"),
+    Reasoning("<|content_thinking|>", "<|end_message|><|message_model|>"),
+    Reasoning("<|think|>", "<|end|><|begin|>assistant"),
+    Reasoning("to=self<|message|>", "<|eom|><|start|>assistant"),
+    Reasoning("Here are my reasoning steps:", "[BEGIN FINAL RESPONSE]"),
     Reasoning("[THINK]", "[/THINK]"),
-    Reasoning("<seed:think>", "</seed:think>"),
-    Reasoning("<ifm|think>", "</ifm|think>"),
     Reasoning("<think>", "</think>"),
 )
+"""A pair of tags such as `<x:think>` and `</x:think>` needs no row, since probing finds it."""
 
-_CALL = '{"name": "$name", "arguments": '
+_CALL = '{^"name": "$name", "arguments": '
+_CALL_BY_PARAMETERS = '{^"name": "$name", "parameters": '
+_JSON_CALLS = (_CALL, _CALL_BY_PARAMETERS)
+_END = ("^}",)
+
+
+def _json_calls(*before: str) -> tuple[str, ...]:
+    return tuple(each + call for each in before for call in _JSON_CALLS)
+
+
+def _json_list(opening: str, closing: str, tails: tuple[str, ...] = _END) -> CallSyntax:
+    return CallSyntax(
+        _JSON_CALLS, tails=tails, opening=f"{opening}[^", separator=", ", closing=f"^]{closing}"
+    )
+
+
+def _before_words(syntax: CallSyntax) -> CallSyntax:
+    return replace(syntax, begins="before words")
+
+
+_HERMES = CallSyntax(_json_calls("<tool_call>~"), tails=_END, closers=("~</tool_call>",))
+_WRONG_TAGS = ("tools", "function", "function-call", "function_call")
+_BARE_JSON = CallSyntax(
+    _json_calls("", *(f"<{tag}>~" for tag in _WRONG_TAGS)),
+    tails=_END,
+    closers=tuple(f"~</{tag}>" for tag in ("tool_call", *_WRONG_TAGS)),
+    begins="before words",
+)
+_FENCED_JSON = CallSyntax(
+    _json_calls("```json~", "```tool_call~", "```tool_code~", "```xml~", "```~"),
+    tails=("^}~```",),
+    begins="before words",
+)
+_PYTHON_LIST = CallSyntax(
+    ("$name(",), Keywords(), ("^)",), opening="[", separator=", ", closing="]"
+)
+
+
+def _function_tags(name: str, tag: str, padding: tuple[str, str] | None) -> CallFormat:
+    written = CallSyntax(
+        (f"<{tag}>~<function=$name>",),
+        Tagged("~<parameter=$key>", "</parameter>", padding),
+        ("~</function>",),
+        closers=(f"~</{tag}>",),
+    )
+    unwrapped = replace(written, heads=("<function=$name>",), begins="at its name")
+    as_json = replace(_HERMES, heads=_json_calls(f"<{tag}>~"), closers=written.closers)
+    return CallFormat(name, written, (unwrapped, as_json))
+
+
+def _argument_tags(name: str, tag: str, after_name: str = "", *, listed: bool) -> CallFormat:
+    """`tag` is the format string that makes a tag's name from a word."""
+    call, calls, key, value = map(tag.format, ("tool_call", "tool_calls", "arg_key", "arg_value"))
+    syntax = CallSyntax(
+        (f"<{call}>$name{after_name}",),
+        Tagged(f"~<{key}>$key</{key}>~<{value}>", f"</{value}>"),
+        (f"~</{call}>",),
+    )
+    if listed:
+        syntax = replace(syntax, opening=f"<{calls}>~", closing=f"~</{calls}>")
+    return CallFormat(name, syntax)
+
+
+def _invocations(name: str, section: str, prefix: str, attributes: str = "") -> CallFormat:
+    written = CallSyntax(
+        (f'<{prefix}invoke name="$name">',),
+        Tagged(f'~<{prefix}parameter name="$key"{attributes}>', f"</{prefix}parameter>"),
+        (f"~</{prefix}invoke>",),
+        opening=f"<{section}>~",
+        closing=f"~</{section}>",
+    )
+    unwrapped = replace(
+        written, opening="", closing="", closers=(written.closing,), begins="at its name"
+    )
+    return CallFormat(name, written, (unwrapped,))
 
 
 def _deepseek(name: str, head: str, tail: str = "") -> CallFormat:
-    return CallFormat(
-        name,
+    syntax = CallSyntax(
+        ("<｜tool▁call▁begin｜>" + head,),
+        tails=(tail + "^<｜tool▁call▁end｜>",),
         opening="<｜tool▁calls▁begin｜>",
-        heads=("<｜tool▁call▁begin｜>" + head,),
-        tail=tail + "<｜tool▁call▁end｜>",
-        closing="<｜tool▁calls▁end｜>",
+        closing="^<｜tool▁calls▁end｜>",
     )
+    return CallFormat(name, syntax)
 
 
-def _dsml(name: str, section: str) -> CallFormat:
-    return CallFormat(
-        name,
-        opening=f"<｜DSML｜{section}>~",
-        heads=('<｜DSML｜invoke name="$name">',),
-        arguments=Tagged(
-            '~<｜DSML｜parameter name="$key" string="$is_text">', "</｜DSML｜parameter>"
+_MISTRAL_LIST = _json_list("[TOOL_CALLS]^", "", (', "id": "$id"^}', *_END))
+
+
+def _mistral(name: str, *after_names: str) -> CallFormat:
+    written = CallSyntax(tuple(f"[TOOL_CALLS]$name{after}" for after in after_names), separator="")
+    return CallFormat(name, written, (_MISTRAL_LIST, _before_words(CallSyntax(("$name[ARGS]",)))))
+
+
+def _gemma(name: str, opening: str, quote: str, tail: str, closing: str = "") -> CallFormat:
+    written = CallSyntax(
+        (f"{opening}call:$name",), Quoted(quote), (tail,), separator="", closing=closing
+    )
+    bare = CallSyntax(("call:$name",), Quoted(quote), closers=(tail,), begins="before words")
+    return CallFormat(name, written, (bare,))
+
+
+def _cohere(name: str, word: str) -> CallFormat:
+    syntax = CallSyntax(
+        ('{^"tool_call_id": "$index", "tool_name": "$name", "parameters": ',),
+        tails=_END,
+        opening="<|START_ACTION|>[~",
+        separator=",~",
+        closing="~]<|END_ACTION|>",
+    )
+    return CallFormat(name, syntax, wrapper=Wrapper((f"<|START_{word}|>",), f"<|END_{word}|>"))
+
+
+_CHANNELS = ("<|channel|>commentary", "<|channel|>analysis")
+_MESSAGES = (
+    " json<|message|>",
+    " $type<|message|>",
+    "^<|constrain|>^$type<|message|>",
+    "<|message|>",
+)
+"""The ways in which Harmony's headers end, with or without a content type."""
+_HARMONY = CallFormat(
+    "harmony",
+    CallSyntax(
+        (
+            *(f"to=functions.$name{channel}{end}" for channel in _CHANNELS for end in _MESSAGES),
+            *(f"{channel} to=functions.$name{end}" for channel in _CHANNELS for end in _MESSAGES),
         ),
-        tail="~</｜DSML｜invoke>",
-        closing=f"~</｜DSML｜{section}>",
-    )
-
-
-def _json_list(
-    name: str, opening: str, closing: str, tail: str = "}", wrapper: Wrapper | None = None
-) -> CallFormat:
-    return CallFormat(
-        name,
-        opening=opening + "[",
-        heads=(_CALL,),
-        tail=tail,
-        separator=", ",
-        closing="]" + closing,
-        wrapper=wrapper,
-    )
-
-
-GENERIC = CallFormat("hermes", heads=("<tool_call>~" + _CALL,), tail="}~</tool_call>")
-"""Also what a model is taught whose template knows no tools."""
-
-_COMMAND = CallFormat(
-    "command-r7b",
-    opening="<|START_ACTION|>[~",
-    heads=('{"tool_call_id": "$index", "tool_name": "$name", "parameters": ',),
-    tail="}",
-    separator=",~",
-    closing="~]<|END_ACTION|>",
-    anchored=True,
-    wrapper=Wrapper(("<|START_RESPONSE|>",), "<|END_RESPONSE|>"),
+        separator=None,
+    ),
+    wrapper=Wrapper(
+        (*(f"<|channel|>final{end}" for end in _MESSAGES[::-1]), f"{_CHANNELS[0]}<|message|>"),
+        "<|end|><|start|>assistant",
+    ),
+    noise=(_CHANNELS[0], f"{_CHANNELS[0]} to=assistant"),
 )
 
+_KIMI_CALL = CallSyntax(
+    ("<|tool_call_begin|>^functions.$name:$index^<|tool_call_argument_begin|>",),
+    tails=("^<|tool_call_end|>",),
+)
+_LLAMA_CALLS = (
+    *_JSON_CALLS[::-1],
+    '{^"type": "function", "name": "$name", "parameters": ',
+    '{^"type": "function", "function": "$name", "parameters": ',
+    '{^"function": "$name", "parameters": ',
+)
+_FUNCTION_WITH_JSON = CallSyntax(("<function=$name>",), tails=("^</function>",), separator="")
+_MUSE = _invocations("muse", "atem:function_calls", "atem:").written
+
+HERMES = CallFormat("hermes", _HERMES, (_BARE_JSON, _FENCED_JSON))
+TAUGHT = CallFormat(
+    "taught",
+    _HERMES,
+    (
+        *HERMES.variants,
+        CallSyntax(("```tool_code~$name(",), Keywords(), ("^)~```",), begins="before words"),
+    ),
+)
+"""For a model whose template knows no tools. The system message shows it how to call one."""
+
 CALL_FORMATS = (
-    GENERIC,
+    HERMES,
+    _function_tags("qwen3-coder", "tool_call", ("\n", "\n")),
+    _function_tags("seed-oss", "seed:tool_call", None),
+    _argument_tags("glm", "{}", listed=False),
+    _argument_tags("ifm", "ifm|{}", listed=True),
+    _argument_tags("hunyuan-3", "{}:opensource", "<tool_sep:opensource>", listed=True),
+    _invocations("minimax-m2", "minimax:tool_call", ""),
     CallFormat(
-        "qwen3-coder",
-        heads=("<tool_call>~<function=$name>",),
-        arguments=Tagged("~<parameter=$key>\n", "\n</parameter>"),
-        tail="~</function>~</tool_call>",
+        "minimax-m1",
+        CallSyntax(_JSON_CALLS, tails=_END, opening="<tool_calls>~", closing="~</tool_calls>"),
     ),
+    CallFormat("apriel", _json_list("<tool_calls>", "</tool_calls>", (*_END, ', "id": "$id"^}'))),
     CallFormat(
-        "seed-oss",
-        heads=("<seed:tool_call>~<function=$name>",),
-        arguments=Tagged("~<parameter=$key>", "</parameter>"),
-        tail="~</function>~</seed:tool_call>",
-    ),
-    CallFormat(
-        "glm",
-        heads=("<tool_call>$name",),
-        arguments=Tagged("~<arg_key>$key</arg_key>~<arg_value>", "</arg_value>"),
-        tail="~</tool_call>",
-    ),
-    CallFormat(
-        "ifm",
-        opening="<ifm|tool_calls>~",
-        heads=("<ifm|tool_call>$name",),
-        arguments=Tagged("~<ifm|arg_key>$key</ifm|arg_key>~<ifm|arg_value>", "</ifm|arg_value>"),
-        tail="~</ifm|tool_call>",
-        closing="~</ifm|tool_calls>",
-    ),
-    CallFormat(
-        "minimax-m2",
-        opening="<minimax:tool_call>~",
-        heads=('<invoke name="$name">',),
-        arguments=Tagged('~<parameter name="$key">', "</parameter>"),
-        tail="~</invoke>",
-        closing="~</minimax:tool_call>",
-    ),
-    CallFormat(
-        "minimax-m1", opening="<tool_calls>~", heads=(_CALL,), tail="}", closing="~</tool_calls>"
+        "minicpm-5",
+        CallSyntax(
+            ('<function name="$name">',),
+            Tagged('^<param name="$key">', "</param>", ("<![CDATA[", "]]>")),
+            ("^</function>",),
+        ),
     ),
     CallFormat(
         "kimi-k2",
-        opening="<|tool_calls_section_begin|>",
-        heads=("<|tool_call_begin|>functions.$name:$index<|tool_call_argument_begin|>",),
-        tail="<|tool_call_end|>",
-        closing="<|tool_calls_section_end|>",
+        replace(
+            _KIMI_CALL,
+            opening="<|tool_calls_section_begin|>^",
+            closing="^<|tool_calls_section_end|>",
+        ),
+        (replace(_KIMI_CALL, closers=("^<|tool_calls_section_end|>",)),),
         history_id="functions.$name:$index",
     ),
-    _deepseek("deepseek-r1", "function<｜tool▁sep｜>$name\n```json\n", "\n```"),
+    CallFormat(
+        "kimi-k3",
+        CallSyntax(
+            ('<|open|>call tool="$name" index="$index"<|sep|>',),
+            Tagged('<|open|>argument key="$key" type="$type"<|sep|>', "<|close|>argument<|sep|>"),
+            ("<|close|>call<|sep|>",),
+            opening="<|open|>tools<|sep|>",
+            separator="",
+            closing="<|close|>tools<|sep|>",
+        ),
+        wrapper=Wrapper(("<|open|>response<|sep|>",), "<|close|>response<|sep|>"),
+        noise=("<|close|>message<|sep|>",),
+    ),
+    _deepseek("deepseek-r1", "function<｜tool▁sep｜>$name\n```json\n", "~```"),
     _deepseek("deepseek-v3.1", "$name<｜tool▁sep｜>"),
-    _dsml("deepseek-v3.2", "function_calls"),
-    _dsml("deepseek-v4", "tool_calls"),
-    CallFormat("ministral", heads=("[TOOL_CALLS]$name[ARGS]",), separator=""),
-    CallFormat("mistral-small", heads=("[TOOL_CALLS]$name[CALL_ID]$id[ARGS]",), separator=""),
-    _json_list("mistral-nemo", "[TOOL_CALLS]~", "", tail=', "id": "$id"}'),
-    _json_list("nemotron-v2", "<TOOLCALL>", "</TOOLCALL>"),
-    _json_list(
+    _invocations("deepseek-v3.2", "｜DSML｜function_calls", "｜DSML｜", ' string="$is_text"'),
+    _invocations("deepseek-v4", "｜DSML｜tool_calls", "｜DSML｜", ' string="$is_text"'),
+    _invocations("deepseek-v4.1", "｜DSML｜ calls", "｜DSML｜ ", ' string="$is_text"'),
+    CallFormat(
+        "mistral-nemo", _MISTRAL_LIST, (_before_words(replace(_MISTRAL_LIST, opening="[^")),)
+    ),
+    _mistral("ministral", "[ARGS]", ""),
+    _mistral("mistral-small", "[CALL_ID]$id[ARGS]", "[ARGS]", ""),
+    CallFormat("nemotron-v2", _json_list("<TOOLCALL>", "</TOOLCALL>")),
+    CallFormat(
         "granite-3",
-        "<|tool_call|>~",
-        "",
+        _json_list("<|tool_call|>^", ""),
+        (_json_list("<tool_call>^", ""),),
         wrapper=Wrapper(("<response>",), "</response>", required=False),
     ),
     CallFormat(
         "apertus",
-        opening="<|tools_prefix|>[",
-        heads=('{"$name": ',),
-        tail="}",
-        separator=", ",
-        closing="]<|tools_suffix|>",
+        replace(_json_list("<|tools_prefix|>", "<|tools_suffix|>"), heads=('{^"$name": ',)),
     ),
-    CallFormat("gigachat-3.1", heads=("<|function_call|>" + _CALL,), tail="}", separator=None),
     CallFormat(
-        "harmony",
-        heads=(
-            "to=functions.$name<|channel|>commentary json<|message|>",
-            "to=functions.$name<|channel|>commentary~<|constrain|>json<|message|>",
-            "<|channel|>commentary to=functions.$name~<|constrain|>json<|message|>",
-            "<|channel|>commentary to=functions.$name<|message|>",
+        "gigachat-3.1", CallSyntax(_json_calls("<|function_call|>"), tails=_END, separator=None)
+    ),
+    _HARMONY,
+    CallFormat(
+        "solar",
+        CallSyntax(
+            ("<|tool_call:begin|>$id<|tool_call:name|>$name<|tool_call:args|>",),
+            tails=("<|tool_call:end|>",),
+            opening="<|tool_calls|>",
+            separator="",
         ),
-        separator=None,
-        anchored=True,
+        wrapper=Wrapper(("<|content|>",), "<|end|><|begin|>assistant"),
+    ),
+    CallFormat(
+        "muse",
+        CallSyntax(
+            (f"to=$name<|message|>{_MUSE.opening}{_MUSE.heads[0]}",),
+            _MUSE.arguments,
+            (_MUSE.tails[0] + _MUSE.closing,),
+            separator="<|eom|><|start|>assistant ",
+        ),
         wrapper=Wrapper(
-            ("<|channel|>final<|message|>", "<|channel|>commentary<|message|>"),
-            "<|end|><|start|>assistant",
+            ("to=user<|message|>", "to=commentary<|message|>"), "<|eom|><|start|>assistant"
         ),
+        noise=("<|eom|><|start|>assistant",),
+    ),
+    CallFormat(
+        "inkling",
+        CallSyntax(
+            ('$name<|content_invoke_tool_json|>{"name":^"$name",^"args":^',),
+            tails=("^}<|end_message|>",),
+            separator="<|message_model|>",
+        ),
+        wrapper=Wrapper(("<|content_text|>",), "<|end_message|>"),
+        noise=("<|message_model|>",),
     ),
     CallFormat(
         "lfm2",
-        opening="<|tool_call_start|>[",
-        heads=("$name(",),
-        arguments=Keywords(),
-        tail=")",
-        separator=", ",
-        closing="]<|tool_call_end|>",
+        replace(_PYTHON_LIST, opening="<|tool_call_start|>[", closing="]<|tool_call_end|>"),
+        (_json_list("<|tool_call_start|>", "<|tool_call_end|>"),),
     ),
-    CallFormat(
-        "gemma-4",
-        heads=("<|tool_call>call:$name",),
-        arguments=Quoted('<|"|>'),
-        tail="<tool_call|>",
-        separator="",
-    ),
-    CallFormat(
+    _gemma("gemma-4", "<|tool_call>", '<|"|>', "<tool_call|>"),
+    _gemma(
         "functiongemma",
-        heads=("<start_function_call>call:$name",),
-        arguments=Quoted("<escape>"),
-        tail="<end_function_call>",
-        separator="",
+        "<start_function_call>",
+        "<escape>",
+        "<end_function_call>",
         closing="<start_function_response>",
     ),
-    _COMMAND,
-    replace(_COMMAND, name="cohere2-moe", wrapper=Wrapper(("<|START_TEXT|>",), "<|END_TEXT|>")),
-    CallFormat("functionary-3.1", heads=("<function=$name>",), tail="</function>", separator=""),
+    _cohere("command-r7b", "RESPONSE"),
+    _cohere("cohere2-moe", "TEXT"),
+    CallFormat("functionary-3.1", _FUNCTION_WITH_JSON),
     CallFormat(
         "llama-3",
-        heads=(
-            '{"name": "$name", "parameters": ',
-            '<|python_tag|>{"name": "$name", "parameters": ',
+        CallSyntax(_LLAMA_CALLS, tails=_END, closers=("", ";"), begins="before words"),
+        (
+            CallSyntax(
+                tuple(f"<|python_tag|>{each}" for each in _LLAMA_CALLS), tails=_END, closers=(";",)
+            ),
+            replace(_FUNCTION_WITH_JSON, begins="at its name"),
+            _before_words(_PYTHON_LIST),
+            _FENCED_JSON,
         ),
-        tail="}",
-        separator=None,
-        anchored=True,
     ),
 )

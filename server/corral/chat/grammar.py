@@ -1,118 +1,183 @@
 """The grammar of a whole reply: any reasoning, then words, an answer in a format, or calls."""
 
 from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
 
 from corral.chat import schemas
-from corral.chat.argument_grammar import ArgumentGrammar
-from corral.chat.conversation import OutputFormat, Tool, ToolChoice
-from corral.chat.formats import GENERIC
-from corral.chat.lark import SPACE, Lark, either, escape_regex, quoted
-from corral.chat.parser import Syntax
+from corral.chat.call_grammar import MOST_CALLS, CallGrammar
+from corral.chat.conversation import OutputFormat, Tool
+from corral.chat.formats import TAUGHT
+from corral.chat.free_text import FreeText
+from corral.chat.lark import ANY, REST, SPACE, Lark, Subgrammar, either, escape_regex, quoted
+from corral.chat.notation import CallSyntax
+from corral.chat.syntax import Syntax
+from corral.chat.value_grammar import Spelling, ValueGrammar
 from corral.chat.wire import Wire
-from corral.protocol import Grammar
 
-MOST_CALLS = 32
-"""In one reply. A small model that has begun to repeat itself would otherwise never stop."""
+_MOST_THOUGHTS = 4
+
+
+class Policy(NamedTuple):
+    """What a reply must do, and may do, with its tools and its reasoning."""
+
+    must_call: bool = False
+    several_calls: bool = True
+    words_after_calls: bool = True
+    reasons_once: bool = False
+
+
+class Draft(NamedTuple):
+    """A grammar whose parts have yet to be checked."""
+
+    lark: str
+    parts: tuple[Subgrammar, ...]
+    param: str
+    """The request field to blame."""
+    warnings: tuple[str, ...]
 
 
 def reply_grammar(
     syntax: Syntax,
     tools: Sequence[Tool] = (),
-    choice: ToolChoice = ToolChoice(),  # noqa: B008 (it is frozen)
+    policy: Policy = Policy(),  # noqa: B008 (it is a tuple)
     output: OutputFormat | None = None,
-    opening: str = "",
-) -> Grammar:
-    """`tools` are those that may be called, and `opening` is what the prompt holds of the reply."""
-    return _ReplyGrammar(syntax, tools, choice, output).build(opening)
+) -> Draft:
+    """`tools` are those that may be called."""
+    lark = Lark(syntax.wire)
+    start = _ReplyGrammar(lark, syntax, tools, policy, output).start()
+    return Draft(
+        lark.text(start),
+        lark.subgrammars,
+        output.param if output else "tools",
+        tuple(lark.warnings),
+    )
 
 
-def answer_grammar(output: OutputFormat) -> Grammar:
+def answer_grammar(output: OutputFormat) -> Draft:
     """For a raw prompt, whose continuation is the answer and nothing else."""
-    return reply_grammar(Syntax(Wire(GENERIC, None, {}), {}, has_format=True), output=output)
+    return reply_grammar(Syntax(Wire(TAUGHT, None, {}), {}, has_format=True), output=output)
 
 
 class _ReplyGrammar:
     def __init__(
-        self, syntax: Syntax, tools: Sequence[Tool], choice: ToolChoice, output: OutputFormat | None
+        self,
+        lark: Lark,
+        syntax: Syntax,
+        tools: Sequence[Tool],
+        policy: Policy,
+        output: OutputFormat | None,
     ) -> None:
-        self.syntax, self.tools, self.choice, self.output = syntax, tools, choice, output
-        self.wire = syntax.wire
-        self.reasoning = self.wire.reasoning if syntax.may_think else None
-        self.lark = Lark(self.wire)
+        self._lark, self._syntax, self._policy, self._output = lark, syntax, policy, output
+        self._wire = syntax.wire
+        self._calls = CallGrammar(lark, syntax, tools, several=policy.several_calls)
 
-    def build(self, opening: str) -> Grammar:
-        lark = self.lark
-        rests = self._calls_after_triggers() if self.tools else {}
-        calls = either(f"{lark.spaced(trigger)} {rest}" for trigger, rest in rests.items())
-        if self.choice.mode == "required":
-            body = [calls]
-        elif self.output:
-            body = [f"{self._opened()} {self._answer(self.output)}", *[calls] * bool(rests)]
-        else:
-            body = self._words_or_calls(rests, calls)
-        return lark.grammar(f"{self._reasoning()} {either(body)}", opening)
+    def start(self) -> str:
+        lark, reasoning = self._lark, self._wire.reasoning
+        body = lark.rule(f"{self._noise} {self._body()}")
+        if not reasoning:
+            return body
+        syntaxes = self._syntax.calls_in_reasoning
+        leads = self._calls.after_leads(syntaxes)
+        # A tag such as <tool_call> is also what a model calls that tag while it reasons.
+        mentions = [lead for lead in leads if not self._wire.begins_with_control(lead)]
+        thought = FreeText(
+            lark,
+            [each for end in (reasoning.close, *leads) for each in lark.holding(end)],
+            at_start=self._calls.false_starts([], after_lead=False),
+            asides=mentions,
+            after_asides=self._calls.false_starts(syntaxes, after_lead=True),
+        )
+        opening = f"{self._noise} {lark.phrase('^' + reasoning.open)}"
+        closed = lark.rule(f"{opening} {thought.until({reasoning.close: ''})}")
+        if not self._wire.calls.wrapper:  # A model that does not reason may write the close alone.
+            closed = either([closed, lark.phrase(f"^{reasoning.close}")])
+        elif not self._policy.reasons_once:
+            closed = f"{closed}{{1,{_MOST_THOUGHTS}}}"
+        # Free words take white space in themselves, and the lexer could not tell who is to have it.
+        gap = r"/\n{1,4}/?" if self._output else ""
+        options = [f"({closed} {gap})? {body}"]
+        if leads:
+            options.append(f"{opening} {thought.until(leads)} {self._after_first_calls}")
+        return either(options)
 
-    def _reasoning(self) -> str:
-        if not self.reasoning:
-            return ""
-        lark, close = self.lark, self.reasoning.close
-        opening = lark.spaced(self.reasoning.open)
-        # Free words take newlines in themselves; the lexer could not tell who is to have them.
-        gap = r"/\n{1,4}/?" if self.output and not self.tools else ""
-        return f"({opening} {lark.up_to(lark.without([close]), close)} {gap})?"
+    @cached_property
+    def _noise(self) -> str:
+        noise = [self._lark.phrase(f"^{each}") for each in self._wire.calls.noise]
+        return f"{either(noise)}{{0,2}}" if noise else ""
 
-    def _words_or_calls(self, rests: dict[str, str], calls: str) -> list[str]:
-        lark, triggers, wrapper = self.lark, self.syntax.triggers, self.wire.calls.wrapper
+    def _body(self) -> str:
+        calls = [f"{self._calls.block()} {self._after_first_calls}"] if self._syntax.tools else []
+        if self._policy.must_call:
+            return either(calls)
+        if self._output:
+            return either([f"{self._wrapper_opening} {self._answer(self._output)}", *calls])
+        lark, wrapper = self._lark, self._wire.calls.wrapper
         if wrapper and wrapper.required:
-            words = lark.without([wrapper.close])
-            closed = f"{self._opened()} {lark.up_to(words, wrapper.close)}"
-            return [f"{self._opened()} {words}", closed, *[f"({closed})? {calls}"] * bool(rests)]
-        starts = [self.reasoning.open] if self.reasoning else []
-        if self.syntax.anchored:
-            return [lark.without([], starts + triggers), *[calls] * bool(rests)]
-        words = lark.without(triggers, starts)
-        return [words, *(f"{lark.up_to(words, trigger)} {rest}" for trigger, rest in rests.items())]
+            text = lark.without(lark.holding(wrapper.close))
+            closed = f"{self._wrapper_opening} {lark.up_to(text, wrapper.close)} {self._noise}"
+            unclosed = f"{self._wrapper_opening} {text}"
+            return f"({closed}){{0,2}} {either([unclosed, closed, *calls])}"
+        words = self._words()
+        if leads := self._calls.after_leads(self._syntax.calls_in_words):
+            calls.append(f"{words.until(leads)} {self._after_first_calls}")
+        return either([words.until({"": ""}), *calls])
 
-    def _opened(self) -> str:
-        wrapper = self.wire.calls.wrapper
-        return either(map(self.lark.spaced, wrapper.opens)) if wrapper and wrapper.required else ""
+    @cached_property
+    def _after_first_calls(self) -> str:
+        policy, syntax = self._policy, self._syntax
+        if not policy.several_calls or self._wire.calls.written.separator is None:
+            return self._noise if self._wire.calls.wrapper else SPACE
+        block, more = f"{self._noise} {self._calls.block()}", f"{{0,{MOST_CALLS - 1}}}"
+        free = policy.words_after_calls and not (policy.must_call or self._output)
+        if not free or self._wire.calls.wraps_all_words:
+            return self._lark.rule(f"({block}){more} {self._noise} {SPACE}")
+        # What begins with a tag after a call is a made-up result, which only the client may give.
+        closers = [closer for each in syntax.call_syntaxes for closer in each.closers if closer]
+        words = self._words(["<", *closers])
+        leads = self._calls.after_leads(syntax.calls_in_words)
+        further = either([block, words.until(leads)]) if leads else f"({block})"
+        return self._lark.rule(f"{further}{more} {words.until({'': ''})}")
+
+    def _words(self, bad_starts: Sequence[str] = ()) -> FreeText:
+        lark, wire, syntax, reasoning = self._lark, self._wire, self._syntax, self._wire.reasoning
+        leads = [lead for each in syntax.calls_in_words for lead in each.leads]
+        banned = [each for lead in leads for each in lark.holding(lead)]
+        if not syntax.tools:  # A model that may not call must not write a call as text either.
+            banned += [
+                f"{ANY} {quoted(lead)} {REST}" for lead in _certain_leads(wire.calls.written)
+            ]
+        for start in (*bad_starts, *([reasoning.open] if reasoning else []), *syntax.noise):
+            banned += lark.starting_with(start)
+        named = [each for each in syntax.calls_in_words if each.begins == "at its name"]
+        first = [each for each in syntax.call_syntaxes if each.begins == "before words"]
+        heads = repr([(s.opening, s.heads) for s in (wire.calls.written, *wire.calls.variants)])
+        # The parser drops a control token that is out of place, so the model may write one.
+        strays = [m for m in wire.markers if wire.begins_with_control(m) and m not in heads]
+        return FreeText(
+            lark,
+            banned,
+            at_start=self._calls.false_starts(first, after_lead=False),
+            asides=[*(lead for each in named for lead in each.leads), *strays],
+            after_asides=self._calls.false_starts(named, after_lead=True),
+        )
+
+    @cached_property
+    def _wrapper_opening(self) -> str:
+        wrapper = self._wire.calls.wrapper
+        opens = wrapper.opens if wrapper and wrapper.required else ()
+        return self._lark.rule(either(self._lark.phrase(f"^{x}") for x in opens)) if opens else ""
 
     def _answer(self, output: OutputFormat) -> str:
         kind, value = output.kind, output.value
         if kind == "json":
-            value = schemas.tidy(value, output.param)
-        elif kind == "choice":
+            values = ValueGrammar(self._lark, Spelling(exact=True), output.param, strict=True)
+            tidied = schemas.tidy(value, output.param)
+            return values.value(schemas.Node.of(tidied))
+        if kind == "choice":
             kind, value = "regex", "|".join(map(escape_regex, value))
-        return self.lark.subgrammar(kind, value, output.param, strict=True)
+        return self._lark.subgrammar(kind, value, output.param, strict=True)
 
-    def _calls_after_triggers(self) -> dict[str, str]:
-        """For each trigger, all that follows it."""
-        lark, calls, heads = self.lark, self.wire.calls, self.syntax.heads
-        tail = lark.template(calls.tail)
-        bodies = {
-            tool.name: lark.rule(
-                f"{ArgumentGrammar(lark, tool, self.syntax.tools[tool.name]).expression()} {tail}"
-            )
-            for tool in self.tools
-        }
 
-        def call(templates: Sequence[str]) -> str:
-            return lark.rule(
-                either(
-                    f"{lark.template(template, {'$name': quoted(name)})} {body}"
-                    for template in templates
-                    for name, body in bodies.items()
-                )
-            )
-
-        more = ""
-        if self.choice.parallel and calls.separator is not None:
-            more = f"{call([calls.separator + head for head in heads])}{{0,{MOST_CALLS - 1}}}"
-        ending = f"{more} {lark.template(calls.closing)}"
-        if more and not calls.closing and calls.separator == "~":
-            ending += SPACE  # or a model that ends its last call with a newline must make another
-        rests: dict[str, list[str]] = {}
-        for head in heads:
-            trigger = self.wire.trigger(head)
-            rests.setdefault(trigger, []).append((calls.opening + head).removeprefix(trigger))
-        return {trigger: lark.rule(f"{call(rest)} {ending}") for trigger, rest in rests.items()}
+def _certain_leads(syntax: CallSyntax) -> list[str]:
+    return syntax.leads if syntax.begins == "at its lead" else []

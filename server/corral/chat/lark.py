@@ -3,16 +3,43 @@
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal
+from itertools import groupby
+from typing import Any, Literal, NamedTuple
 
-from corral.chat.wire import GAPS, PATTERNS, Wire
-from corral.protocol import Grammar, Subgrammar
+from corral.chat.notation import GAP_PATTERNS, GAPS, SPACE_GAPS
+from corral.chat.wire import Wire
 
 ANY = "/(?s:.*)/"
-SPACE = r"/[ \n]{1,8}/?"
+REST = r"(~/[^\s\S]/)"
+"""Any bytes at all. Text that is banned up to here is known to be dead with no search, whereas a
+search to prove that of `ANY` can use up the lexer's fuel."""
+SPACE = r"/[ \t\n]{1,16}/?"
 """Bounded, or a model could spend its whole reply on it."""
+ANY_SPACE = r"/[\s\x1c-\x1f]*/"
+"""All that the parser skips as white space."""
 
 _REGEX_SYNTAX = re.compile(r"[\\.+*?()|\[\]{}^$#&~/-]")
+_GAPS = dict.fromkeys(SPACE_GAPS, SPACE) | {gap: f"/{p}/" for gap, p in GAP_PATTERNS.items()}
+_FLAG_BITS = 48
+"""Of a rule's 64-bit parameter, those that each stand for one member. The rest are a counter."""
+_COUNTER = f"[{_FLAG_BITS}:64]"
+
+
+class Subgrammar(NamedTuple):
+    kind: Literal["json", "gbnf", "regex"]
+    text: str
+    param: str
+    """The request field to blame."""
+    strict: bool
+    """If false, whatever cannot be enforced is left out."""
+
+
+class Member(NamedTuple):
+    """One of the things in a list that may come in any order."""
+
+    expression: str
+    required: bool
+    repeats: bool = False
 
 
 def quoted(text: str) -> str:
@@ -25,7 +52,7 @@ def escape_regex(text: str) -> str:
 
 
 def either(options: Iterable[str]) -> str:
-    return f"({' | '.join(dict.fromkeys(options))})"
+    return f"({' | '.join(dict.fromkeys(option or quoted('') for option in options))})"
 
 
 class Lark:
@@ -33,32 +60,40 @@ class Lark:
 
     def __init__(self, wire: Wire) -> None:
         self.wire = wire
+        self.warnings: dict[str, None] = {}
+        """What the grammar does not enforce, in sentences for the client."""
         self._lines: list[str] = []
-        self._terminals: dict[str, str] = {}
+        self._names: dict[tuple[str, str], str] = {}
         self._subgrammars: dict[Subgrammar, int] = {}
 
-    def grammar(self, start: str, opening: str) -> Grammar:
-        lines = [f"start: {start}", *self._lines]
-        return Grammar("\n".join(lines), tuple(self._subgrammars), opening)
+    def text(self, start: str) -> str:
+        """The whole grammar, in which `@g0` is the first of the subgrammars."""
+        return "\n".join([f"start: {start}", *self._lines])
+
+    @property
+    def subgrammars(self) -> tuple[Subgrammar, ...]:
+        return tuple(self._subgrammars)
 
     def declare(self) -> str:
         """A rule's name, ahead of its definition, so that the rule can refer to itself."""
         self._lines.append("")
         return f"r{len(self._lines) - 1}"
 
-    def define(self, name: str, expression: str, *, lazy: bool = False) -> str:
-        self._lines[int(name[1:])] = f"{name}{'[lazy]' * lazy}: {expression or quoted('')}"
+    def define(self, name: str, expression: str, attribute: str = "") -> str:
+        self._lines[int(name[1:])] = f"{name}{attribute}: {expression.strip() or quoted('')}"
         return name
 
-    def rule(self, expression: str) -> str:
-        return self.define(self.declare(), expression)
+    def rule(self, expression: str, attribute: str = "") -> str:
+        if (attribute, expression) not in self._names:
+            self._names[attribute, expression] = self.define(self.declare(), expression, attribute)
+        return self._names[attribute, expression]
 
     def terminal(self, expression: str) -> str:
         """One lexeme. Only terminals can be intersected (`&`) and negated (`~`)."""
-        if expression not in self._terminals:
-            self._terminals[expression] = name = f"T{len(self._terminals)}"
+        if ("terminal", expression) not in self._names:
+            self._names["terminal", expression] = name = f"T{len(self._lines)}"
             self._lines.append(f"{name}: {expression}")
-        return self._terminals[expression]
+        return self._names["terminal", expression]
 
     def subgrammar(
         self, kind: Literal["json", "gbnf", "regex"], value: Any, param: str, *, strict: bool
@@ -67,54 +102,89 @@ class Lark:
         part = Subgrammar(kind, text, param, strict)
         return f"@g{self._subgrammars.setdefault(part, len(self._subgrammars))}"
 
-    def literal(self, text: str) -> str:
-        """Special tokens stand outside lexemes, by their ids."""
-        markers = self.wire.markers
-        parts = enumerate(self.wire.split(text))
-        return " ".join(f"<[{markers[p].token}]>" if at % 2 else quoted(p) for at, p in parts if p)
+    def phrase(self, description: str, values: Mapping[str, str] = {}) -> str:
+        """A description from `notation.py`, with terminals for those of its gaps in `values`.
 
-    def template(self, template: str, values: Mapping[str, str] = {}) -> str:
-        """A row's string, with expressions for those of its gaps that `values` has."""
-        gaps = (
-            {"~": SPACE} | {gap: f"/{pattern}/" for gap, pattern in PATTERNS.items()} | {**values}
-        )
-        parts = enumerate(GAPS.split(template))
-        return " ".join(gaps[part] if at % 2 else self.literal(part) for at, part in parts if part)
-
-    def without(self, inside: Sequence[str], starts: Sequence[str] = ()) -> str:
-        """Any text that neither holds one of `inside` nor begins with one of `starts`.
-
-        No text can spell a literal that has a special token, so those need no excluding.
+        All the text between two markers is one lexeme. The lexer is greedy and never goes back,
+        so it would lose a boundary inside that text to any longer lexeme that began alike.
         """
-        banned = [f"{ANY} {quoted(each)} {ANY}" for each in inside if self._is_text(each)]
-        banned += [rf"/\s*/ {quoted(each)} {ANY}" for each in starts if self._is_text(each)]
-        return self.terminal(" & ".join([ANY, *(f"~({each})" for each in banned)]))
+        atoms: list[str] = []
+        for at, part in enumerate(GAPS.split(description)):
+            atoms += [values.get(part) or _GAPS[part]] if at % 2 else self._atoms(part)
+        return self._lexemes(atoms)
 
     def up_to(self, text: str, end: str) -> str:
-        """The terminal `text`, then `end`. The lexer is greedy, so it must see both as one."""
-        lead = self.wire.split(end)[0]
-        first = self.terminal(f"{text} {quoted(lead)}") if lead else text
-        return f"{first} {self.literal(end[len(lead) :])}"
+        """The terminal `text`, then the literal `end`."""
+        return self._lexemes([text, *self._atoms(end)])
 
-    def spaced(self, literal: str) -> str:
-        """`literal`, after any white space."""
-        return self.up_to(self.terminal(r"/[ \n]{0,8}/"), literal)
+    def starting_with(self, description: str, values: Mapping[str, str] = {}) -> list[str]:
+        """For `without`: all text that the parser would take to begin with the description."""
+        if not self.wire.is_text(description):
+            return []
+        spaces = dict.fromkeys(SPACE_GAPS, ANY_SPACE)
+        return [f"{ANY_SPACE} {self.phrase(description, {**spaces, **values})} {REST}"]
 
-    def sized(self, shortest: int, longest: int | None, end: str, also: Sequence[str]) -> str:
-        """Text of such a length, or one of `also`, and then the first `end`."""
-        text = f"/(?s:.{{{shortest},{'' if longest is None else longest}}})/"
-        if not self._is_text(end):
-            return self.up_to(self.terminal(either([text, *map(quoted, also)])), end)
+    def holding(self, literal: str) -> list[str]:
+        """For `without`: all text that holds the literal. None can if that has a marker."""
+        return [f"{ANY} {quoted(literal)} {REST}"] * self.wire.is_text(literal)
+
+    def without(self, banned: Iterable[str], text: str = ANY) -> str:
+        return self.terminal(" & ".join([text, *(f"~({each})" for each in dict.fromkeys(banned))]))
+
+    def up_to_first(self, text: str, end: str) -> str:
+        """The terminal `text`, which ends at the first `end`, and that end."""
+        if not self.wire.is_text(end):
+            return self.up_to(text, end)
         # Barring `end` from the whole of a long bounded text is too much for the lexer.
-        if shortest:
-            text += f" & ~(/(?s:.{{0,{shortest - 1}}})/ {quoted(end)} {ANY})"
-        rule, body = self.declare(), self.terminal(either([text, *map(quoted, also)]))
-        return self.define(rule, f"{body} {quoted(end)}", lazy=True)
+        return self.rule(f"{text} {quoted(end)}", "[lazy]")
 
-    def matching(self, pattern: str, end: str, also: Sequence[str]) -> str:
-        """Text that matches, or one of `also`, and then the first `end`."""
-        text = f"/{pattern}/" + f" & {self.without([end])}" * self._is_text(end)
-        return self.up_to(self.terminal(either([text, *map(quoted, also)])), end)
+    def in_any_order(
+        self, members: Sequence[Member], separator: str, *, required_in_order: bool = False
+    ) -> str:
+        """Each member at most once unless it repeats, and every required one.
 
-    def _is_text(self, literal: str) -> bool:
-        return len(self.wire.split(literal)) == 1
+        The rules carry a parameter with a bit for each member that has been written. Required
+        members beyond those bits are counted, and so come in order. Optional ones may repeat.
+        """
+        if len(members) < 2 and not any(member.repeats for member in members):
+            return "".join(f"({each.expression}){'' if each.required else '?'}" for each in members)
+        required = [member for member in members if member.required]
+        optional = [member for member in members if not (member.required or member.repeats)]
+        flagged_required = [] if required_in_order else required[:_FLAG_BITS]
+        flagged = [*flagged_required, *optional][:_FLAG_BITS]
+        counted = required[len(flagged_required) :]
+        free = [each for each in members if each.repeats]
+        free += optional[len(flagged) - len(flagged_required) :]
+
+        one, rest = self.declare(), self.declare()
+        options = [
+            *(
+                f"{self.rule(each.expression)} {rest}::set_bit({bit}) %if bit_clear({bit})"
+                for bit, each in enumerate(flagged)
+            ),
+            *(
+                f"{self.rule(each.expression)} {rest}::incr({_COUNTER}) %if eq({_COUNTER}, {place})"
+                for place, each in enumerate(counted)
+            ),
+            *(f"{self.rule(each.expression)} {rest}::_" for each in free),
+        ]
+
+        def have_written(bits: int) -> str:
+            count = f"eq({_COUNTER}, {len(counted)})"
+            return f"and(is_ones([0:{bits}]), {count})" if bits else count
+
+        more = f"{separator} {one}::_" + ("" if free else f" %if not({have_written(len(flagged))})")
+        self.define(one, " | ".join(options), "::_")
+        self.define(rest, f'{more} | "" %if {have_written(len(flagged_required))}', "::_")
+        first = self.rule(f"{one}::0")
+        return first if required else f"{first}?"
+
+    def _atoms(self, literal: str) -> list[str]:
+        markers, parts = self.wire.markers, enumerate(self.wire.split(literal))
+        return [f"<[{markers[p].token}]>" if at % 2 else quoted(p) for at, p in parts if p]
+
+    def _lexemes(self, atoms: Sequence[str]) -> str:
+        """Marker tokens stand outside lexemes, by their ids."""
+        runs = groupby(atoms, key=lambda atom: atom.startswith("<["))
+        joined = ((is_marker, " ".join(run)) for is_marker, run in runs)
+        return " ".join(run if is_marker else self.terminal(run) for is_marker, run in joined)

@@ -10,7 +10,7 @@ from corral.protocol import Facts, Marker
 
 MOST_SECONDS = 5
 """Of the processor's time, for one order."""
-MOST_BYTES = 2**31
+MOST_BYTES = 512 * 2**20
 """Of the whole process's memory."""
 HEADER_SIZE = 4
 
@@ -42,6 +42,7 @@ class Order(NamedTuple):
     inquiry: Inquiry | None = None
     source: TemplateSource | None = None
     """Sent to each process once."""
+    caller: str = ""
 
 
 def packed(message: object) -> bytes:

@@ -1,10 +1,11 @@
-"""A tool's parameters as lists of keys and values, for formats that write no whole object."""
+"""An object's schema as lists of keys and values, which may be written in any order."""
 
 from dataclasses import dataclass
 from itertools import product
 
 from corral.chat import schemas
 from corral.chat.schemas import Node
+from corral.chat.tagged import TaggedValue
 
 PLAIN_OBJECT = {"type", "properties", "required", "additionalProperties"}
 """The keywords of an object that a list of pairs can honour."""
@@ -13,7 +14,7 @@ _MOST_PARTS = 128
 _MOST_VARIANTS = 32
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Pair:
     key: str | None
     """None stands for any number of unlisted keys."""
@@ -38,6 +39,9 @@ class Pairs:
         ]
         """The arguments are any one of these lists."""
         self.keys = [key for key in self._values if key is not None]
+        kept = {p.key for v in variants for p in v if p.needed or not p.value.refuses_null()}
+        self.omissible = frozenset(self.keys) - kept
+        """The optional keys whose schemas refuse null. A model writes null to leave one out."""
 
     def spelling(self, key: str) -> Node:
         """A schema that is spelt as the key's value is."""
@@ -46,11 +50,7 @@ class Pairs:
     def _differs(self, pair: Pair) -> bool:
         if pair.value is self._values[pair.key]:
             return False
-        one, other = (
-            (text.nulls, text.untyped) if (text := node.text()) else None
-            for node in (pair.value, self._values[pair.key])
-        )
-        return one != other
+        return TaggedValue.of(pair.value).reading != TaggedValue.of(self._values[pair.key]).reading
 
     def _expand(self, node: Node) -> list[list[Node]]:
         """Alternatives, each of which is some plain objects that must all hold."""
@@ -77,8 +77,11 @@ class Pairs:
     def _merge(self, parts: list[Node]) -> list[Pair]:
         needed = {key for part in parts for key in schemas.required(part.schema)}
         listed = [key for part in parts for key in schemas.properties(part.schema)]
+        keys: list[str | None] = list(dict.fromkeys([*listed, *sorted(needed)]))
+        if not keys or any("additionalProperties" in part.schema for part in parts):
+            keys.append(None)
         pairs = []
-        for key in dict.fromkeys([*listed, *sorted(needed)]) or [None]:
+        for key in keys:
             values = [part.argument(key) for part in parts]
             if any(value.value is False for value in values):
                 self.unmet |= {"required"} if key in needed else set()

@@ -2,16 +2,16 @@
 
 import re
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Literal, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from corral.chat.argument_reader import ArgumentReader
 from corral.chat.cursor import Cursor, EndOfText, Waiting
-from corral.chat.schemas import Node
-from corral.chat.wire import Wire
+from corral.chat.notation import CallSyntax
+from corral.chat.syntax import Syntax
+from corral.chat.wire import Phrases
 
 
 @dataclass(slots=True)
@@ -52,34 +52,11 @@ def join_parts(parts: Sequence[Part]) -> list[Part]:
     return [run[0] for run in runs]
 
 
-@dataclass(frozen=True)
-class Syntax:
-    """What one request's reply may hold. The parser and the grammar both follow it."""
+class _Head(NamedTuple):
+    """The start of a call that names one of the tools."""
 
-    wire: Wire
-    tools: Mapping[str, Node]
-    """The parameters of each tool that may be called."""
-    may_think: bool = True
-    has_format: bool = False
-    """Whether the answer is held to a format. A call then cannot begin inside it."""
-    reasoning_shown: Literal["apart", "inline", "both"] = "apart"
-
-    @cached_property
-    def heads(self) -> list[str]:
-        # A call that is bare JSON could not be told from an answer that is.
-        heads = self.wire.calls.heads
-        return [h for h in heads if not (self.has_format and self.wire.trigger(h).startswith("{"))]
-
-    @cached_property
-    def triggers(self) -> list[str]:
-        return list(dict.fromkeys(map(self.wire.trigger, self.heads)))
-
-    @property
-    def anchored(self) -> bool:
-        return self.has_format or self.wire.calls.anchored
-
-    def call_patterns(self, before: str) -> list[re.Pattern[str]]:
-        return [re.compile(self.wire.pattern(before + h, self.tools)) for h in self.heads]
+    syntax: CallSyntax
+    found: re.Match[str]
 
 
 class ReplyParser:
@@ -112,27 +89,32 @@ class ReplyParser:
         return parts if len(parts) < 2 else join_parts(parts)
 
     def _reply(self) -> Waiting[None]:
-        cursor, wire, syntax = self._cursor, self._wire, self._syntax
-        thinks = [wire.tag(wire.reasoning.open)] if wire.reasoning and syntax.may_think else []
-        triggers = list(map(wire.tag, syntax.triggers)) if syntax.tools else []
-        wrapper = wire.calls.wrapper
-        opens = list(map(wire.tag, wrapper.opens)) if wrapper else []
-        ends = [] if syntax.anchored else list(triggers)
-        if wrapper and not syntax.has_format:
-            ends.append(wire.tag(wrapper.close))
+        """Each round reads one block: reasoning, words, or calls."""
+        syntax, wire, cursor = self._syntax, self._wire, self._cursor
+        reasoning, wrapper = wire.reasoning, wire.calls.wrapper
+        thinks = wire.phrases(*[reasoning.open] if reasoning else ())
+        opens = wire.phrases(*wrapper.opens if wrapper else ())
+        noise = wire.phrases(*syntax.noise)
         while True:
-            if (yield from cursor.accept(thinks)):
-                yield from self._reasoning()
-            if (yield from cursor.peek(triggers)):
-                break
-            yield from cursor.accept(opens)
-            end = yield from cursor.until(ends, self._say, trim=not syntax.has_format)
-            if end in triggers:
-                break
-            cursor.drop(end)
-        yield from self._calls()
+            head = yield from self._head(syntax.call_syntaxes, thinks, opens, noise)
+            text = cursor.unread.lstrip()
+            if head:
+                pass
+            elif found := _longest(thinks, text):
+                cursor.drop_through(found)
+                head = yield from self._reasoning()
+            elif found := _longest(opens, text):
+                cursor.drop_through(found)
+                head = yield from self._words()
+            elif found := _longest(noise, text):
+                cursor.drop_through(found)
+                yield from cursor.skip("\n")
+            else:
+                head = yield from self._words()
+            if head:
+                yield from self._calls(head)
 
-    def _reasoning(self) -> Waiting[None]:
+    def _reasoning(self) -> Waiting[_Head | None]:
         cursor, reasoning = self._cursor, self._wire.reasoning
         assert reasoning is not None
         inline = self._syntax.reasoning_shown != "apart"
@@ -141,29 +123,84 @@ class ReplyParser:
             self._parts.append(Words(reasoning.open))
         else:
             yield from cursor.skip("\n")
-        close = self._wire.tag(reasoning.close)
-        cursor.drop((yield from cursor.until([close], self._think, trim=not inline)))
+        close, syntaxes = self._wire.tag(reasoning.close), self._syntax.calls_in_reasoning
+        head = yield from self._text([close], syntaxes, self._think, trim=not inline)
         self.thinking = False
         if inline:
             self._parts.append(Words(reasoning.close))
-        else:
-            yield from cursor.skip("\n")
+        if not head:
+            cursor.unread = cursor.unread.lstrip().removeprefix(close)
+            yield from cursor.skip("" if inline else "\n")
         self._not_ours = 0
+        return head
 
-    def _calls(self) -> Waiting[None]:
-        syntax, calls = self._syntax, self._wire.calls
-        heads = syntax.call_patterns(calls.opening)
+    def _words(self) -> Waiting[_Head | None]:
+        syntax, cursor, wrapper = self._syntax, self._cursor, self._wire.calls.wrapper
+        ends = list(map(self._wire.tag, syntax.word_ends))
+        head = yield from self._text(ends, syntax.calls_in_words, self._say, trim=True)
+        if not head and wrapper:
+            cursor.unread = cursor.unread.lstrip().removeprefix(self._wire.tag(wrapper.close))
+        return head
+
+    def _text(
+        self,
+        ends: list[str],
+        syntaxes: Sequence[CallSyntax],
+        emit: Callable[[str], None],
+        *,
+        trim: bool,
+    ) -> Waiting[_Head | None]:
+        """Emit free text up to a call, or up to one of `ends`, which is left unread."""
+        cursor = self._cursor
+        leads = {self._wire.tag(lead): each for each in syntaxes for lead in each.leads}
+        while (end := (yield from cursor.until([*ends, *leads], emit, trim=trim))) not in ends:
+            if head := (yield from self._head(syntaxes)):
+                return head
+            emit((yield from cursor.take(cursor.unread.index(end) + len(end))))
+        return None
+
+    def _head(self, syntaxes: Sequence[CallSyntax], *others: Phrases) -> Waiting[_Head | None]:
+        """The call that begins here, if one does, once none of `others` is half written either."""
+        heads = [(each, self._wire.heads(each, each.opening)) for each in syntaxes]
+        unfinished = [each.unfinished for each in (*others, *(phrases for _, phrases in heads))]
+        text = yield from self._cursor.settle(unfinished)
+        for syntax, phrases in heads:
+            if (found := _longest(phrases, text)) and found["name"] in self._syntax.tools:
+                return _Head(syntax, found)
+        for syntax, phrases in heads:
+            began = text.startswith(tuple(map(self._wire.tag, filter(None, syntax.leads))))
+            if began and syntax.begins == "at its lead" and phrases.unfinished.match(text):
+                self.in_call = not self.thinking
+                raise EndOfText  # The reply was cut inside a head, which is neither words nor call.
+        return None
+
+    def _calls(self, head: _Head) -> Waiting[None]:
+        """Read one call, or a list of them."""
+        wire, cursor, (syntax, found) = self._wire, self._cursor, head
         while True:
-            self.in_call = not self.calls
-            name = (yield from self._cursor.match(*heads))[1]
-            self.in_call = True
-            yield from self._call(name)
-            self.calls, self.in_call = self.calls + 1, False
-            if calls.separator is None:
-                return
-            heads = syntax.call_patterns(calls.separator)
+            cursor.drop_through(found)
+            yield from self._call(syntax, found["name"])
+            yield from self._accept(wire.phrases(*filter(None, syntax.closers)))
+            if not syntax.is_list:
+                break
+            further = wire.heads(syntax, syntax.separator)
+            text = yield from cursor.settle([further.unfinished])
+            following = _longest(further, text)
+            if not following or following["name"] not in self._syntax.tools:
+                if text and further.unfinished.match(text):
+                    raise EndOfText
+                break
+            found = following
+        yield from self._accept(wire.phrases(*filter(None, [syntax.closing])))
+        yield from cursor.skip()
 
-    def _call(self, name: str) -> Waiting[None]:
+    def _accept(self, phrases: Phrases) -> Waiting[None]:
+        """Read one of the phrases if it comes next, or as much of it as came before the end."""
+        text = yield from self._cursor.settle([phrases.unfinished])
+        if found := _longest(phrases, text) or phrases.unfinished.match(text):
+            self._cursor.drop_through(found)
+
+    def _call(self, syntax: CallSyntax, name: str) -> Waiting[None]:
         index, call_id = self.calls, f"call_{secrets.token_hex(12)}"
         self._parts.append(Call("", index, call_id, name, opens=True))
 
@@ -171,7 +208,10 @@ class ReplyParser:
             if text:
                 self._parts.append(Call(text, index, call_id, name, opens=False))
 
-        yield from ArgumentReader(self._wire, self._cursor, emit).read(self._syntax.tools[name])
+        self.in_call = True
+        reader = ArgumentReader(self._wire, syntax, self._cursor, emit)
+        yield from reader.read(self._syntax.tools[name])
+        self.calls, self.in_call, self._not_ours = self.calls + 1, False, 0
 
     def _think(self, text: str) -> None:
         if text := self._ours(text):
@@ -188,3 +228,8 @@ class ReplyParser:
         if self._not_ours:
             text, self._not_ours = text[self._not_ours :], max(0, self._not_ours - len(text))
         return self._wire.untag(text)
+
+
+def _longest(phrases: Phrases, text: str) -> re.Match[str] | None:
+    matches = filter(None, (pattern.match(text) for pattern in phrases.whole))
+    return max(matches, key=lambda found: found.end(), default=None)

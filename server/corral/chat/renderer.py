@@ -9,6 +9,9 @@ from corral.chat.conversation import Message, Tool
 from corral.chat.sandbox import compile_template
 from corral.errors import InvalidRequest, ModelError
 
+_DEFAULTS = {"add_generation_prompt": True, "functions": "", "datetime": ""}
+"""FireFunction's template fails without the last two."""
+
 
 def plain_tool(tool: Tool) -> dict[str, Any]:
     parameters = {"type": "object", "properties": {}} | {**tool.parameters}
@@ -33,12 +36,19 @@ class Renderer:
     def render(self, messages: Iterable[Message], variables: Mapping[str, Any]) -> str:
         given = {"messages": list(map(self._plain, messages)), **self._tokens}
         try:
-            return self._template.render({"add_generation_prompt": True, **variables, **given})
+            return self._template.render({**_DEFAULTS, **variables, **given})
         except Exception as error:  # A template is a program, and can fail in any way.
             cause = "it ran out of memory" if type(error) is MemoryError else str(error)[:1000]
             raise InvalidRequest(
                 f"This model's chat template refused the messages: {cause}", param="messages"
             ) from error
+
+    def attempt(self, *messages: Message, **variables: Any) -> str:
+        """Nothing if the template refuses the messages."""
+        try:
+            return self.render(messages, variables)
+        except InvalidRequest:
+            return ""
 
     def _plain(self, message: Message) -> dict[str, Any]:
         text = message.content

@@ -1,5 +1,6 @@
 """Reading JSON schemas as far as the formats need to. llguidance enforces them."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -7,7 +8,7 @@ from urllib.parse import quote, unquote
 
 from corral.chat.conversation import Schema
 from corral.chat.text_patterns import FORMATS, uuid_pattern, whole_match
-from corral.errors import InvalidRequest
+from corral.grammar_errors import unenforceable
 from corral.schema_tree import (
     APPLICATORS,
     DEFINITIONS,
@@ -18,13 +19,19 @@ from corral.schema_tree import (
     rewrite,
 )
 
+MOST_CHARACTERS = 2**19
+"""In one schema or grammar."""
+MOST_PROPERTIES = 5000
+"""In one schema, as at OpenAI. The time to compile grows with their square."""
+
 _COMBINING = {"anyOf", "oneOf", "allOf", "$ref"}
+_NUMERIC = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
 _CONSTRAINING = (
     APPLICATORS
     | _COMBINING
+    | _NUMERIC
     | {
         *("type", "enum", "const", "required", "pattern", "format", "minLength", "maxLength"),
-        *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
         *("minItems", "maxItems", "uniqueItems", "minContains", "maxContains", "unevaluatedItems"),
         *("minProperties", "maxProperties", "propertyNames", "unevaluatedProperties"),
         *("dependencies", "dependentRequired", "dependentSchemas", "$dynamicRef", "$recursiveRef"),
@@ -34,7 +41,30 @@ _MOST_HOPS = 32
 _LONGEST_TEXT = 2**24
 """More than any reply holds, and few enough for the lexer to count."""
 _UUIDS = {f"uuid{n}": f"^{uuid_pattern(str(n), '[89abAB]')}$" for n in range(1, 6)}
-_NULLS = ("null", "None")
+
+NULLS = ("null", "None")
+TYPES = frozenset({"string", "number", "integer", "boolean", "null", "array", "object"})
+ANYTHING = {"type": ["string", "number", "boolean", "null", "array", "object"]}
+_NO_CONSTRAINT: Schema = {}
+_KEYWORDS_OF = {
+    "string": {"pattern", "format", "minLength", "maxLength"},
+    "array": {"items", "minItems", "maxItems"},
+    "object": {"properties", "required", "additionalProperties"},
+    **dict.fromkeys(("number", "integer"), _NUMERIC),
+}
+_PYTHON_TYPES = {
+    str: {"string"},
+    bool: {"boolean"},
+    int: {"integer", "number"},
+    float: {"number"},
+    list: {"array"},
+    dict: {"object"},
+    type(None): {"null"},
+}
+
+
+def json_types(value: object) -> set[str]:
+    return _PYTHON_TYPES[type(value)]
 
 
 def constraints(schema: Schema) -> set[str]:
@@ -48,6 +78,8 @@ def tidy(schema: Schema, param: str = "schema", *, strict: bool = True) -> dict[
     Keywords that ask for nothing go. Objects get only the properties that they list, since a
     model that may invent more often never stops.
     """
+    if strict:
+        _check_enforceable(schema, param)
     intersects = False
 
     def drop_idle(node: dict[str, Any]) -> None:
@@ -83,14 +115,35 @@ def tidy(schema: Schema, param: str = "schema", *, strict: bool = True) -> dict[
     return tidied
 
 
+def excess(text: str, kind: str) -> str:
+    """Why a schema or a grammar is too large to compile, if it is."""
+    if len(text) > MOST_CHARACTERS:
+        return f"it is longer than {MOST_CHARACTERS:,} characters"
+    if kind == "json" and text.count(":") > MOST_PROPERTIES:
+        listed = sum(len(properties(node)) for _, node in places(json.loads(text)))
+        if listed > MOST_PROPERTIES:
+            return f"it has more than {MOST_PROPERTIES:,} properties"
+    return ""
+
+
+def _check_enforceable(schema: Schema, param: str) -> None:
+    if too_large := excess(json.dumps(schema, ensure_ascii=False), "json"):
+        raise unenforceable(param, too_large)
+    for _, node in places(schema):
+        # llguidance would count a key that is written twice as two.
+        least = node.get("minProperties")
+        if isinstance(least, int) and least > max(1, len(required(node))):
+            problem = "minProperties cannot be enforced beyond the required properties"
+            raise unenforceable(param, problem)
+
+
 def _end_loops(schema: Schema, param: str, strict: bool) -> None:
     for pointer, node in endless_references(schema).items():
         if strict:
-            raise InvalidRequest(
-                f"{param} cannot be enforced: the $ref at #{pointer[:200]} leads round in a "
-                "circle, so no value can ever be complete.",
-                param=param,
-                code="invalid_format",
+            raise unenforceable(
+                param,
+                f"the $ref at #{pointer[:200]} leads round in a circle, so no value can ever be "
+                "complete.",
             )
         del node["$ref"]
 
@@ -124,16 +177,20 @@ def _require_tag(union: dict[str, Any], root: Schema) -> bool:
         if not (text and text.choices) or text.nullable or branch.schema.get("type") != "object":
             return False
         tags += text.choices
-    return len(tags) == len(set(tags))
+    distinct = len(tags) == len(set(tags))
+    if distinct and "anyOf" not in union:  # No value can then fit two branches.
+        union["anyOf"] = union.pop("oneOf")
+    return distinct
 
 
-def _reached(starts: list["Node"]) -> set[int] | None:
-    """The `id` of each subschema that these lead to. None if a reference cannot be followed."""
-    pending, reached = list(starts), set()
+def _reached(starts: list["Node"]) -> dict[int, Schema] | None:
+    """The subschemas that these lead to, by `id`. None if a reference cannot be followed."""
+    pending = list(starts)
+    reached: dict[int, Schema] = {}
     while pending:
         start = pending.pop()
         for _, node in places(None if id(start.value) in reached else start.value):
-            reached.add(id(node))
+            reached[id(node)] = node
             if target := Node(start.root, node).target():
                 pending.append(target)
             elif "$ref" in node:
@@ -168,13 +225,15 @@ class Text:
     shortest: int = 0
     longest: int | None = None
     pattern: str | None = None
-    untyped: bool = False
-    """Whether any other value will do as well."""
+
+    @property
+    def is_free(self) -> bool:
+        return (self.choices, self.shortest, self.longest, self.pattern) == ((), 0, None, None)
 
     @property
     def nulls(self) -> tuple[str, ...]:
         """How a missing value is written where text needs no quotes."""
-        return tuple(null for null in _NULLS if self.nullable and null not in self.choices)
+        return tuple(null for null in NULLS if self.nullable and null not in self.choices)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -219,8 +278,10 @@ class Node:
 
     def alone(self) -> Any:
         """This place as a schema of its own, with just the definitions that it needs."""
-        if self.value is self.root or "$ref" not in repr(self.value):
+        if self.value is self.root or not isinstance(self.value, Mapping):
             return self.value
+        if "$ref" not in repr(self.value):  # Without their descriptions, many schemas are equal.
+            return {key: value for key, value in self.value.items() if key in _CONSTRAINING}
         names: dict[str, str] = {}
         targets: list[Node] = []
 
@@ -248,10 +309,48 @@ class Node:
     def array(self) -> "tuple[Node, int, int | None] | None":
         """Every item's schema and the bounds on their number, if nothing else is asked for."""
         schema, counts = self.schema, _bounds(self.schema, "minItems", "maxItems")
-        plain = constraints(schema) - {"minItems", "maxItems"} == {"type", "items"}
-        if plain and counts and schema["type"] == "array" and isinstance(schema["items"], Mapping):
-            return self.child("items"), *counts
-        return None
+        plain = constraints(schema) - _KEYWORDS_OF["array"] == {"type"}
+        if not (plain and counts and schema["type"] == "array"):
+            return None
+        if "items" not in schema:
+            return Node(self.root, _NO_CONSTRAINT), *counts
+        return (self.child("items"), *counts) if isinstance(schema["items"], Mapping) else None
+
+    def branches(self, *, overlapping: bool) -> list["Node"] | None:
+        """The schemas of a union, or one for each type of several.
+
+        With `overlapping`, a `oneOf` counts too, though a value may then fit two of its branches.
+        """
+        schema, keywords = self.schema, constraints(self.schema)
+        if overlapping and keywords == {"oneOf"}:
+            return self.each("oneOf") or None
+        kinds = schema.get("type")
+        if not (isinstance(kinds, list) and TYPES.issuperset(map(str, kinds))):
+            return self.alternatives()
+        if not keywords <= {"type"}.union(*_KEYWORDS_OF.values()):
+            return None
+        own = [(kind, keywords & _KEYWORDS_OF.get(kind, set())) for kind in kinds]
+        return [Node(self.root, {"type": kind} | {k: schema[k] for k in its}) for kind, its in own]
+
+    def is_object(self, depth: int = 0) -> bool:
+        """Whether every value that it allows is an object."""
+        if "type" in self.schema or depth > 4:
+            return self.schema.get("type") == "object"
+        parts = [*self.each("allOf"), *filter(None, [self.target()])]
+        choices = self.each("anyOf")
+        return any(part.is_object(depth + 1) for part in parts) or (
+            bool(choices) and all(choice.is_object(depth + 1) for choice in choices)
+        )
+
+    def refuses_null(self) -> bool:
+        """False if in doubt."""
+        kinds, listed = self.schema.get("type", "null"), self.schema.get("enum")
+        return "null" not in str(kinds) or (isinstance(listed, list) and None not in listed)
+
+    def has_optional_property(self) -> bool:
+        """At any depth, through references too."""
+        schemas = _reached([self]) or {}
+        return any(properties(each).keys() - required(each) for each in schemas.values())
 
     def is_null(self) -> bool:
         return self.schema.get("type") == "null" and constraints(self.schema) == {"type"}
@@ -265,7 +364,7 @@ class Node:
             schema, nullable = others[0].schema, len(branches) > 1
         keywords = constraints(schema)
         if not keywords:
-            return None if self.value is False or branches else Text(untyped=True)
+            return None
         kinds = schema.get("type", ["string", "null"])
         if kinds not in ("string", ["string"], ["string", "null"], ["null", "string"]):
             return None
@@ -293,7 +392,7 @@ class Node:
         patterned = key is not None and "patternProperties" in self.schema
         if "additionalProperties" in self.schema and not patterned:
             return self.child("additionalProperties")
-        return Node(self.root, {})
+        return Node(self.root, _NO_CONSTRAINT)
 
     def _at(self, *path: str | int) -> "Node":
         value = self.value

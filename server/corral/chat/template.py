@@ -8,16 +8,22 @@ from itertools import takewhile
 from os.path import commonprefix
 from typing import Any, TypeAlias
 
+import msgspec
+
 from corral.chat import schemas
-from corral.chat.adapt import adapt
 from corral.chat.conversation import Conversation, Message, OutputFormat, Thinking, Tool
 from corral.chat.escaping import Escaper
 from corral.chat.freeform import enforced_parameters
-from corral.chat.grammar import reply_grammar
+from corral.chat.grammar import Policy, reply_grammar
+from corral.chat.grammar_check import checked
 from corral.chat.habits import probe
-from corral.chat.parser import ReplyParser, Syntax
-from corral.chat.renderer import Renderer, plain_tool
-from corral.chat.writer import write_tools
+from corral.chat.memo import Memo
+from corral.chat.parser import ReplyParser
+from corral.chat.prompting import Prompter
+from corral.chat.reasoning import opened_tags
+from corral.chat.renderer import Renderer
+from corral.chat.syntax import Syntax
+from corral.chat.wire import Wire
 from corral.errors import InvalidRequest
 from corral.markers import ESCAPE, MEDIA_PLACE, SEAL, Markers
 from corral.protocol import Grammar, Marker, ReasoningRules, Rendered
@@ -30,10 +36,6 @@ _NO_OPENING = {"add_generation_prompt": False}
 
 Render: TypeAlias = Callable[[Sequence[Message], dict[str, Any]], str]
 
-_TEMPLATE_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
-_EFFORT_BUDGETS = {"minimal": 256, "low": 1024, "medium": 4096}
-"""Tokens of reasoning, for models that were not taught efforts."""
-
 
 @dataclass(frozen=True)
 class Turn:
@@ -45,6 +47,8 @@ class Turn:
     """The start of the reply that the prompt already holds."""
     grammar: Grammar | None
     reasoning: ReasoningRules | None
+    warnings: Sequence[str] = ()
+    """What the grammar does not enforce of the tools' schemas, in sentences for the client."""
 
     @property
     def prompt(self) -> str:
@@ -64,63 +68,97 @@ class ChatTemplate:
         self, source: str, bos: str, eos: str, markers: Mapping[str, Marker], rewinds: bool = True
     ) -> None:
         """For a model that cannot rewind, prompts say where their parts end."""
+        renderer = Renderer(source, bos, eos)
+        self.habits = probe(renderer, markers)
+        self._prompter = Prompter(renderer, self.habits)
         self._rewinds = rewinds
-        self._renderer = Renderer(source, bos, eos)
-        self.habits = probe(self._renderer, markers)
+        self._vocabulary = markers
         self._markers = Markers(markers)
         # Templates look for the likes of </think> in earlier replies, so those stay markers there.
         self._reply_markers = Markers(text for text, marker in markers.items() if marker.control)
 
-    def turn(self, conversation: Conversation, output: OutputFormat | None = None) -> Turn:
-        wire, thinking = self.habits.wire, _settled(conversation)
-        tools = conversation.callable_tools()
-        rendered = self._rendered(conversation, thinking)
-        prompt = rendered.text
-        opening = self._opening(conversation, prompt)
-        reasoning = wire.reasoning
-        # In one format, the marker that closes reasoning also begins every reply.
-        ambiguous = reasoning and wire.calls.wrapper and wire.calls.wrapper.close == reasoning.close
-        closed = reasoning and not ambiguous and prompt.rstrip().endswith(reasoning.close)
-        syntax = Syntax(
-            wire,
-            {tool.name: _arguments(tool) for tool in tools},
-            may_think=not closed,
-            has_format=output is not None,
-            reasoning_shown=thinking.shown,
+    def turn(
+        self,
+        conversation: Conversation,
+        output: OutputFormat | None = None,
+        memo: Memo | None = None,
+    ) -> Turn:
+        memo, thinking, tools = (
+            memo or Memo(),
+            _settled(conversation),
+            conversation.callable_tools(),
         )
-        grammar = None
-        if output or conversation.tools:
-            grammar = reply_grammar(syntax, tools, conversation.tool_choice, output, opening)
-        rules = None
-        if reasoning and syntax.may_think:
-            rules = ReasoningRules(
-                open=reasoning.open,
-                close=reasoning.close,
-                opened=ReplyParser(syntax, opening).thinking,
-                budget=self._budget(thinking),
-                closing_words=thinking.budget_message,
-            )
-        return Turn(rendered, syntax, opening, grammar, rules)
+        rendered = self._rendered(conversation, thinking, memo)
+        wire = self._wire_for(rendered.text, conversation)
+        opening = self._opening(wire, conversation, rendered.text)
+        parameters = {tool.name: _arguments(tool) for tool in tools}
+        syntax = Syntax(wire, parameters, output is not None, thinking.shown)
+        rules = self._reasoning_rules(syntax, thinking, opening)
+        if not (output or conversation.tools):
+            return Turn(rendered, syntax, opening, None, rules)
+        choice, taught = conversation.tool_choice, self.habits.is_taught
+        policy = Policy(
+            must_call=choice.mode == "required",
+            # A taught model has no habit of ending its calls, and goes on inventing more.
+            several_calls=not taught if choice.parallel is None else choice.parallel,
+            words_after_calls=not taught,
+            reasons_once=bool(rules and rules.budget is not None),
+        )
+        build = partial(reply_grammar, syntax, tools, policy, output)
+        grammar, warnings = checked(build, memo, id(self), wire.reasoning, tools, policy, output)
+        grammar = msgspec.structs.replace(grammar, opening=opening)
+        return Turn(rendered, syntax, opening, grammar, rules, warnings)
 
-    def _rendered(self, conversation: Conversation, thinking: Thinking) -> Rendered:
+    def _wire_for(self, prompt: str, conversation: Conversation) -> Wire:
+        wire, tags = self.habits.wire, None if conversation.continue_last else opened_tags(prompt)
+        return (
+            Wire(wire.calls, tags, self._vocabulary) if tags not in (None, wire.reasoning) else wire
+        )
+
+    def _reasoning_rules(
+        self, syntax: Syntax, thinking: Thinking, opening: str
+    ) -> ReasoningRules | None:
+        wire, habits = syntax.wire, self.habits.reasoning
+        if not (tags := wire.reasoning):
+            return None
+        closing = tags.close.join(habits.padding)
+        if (wrapper := wire.calls.wrapper) and wrapper.required and not syntax.tools:
+            closing += wrapper.opens[0]  # Otherwise the model would only open its reasoning again.
+        heads = (wire.heads(each, each.opening) for each in syntax.calls_in_reasoning)
+        return ReasoningRules(
+            open=wire.tag(tags.open),
+            close=wire.tag(tags.close),
+            opens_anywhere=wire.begins_with_control(tags.open),
+            call_heads=[pattern.pattern for each in heads for pattern in each.whole],
+            opened=ReplyParser(syntax, opening).thinking,
+            budget=habits.budget(thinking),
+            # The client's words must not end the reasoning before their own end.
+            closing_words=thinking.budget_message.replace(tags.close, ""),
+            closing=closing,
+        )
+
+    def _rendered(self, conversation: Conversation, thinking: Thinking, memo: Memo) -> Rendered:
         escaper = partial(Escaper, self._markers, self._reply_markers)
-        plain = self._escaped(conversation, thinking, first := escaper(seals=False))
+        plain = self._escaped(conversation, thinking, first := escaper(seals=False), memo)
         if not first.met_open_edge:
             return plain
         # Seals can change how a prompt is tokenized, so they stay only if they break a marker.
-        sealed = self._escaped(conversation, thinking, escaper(seals=True))
+        sealed = self._escaped(conversation, thinking, escaper(seals=True), memo)
         one, other = (self._markers.split(each.text)[1::2] for each in (plain, sealed))
         return plain if one == other else sealed
 
-    def _escaped(self, conversation: Conversation, thinking: Thinking, escape: Escaper) -> Rendered:
+    def _escaped(
+        self, conversation: Conversation, thinking: Thinking, escape: Escaper, memo: Memo
+    ) -> Rendered:
         messages, media = list(map(escape.message, conversation.messages)), escape.media
-        variables = _thinking_variables(thinking)
+        variables = self.habits.reasoning.variables(thinking)
         variables |= {name: escape.value(value) for name, value in conversation.variables.items()}
         variables["add_generation_prompt"] = conversation.add_generation_prompt
-        tools = [plain_tool(escape.tool(tool)) for tool in conversation.tools]
-        render = partial(self._render, tools=tools, conversation=conversation)
+        tools = self._prompter.listed(list(map(escape.tool, conversation.tools)), memo)
+        may_call = conversation.tool_choice.mode != "none"
+        render = partial(self._prompter.render, tools=tools, may_call=may_call)
         text = (
-            self._continued(messages, variables, render)
+            _continued(messages, variables, render)
             if conversation.continue_last
             else render(messages, variables)
         )
@@ -134,40 +172,8 @@ class ChatTemplate:
             text, media, [] if self._rewinds else _boundaries(text, messages, variables, render)
         )
 
-    def _continued(
-        self, messages: Sequence[Message], variables: dict[str, Any], render: Render
-    ) -> str:
-        *earlier, last = messages
-        marked = [*earlier, replace(last, content=f"{last.content}{_CUT} ")]
-        prompt, cut, rest = render(marked, variables | _NO_OPENING).rpartition(_CUT)
-        if not cut:
-            raise InvalidRequest(
-                "This model's chat template drops the last message, so it cannot be continued.",
-                param="messages",
-            )
-        trims = not rest.startswith(" ")
-        return prompt.rstrip() if trims and last.content.strip() else prompt
-
-    def _render(
-        self,
-        messages: Sequence[Message],
-        variables: dict[str, Any],
-        tools: list[dict[str, Any]],
-        conversation: Conversation,
-    ) -> str:
-        habits, render = self.habits, self._renderer.render
-        if tools and habits.lists_tools:
-            try:
-                return render(adapt(messages, habits), variables | {"tools": tools})
-            except InvalidRequest:
-                pass  # Templates that walk a schema fail on kinds that their authors never met.
-        # A model that was not trained on tools imitates the example even when it may not call.
-        listed = tools and conversation.tool_choice.mode != "none"
-        instructions = write_tools(habits.wire.calls, tools) if listed else ""
-        return render(adapt(messages, habits, instructions), variables)
-
-    def _opening(self, conversation: Conversation, prompt: str) -> str:
-        wire, prefill = self.habits.wire, ""
+    def _opening(self, wire: Wire, conversation: Conversation, prompt: str) -> str:
+        prefill = ""
         if conversation.continue_last:
             prefill = conversation.messages[-1].content
             prefill = prefill if prompt[-1:].isspace() else prefill.rstrip()
@@ -176,12 +182,18 @@ class ChatTemplate:
         starts += wire.calls.wrapper.opens if wire.calls.wrapper else ()
         return next(filter(prompt.rstrip().endswith, starts), "") + prefill
 
-    def _budget(self, thinking: Thinking) -> int | None:
-        if thinking.enabled is False:  # Some templates have no switch, and think regardless.
-            return 0
-        if thinking.budget is None and "reasoning_effort" not in self._renderer.source:
-            return _EFFORT_BUDGETS.get(thinking.effort or "")
-        return thinking.budget
+
+def _continued(messages: Sequence[Message], variables: dict[str, Any], render: Render) -> str:
+    *earlier, last = messages
+    marked = [*earlier, replace(last, content=f"{last.content}{_CUT} ")]
+    prompt, cut, rest = render(marked, variables | _NO_OPENING).rpartition(_CUT)
+    if not cut:
+        raise InvalidRequest(
+            "This model's chat template drops the last message, so it cannot be continued.",
+            param="messages",
+        )
+    trims = not rest.startswith(" ")
+    return prompt.rstrip() if trims and last.content.strip() else prompt
 
 
 def _arguments(tool: Tool) -> schemas.Node:
@@ -215,12 +227,3 @@ def _settled(conversation: Conversation) -> Thinking:
     by_effort = None if thinking.effort is None else thinking.effort != "none"
     said = (conversation.variables.get("enable_thinking"), thinking.enabled, by_effort)
     return replace(thinking, enabled=next((each for each in said if isinstance(each, bool)), None))
-
-
-def _thinking_variables(thinking: Thinking) -> dict[str, Any]:
-    variables: dict[str, Any] = {}
-    if thinking.enabled is not None:
-        variables = dict.fromkeys(("enable_thinking", "thinking"), thinking.enabled)
-    if thinking.effort:
-        variables["reasoning_effort"] = _TEMPLATE_EFFORTS.get(thinking.effort, thinking.effort)
-    return variables

@@ -6,30 +6,36 @@ is tagged (`corral.markers.TAG`), which tells it from the same letters in ordina
 
 import functools
 import re
-from collections.abc import Collection, Mapping
-from string import Template
+from collections.abc import Collection, Iterator, Mapping
+from typing import NamedTuple
 
 from corral.chat.conversation import NAME_CHARACTER
-from corral.chat.formats import CallFormat, Reasoning
+from corral.chat.notation import GAP_PATTERNS, GAPS, SPACE_GAPS, CallFormat, CallSyntax, Reasoning
 from corral.markers import TAG, Markers
 from corral.protocol import Marker
 
-GAPS = re.compile(r"(~|\$name|\$id|\$index|\$key|\$is_text)")
-"""Splits a row's string into literals and, between them, what varies."""
-
-PATTERNS = {"$id": "[a-zA-Z0-9]{9}", "$index": "[0-9]{1,4}", "$is_text": "(?:true|false)"}
 _UNLISTED_KEY = rf'[^\s"<>=(){TAG}]+'
 
 
-def fill(template: str, **values: object) -> str:
-    """A row's string as a chat template would write it."""
-    return Template(template.replace("~", "\n")).substitute(values)
+class Phrases(NamedTuple):
+    """Regular expressions for some descriptions, in text that is still arriving."""
+
+    whole: tuple[re.Pattern[str], ...]
+    """One for each description. It captures the tool's name as `name`."""
+    unfinished: re.Pattern[str]
+    """Matches text that could yet become one of them, or a longer one."""
 
 
 def key_pattern(listed: Collection[str]) -> str:
     """Captures a listed key, whatever it is made of, or else a plain one."""
     literal = map(re.escape, sorted(listed, key=len, reverse=True))
-    return f"({'|'.join([*literal, _UNLISTED_KEY])})"
+    return f"(?P<key>{'|'.join([*literal, _UNLISTED_KEY])})"
+
+
+def crossed_heads(syntax: CallSyntax) -> tuple[list[str], list[str]]:
+    """What may precede a tool's name in a head, and what may follow it."""
+    parts = [head.partition("$name") for head in syntax.heads]
+    return list(dict.fromkeys(p[0] for p in parts)), list(dict.fromkeys(p[2] for p in parts))
 
 
 class Wire:
@@ -43,10 +49,12 @@ class Wire:
         """The vocabulary's markers that these formats use."""
         self.split = functools.lru_cache(4096)(Markers(self.markers).split)
         """Text and markers in turn."""
+        self.phrases = functools.cache(self._phrases)
+        self.heads = functools.cache(self._heads)
 
     def __reduce__(self) -> tuple[object, ...]:
         """Every turn is pickled with its wire, which is slow to build afresh."""
-        return _shared, (self.calls, self.reasoning, tuple(self.markers.items()))
+        return shared_wire, (self.calls, self.reasoning, tuple(self.markers.items()))
 
     def tag(self, literal: str) -> str:
         parts = self.split(literal)
@@ -59,28 +67,57 @@ class Wire:
                 text = text.replace(TAG + spelt, "" if marker.control else spelt)
         return text
 
-    def trigger(self, head: str) -> str:
-        """The literal start of a first call, from which there is no way back to words."""
-        return GAPS.split(self.calls.opening + head)[0]
+    def is_text(self, description: str) -> bool:
+        """Whether it has no marker that is a token of its own."""
+        return len(self.split(description)) == 1
 
-    def pattern(self, template: str, names: Collection[str] = ()) -> str:
-        """A regular expression for a row's string, capturing its `$name` or `$key`.
+    def begins_with_control(self, literal: str) -> bool:
+        """Whether it begins with a control token, which a model never writes as a mere word."""
+        before, *rest = self.split(literal)
+        return not before and bool(rest) and self.markers[rest[0]].control
 
-        `names` are the tools, or the listed keys.
-        """
-        parts = GAPS.split(template.rstrip("~").lstrip("~\n"))  # The cursor skips white space.
-        name = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
-        # With no literal after it, only the next character says that a name is whole.
-        whole = f"(?={NAME_CHARACTER.replace('[', '[^')})" if parts[-1] == "" else ""
-        gaps = {"~": r"\s*", "$name": f"({name}){whole}", **PATTERNS}
-        gaps |= {"$key": key_pattern(names), "$is_text": "(?P<is_text>true|false)"}
-        return "".join(
-            gaps[part] if at % 2 else re.escape(self.tag(part)) for at, part in enumerate(parts)
-        )
+    def pattern(self, description: str, keys: Collection[str] = ()) -> str:
+        """A regular expression that captures the description's `$name`, `$key` and `$is_text`."""
+        gaps = dict.fromkeys(SPACE_GAPS, r"\s*") | GAP_PATTERNS
+        gaps |= {"$key": key_pattern(keys), "$name": f"(?P<name>{NAME_CHARACTER}+)"}
+        if "$key" in description:
+            gaps |= {gap: f"(?P<kind>{gaps[gap]})" for gap in ("$is_text", "$type")}
+        pieces = []
+        for at, part in enumerate(GAPS.split(_trimmed(description))):
+            pieces.append(gaps[part] if at % 2 else re.escape(self.tag(part)))
+            if part == "$name":
+                gaps[part] = "(?P=name)"
+        return "".join(pieces)
+
+    def _heads(self, syntax: CallSyntax, before: str) -> Phrases:
+        """Every head of a call that follows `before`."""
+        prefixes, suffixes = crossed_heads(syntax)
+        return self._phrases(*(f"{before}{a}$name{b}" for a in prefixes for b in suffixes))
+
+    def _phrases(self, *descriptions: str) -> Phrases:
+        starts = "|".join("".join(self._possible_starts(each)) for each in descriptions)
+        whole = tuple(re.compile(self.pattern(each)) for each in descriptions)
+        return Phrases(whole, re.compile(rf"(?:{starts})\Z" if descriptions else "(?!)"))
+
+    def _possible_starts(self, description: str) -> Iterator[str]:
+        """A pattern that gives way to the end of the text at any point short of the whole."""
+        parts = GAPS.split(_trimmed(description))
+        parts[::2] = map(self.tag, parts[::2])
+        parts[-1] = parts[-1][:-1]
+        for at, part in enumerate(parts):
+            if at % 2:
+                yield r"\s*" if part in SPACE_GAPS else f"{NAME_CHARACTER}{{0,256}}"
+            else:
+                yield from (rf"(?:{re.escape(character)}|\Z)" for character in part)
 
 
-@functools.cache
-def _shared(
+def _trimmed(description: str) -> str:
+    """The cursor skips white space before whatever it reads, so no pattern needs any at an end."""
+    return description.strip("~^ ").lstrip("\n")
+
+
+@functools.lru_cache(256)
+def shared_wire(
     calls: CallFormat, reasoning: Reasoning | None, markers: tuple[tuple[str, Marker], ...]
 ) -> Wire:
     return Wire(calls, reasoning, dict(markers))

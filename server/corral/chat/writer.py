@@ -4,15 +4,15 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from corral.chat.argument_grammar import BARE_KEY
 from corral.chat.conversation import ToolCall
-from corral.chat.formats import CallFormat, Json, Keywords, Quoted, Tagged
-from corral.chat.wire import fill
+from corral.chat.notation import CallSyntax, Json, Keywords, Quoted, Tagged, fill
+from corral.chat.schemas import json_types
+from corral.chat.value_grammar import BARE_KEY
 
 _EXAMPLE = ToolCall("a1b2c3d4e", "tool_name", {"argument_name": "value"})
 
 
-def write_tools(calls: CallFormat, tools: Sequence[Mapping[str, Any]]) -> str:
+def write_tools(calls: CallSyntax, tools: Sequence[Mapping[str, Any]]) -> str:
     """Instructions that list the tools, each given in OpenAI's shape."""
     listed = "\n".join(_json(tool["function"]) for tool in tools)
     return (
@@ -23,22 +23,24 @@ def write_tools(calls: CallFormat, tools: Sequence[Mapping[str, Any]]) -> str:
     )
 
 
-def write_results(results: Iterable[str]) -> str:
-    written = "".join(f"<tool_response>\n{result}\n</tool_response>\n" for result in results)
+def write_results(results: Iterable[str], *, taught: bool) -> str:
+    written = "\n".join(f"<tool_response>\n{result}\n</tool_response>" for result in results)
     # Without the hint, a small model often answers a result by making the same call again.
-    return written + "If that is all you need, give me your answer in plain words."
+    return written + "\nIf that is all you need, give me your answer in plain words." * taught
 
 
-def write_calls(calls: CallFormat, made: Sequence[ToolCall]) -> str:
-    written = []
+def write_calls(calls: CallSyntax, made: Sequence[ToolCall]) -> str:
+    written, closer = [], next(iter(calls.closers), "")
     for index, call in enumerate(made):
         values = {"name": call.name, "id": call.id, "index": index}
         arguments = _arguments(calls, call.arguments)
-        written.append(fill(calls.heads[0], **values) + arguments + fill(calls.tail, **values))
+        written.append(
+            fill(calls.heads[0], **values) + arguments + fill(calls.tails[0] + closer, **values)
+        )
     return fill(calls.opening) + fill(calls.separator or "").join(written) + fill(calls.closing)
 
 
-def _arguments(calls: CallFormat, arguments: Mapping[str, Any]) -> str:
+def _arguments(calls: CallSyntax, arguments: Mapping[str, Any]) -> str:
     match calls.arguments:
         case Json():
             return _json(arguments)
@@ -46,13 +48,19 @@ def _arguments(calls: CallFormat, arguments: Mapping[str, Any]) -> str:
             return _quoted(arguments, quote)
         case Keywords():
             return ", ".join(f"{key}={_json(value)}" for key, value in arguments.items())
-        case Tagged(opening, close):
-            return "".join(
-                fill(opening, key=key, is_text=_json(isinstance(value, str)))
-                + (value if isinstance(value, str) else _json(value))
-                + close
-                for key, value in arguments.items()
-            )
+        case Tagged() as tags:
+            return "".join(_tagged(tags, key, value) for key, value in arguments.items())
+
+
+def _tagged(tags: Tagged, key: str, value: object) -> str:
+    is_text, kind = _json(isinstance(value, str)), max(json_types(value))
+    before, after = tags.padding or ("", "")
+    if not isinstance(value, str) and before.strip():
+        before = after = ""
+    text = value if isinstance(value, str) else _json(value)
+    return (
+        f"{fill(tags.open, key=key, is_text=is_text, type=kind)}{before}{text}{after}{tags.close}"
+    )
 
 
 def _quoted(value: object, quote: str) -> str:
@@ -61,7 +69,7 @@ def _quoted(value: object, quote: str) -> str:
     if isinstance(value, list):
         return f"[{','.join(_quoted(item, quote) for item in value)}]"
     if isinstance(value, Mapping):
-        keys = {key: key if BARE_KEY.fullmatch(key) else _json(key) for key in sorted(value)}
+        keys = {key: key if BARE_KEY.fullmatch(key) else _json(key) for key in value}
         return f"{{{','.join(f'{keys[key]}:{_quoted(value[key], quote)}' for key in keys)}}}"
     return _json(value)
 

@@ -2,6 +2,7 @@
 
 import time
 from collections import deque
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal
 
@@ -16,8 +17,10 @@ from corral.engine.shelf import Saved
 from corral.engine.text import TextStream
 from corral.llama.batch import Floats
 from corral.llama.vocab import Vocab
+from corral.markers import TAG
 from corral.protocol import Activity, Candidate, Delta, Ending, Generate, ScoredToken, Totals
 
+_TAG = TAG.encode()
 _PADDING = 3
 _LOWEST_LOGPROB = -9999.0
 """OpenAI's stand-in for minus infinity, which JSON cannot hold."""
@@ -189,26 +192,32 @@ class Choice:
 
     def _choose(self, logits: Floats) -> int:
         constraint, reasoning = self._steering.constraint, self._steering.reasoning
-        if reasoning:
-            forced = reasoning.forced(between_characters=self._text.between_characters)
-            if forced is not None:
-                return forced
+        if reasoning and (forced := reasoning.forced(self._may_write)) is not None:
+            return forced
         if constraint:
             constraint.mask(logits)
         return self._steering.sampler.choose(logits)
 
+    def _may_write(self, tokens: Collection[int]) -> bool:
+        constraint = self._steering.constraint
+        return self._text.between_characters and (not constraint or constraint.allows(tokens))
+
     def _read(self, token: int) -> str:
-        """The text that a token makes certain."""
+        """The text that a token makes certain. Stop strings apply to the answer alone."""
         piece = self._vocab.piece(token)
-        if self._steering.reasoning:
-            self._steering.reasoning.see(piece)
-        if token in self.job.tagged:
+        constraint, reasoning = self._steering.constraint, self._steering.reasoning
+        is_marker = token in self.job.tagged and not (constraint and constraint.spells(token))
+        before_answer = reasoning.see(_TAG * is_marker + piece) if reasoning else 0
+        if is_marker:
             return self._text.push_marker(piece.decode())
-        if token not in self._vocab.control:
+        if token in self._vocab.control:
+            # A control token is no text, but clients do name them as stop strings.
+            marker = piece.decode(errors="replace")
+            return self._text.push_marker(marker) if marker in self.job.stop else ""
+        if not before_answer:
             return self._text.push(piece)
-        # A control token is no text, but clients do name them as stop strings.
-        marker = piece.decode(errors="replace")
-        return self._text.push_marker(marker) if marker in self.job.stop else ""
+        passed = self._text.pass_through(piece[:before_answer])
+        return passed + self._text.push(piece[before_answer:])
 
     def _keep_score(self, token: int, offset: int, logprobs: Floats, likeliest: list[int]) -> None:
         def candidate(token: int) -> Candidate:

@@ -1,5 +1,7 @@
 """Holding one sequence to a grammar."""
 
+from collections.abc import Collection, Mapping
+
 import numpy as np
 from llguidance import LLMatcher
 
@@ -10,11 +12,29 @@ from corral.llama.batch import Floats
 
 
 class Constraint:
-    def __init__(self, matcher: LLMatcher, punctuation: Punctuation) -> None:
+    def __init__(
+        self, matcher: LLMatcher, spellings: Mapping[int, list[int]], punctuation: Punctuation
+    ) -> None:
+        """`spellings` has ordinary tokens for each marker that is also text, such as `<code>`.
+
+        llguidance takes a marker only where a grammar names it. The model knows no other way to
+        write that text, so here the marker stands for its spelling wherever that is allowed.
+        """
         self._matcher = matcher
+        self._spellings = spellings
         self._punctuation = punctuation
         self._previous = AFTER_FORCED
         self._allowed = np.ones(0, np.bool_)
+
+    def copy(self) -> "Constraint":
+        return Constraint(self._matcher.deep_copy(), self._spellings, self._punctuation)
+
+    def allows(self, tokens: Collection[int]) -> bool:
+        return self._matcher.validate_tokens(list(tokens)) == len(tokens)
+
+    def spells(self, token: int) -> bool:
+        """Whether the token is a marker that can only be text as the next token."""
+        return token in self._spellings and not self.allows([token])
 
     @property
     def complete(self) -> bool:
@@ -48,10 +68,12 @@ class Constraint:
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._check()
         self._allowed = np.unpackbits(bits, count=len(logits), bitorder="little").view(np.bool_)
+        for marker, spelling in self._spellings.items():
+            self._allowed[marker] = self._allowed[marker] or self.allows(spelling)
         np.putmask(logits, ~self._allowed, -np.inf)
 
     def accept(self, token: int) -> None:
-        self._matcher.consume_token(token)
+        self._matcher.consume_tokens(self._spellings[token] if self.spells(token) else [token])
         self._check()
         forced, guess = (
             np.count_nonzero(self._allowed) == 1,

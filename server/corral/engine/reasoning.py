@@ -1,44 +1,61 @@
-"""Counting a sequence's reasoning, and ending it when its budget is spent."""
+"""Following a sequence in and out of its reasoning, and ending that when its budget is spent."""
 
+import re
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 from corral.protocol import ReasoningRules
+
+_WINDOW = 400
+"""Bytes of recent text: enough for any tag, and for a call's head with the longest name."""
 
 
 class ReasoningWatch:
     def __init__(self, rules: ReasoningRules, closing: Sequence[int]) -> None:
         """`closing` are the tokens that end reasoning early."""
         self.tokens = 0
+        self._rules = rules
         self._open, self._close = rules.open.encode(), rules.close.encode()
-        self._budget = rules.budget
-        self._closing = deque(closing)
-        self._phase: Literal["before", "inside", "after"] = "inside" if rules.opened else "before"
-        self._forcing = False
+        self._call_heads = [re.compile(pattern.encode()) for pattern in rules.call_heads]
+        self._closing = closing
+        self._forcing: deque[int] = deque()
+        self._phase: Literal["before", "inside", "closed", "answer"]
+        self._phase = "inside" if rules.opened else "before"
         self._recent = b""
 
-    @property
-    def thinking(self) -> bool:
-        return self._phase == "inside"
+    def forced(self, may_write: Callable[[Sequence[int]], bool]) -> int | None:
+        """The token that must come next, if the budget is spent and the closing may be written."""
+        budget = self._rules.budget
+        spent = self._phase == "inside" and budget is not None and self.tokens >= budget
+        if spent and not self._forcing and may_write(self._closing):
+            self._forcing += self._closing
+        return self._forcing.popleft() if self._forcing else None
 
-    def forced(self, *, between_characters: bool) -> int | None:
-        """The token that must come next, if the budget is spent."""
-        spent = self._budget is not None and self.tokens >= self._budget
-        self._forcing |= self.thinking and spent and between_characters
-        return (
-            self._closing.popleft() if self._forcing and self.thinking and self._closing else None
-        )
-
-    def see(self, piece: bytes) -> None:
-        if self._phase == "before":
-            self._recent = (self._recent + piece).lstrip()
-            if self._recent.startswith(self._open):
-                self._phase = "inside"
-            elif not self._open.startswith(self._recent):
-                self._phase = "after"
-        elif self._phase == "inside":
+    def see(self, piece: bytes) -> int:
+        """Read a token, tagged if it is a marker. Returns how many bytes precede the answer."""
+        self._recent = self._recent[-_WINDOW:] + piece
+        if self._phase == "inside":
             self.tokens += 1
-            self._recent = self._recent[-len(self._close) :] + piece
             if self._close in self._recent:
-                self._phase = "after"
+                self._phase, self._recent = "closed", self._recent.partition(self._close)[2]
+            elif any(head.search(self._recent) for head in self._call_heads):
+                self._phase, self._recent = "answer", b""
+                return len(piece)
+            else:
+                return len(piece)
+        if self._opens():
+            self._phase, self._recent = "inside", b""
+            return len(piece)
+        if self._phase == "closed":  # The line breaks after the closing tag are no part of either.
+            answer = self._recent.lstrip(b"\n")
+            self._phase = "before" if answer else "closed"
+            return len(piece) - len(answer)
+        if not self._open.startswith(self._recent.lstrip()):
+            self._phase = "answer"
+        return 0
+
+    def _opens(self) -> bool:
+        if self._rules.opens_anywhere:
+            return self._open in self._recent
+        return self._phase != "answer" and self._recent.lstrip().startswith(self._open)

@@ -30,9 +30,14 @@ class TextStream:
     def between_characters(self) -> bool:
         return not self._decoder.getstate()[0]
 
+    def pass_through(self, piece: bytes) -> str:
+        """Add text that no stop string applies to, and return all that was held."""
+        self._held += self._decoded(piece)
+        return self.flush()
+
     def push(self, piece: bytes) -> str:
         """Add a token, and return the text that is now certain."""
-        self._held += self._decoder.decode(piece).replace(TAG, "\ufffd")
+        self._held += self._decoded(piece)
         if found := first_complete(self._held, self._stop):
             start, self.word = found
             self._held = self._held[:start]
@@ -50,6 +55,9 @@ class TextStream:
     def flush(self) -> str:
         """End the text. A character that a limit cut in half is left out."""
         return self._release(len(self._held))
+
+    def _decoded(self, piece: bytes) -> str:
+        return self._decoder.decode(piece).replace(TAG, "\ufffd")
 
     def _release(self, size: int) -> str:
         text, self._held = self._held[:size], self._held[size:]

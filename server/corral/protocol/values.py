@@ -1,5 +1,6 @@
 """What messages in both directions are made of."""
 
+import json
 from typing import Literal, TypeAlias
 
 from msgspec import Struct
@@ -115,30 +116,51 @@ class Infill(Struct, tag=True):
 Prompt: TypeAlias = Rendered | Infill | Text
 
 
-class Subgrammar(Struct, frozen=True):
+PARSER_LIMITS = {"verbose_errors": False, "max_items_in_row": 20_000, "step_max_items": 500_000}
+"""llguidance's, for both the check of a grammar and its use."""
+
+
+class GrammarPart(Struct, frozen=True):
     kind: Literal["json", "gbnf", "regex"]
     text: str
-    param: str
-    """The request field to blame."""
-    strict: bool
-    """If false, whatever cannot be enforced is left out."""
+    definition: str
+    """As much of the text as can be enforced, as an entry of llguidance's list of grammars."""
 
 
-class Grammar(Struct):
+class Grammar(Struct, frozen=True):
     lark: str
     """In llguidance's dialect. `@g0` is the first of the parts."""
-    parts: tuple[Subgrammar, ...]
+    parts: tuple[GrammarPart, ...]
+    param: str
+    """The request field to blame."""
+    key: bytes = b""
+    """Equal only for the same grammar of the same caller, so that it can be compiled once."""
+    caller: str = ""
     opening: str = ""
     """What the prompt already holds of the text that the grammar describes."""
+
+    @property
+    def definition(self) -> str:
+        """The whole, in llguidance's JSON form."""
+        start = json.dumps({"lark_grammar": self.lark})
+        return f'{{"grammars": [{", ".join([start, *(part.definition for part in self.parts)])}]}}'
 
 
 class ReasoningRules(Struct, kw_only=True):
     open: str
     close: str
+    """Like `open` and `call_heads`, it has its marker tokens tagged (`corral.markers.TAG`)."""
+    opens_anywhere: bool
+    """Whether reasoning may begin in the midst of an answer too."""
+    call_heads: list[str]
+    """Regular expressions for the start of a tool call, which ends reasoning as well."""
     opened: bool
     """Whether the prompt ends inside the reasoning."""
     budget: int | None
     closing_words: str
+    """The client's, for when the budget is spent."""
+    closing: str
+    """What the model itself would write to end its reasoning, white space included."""
 
 
 class Marker(Struct, frozen=True, array_like=True):

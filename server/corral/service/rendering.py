@@ -2,11 +2,14 @@
 
 import asyncio
 import hashlib
+import os
 import pickle
 import signal
 from collections import defaultdict
 from contextlib import suppress
 from typing import Any
+
+import psutil
 
 from corral.chat.conversation import Conversation, OutputFormat
 from corral.chat.decisions.questions import Asking, Inquiry
@@ -19,16 +22,21 @@ from corral.protocol import Grammar
 from corral.service.aside import LARGE_BYTES, aside
 from corral.service.visit import VISIT
 
-_AT_ONCE = 4
-"""For each key and template, so that nobody's slow requests can hold up another's."""
-_PATIENCE_SECONDS = 0.5
-"""How long an order waits for the busy processes before another is started."""
+_AT_ONCE = 2
+"""For each key, template and kind of order, so that slow requests never hold up quick ones."""
+_SPARE_AFTER_SECONDS = 0.05
+"""Once an order has taken this long, another process is started for whoever comes next."""
+_SLOW_SECONDS = 0.5
+"""From then on an order gives way to the models, and ends if its client leaves."""
+_SLOW_NICENESS = 10
+_MOST_IDLE = 2
 
 
 class _Child:
     def __init__(self, process: asyncio.subprocess.Process) -> None:
         self.process = process
         self.templates: set[str] = set()
+        self.is_slow = False
 
     async def ask(self, order: Order) -> Any:
         orders, answers = self.process.stdin, self.process.stdout
@@ -44,6 +52,14 @@ class _Child:
         except asyncio.IncompleteReadError:
             raise _failure(await self.process.wait()) from None
 
+    def lower_priority(self) -> None:
+        """For good, since only root could raise it again. Linux has a priority for each thread."""
+        self.is_slow = True
+        with suppress(psutil.Error, OSError):
+            threads = psutil.Process(self.process.pid).threads() if psutil.LINUX else []
+            for target in {self.process.pid, *(thread.id for thread in threads)}:
+                os.setpriority(os.PRIO_PROCESS, target, _SLOW_NICENESS)
+
     async def stop(self) -> None:
         with suppress(ProcessLookupError):
             self.process.kill()
@@ -55,16 +71,21 @@ class Renderers:
 
     def __init__(self) -> None:
         self._children: set[_Child] = set()
-        self._idle: asyncio.Queue[_Child] = asyncio.Queue()
-        self._shares: defaultdict[tuple[str, str], asyncio.Semaphore]
+        self._idle: asyncio.LifoQueue[_Child] = asyncio.LifoQueue()
+        """The last to have worked comes first, since it remembers the most."""
+        self._shares: defaultdict[tuple[str, str, bool], asyncio.Semaphore]
         self._shares = defaultdict(lambda: asyncio.Semaphore(_AT_ONCE))
         self._starting = asyncio.Lock()
 
     async def start(self) -> None:
-        """Have a process ready ahead of the first order."""
+        """Have a process ready ahead of the next order."""
         async with self._starting:
-            if not self._children:
-                self._idle.put_nowait(await self._spawn())
+            if self._idle.empty():
+                pipe = asyncio.subprocess.PIPE
+                self._children.add(
+                    child := _Child(await spawn("corral.chat", stdin=pipe, stdout=pipe))
+                )
+                self._idle.put_nowait(child)
 
     async def stop(self) -> None:
         await asyncio.gather(*map(self._retire, list(self._children)))
@@ -74,31 +95,46 @@ class Renderers:
         return grammar
 
     async def ask(self, order: Order) -> Any:
-        share = self._shares[VISIT.get().caller, order.template]
+        visit, conversation = VISIT.get(), order.conversation
+        has_grammar = bool(order.output or (conversation and conversation.tools))
+        may_be_slow = has_grammar or visit.body_bytes > LARGE_BYTES
+        share = self._shares[visit.caller, order.template, may_be_slow]
         await share.acquire()
-        # An order that has begun runs to its end even if its client leaves, to keep the process.
-        work = asyncio.create_task(self._fulfil(order))
+        left = asyncio.Future[None]()
+        work = asyncio.create_task(self._fulfil(order._replace(caller=visit.caller), left))
         work.add_done_callback(lambda _: share.release())
-        if isinstance(answer := await asyncio.shield(work), CorralError):
+        try:
+            answer = await asyncio.shield(work)
+        finally:
+            left.set_result(None)
+        if isinstance(answer, CorralError):
             raise answer
         return answer
 
-    async def _fulfil(self, order: Order) -> Any:
+    async def _fulfil(self, order: Order, left: asyncio.Future[None]) -> Any:
+        """A quick order runs to its end even if its client has `left`, which keeps the process."""
         child = await self._take()
         known = order.template in child.templates
+        asking = asyncio.create_task(child.ask(order._replace(source=None) if known else order))
+        reusable = False
         try:
-            answer = await child.ask(order._replace(source=None) if known else order)
+            if not await _ends_within(asking, _SPARE_AFTER_SECONDS):
+                await self.start()
+            if not await _ends_within(asking, _SLOW_SECONDS):
+                child.lower_priority()
+                await asyncio.wait([asking, left], return_when=asyncio.FIRST_COMPLETED)
+            answer = asking.result() if asking.done() else None
+            reusable = not child.is_slow
+            child.templates.add(order.template)
         except CorralError as error:
-            await self._retire(child)
-            return error
-        except BaseException:
-            await self._retire(child)
-            raise
-        child.templates.add(order.template)
-        if self._idle.empty():
-            self._idle.put_nowait(child)
-        else:
-            await self._retire(child)
+            answer = error
+        finally:
+            if asking.cancel():
+                await asyncio.wait([asking])
+            if reusable and self._idle.qsize() < _MOST_IDLE:
+                self._idle.put_nowait(child)
+            else:
+                await self._retire(child)
         return answer
 
     async def _take(self) -> _Child:
@@ -106,22 +142,22 @@ class Renderers:
             if not self._children:
                 await self.start()
             try:
-                async with asyncio.timeout(_PATIENCE_SECONDS):
+                async with asyncio.timeout(_SPARE_AFTER_SECONDS):
                     child = await self._idle.get()
             except TimeoutError:
-                return await self._spawn()
+                await self.start()
+                continue
             if child.process.returncode is None:
                 return child
             await self._retire(child)
 
-    async def _spawn(self) -> _Child:
-        pipe = asyncio.subprocess.PIPE
-        self._children.add(child := _Child(await spawn("corral.chat", stdin=pipe, stdout=pipe)))
-        return child
-
     async def _retire(self, child: _Child) -> None:
         self._children.discard(child)
         await child.stop()
+
+
+async def _ends_within(task: asyncio.Task[Any], seconds: float) -> bool:
+    return task.done() or bool((await asyncio.wait([task], timeout=seconds))[0])
 
 
 class Template:
@@ -141,6 +177,8 @@ class Template:
                 self._habits = self._habits or await self._renderers.ask(self._order)
             except InvalidRequest as error:
                 self._habits = f"The model's chat template fails on any message. {error}"
+            except ModelError as error:
+                self._habits = error.message
         if isinstance(self._habits, str):
             raise ModelError(self._habits, code="template_failed")
         assert self._habits
@@ -161,6 +199,9 @@ class Template:
 
 def _failure(status: int) -> CorralError:
     if status == -signal.SIGPROF:
-        message = f"Rendering took more than the limit of {MOST_SECONDS} seconds."
+        message = f"Preparing the prompt and its grammar took over {MOST_SECONDS} seconds."
+        return InvalidRequest(message, code="too_costly")
+    if -status in (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT):  # llguidance's stack or heap
+        message = "A schema or a grammar is too large or nested too deeply to compile."
         return InvalidRequest(message, code="too_costly")
     return Unavailable(f"The process that renders prompts {describe_exit(status)}.")

@@ -8,10 +8,8 @@ from dataclasses import dataclass
 from functools import partial
 
 from corral.engine.choice import Choice, Steering
-from corral.engine.constraint import Constraint
 from corral.engine.generator import Generator
 from corral.engine.lookup import Lookup
-from corral.engine.punctuation import Punctuation
 from corral.engine.reasoning import ReasoningWatch
 from corral.engine.sampling import Bias, Sampler
 from corral.errors import InvalidRequest
@@ -31,15 +29,12 @@ class ServedGenerator:
     prompts: PromptReader
     grammars: Grammars
 
-    def __post_init__(self) -> None:
-        self._punctuation = Punctuation(self.tokenizer.vocab.piece)
-
     def prepare(self, job: Job) -> Prepared:
         assert isinstance(job, Generate)
         vocab, ctx_size, rules = self.tokenizer.vocab, self.facts.ctx_size, job.reasoning
         prompts = [self.prompts.read(job, source) for source in job.prompts]
         bias, scope = self._bias(job.sampling), _scope(job)
-        matcher = self.grammars.matcher(job.grammar) if job.grammar else None
+        constraint = self.grammars.constraint(job.grammar) if job.grammar else None
         closing = (
             closing_tokens(self.tokenizer, rules) if rules and rules.budget is not None else []
         )
@@ -51,7 +46,7 @@ class ServedGenerator:
             for k in range(job.n):
                 steering = Steering(
                     Sampler(vocab, job.sampling, bias, k, longest=ctx_size),
-                    Constraint(matcher.deep_copy(), self._punctuation) if matcher else None,
+                    constraint.copy() if constraint else None,
                     ReasoningWatch(rules, closing) if rules else None,
                     copy.deepcopy(lookup),
                 )

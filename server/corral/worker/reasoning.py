@@ -5,6 +5,6 @@ from corral.worker.tokenizer import Tokenizer
 
 
 def closing_tokens(tokenizer: Tokenizer, rules: ReasoningRules) -> list[int]:
-    # The client's words stay text, and must not end the reasoning before their own end.
-    words = rules.closing_words.replace(rules.close, "").encode()
-    return tokenizer.encode_exactly(words) + tokenizer.encode_reply(rules.close)
+    """The client's words stay text, while the template's closing has its markers."""
+    words = tokenizer.encode_exactly(rules.closing_words.encode())
+    return words + tokenizer.encode_reply(rules.closing)

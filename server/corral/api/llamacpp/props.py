@@ -86,8 +86,8 @@ def _template_caps(habits: Habits) -> dict[str, bool]:
     """What the template does by itself. corral makes up for whatever it lacks."""
     return {
         "supports_system_role": habits.knows_system,
-        "supports_tools": habits.lists_tools,
+        "supports_tools": habits.listing is not None,
         "supports_tool_calls": habits.writes_calls,
         "supports_parallel_tool_calls": habits.writes_several_calls,
-        "supports_reasoning": habits.wire.reasoning is not None,
+        "supports_reasoning": habits.reasoning.in_template,
     }

@@ -198,7 +198,11 @@ async def _capabilities(service: Service, model: Model, known: Facts | Summary) 
         if loaded_once
         else Template(service.renderers, TemplateSource(known.chat_template))
     )
-    return [*capabilities, "thinking"] if (await template.habits()).wire.reasoning else capabilities
+    return (
+        [*capabilities, "thinking"]
+        if (await template.habits()).reasoning.in_template
+        else capabilities
+    )
 
 
 def _tagged(name: str) -> str:

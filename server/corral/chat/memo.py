@@ -1,0 +1,33 @@
+"""Remembering the work on a request's tools, which an agent sends again with every turn."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from corral.fair_cache import FairCache
+
+T = TypeVar("T")
+
+_MOST_CHARACTERS = 2**25
+
+
+@dataclass(frozen=True)
+class Memo:
+    """Each caller finds only its own work, or a quick reply would reveal another's tools."""
+
+    caller: str = ""
+    _cache: FairCache[bytes, Any] = field(default_factory=lambda: FairCache(_MOST_CHARACTERS))
+
+    def of(self, caller: str) -> "Memo":
+        return Memo(caller, self._cache)
+
+    def key(self, *inputs: object) -> bytes:
+        return hashlib.sha256(ascii((self.caller, inputs)).encode()).digest()
+
+    def get(self, key: bytes, compute: Callable[[], T]) -> T:
+        value: T | None = self._cache.get(key)
+        if value is None:
+            value = compute()
+            self._cache.put(key, value, self.caller, len(repr(value)))
+        return value

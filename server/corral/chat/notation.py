@@ -1,0 +1,133 @@
+"""The terms in which `formats.py` describes how a model writes reasoning and tool calls.
+
+The strings of a description are literal text, except for these gaps:
+
+    ~         optional white space, which a template writes as a newline
+    ^         optional white space, which a template leaves out
+    ", " ": " the space after a comma or a colon is optional white space too
+    $name     the tool's name            $key       an argument's name
+    $id       the call's id              $index     its number in the reply
+    $type     a word, such as `json`     $is_text   `true` or `false`
+"""
+
+import re
+from dataclasses import dataclass
+from string import Template
+from typing import Literal, TypeAlias
+
+GAPS = re.compile(r"(~|\^|(?<=[,:]) |\$name|\$id|\$index|\$key|\$type|\$is_text)")
+"""Splits a description into literals and, at the odd places, the gaps between them."""
+SPACE_GAPS = ("~", "^", " ")
+GAP_PATTERNS = {
+    "$id": "[a-zA-Z0-9]{9}",
+    "$index": "[0-9]{1,4}",
+    "$type": "[a-z]{1,16}",
+    "$is_text": "(?:true|false)",
+}
+
+
+def fill(description: str, **values: object) -> str:
+    """The text as a chat template would write it."""
+    return Template(description.replace("~", "\n").replace("^", "")).substitute(values)
+
+
+def lead(description: str) -> str:
+    """The literal text before the first gap."""
+    return GAPS.split(description)[0]
+
+
+@dataclass(frozen=True)
+class Reasoning:
+    open: str
+    close: str
+
+
+@dataclass(frozen=True)
+class Wrapper:
+    """What is written around the words that are meant for the user."""
+
+    opens: tuple[str, ...]
+    close: str
+    required: bool = True
+    """Whether the model never writes words outside it."""
+
+
+@dataclass(frozen=True)
+class Json:
+    """The arguments are one JSON object."""
+
+
+@dataclass(frozen=True)
+class Quoted:
+    """The arguments are one object, with bare keys and unescaped text between quotes."""
+
+    quote: str
+
+
+@dataclass(frozen=True)
+class Tagged:
+    """Each argument stands between tags: text as it is, and any other value as JSON."""
+
+    open: str
+    close: str
+    padding: tuple[str, str] | None = None
+    """What the model may put before and after a text. It is no part of the text."""
+
+
+@dataclass(frozen=True)
+class Keywords:
+    """The arguments are Python's `key=value`, where a value may also be JSON."""
+
+
+ArgumentSyntax: TypeAlias = Json | Quoted | Tagged | Keywords
+
+
+@dataclass(frozen=True)
+class CallSyntax:
+    """A call is a head, the arguments, a tail and perhaps a closer.
+
+    Where there is an `opening` or a `closing`, the calls are a list between the two. Of several
+    heads, tails or closers, the first is the one that the template writes. What precedes `$name`
+    in one head may go with what follows it in another.
+    """
+
+    heads: tuple[str, ...]
+    arguments: ArgumentSyntax = Json()
+    tails: tuple[str, ...] = ("",)
+    closers: tuple[str, ...] = ()
+    """Models often leave these out, and the call is whole without one."""
+    opening: str = ""
+    separator: str | None = "~"
+    """None if a reply holds one call at most."""
+    closing: str = ""
+    begins: Literal["at its lead", "at its name", "before words"] = "at its lead"
+    """When text becomes a call. A lead such as `<tool_call>` is enough wherever it stands. Text
+    that could be ordinary words must go on to name a tool, and may have to begin the reply."""
+
+    @property
+    def is_list(self) -> bool:
+        return bool(self.opening or self.closing) and self.separator is not None
+
+    @property
+    def leads(self) -> list[str]:
+        return list(dict.fromkeys(lead(self.opening + head) for head in self.heads))
+
+
+@dataclass(frozen=True)
+class CallFormat:
+    """How one family of models calls tools."""
+
+    name: str
+    written: CallSyntax
+    """As its template writes a call."""
+    variants: tuple[CallSyntax, ...] = ()
+    """What its models are reported to write in place of that."""
+    wrapper: Wrapper | None = None
+    noise: tuple[str, ...] = ()
+    """What it may write between the blocks of a reply, and means nothing."""
+    history_id: str = "$id"
+    """What the template wants as the id of an earlier call."""
+
+    @property
+    def wraps_all_words(self) -> bool:
+        return bool(self.wrapper and self.wrapper.required)

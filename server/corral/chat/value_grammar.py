@@ -1,0 +1,200 @@
+"""The grammar of a value that has a JSON schema.
+
+llguidance's own grammar for a schema takes properties in the schema's order alone, so a model that
+writes a later one first can never write the optional ones before it. Objects, and the arrays and
+unions that hold them, therefore get rules of their own here. llguidance enforces the rest.
+"""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from corral.chat import schemas
+from corral.chat.lark import REST, Lark, Member, either, quoted
+from corral.chat.pairs import Pair, Pairs
+from corral.chat.schemas import Node, Text
+
+BARE_KEY = re.compile(r"[\w$][\w.$-]*")
+JSON_SPACE = r" |\n[ \t]{0,64}"
+"""Bounded, or a model can write it for ever. With none, one that would indent invents odd keys."""
+SPACE = f"/{JSON_SPACE}/?"
+COMMA = f'"," {SPACE}'
+
+_OPEN_OBJECT, _CLOSE_OBJECT = f'"{{" {SPACE}', f'{SPACE} "}}"'
+_DEEPEST = 32
+"""Below this many levels, a value is left to llguidance."""
+_MOST_ITEMS = 1000
+"""An array that has larger bounds is left to llguidance."""
+_HEX = "[0-9a-fA-F]"
+_CODE_POINT = (
+    rf"([0-9a-cA-Ce-fE-F]{_HEX}|[dD][0-7]){_HEX}{{2}}"
+    rf"|[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}}"
+)
+_PYTHON_CONSTANTS = {"boolean": ['"True"', '"False"'], "null": ['"None"']}
+
+
+@dataclass(frozen=True)
+class Spelling:
+    """What a model may write beside JSON."""
+
+    exact: bool = False
+    """Whether the text goes to the client as it is. It must then be JSON, in the schema's order as
+    far as the required properties go."""
+    python: bool = False
+    """Single quotes, `True`, `False` and `None`."""
+    quote: str | None = None
+    """Stands around unescaped text. Keys may then be bare."""
+
+
+class ValueGrammar:
+    def __init__(self, lark: Lark, spelling: Spelling, param: str, *, strict: bool) -> None:
+        self._lark = lark
+        self._spelling = spelling
+        self._param = param
+        self._strict = strict
+        self._rules: dict[int, str] = {}
+        self._begun: dict[int, Node] = {}
+        """By the identity of a schema, which is kept so that no other can take that identity."""
+
+    def value(self, node: Node, depth: int = 0) -> str:
+        if depth > _DEEPEST or (self._spelling.exact and not node.has_optional_property()):
+            return self.json(node)
+        key, lark = id(node.value), self._lark
+        if key in self._begun and key not in self._rules:  # The schema refers to itself.
+            self._rules[key] = lark.declare()
+        if key not in self._begun:
+            self._begun[key] = node
+            expression = either(list(self._spellings(node, depth + 1)) or [self.json(node)])
+            name = self._rules.get(key)
+            self._rules[key] = lark.define(name, expression) if name else lark.rule(expression)
+        return self._rules[key]
+
+    def or_null(self, value: str) -> str:
+        return self._lark.rule(either([value, self.null()]))
+
+    def json(self, node: Node) -> str:
+        return self._lark.subgrammar("json", node.alone(), self._param, strict=self._strict)
+
+    def members(self, pairs: Pairs, written: dict[Pair, str], separator: str) -> str:
+        """Any one variant of the pairs, given how each is written."""
+        return either(
+            self._lark.in_any_order(
+                [Member(written[pair], pair.needed, repeats=pair.key is None) for pair in variant],
+                separator,
+                required_in_order=self._spelling.exact,
+            )
+            for variant in pairs.variants
+        )
+
+    def arguments(self, node: Node, pairs: Pairs) -> str:
+        """An object in which null may stand for an optional property that is left out."""
+        return self._object(pairs, 1, pairs.omissible) if self._takes(pairs) else self.json(node)
+
+    def null(self) -> str:
+        return either(['"null"', *_PYTHON_CONSTANTS["null"] * self._spelling.python])
+
+    def raw_text(self, text: Text, end: str, also: Sequence[str] = ()) -> str:
+        """A terminal for unescaped text that `end` will follow, or for one of `also`."""
+        lark = self._lark
+        if text.choices:
+            body = either(map(quoted, text.choices))
+        elif text.pattern:
+            body = lark.without(lark.holding(end), f"/{text.pattern}/")
+        else:
+            too_soon = f"/(?s:.{{0,{text.shortest - 1}}})/ {quoted(end)} {REST}"
+            banned = [too_soon] if text.shortest and lark.wire.is_text(end) else []
+            body = lark.without(banned, f"/(?s:.{_counts(text.shortest, text.longest)})/")
+        return lark.terminal(either([body, *map(quoted, also)]))
+
+    def _spellings(self, node: Node, depth: int) -> Iterator[str]:
+        """None at all for a schema that only llguidance can enforce."""
+        schema, exact = node.schema, self._spelling.exact
+        if node.value is not False and not schemas.constraints(schema):
+            yield self.value(Node(node.root, schemas.ANYTHING))
+        elif branches := node.branches(overlapping=not self._strict):
+            yield from (self.value(branch, depth) for branch in branches)
+        elif (array := node.array()) and max(array[1], array[2] or 0) <= _MOST_ITEMS:
+            yield _items(self.value(array[0], depth), *array[1:])
+        elif node.is_object():
+            if self._takes(pairs := Pairs(node)):
+                yield self._object(pairs, depth)
+        elif exact:
+            return
+        elif text := node.text():
+            yield from self._strings(node, text)
+        elif schemas.constraints(schema) == {"type"} and self._spelling.python:
+            yield from [self.json(node), *_PYTHON_CONSTANTS.get(str(schema["type"]), [])]
+
+    def _takes(self, pairs: Pairs) -> bool:
+        unlisted = any(pair.key is None for variant in pairs.variants for pair in variant)
+        return not (pairs.unmet or (self._spelling.exact and unlisted))
+
+    def _object(self, pairs: Pairs, depth: int, omissible: frozenset[str] = frozenset()) -> str:
+        written = {}
+        for pair in (pair for variant in pairs.variants for pair in variant):
+            value = self.value(pair.value, depth)
+            value = self.or_null(value) if pair.key in omissible else value
+            written[pair] = f"{self._key(pair.key, pairs.keys)} {self._lark.rule(SPACE)} {value}"
+        members = self.members(pairs, written, self._lark.terminal(COMMA))
+        return f"{self._lark.terminal(_OPEN_OBJECT)} {members} {self._lark.terminal(_CLOSE_OBJECT)}"
+
+    def _key(self, key: str | None, listed: Sequence[str]) -> str:
+        """With its colon. None is any key that is not listed."""
+        lark, python, quote = self._lark, self._spelling.python, self._spelling.quote
+        if key is not None:
+            spelt = [*self._literals(key), *[quoted(key)] * bool(quote and BARE_KEY.fullmatch(key))]
+            raw = [quoted(key)] * bool(quote and quote not in key)
+        else:
+            taken = either(map(quoted, listed)) if listed else None
+            name = lark.without(filter(None, [taken]), r"""/[^"'\\<\x00-\x1f]{0,256}/""")
+            bare = lark.without(filter(None, [taken]), "/[A-Za-z0-9_$][A-Za-z0-9_.$-]{0,255}/")
+            spelt = [
+                rf'"\"" {name} "\""',
+                *[f""" "'" {name} "'" """] * python,
+                *[bare] * bool(quote),
+            ]
+            spelt += [] if listed else [_string('"')]
+            raw = [name] * bool(quote)
+        options = [lark.terminal(f'{either(spelt)} ":"')]
+        options += [lark.phrase(f"{quote}$key{quote}:", {"$key": each}) for each in raw]
+        return either(options) if raw else options[0]
+
+    def _literals(self, text: str) -> list[str]:
+        """The quoted spellings of one text."""
+        spellings = [json.dumps(text, ensure_ascii=False), json.dumps(text)]
+        if self._spelling.python and text.isprintable() and not set(text) & set("'\\"):
+            spellings.append(f"'{text}'")
+        return list(map(quoted, spellings))
+
+    def _strings(self, node: Node, text: Text) -> Iterator[str]:
+        lark, spelling = self._lark, self._spelling
+        if text.nullable:
+            yield self.null()
+        if quote := spelling.quote:
+            yield f"{lark.phrase(quote)} {lark.up_to_first(self.raw_text(text, quote), quote)}"
+        if text.choices:
+            yield lark.terminal(either(s for each in text.choices for s in self._literals(each)))
+        elif text.is_free:
+            yield from (lark.terminal(_string(mark)) for mark in ['"', *["'"] * spelling.python])
+        else:
+            yield self.json(node)
+            if spelling.python:
+                plain = lark.terminal(rf"{self.raw_text(text, chr(39))} & /[^'\\]*/")
+                yield lark.terminal(f""" "'" {plain} "'" """)
+
+
+def _string(mark: str) -> str:
+    """Models also write raw line breaks and unknown escapes, which the reader turns into JSON."""
+    plain = rf"[^{mark}\\\x00-\x08\x0B\x0C\x0E-\x1F]"
+    return rf"/{mark}({plain}|\\[^u\x00-\x1F]|\\u({_CODE_POINT}))*{mark}/"
+
+
+def _counts(least: int, most: int | None) -> str:
+    return f"{{{least},{'' if most is None else most}}}"
+
+
+def _items(item: str, least: int, most: int | None) -> str:
+    counts = _counts(max(least - 1, 0), most and most - 1)
+    more = "" if most == 1 else f"({COMMA} {item}){counts}"
+    return f'"[" {SPACE} ({item} {more} {SPACE}){"" if least else "?"} "]"'
