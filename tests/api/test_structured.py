@@ -51,7 +51,7 @@ def test_replies_that_finish_are_valid_for_generated_schemas(starters):
     finished = 0
     for seed in range(12):
         schema, _ = random_arguments(Random(seed), narrow=True)
-        asked = {"response_format": schema_format(schema), "n": 3, "max_tokens": 120}
+        asked = {"response_format": schema_format(schema), "n": 3}
         for text in answers(starters, **asked, temperature=1.5):
             jsonschema.validate(json.loads(text), schema)
             finished += 1

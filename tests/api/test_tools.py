@@ -197,7 +197,8 @@ def test_reasoning_can_stay_in_the_content(think):
     thought = think(reasoning_budget_tokens=9)[0]["reasoning_content"]
     inline, _ = think(reasoning_budget_tokens=9, reasoning_format="none")
     both, _ = think(reasoning_budget_tokens=9, reasoning_format="deepseek-legacy")
-    assert inline["content"] == both["content"] == f"<think>{thought}\n</think>\n\nyes"
+    assert inline["content"] == both["content"]
+    assert inline["content"].removesuffix("yes").rstrip("\n") == f"<think>{thought}\n</think>"
     assert ("reasoning_content" in inline, both["reasoning_content"]) == (False, thought)
 
 

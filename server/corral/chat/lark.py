@@ -20,9 +20,9 @@ ANY_SPACE = r"/[\s\x1c-\x1f]*/"
 
 _REGEX_SYNTAX = re.compile(r"[\\.+*?()|\[\]{}^$#&~/-]")
 _GAPS = dict.fromkeys(SPACE_GAPS, SPACE) | {gap: f"/{p}/" for gap, p in GAP_PATTERNS.items()}
-_FLAG_BITS = 48
+FLAG_BITS = 48
 """Of a rule's 64-bit parameter, those that each stand for one member. The rest are a counter."""
-_COUNTER = f"[{_FLAG_BITS}:64]"
+_COUNTER = f"[{FLAG_BITS}:64]"
 
 
 class Subgrammar(NamedTuple):
@@ -143,6 +143,8 @@ class Lark:
     ) -> str:
         """Each member at most once unless it repeats, and every required one.
 
+        With `required_in_order`, no member comes before a required one that is listed before it.
+
         The rules carry a parameter with a bit for each member that has been written. Required
         members beyond those bits are counted, and so come in order. Optional ones may repeat.
         """
@@ -150,16 +152,22 @@ class Lark:
             return "".join(f"({each.expression}){'' if each.required else '?'}" for each in members)
         required = [member for member in members if member.required]
         optional = [member for member in members if not (member.required or member.repeats)]
-        flagged_required = [] if required_in_order else required[:_FLAG_BITS]
-        flagged = [*flagged_required, *optional][:_FLAG_BITS]
+        flagged_required = [] if required_in_order else required[:FLAG_BITS]
+        flagged = [*flagged_required, *optional][:FLAG_BITS]
         counted = required[len(flagged_required) :]
         free = [each for each in members if each.repeats]
         free += optional[len(flagged) - len(flagged_required) :]
 
+        def may_write(member: Member, bit: int) -> str:
+            if not required_in_order:
+                return f"bit_clear({bit})"
+            earlier = sum(each.required for each in members[: members.index(member)])
+            return f"and(bit_clear({bit}), ge({_COUNTER}, {earlier}))"
+
         one, rest = self.declare(), self.declare()
         options = [
             *(
-                f"{self.rule(each.expression)} {rest}::set_bit({bit}) %if bit_clear({bit})"
+                f"{self.rule(each.expression)} {rest}::set_bit({bit}) %if {may_write(each, bit)}"
                 for bit, each in enumerate(flagged)
             ),
             *(

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from corral.chat import schemas
-from corral.chat.lark import REST, Lark, Member, either, quoted
+from corral.chat.lark import FLAG_BITS, REST, Lark, Member, either, quoted
 from corral.chat.pairs import Pair, Pairs
 from corral.chat.schemas import Node, Text
 
@@ -39,8 +39,8 @@ class Spelling:
     """What a model may write beside JSON."""
 
     exact: bool = False
-    """Whether the text goes to the client as it is. It must then be JSON, in the schema's order as
-    far as the required properties go."""
+    """Whether the text goes to the client as it is. It must then be JSON in the schema's order,
+    except that an optional property may come late."""
     python: bool = False
     """Single quotes, `True`, `False` and `None`."""
     quote: str | None = None
@@ -128,7 +128,8 @@ class ValueGrammar:
 
     def _takes(self, pairs: Pairs) -> bool:
         unlisted = any(pair.key is None for variant in pairs.variants for pair in variant)
-        return not (pairs.unmet or (self._spelling.exact and unlisted))
+        may_repeat = unlisted or len(pairs.keys) > FLAG_BITS
+        return not (pairs.unmet or (self._spelling.exact and may_repeat))
 
     def _object(self, pairs: Pairs, depth: int, omissible: frozenset[str] = frozenset()) -> str:
         written = {}
