@@ -8,6 +8,9 @@ from tests.support import CHAT, EMBED, RERANK, serve
 # A run in the background would otherwise hand its children an ignored Ctrl-C.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+collect_ignore = ["slow"]
+"""These need a large download. `scripts/test tests/slow` runs them."""
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

@@ -199,7 +199,7 @@ def test_reasoning_can_stay_in_the_content(think):
     both, _ = think(reasoning_budget_tokens=9, reasoning_format="deepseek-legacy")
     assert inline["content"] == both["content"]
     assert inline["content"].removesuffix("yes").rstrip("\n") == f"<think>{thought}\n</think>"
-    assert ("reasoning_content" in inline, both["reasoning_content"]) == (False, thought)
+    assert ("reasoning_content" in inline, both["reasoning_content"]) == (False, f"{thought}\n")
 
 
 def test_tools_together_with_functions_are_refused(starters):
