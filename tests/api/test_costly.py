@@ -189,3 +189,15 @@ def test_a_job_that_is_slow_to_prepare_is_overtaken_and_can_be_cancelled(server)
         return sum(worker.cpu_times().user for worker in server.workers) > before
 
     wait_for(lambda: not busy(), seconds=3)
+
+
+@pytest.mark.parametrize(
+    ("template", "cause"),
+    [("{{ bos_token }}Hello", "does not show the messages"), ("{% if %}", "broken at line 1")],
+)
+def test_a_template_that_can_give_no_right_prompt_is_refused_at_load(tmp_path, template, cause):
+    with (
+        pytest.raises(AssertionError, match=f"could not be loaded.*{cause}"),
+        serve_tiny(tmp_path, chat_template=template),
+    ):
+        pass

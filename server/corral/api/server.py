@@ -113,8 +113,8 @@ async def _serve(settings: Settings, listener: socket.socket) -> None:
     _log.info("Listening at %s", url)
     if not (settings.api_key or is_loopback(address)):
         _log.warning("No API key is set, so anyone who can reach this address can use the models.")
-    pool = Pool(settings, caller=current_caller)
-    service = Service(pool)
+    pool = Pool(settings, lambda facts: service.renderers.check_template(facts), current_caller)
+    service: Service = Service(pool)
     await service.renderers.start()
     config = uvicorn.Config(
         create_app(service, settings),

@@ -24,7 +24,8 @@ class Renderer:
         try:
             self._template = compile_template(source)
         except jinja2.TemplateSyntaxError as error:
-            message = f"The model's chat template is broken at line {error.lineno}: {error}"
+            cause = str(error).rstrip(".")
+            message = f"The model's chat template is broken at line {error.lineno}: {cause}."
             raise ModelError(message) from None
         self.source = source
         self.wants_parts = False

@@ -18,9 +18,9 @@ from corral.chat.orders import HEADER_SIZE, MOST_SECONDS, Order, TemplateSource,
 from corral.chat.template import Turn
 from corral.errors import CorralError, InvalidRequest, ModelError, Unavailable
 from corral.pool.children import describe_exit, spawn
-from corral.protocol import Grammar
+from corral.protocol import Facts, Grammar
 from corral.service.aside import LARGE_BYTES, aside
-from corral.service.visit import VISIT
+from corral.service.visit import VISIT, Visit, current_caller
 
 _AT_ONCE = 2
 """For each key, template and kind of order, so that slow requests never hold up quick ones."""
@@ -30,6 +30,7 @@ _SLOW_SECONDS = 0.5
 """From then on an order gives way to the models, and ends if its client leaves."""
 _SLOW_NICENESS = 10
 _MOST_IDLE = 2
+_TEMPLATE_FAILED = "template_failed"
 
 
 class _Child:
@@ -89,6 +90,20 @@ class Renderers:
 
     async def stop(self) -> None:
         await asyncio.gather(*map(self._retire, list(self._children)))
+
+    async def check_template(self, facts: Facts) -> None:
+        """Raises `ModelError` for a template that is broken or would give every chat one prompt.
+
+        One that refuses the probe's messages may want others, and so fails only the chats.
+        """
+        if facts.chat_template is None:
+            return
+        VISIT.set(Visit("load", caller=current_caller()))
+        try:
+            await Template(self, TemplateSource.of(facts)).habits()
+        except ModelError as error:
+            if error.code != _TEMPLATE_FAILED:
+                raise ModelError(f"{error} Set chat_template to one that works.") from None
 
     async def answer_grammar(self, output: OutputFormat) -> Grammar:
         grammar: Grammar = await self.ask(Order(output=output))
@@ -177,10 +192,8 @@ class Template:
                 self._habits = self._habits or await self._renderers.ask(self._order)
             except InvalidRequest as error:
                 self._habits = f"The model's chat template fails on any message. {error}"
-            except ModelError as error:
-                self._habits = error.message
         if isinstance(self._habits, str):
-            raise ModelError(self._habits, code="template_failed")
+            raise ModelError(self._habits, code=_TEMPLATE_FAILED)
         assert self._habits
         return self._habits
 
