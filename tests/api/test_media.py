@@ -9,7 +9,7 @@ import ollama
 import pytest
 from PIL import ExifTags, Image, ImageDraw
 
-from corral.worker.media import open_picture
+from corral.worker.pictures import open_picture
 from tests.support import serve, serve_config
 from tests.tiny_projectors import data_url, encoded, file_of, noise, tone, write_pair
 
@@ -196,6 +196,11 @@ def test_a_picture_is_read_as_a_person_sees_it(file, left, right):
 UNREADABLE = {
     "huge": (image(file_of(Image.new("1", (8001, 8000)))), "64,000,000 pixels"),
     "vast": (image(file_of(Image.new("1", (14_000, 14_000)))), "64,000,000 pixels"),
+    "long": (image(file_of(Image.new("1", (1, 65_536)))), "65,535 pixels a side"),
+    "huge TIFF": (
+        image(file_of(Image.new("1", (4097, 4096)), "TIFF", compression="group4")),
+        "16,777,216 pixels for TIFF",
+    ),
     "cut PNG": (image(noise(0)[:-200]), "truncated"),
     "cut JPEG": (image(file_of(open_picture(noise(0)), "JPEG")[:-100]), "truncated"),
     "text": (image(b"<svg></svg>"), "not one of JPEG"),

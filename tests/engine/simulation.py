@@ -1,6 +1,7 @@
 """A KV memory with no model behind it, which fails on anything that llama.cpp would get wrong."""
 
 from array import array
+from collections import Counter
 from dataclasses import dataclass
 
 from corral.engine.cache import PrefixCache
@@ -60,16 +61,18 @@ class Simulation:
         self.active = []
         self.finished = []
         self.tokens_run = 0
+        self.seconds, self.seconds_per_token = 0.0, 0.2
         self._outputs = {}
 
-    def add(self, prompt, generate, scope="", scored=False, boundaries=(), adapters=()):
+    def add(self, prompt, generate, scope="", scored=False, boundaries=(), adapters=(), caller=""):
         first_output = 0 if scored else len(prompt) - 1
         sequence = Sequence(
-            array("i", prompt), f"{scope}{adapters}", len(prompt) + generate, first_output
+            array("i", prompt), f"{caller}{scope}{adapters}", len(prompt) + generate, first_output
         )
         starts = (at for at, token in enumerate(prompt) if token == SPAN[0])
         sequence.spans = [Span(start, start + len(SPAN), len(SPAN), None) for start in starts]
         sequence.boundaries, sequence.adapters = set(boundaries), adapters
+        sequence.caller = caller
         self.scheduler.add(sequence)
         self.active.append(sequence)
         self._outputs[sequence] = first_output
@@ -99,6 +102,7 @@ class Simulation:
         assert self.memory.used <= self.memory.cells
         for chunk in chunks:
             self._commit(chunk)
+        self._charge(chunks)
         assert self.cache.used_cells == self.memory.used
         return chunks
 
@@ -108,6 +112,16 @@ class Simulation:
                 return
             self.step(budget)
         raise AssertionError("the work never ended")
+
+    def _charge(self, chunks):
+        """A step takes a second to read the weights, and a little more for each token."""
+        tokens = Counter()
+        for chunk in chunks:
+            tokens[chunk.sequence.caller] += chunk.size
+        seconds = 1 + self.seconds_per_token * tokens.total()
+        spent = {caller: seconds * own / tokens.total() for caller, own in tokens.items()}
+        self.scheduler.charge(spent, single_token=tokens.total() == 1)
+        self.seconds += seconds
 
     def _commit(self, chunk):
         sequence = chunk.sequence

@@ -6,6 +6,7 @@ import pytest
 from corral.engine import state_file
 from corral.engine.disk import DiskShelf
 from corral.engine.shelf import Saved
+from corral.engine.state_file import Origin, StateFile
 from tests.engine.probing import assert_scores_as_alone, cached, complete, random_tokens
 from tests.support import serve_config
 from tests.tiny_models import write_model
@@ -14,6 +15,7 @@ KINDS = ["llama", "gemma3", "qwen35"]
 CONFIG = "".join(f'[models.{kind}]\nsource = "{kind}.gguf"\nn_threads = 1\n' for kind in KINDS)
 DISK = ("--cache-disk", "64MiB")
 PROMPT = random_tokens(400)
+ORIGIN = Origin("fingerprint", "model")
 
 
 @pytest.fixture
@@ -110,17 +112,17 @@ def shelve(shelf, *sizes):
 
 
 def test_the_least_recently_used_files_leave_and_named_ones_stay(tmp_path):
-    shelf = DiskShelf(tmp_path / "state", 35_000, "model")
-    shelf.save_named("mine", entry(9), bytearray(10_000)).result()
+    shelf = DiskShelf(tmp_path / "state", 35_000, ORIGIN)
+    shelf.save_named("mine", "", StateFile(entry(9), bytearray(10_000)))
     assert shelve(shelf, 1, 2, 3) == [2, 3]
     assert sum(path.stat().st_size for path in tmp_path.glob("state/*/*")) < 35_000
-    assert shelf.read_named("mine")[0].tokens == entry(9).tokens
+    assert shelf.read_named("mine", "")[0].tokens == entry(9).tokens
     with pytest.raises(OSError, match="does not fit"):
-        shelf.save_named("large", entry(1), bytearray(30_000)).result()
+        shelf.save_named("large", "", StateFile(entry(1), bytearray(30_000)))
 
 
 def test_a_prefix_goes_only_when_its_longer_state_has_been_written(tmp_path):
-    shelf = DiskShelf(tmp_path / "state", 25_000, "model")
+    shelf = DiskShelf(tmp_path / "state", 25_000, ORIGIN)
     shelve(shelf, 1, 2)
     outgrown = shelf.entries()[1:]
     for size, left in [(24_900, [1, 2]), (10_000, [1, 3])]:
@@ -133,7 +135,7 @@ def test_a_full_disk_fails_nothing_and_leaves_nothing(tmp_path, monkeypatch):
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    shelf = DiskShelf(tmp_path / "state", 10**6, "model")
+    shelf = DiskShelf(tmp_path / "state", 10**6, ORIGIN)
     monkeypatch.setattr(state_file.zlib, "crc32", full)  # with the draft open
     assert shelve(shelf, 1, 2, 3) == []
     assert not list(tmp_path.glob("state/*/*"))
@@ -141,11 +143,11 @@ def test_a_full_disk_fails_nothing_and_leaves_nothing(tmp_path, monkeypatch):
 
 def test_a_file_cut_or_changed_anywhere_is_never_loaded(tmp_path):
     path = tmp_path / "state.kv"
-    state_file.write(path, "model", entry(5), bytearray(b"state"))
+    state_file.write(path, ORIGIN, StateFile(entry(5), bytearray(b"state")))
     whole = path.read_bytes()
-    assert state_file.read(path, "model")[1] == b"state"
+    assert state_file.read(path, ORIGIN)[1] == b"state"
     flipped = (whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :] for at in range(len(whole)))
     for damaged in (*flipped, *(whole[:end] for end in range(len(whole)))):
         path.write_bytes(damaged)
         with pytest.raises(state_file.Unusable):
-            state_file.read(path, "model")
+            state_file.read(path, ORIGIN)

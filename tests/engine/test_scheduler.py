@@ -14,7 +14,7 @@ def distinct(size):
     return [next(FRESH_TOKENS) for _ in range(size)]
 
 
-def random_traffic(simulation, random):
+def random_traffic(simulation, random, callers):
     """Prompts grow from earlier ones and their replies, over few tokens, so that they overlap."""
     known = [[]]
     for _ in range(150):
@@ -39,7 +39,9 @@ def random_traffic(simulation, random):
                 scope, scored = random.choice("aab"), random.random() < 0.1 and min(prompt) >= 0
                 adapters = random.choice([(), (), ((0, 1.0),)])
                 known.append(
-                    simulation.add(prompt, generate, scope, scored, stops, adapters).tokens
+                    simulation.add(
+                        prompt, generate, scope, scored, stops, adapters, random.choice(callers)
+                    ).tokens
                 )
         elif action < 0.36 and simulation.active:
             simulation.cancel(random.choice(simulation.active))
@@ -55,7 +57,7 @@ def test_random_traffic_keeps_every_invariant_and_leaks_nothing(kind):
         parallel = random.randint(1, 8)
         cells, slots = random.randint(110, 500), parallel + random.randint(1, 6)
         simulation = Simulation(cells, slots, parallel, kind)
-        random_traffic(simulation, random)
+        random_traffic(simulation, random, callers="aaabc" if seed % 2 else "a")
         simulation.drain()
 
         assert simulation.cache.live_cells == 0

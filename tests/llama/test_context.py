@@ -1,7 +1,13 @@
+import threading
+
 import numpy as np
 import pytest
 
+from corral.errors import CorralError, ModelError
+from corral.llama import runtime
 from corral.llama.context import DecoderContext, EncoderContext
+from corral.llama.model import Model
+from corral.protocol import Load
 from tests import tiny_models
 from tests.engine.probing import random_tokens
 from tests.tiny_models import load_tiny
@@ -38,3 +44,21 @@ def test_a_recurrent_slot_that_was_taken_back_forks_from_where_it_now_is(tmp_pat
     expected = context.decode([(2, [303, 304], 3, 1)]).copy()
     for slot in (1, 0):
         assert context.decode([(slot, [304], 4, 1)]) == pytest.approx(expected, abs=0.01)
+
+
+def test_a_failure_is_not_blamed_on_an_error_of_an_earlier_call(tmp_path):
+    def log_an_error():
+        runtime.log_callback(4, b"somewhere: an old complaint", None)
+
+    model = load_tiny(tmp_path, "llama")
+    context = DecoderContext(model, cells=256, slots=1, batch_size=32, threads=1)
+    log_an_error()
+    with pytest.raises(CorralError, match="invalid token"):
+        context.decode([(0, [10**6], 0, 1)])
+    log_an_error()
+    with pytest.raises(ModelError, match="No such file"):
+        Model(Load(str(tmp_path / "absent.gguf")))
+    other = threading.Thread(target=log_an_error)
+    other.start()
+    other.join()
+    assert runtime.last_error() == "llama.cpp gave no reason"

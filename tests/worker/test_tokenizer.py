@@ -4,7 +4,9 @@ from random import Random
 
 import pytest
 
+from corral.errors import InvalidRequest
 from corral.markers import Markers
+from corral.worker.text_pieces import PIECE, tokenize_in_pieces
 from corral.worker.tokenizer import Tokenizer
 from tests.tiny_models import TEMPLATE, load_tiny
 
@@ -41,3 +43,24 @@ def test_a_text_with_thousands_of_added_tokens_is_tokenized_as_if_whole(tmp_path
     text = "".join(Random(0).choices(["</s>", "<b>", "<think>", " ", "w1", "<", "\n"], k=12_000))
     whole = tokenizer.vocab.tokenize(text, add_special=False, parse_special=parse_special)
     assert tokenizer.encode(text, parse_special=parse_special) == whole
+
+
+def test_a_long_text_goes_in_small_pieces_and_gets_the_tokens_of_the_whole(tokenizer):
+    words = ["w1", " w2", " ", "  ", "\n", "1234567", "é", "中文", "😀", ",", "a" * 300]
+    text, sizes = "".join(Random(0).choices(words, k=4000)), []
+
+    def encode(piece):
+        sizes.append(len(piece))
+        return tokenizer.vocab.tokenize(piece, add_special=False, parse_special=False)
+
+    for each in (text, "a" * 5 * PIECE):
+        in_pieces = [token for tokens in tokenize_in_pieces(each, encode) for token in tokens]
+        assert max(sizes) < PIECE + 200
+        assert in_pieces == tokenizer.vocab.tokenize(each, add_special=False, parse_special=False)
+
+
+def test_a_text_of_too_many_tokens_is_refused(tokenizer, monkeypatch):
+    monkeypatch.setattr("corral.worker.tokenizer.MOST_TOKENS", 100)
+    for encode in (tokenizer.encode_rendered, tokenizer.encode_reply):
+        with pytest.raises(InvalidRequest, match="more than the 100 tokens"):
+            encode("😀" * 26)

@@ -48,6 +48,8 @@ class PrefixCache:
         self._live: set[int] = set()
         self._idle: dict[int, None] = {}
         """Least recently used first."""
+        self._callers = [""] * memory.slots
+        """For each slot, the key whose request last filled it."""
         self._spoilt: set[int] = set()
         """Live slots whose cells are not what their tokens would give, and so are not kept."""
 
@@ -70,6 +72,9 @@ class PrefixCache:
     def contents(self, slot: int) -> tuple[str, Tokens]:
         """A slot's scope and tokens."""
         return self._tree.contents(slot)
+
+    def caller(self, slot: int) -> str:
+        return self._callers[slot]
 
     def length(self, slot: int) -> int:
         return self._tree.length(slot)
@@ -103,16 +108,17 @@ class PrefixCache:
             return 0
         return min(match.length, self._tree.shared_length(match.slot, self._live))
 
-    def acquire(self, match: Match) -> int:
+    def acquire(self, match: Match, caller: str = "") -> int:
         """A live slot that holds the match. Two slots must be free or idle."""
         source = match.slot
         if source in self._idle and self._tree.length(source) == match.length:
             del self._idle[source]
             if self.memory.rewinds:  # A longer slot serves every request that this one would.
                 self._live.add(source)
+                self._callers[source] = caller
                 return source
             self._idle[source] = None
-        slot = self._copy(match)
+        slot = self._copy(match, caller)
         self._live.add(slot)
         return slot
 
@@ -123,9 +129,10 @@ class PrefixCache:
     def checkpoint(self, slot: int, position: int) -> None:
         """Keep a live slot's present state, which its memory could not come back to."""
         if self._free or self._idle:
-            self._idle[self._copy(Match(self._tree.length(slot), slot, position))] = None
+            whole = Match(self._tree.length(slot), slot, position)
+            self._idle[self._copy(whole, self._callers[slot])] = None
 
-    def adopt(self, scope: str, tokens: Tokens, state: bytearray) -> bool:
+    def adopt(self, scope: str, tokens: Tokens, state: bytearray, caller: str) -> bool:
         """Put a saved state in an idle slot, if running sequences leave room for it."""
         if self.live_cells + len(tokens) > self.memory.cells:
             return False
@@ -136,7 +143,7 @@ class PrefixCache:
             self._free.append(slot)
             return False
         self._tree.extend(slot, scope, tokens)
-        self._idle[slot] = None
+        self._idle[slot], self._callers[slot] = None, caller
         return True
 
     def shift(self, slot: int, keep: int, discard: int) -> str | None:
@@ -170,6 +177,10 @@ class PrefixCache:
                 if length in (len(tokens), self._tree.length(slot)):
                     self.drop(slot)
 
+    def forget_scope(self, scope: str) -> None:
+        for slot in self._tree.slots_in(scope) & self._idle.keys():
+            self.drop(slot)
+
     def release(self, slot: int) -> None:
         self._live.remove(slot)
         self._idle[slot] = None
@@ -178,10 +189,14 @@ class PrefixCache:
             self.drop(slot)
 
     def evict(self, spare: int | None = None) -> bool:
-        """Drop the least recently used idle slot but `spare`, if there is one."""
-        slot = next((slot for slot in self._idle if slot != spare), None)
-        if slot is None:
+        """Drop an idle slot but `spare`, if there is one: the largest holder's least recent."""
+        held: dict[str, list[int]] = {}
+        for slot in self._idle:
+            if slot != spare:
+                held.setdefault(self._callers[slot], []).append(slot)
+        if not held:
             return False
+        slot, *_ = max(held.values(), key=self._share) if len(held) > 1 else held.popitem()[1]
         self.before_eviction(slot)
         self.drop(slot)
         return True
@@ -192,10 +207,16 @@ class PrefixCache:
         self._tree.remove(slot)
         self._free.append(slot)
 
-    def _copy(self, match: Match) -> int:
+    def _share(self, slots: list[int]) -> float:
+        """How much of the memory some slots take, in cells or in slots, whichever is more."""
+        cells = self._tree.cells_of(set(slots))
+        return max(cells / self.memory.cells, len(slots) / self.memory.slots)
+
+    def _copy(self, match: Match, caller: str) -> int:
         if not self._free:
             self.evict(spare=match.slot)
         slot = self._free.pop()
+        self._callers[slot] = caller
         if match.slot is not None:
             self.memory.share(match.slot, slot, match.position)
             self._tree.share(match.slot, slot, match.length)

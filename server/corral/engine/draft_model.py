@@ -4,7 +4,9 @@ It keeps no cache in step with the engine's. It reads a sequence's latest tokens
 wanted, so it costs nothing while drafts do not pay.
 """
 
+import logging
 import time
+from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -13,6 +15,7 @@ import numpy as np
 
 from corral.engine.draft import HOPELESS, Draft, Odds
 from corral.engine.sequence import Sequence
+from corral.errors import CorralError
 from corral.llama.batch import Floats
 from corral.llama.context import DecoderContext
 
@@ -29,6 +32,10 @@ _ANY = len(_BY_CONFIDENCE)
 _USUAL = 0.75
 _COST_FADES_TO = 0.998
 """In a step without guesses. Only a guess is timed, so a slow spell would end them for good."""
+_SECONDS_AFTER_FAILURE = 1.0
+"""A failure counts as a guess this slow, so that it is not tried again at every step."""
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(slots=True)
@@ -104,14 +111,20 @@ class DraftModel:
         if not depth:
             self.seconds *= _COST_FADES_TO
             return []
-        for other, track in self._tracks.items():
-            if other not in sequences:
-                track.slot = None
         drafts = {sequence: Draft([], []) for sequence in sequences}
-        with self._turn:
-            inputs = {sequence: self._read_in(sequence) for sequence in sequences}
-            for _ in range(depth):
-                inputs = self._extend(inputs, drafts) if inputs else {}
+        try:
+            with self._turn:
+                inputs = {sequence: self._read_in(sequence, sequences) for sequence in sequences}
+                for _ in range(depth):
+                    inputs = self._extend(inputs, drafts) if inputs else {}
+        except CorralError as error:
+            _log.warning("The draft model has failed, so replies go on without it: %s", error)
+            self.seconds = _SECONDS_AFTER_FAILURE
+            for track in self._tracks.values():
+                track.slot = None
+            for slot in range(SLOTS):
+                self._context.clear(slot)
+            return []
         return list(drafts.values())
 
     def _track(self, sequence: Sequence) -> _Track:
@@ -132,12 +145,27 @@ class DraftModel:
             first -= 1
         return first
 
-    def _read_in(self, sequence: Sequence) -> tuple[list[int], Floats | None]:
+    def _free_slot(self, guessing: list[Sequence]) -> int:
+        """If all are taken, the key that has most gives up one that this step does not need."""
+        holders = {
+            each.slot: other for other, each in self._tracks.items() if each.slot is not None
+        }
+        if free := set(range(SLOTS)) - holders.keys():
+            return min(free)
+        held = Counter(other.caller for other in holders.values())
+        spare = (slot for slot, other in holders.items() if other not in guessing)
+        slot = max(spare, key=lambda slot: held[holders[slot].caller])
+        self._tracks[holders[slot]].slot = None
+        return slot
+
+    def _read_in(
+        self, sequence: Sequence, guessing: list[Sequence]
+    ) -> tuple[list[int], Floats | None]:
         """Make a slot ready, and return what the model must read before its first guess."""
         track, first = self._tracks[sequence], self._first_unread(sequence)
         if track.slot is None or not track.has_room or first != track.end:
             track.slot = None
-            track.slot = min(set(range(SLOTS)) - {each.slot for each in self._tracks.values()})
+            track.slot = self._free_slot(guessing)
             track.start = first
         self._context.truncate(track.slot, first - track.start)
         track.end = len(sequence.tokens)

@@ -1,105 +1,68 @@
-"""Saving, restoring and erasing a conversation's state when a client asks."""
+"""The engine's part in saving, restoring and erasing a conversation's state when a client asks."""
 
-from collections.abc import Callable
-from concurrent.futures import Future
 from typing import NamedTuple
 
 from corral.engine.cache import PrefixCache
 from corral.engine.choice import Choice
-from corral.engine.disk import DiskShelf
 from corral.engine.shelf import Saved
-from corral.engine.state_file import Unusable
+from corral.engine.state_file import StateFile
 from corral.engine.tiers import Tiers
-from corral.errors import CorralError, InvalidRequest
-from corral.protocol import AnyEvent, Failed, ManageState, StateManaged
+from corral.errors import InvalidRequest
+from corral.fair_cache import FairCache
+from corral.protocol import Adapters, ManageState
+
+MOST_LABELLED_TOKENS = 2**23
+"""In all labels of a worker. It is far more than the KV memory and the host's hold states for."""
 
 
 class _Exchange(NamedTuple):
     prompt: Saved
     whole: Saved
     """With the reply."""
+    adapters: Adapters | None
 
 
 class NamedStates:
     """Clients cannot pick real slots, so their slot ids label the latest reply that had them."""
 
     def __init__(self, cache: PrefixCache, tiers: Tiers) -> None:
-        self._latest: dict[tuple[str, int], _Exchange] = {}
+        self._latest = FairCache[tuple[str, int], _Exchange](MOST_LABELLED_TOKENS)
         self._cache = cache
         self._tiers = tiers
 
     def label(self, finished: Choice) -> None:
         job, sequence = finished.job, finished.sequence
         if job.cache_scope is None:
-            self._latest.pop((job.owner, job.slot), None)
+            self._latest.pop((job.owner, job.slot))
         else:
             whole = Saved(sequence.scope, sequence.tokens[: sequence.computed])
-            self._latest[job.owner, job.slot] = _Exchange(finished.asked, whole)
+            exchange = _Exchange(finished.asked, whole, job.adapters)
+            self._put((job.owner, job.slot), exchange, job.caller)
 
-    def manage(self, job: ManageState, answer: Callable[[AnyEvent], None]) -> None:
-        try:
-            if job.action == "save":
-                self._save(job, answer)
-            else:
-                answer(self._restore(job) if job.action == "restore" else self._erase(job))
-        except FileNotFoundError:
-            answer(_refusal(job, "there is no saved state of that name"))
-        except (OSError, Unusable) as error:
-            answer(_refusal(job, _cause(error)))
-        except CorralError as error:
-            answer(Failed.of(job.id, error))
-
-    @property
-    def _disk(self) -> DiskShelf:
-        if not self._tiers.disk:
-            raise InvalidRequest("States go to disk only when the server has --cache-disk.")
-        return self._tiers.disk
-
-    def _save(self, job: ManageState, answer: Callable[[AnyEvent], None]) -> None:
-        disk, latest = self._disk, self._latest.get((job.owner, job.slot))
-        if not (found := latest and self._tiers.find(latest.whole)):
+    def copy(self, job: ManageState) -> StateFile:
+        """The state of the job's slot."""
+        latest = self._latest.get((job.owner, job.slot))
+        if not latest or not (found := self._tiers.find(latest.whole)):
             raise InvalidRequest(
                 f"Slot {job.slot} holds nothing: it has had no request with cache_prompt, or the "
                 "last one has been evicted or has slid past its context."
             )
-        entry, state = found
+        return StateFile(*found, latest.adapters)
 
-        def written(write: Future[None]) -> None:
-            if error := write.exception():
-                answer(_refusal(job, _cause(error)))
-            else:
-                answer(StateManaged(job.id, len(entry.tokens), len(state)))
-
-        disk.save_named(_file_name(job), entry, state).add_done_callback(written)
-
-    def _restore(self, job: ManageState) -> StateManaged:
-        entry, state = self._disk.read_named(_file_name(job))
-        if not self._cache.adopt(entry.scope, entry.tokens, state):
+    def restore(self, job: ManageState, file: StateFile) -> None:
+        entry = file.entry
+        if not self._cache.adopt(entry.scope, entry.tokens, file.state, job.caller):
             raise InvalidRequest(f"The KV memory has no room for {len(entry.tokens)} more tokens.")
-        self._latest[job.owner, job.slot] = _Exchange(entry, entry)
-        return StateManaged(job.id, len(entry.tokens), len(state))
+        self._put((job.owner, job.slot), _Exchange(entry, entry, file.adapters), job.caller)
 
-    def _erase(self, job: ManageState) -> StateManaged:
-        if job.name:
-            self._disk.erase_named(_file_name(job))
-            return StateManaged(job.id, 0, 0)
-        latest = self._latest.pop((job.owner, job.slot), None)
-        if not latest:
-            return StateManaged(job.id, 0, 0)
+    def erase(self, job: ManageState) -> int:
+        """Forget the state of the job's slot, and return how many tokens it had."""
+        if not (latest := self._latest.pop((job.owner, job.slot))):
+            return 0
         self._tiers.forget(latest.prompt)
         self._tiers.forget(latest.whole)  # After a slide, it does not start with the prompt.
-        return StateManaged(job.id, len(latest.whole.tokens), 0)
+        return len(latest.whole.tokens)
 
-
-def _file_name(job: ManageState) -> str:
-    return f"{job.name}@{job.owner}" if job.owner else job.name  # No client's name has an @.
-
-
-def _cause(error: BaseException) -> str:
-    """Without the file's path, which is no business of a client's."""
-    return getattr(error, "strerror", None) or str(error)
-
-
-def _refusal(job: ManageState, cause: str) -> Failed:
-    message = f"Cannot {job.action} '{job.name}': {cause}."
-    return Failed(job.id, message, clients_fault=True, param="filename")
+    def _put(self, label: tuple[str, int], exchange: _Exchange, caller: str) -> None:
+        size = len(exchange.prompt.tokens) + len(exchange.whole.tokens)
+        self._latest.put(label, exchange, caller, size)

@@ -1,9 +1,10 @@
 """A prompt that has been checked and tokenized."""
 
-from array import array
+import time
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from corral.engine.radix import Tokens
 from corral.engine.sequence import Sequence, Span
 from corral.protocol import Generate
 
@@ -18,25 +19,35 @@ class Window(NamedTuple):
 
 @dataclass(slots=True)
 class Prompt:
-    tokens: list[int]
+    tokens: Tokens
     spans: list[Span] = field(default_factory=list)
     boundaries: frozenset[int] = frozenset()
     echo: str = ""
-    """The text to send ahead of the continuation."""
+    """The text to send ahead of the continuation, if the prompt is to be scored."""
     offsets: tuple[int, ...] = ()
-    """Where each token starts in `echo`, if the prompt is to be scored."""
+    """Where each token starts in `echo`."""
+    unscored_echo: str = ""
+    """It can be megabytes long, so it goes in a delta of its own and no choice copies it."""
     window: Window | None = None
     dropped: int = 0
     """Tokens that the window had no room for."""
+    read_at: float = field(default_factory=time.perf_counter)
+    """When its choices began to wait, though they may be made later."""
 
     def sequence(self, job: Generate, scope: str, ctx_size: int) -> Sequence:
         size, most = len(self.tokens), self.window.size if self.window else ctx_size
         return Sequence(
-            tokens=array("i", self.tokens),
+            tokens=self.tokens[:],
             scope=scope,
             max_length=most if job.max_tokens is None else min(size + job.max_tokens, most),
             first_output=0 if self.offsets else size - 1,
             spans=self.spans,
             boundaries=set(self.boundaries),
             adapters=job.adapters,
+            caller=job.caller,
         )
+
+    def release_media(self) -> None:
+        """Once the prompt has been computed, pixels that it found no need for are let go."""
+        for span in self.spans:
+            span.media.medium.release()

@@ -56,6 +56,9 @@ class RadixTree:
             tokens += run.tokens
         return self._last.get(slot, self._root).scope, tokens
 
+    def slots_in(self, scope: str) -> set[int]:
+        return {slot for run in self._root.children if run.scope == scope for slot in run.owners}
+
     def cells_of(self, slots: Set[int], least: int = 1) -> int:
         """The cells that at least `least` of `slots` own."""
         seen: set[Run] = set()

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 import numpy as np
 
 from corral.engine.draft_model import DraftModel
+from corral.engine.media import MediaEncoder
 from corral.engine.sequence import Chunk
 from corral.engine.shapes import PromptBudget
 from corral.engine.speculation import StepCosts
@@ -17,6 +18,8 @@ from corral.llama.projector import Projector
 
 ADAPTER_SECONDS = 0.25
 """How long one set of adapters runs while another waits. A switch costs a few steps."""
+_MOST_LOGITS = 2**25
+"""In one call. llama.cpp keeps two copies, and never gives their memory back."""
 
 
 class Runner:
@@ -34,15 +37,25 @@ class Runner:
         self.budget = budget
         self.costs = StepCosts()
         self.drafter = drafter
+        self.most_outputs = _MOST_LOGITS // context.model.vocab.size
         self._context = context
         self._adapters = adapters
         self._layouts = layouts
-        self._projector = projector
+        self._encoder = MediaEncoder(projector, turn) if projector else None
         self._turn = turn
         self._switched = 0.0
 
     def adapters_had_their_turn(self) -> bool:
         return time.perf_counter() - self._switched > ADAPTER_SECONDS
+
+    def begin_step(self) -> None:
+        if self._encoder:
+            self._encoder.begin_step()
+
+    def ready(self, call: list[Chunk]) -> bool:
+        """False for a span whose encoding needs more steps than this one."""
+        span = call[0].sequence.span_at(call[0].start)
+        return not (self._encoder and span) or self._encoder.ready(span.media)
 
     def run(self, call: list[Chunk]) -> Floats:
         """The logits that the chunks ask for. A span has a call to itself."""
@@ -80,9 +93,9 @@ class Runner:
 
     def _media(self, chunk: Chunk) -> Floats:
         sequence, span = chunk.sequence, chunk.sequence.span_at(chunk.start)
-        assert self._projector
+        assert self._encoder
         assert span
         assert sequence.slot is not None
         position = sequence.position(chunk.start)
-        self._projector.decode(self._context, span.media, sequence.slot, position)
+        self._encoder.projector.decode(self._context, span.media.chunk, sequence.slot, position)
         return np.empty((0, 0), np.float32)

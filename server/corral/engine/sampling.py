@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from corral.errors import CorralError, InvalidRequest
 from corral.llama.batch import Floats
-from corral.llama.chain import Chain
+from corral.llama.chain import Chain, DryStage
 from corral.llama.vocab import Vocab
 from corral.protocol import SamplerName, Sampling
 
@@ -80,7 +80,13 @@ class Sampler:
     """Chooses the tokens of one sequence, from a random stream of its own."""
 
     def __init__(
-        self, vocab: Vocab, sampling: Sampling, bias: Bias, choice: int, longest: int
+        self,
+        vocab: Vocab,
+        sampling: Sampling,
+        bias: Bias,
+        choice: int,
+        longest: int,
+        dry: DryStage | None = None,
     ) -> None:
         seed = random.randrange(_SEEDS) if sampling.seed == -1 else sampling.seed
         stages = active_stages(sampling)
@@ -88,7 +94,7 @@ class Sampler:
         self._cut = _exact_cut(stages, sampling)
         self._chosen: set[int] | None = set() if set(stages) & set(_PENALTIES) else None
         self._chain = Chain(
-            vocab, stages, sampling, (seed + choice * _SEED_STRIDE) % _SEEDS, longest
+            vocab, stages, sampling, (seed + choice * _SEED_STRIDE) % _SEEDS, longest, dry
         )
 
     def choose(self, logits: Floats) -> int:

@@ -4,14 +4,16 @@ A sequence is its tokens and a count of those already in KV memory. Each step sp
 closing the gaps. Prefill in chunks, prefix reuse and resuming after preemption are all a gap.
 """
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Mapping, Set
 from itertools import count, islice
 from operator import attrgetter
 
+from corral.engine.adapter_turns import AdapterTurns
 from corral.engine.cache import Match, PrefixCache
 from corral.engine.radix import common_length
 from corral.engine.sequence import Chunk, Sequence
-from corral.protocol import Adapters
+from corral.engine.time_shares import TimeShares
 
 WORTH_WAITING = 16
 """A sequence waits if another is about to compute at least this many of its tokens."""
@@ -34,14 +36,14 @@ class Scheduler:
         self._cache = cache
         self._parallel = parallel
         self._recall = recall
-        self._waiting: dict[Sequence, None] = {}
-        """Oldest first."""
+        self._waiting: dict[str, dict[Sequence, None]] = {}
+        """By caller, oldest first."""
         self._running: list[Sequence] = []
         self._arrivals = count()
         self._clock = 0
         """Tokens run so far. Ageing by work, not by seconds, suits any speed of machine."""
-        self._turns: list[Adapters] = []
-        """The running sequences' adapter sets. A step runs those of the first alone."""
+        self._shares = TimeShares()
+        self._turns = AdapterTurns(self._shares)
 
     @property
     def generating(self) -> int:
@@ -50,32 +52,41 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         sequence.arrival, sequence.arrived_at = next(self._arrivals), self._clock
-        self._waiting[sequence] = None
+        self._waiting.setdefault(sequence.caller, {})[sequence] = None
 
     def remove(self, sequence: Sequence) -> None:
         """Finish or cancel a sequence. What it computed stays in the cache."""
         if sequence.slot is None:
-            del self._waiting[sequence]
+            self._stop_waiting(sequence)
             return
         self._running.remove(sequence)
         self._cache.release(sequence.slot)
         sequence.slot, sequence.computed = None, 0
-        if all(other.adapters != sequence.adapters for other in self._running):
-            self._turns.remove(sequence.adapters)
+        self._turns.leave(sequence, self._running)
 
     def pass_turn(self) -> None:
         """Let the next adapter set run, if another waits."""
-        self._turns = self._turns[1:] + self._turns[:1]
+        self._turns.pass_on(self._running)
 
     def plan(self, budget: int) -> list[Chunk]:
         """A token for every generating sequence, and about `budget` tokens of prompts."""
-        grants = {s: 1 for s in self._running if s.gap == 1 and s.adapters == self._turns[0]}
-        self._grant_prompts(grants, budget)
-        chunks = [Chunk(s, s.computed, s.chunk_end(size)) for s, size in grants.items()]
-        while sum(chunk.size for chunk in chunks) > self._cache.free_cells:
-            self._make_room()
-            chunks = [chunk for chunk in chunks if chunk.sequence.slot is not None]
-        return chunks or (self.plan(budget) if grants else [])
+        callers = self._running_callers() | self._waiting.keys()
+        while callers:
+            resting = self._shares.ahead(callers)
+            if chunks := self._plan(budget, resting):
+                return chunks
+            callers = resting  # The others have nothing that can run now.
+        return []
+
+    def is_ahead(self, caller: str) -> bool:
+        """Whether a key has had more than its share of the time."""
+        return caller in self._shares.ahead(self._running_callers() | {caller})
+
+    def charge(self, spent: Mapping[str, float], *, single_token: bool = False) -> None:
+        """Note the seconds that a step took for each key."""
+        if single_token:
+            self._shares.note_single_token(sum(spent.values()))
+        self._shares.charge(spent, self._running_callers())
 
     def commit(self, chunk: Chunk) -> None:
         """Note that the model has run `chunk`."""
@@ -113,44 +124,105 @@ class Scheduler:
         assert sequence.slot is not None
         self._cache.spoil(sequence.slot)
 
+    def _running_callers(self) -> set[str]:
+        return {sequence.caller for sequence in self._running}
+
+    def _plan(self, budget: int, resting: Set[str]) -> list[Chunk]:
+        adapters = self._turns.current
+        awake = [sequence for sequence in self._running if sequence.caller not in resting]
+        grants = {s: 1 for s in awake if s.gap == 1 and s.adapters == adapters}
+        self._grant_prompts(grants, budget, [s for s in awake if s.gap > 1], resting)
+        chunks = [Chunk(s, s.computed, s.chunk_end(n)) for s, n in grants.items() if _runs(s)]
+        while sum(chunk.size for chunk in chunks) > self._cache.free_cells:
+            self._make_room()
+            chunks = [chunk for chunk in chunks if _runs(chunk.sequence)]
+        # Preemption may have taken all that was granted, or the whole of the current adapter set.
+        disturbed = grants or adapters != self._turns.current
+        return chunks or (self._plan(budget, resting) if disturbed else [])
+
     def _make_room(self) -> None:
-        """Drop an idle prefix or, if there is none, send the youngest sequence back to wait."""
+        """Drop an idle prefix or, if there is none, preempt a sequence other than the oldest."""
         if self._cache.evict():
             return
         assert len(self._running) > 1, "a lone sequence always fits"
-        self._send_back(max(self._running, key=attrgetter("arrival")))
+        cells = self._holdings(_cells)
+        _, *younger = sorted(self._running, key=attrgetter("arrival"))
+        self._preempt(max(younger, key=lambda s: (cells[s.caller], s.arrival)))
+
+    def _holdings(self, measure: Callable[[Sequence], int]) -> Counter[str]:
+        """How much of something each key's running sequences have."""
+        held = Counter[str]()
+        for sequence in self._running:
+            held[sequence.caller] += measure(sequence)
+        return held
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self._send_back(sequence)
         self.preemptions += 1
 
     def _send_back(self, sequence: Sequence) -> None:
         self.remove(sequence)
-        self._waiting = {sequence: None} | self._waiting
+        self._waiting[sequence.caller] = {sequence: None} | self._waiting.get(sequence.caller, {})
 
-    def _grant_prompts(self, grants: dict[Sequence, int], budget: int) -> None:
-        prefilling = [sequence for sequence in self._running if sequence.gap > 1]
-        admitting = len(self._running) < self._parallel
-        newcomers = list(islice(self._waiting, LOOKAHEAD)) if admitting else []
-        for sequence in sorted(prefilling + newcomers, key=self._deadline):
-            if budget <= 0 and self._cache.memory.rewinds:
+    def _stop_waiting(self, sequence: Sequence) -> None:
+        del self._waiting[sequence.caller][sequence]
+        if not self._waiting[sequence.caller]:
+            del self._waiting[sequence.caller]
+
+    def _grant_prompts(
+        self,
+        grants: dict[Sequence, int],
+        budget: int,
+        prefilling: list[Sequence],
+        resting: Set[str],
+    ) -> None:
+        rewinds = self._cache.memory.rewinds
+        blocked: set[str] = set()  # These keys have a newcomer that found no room.
+        for sequence, is_newcomer in self._in_order(prefilling, resting):
+            if budget <= 0 and rewinds:
                 break  # Otherwise followers must still say where their leaders are to stop.
-            if sequence.slot is None:
-                if (
-                    not admitting
-                    and all(other in grants for other in prefilling)
-                    and self._cache.memory.rewinds
-                ):
-                    break  # No turn is left to give or to lend.
+            if is_newcomer:
+                held_back = self._held_back(sequence, blocked)
+                if held_back and rewinds and all(other in grants for other in prefilling):
+                    continue  # It cannot be admitted, and no prompt is left for it to help on.
                 match = self._cache.match(sequence)
                 if leader := self._follow(sequence, match, prefilling):
                     sequence = leader  # The follower's turn goes to the work that it waits for.
-                elif admitting and budget > 0 and self._fits(sequence, match):
+                elif not held_back and budget > 0 and self._make_way(sequence, match):
                     self._admit(sequence, match)
-                    prefilling.append(sequence)
+                    prefilling = [*filter(_runs, prefilling), sequence]
                 else:
-                    admitting = False  # or small requests would keep a large one out for ever
-                    continue
-            if budget > 0 and sequence not in grants and sequence.adapters == self._turns[0]:
+                    blocked.add(sequence.caller)
+                    prefilling = [*filter(_runs, prefilling)]
+            in_turn = _runs(sequence) and sequence.adapters == self._turns.current
+            if budget > 0 and in_turn and sequence not in grants:
                 grants[sequence] = sequence.chunk_end(budget) - sequence.computed
                 budget -= grants[sequence]
+
+    def _in_order(
+        self, prefilling: list[Sequence], resting: Set[str]
+    ) -> list[tuple[Sequence, bool]]:
+        """The prompts to consider, and which of them wait. The key with fewest slots is first."""
+        if not (prefilling or self._waiting):
+            return []
+        slots = Counter(map(attrgetter("caller"), self._running))
+        prompts, has_slot = [*prefilling], len(self._running) < self._parallel
+        for caller, waiting in self._waiting.items():
+            if caller not in resting and (has_slot or slots[caller] + 1 < max(slots.values())):
+                prompts += islice(waiting, LOOKAHEAD // len(self._waiting) or 1)
+        prompts.sort(key=lambda sequence: (slots[sequence.caller], self._deadline(sequence)))
+        return [(sequence, not _runs(sequence)) for sequence in prompts]
+
+    def _held_back(self, newcomer: Sequence, blocked: Set[str]) -> bool:
+        """Whether it waits behind a newcomer that found no room, which would otherwise starve.
+
+        Another key passes while it stays within half of an equal share of the memory.
+        """
+        if not blocked or newcomer.caller in blocked:
+            return bool(blocked)
+        held = self._holdings(_cells)
+        keys = len(held.keys() | self._waiting.keys())
+        return 2 * keys * (held[newcomer.caller] + _cells(newcomer)) > self._cache.memory.cells
 
     def _deadline(self, sequence: Sequence) -> int:
         """Orders prompts by what remains of them, shortest first, with ageing."""
@@ -172,20 +244,44 @@ class Scheduler:
                 return other
         return None
 
-    def _fits(self, sequence: Sequence, match: Match) -> bool:
-        if len(self._running) >= self._parallel:
-            return False
+    def _make_way(self, newcomer: Sequence, match: Match) -> bool:
+        """Whether it has cells and a slot, once the keys that hold more have given way."""
+        while not self._has_cells(newcomer, match):
+            if not self._preempt_for(newcomer, _cells):
+                return False
+        return len(self._running) < self._parallel or self._preempt_for(newcomer, lambda _: 1)
+
+    def _has_cells(self, newcomer: Sequence, match: Match) -> bool:
         promised = self._cache.live_cells + sum(other.reserve for other in self._running)
-        needed = sequence.reserve - self._cache.live_length(match)
+        needed = newcomer.reserve - self._cache.live_length(match)
         return promised + needed <= self._cache.memory.cells
+
+    def _preempt_for(self, newcomer: Sequence, measure: Callable[[Sequence], int]) -> bool:
+        """Preempt the youngest of the largest holder, if that has more than the newcomer's would.
+
+        A key keeps its last sequence, so that it always makes progress.
+        """
+        held, slots = self._holdings(measure), self._holdings(lambda _: 1)
+        least = held[newcomer.caller] + measure(newcomer)
+        victims = [s for s in self._running if held[s.caller] > least and slots[s.caller] > 1]
+        if victims:
+            self._preempt(max(victims, key=lambda s: (held[s.caller], s.arrival)))
+        return bool(victims)
 
     def _admit(self, sequence: Sequence, match: Match) -> None:
         self._recall(sequence, match)
         match = self._cache.match(sequence)
-        del self._waiting[sequence]
+        self._stop_waiting(sequence)
         self._running.append(sequence)
-        sequence.slot, sequence.computed = self._cache.acquire(match), match.length
+        sequence.slot, sequence.computed = self._cache.acquire(match, sequence.caller), match.length
         if sequence.reused is None:
             sequence.reused = match.length
-        if sequence.adapters not in self._turns:
-            self._turns.append(sequence.adapters)
+        self._turns.join(sequence)
+
+
+def _runs(sequence: Sequence) -> bool:
+    return sequence.slot is not None
+
+
+def _cells(sequence: Sequence) -> int:
+    return len(sequence.tokens)

@@ -35,6 +35,7 @@ class Sequence:
     boundaries: set[int] = field(default_factory=set)
     """Lengths from which later requests are likely to go on. A chunk ends at each."""
     adapters: Adapters = ()
+    caller: str = ""
     computed: int = 0
     slot: int | None = None
     reused: int | None = None

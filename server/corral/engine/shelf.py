@@ -5,12 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from corral.engine.radix import Tokens, common_length
+from corral.fair_cache import FairCache
 
 
 @dataclass(eq=False, frozen=True, slots=True)
 class Saved:
     scope: str
     tokens: Tokens
+    caller: str = ""
+    """The key whose share of a shelf it takes."""
 
     def starts(self, other: "Saved") -> bool:
         return self.scope == other.scope and other.tokens[: len(self.tokens)] == self.tokens
@@ -48,31 +51,26 @@ class Shelf(ABC):
 
 
 class HostShelf(Shelf):
-    """In the host's memory, least recently used first."""
+    """In the host's memory."""
 
     def __init__(self, most_bytes: int) -> None:
-        self._most_bytes = most_bytes
-        self._states: dict[Saved, bytearray] = {}
+        self._states = FairCache[Saved, bytearray](most_bytes)
 
     def entries(self) -> list[Saved]:
-        return list(self._states)
+        return self._states.keys()
 
-    def read(self, entry: Saved) -> bytearray:
-        self.refresh(entry)
-        return self._states[entry]
+    def read(self, entry: Saved) -> bytearray | None:
+        return self._states.get(entry)
 
     def refresh(self, entry: Saved) -> bool:
-        self._states[entry] = self._states.pop(entry)
-        return True
+        return self._states.get(entry) is not None
 
     def put(self, entry: Saved, state: bytearray, outgrown: Sequence[Saved] = ()) -> None:
-        if len(state) > self._most_bytes:
+        if len(state) > self._states.most:
             return
         for old in outgrown:
             self.discard(old)
-        self._states[entry] = state
-        while sum(map(len, self._states.values())) > self._most_bytes:
-            self.discard(next(iter(self._states)))
+        self._states.put(entry, state, entry.caller, len(state))
 
     def discard(self, entry: Saved) -> None:
-        del self._states[entry]
+        self._states.pop(entry)

@@ -1,7 +1,7 @@
 """The file that holds one saved state.
 
 After `MAGIC` come the header's length and a CRC-32 of all that follows (four bytes each), a
-MessagePack header, and llama.cpp's own bytes.
+MessagePack header, and llama.cpp's own bytes, which may be left out.
 """
 
 import os
@@ -10,11 +10,12 @@ import tempfile
 import zlib
 from array import array
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import msgspec
 
 from corral.engine.shelf import Saved
+from corral.protocol import Adapters
 
 MAGIC = b"corralKV"
 FORMAT_VERSION = 1
@@ -26,53 +27,111 @@ class Unusable(Exception):
     """The file must not be loaded. The message says why."""
 
 
+class Origin(NamedTuple):
+    """What a worker's states are computed by."""
+
+    fingerprint: str
+    """Of the model's files, the llama.cpp and the settings. llama.cpp's bytes need all the same."""
+    model: str
+    """Of the model's files alone. With the same, a state can be computed again from its tokens."""
+    first_fingerprint: str = ""
+    """What `fingerprint` was under the llama.cpp that wrote the files which name no model."""
+
+
+class StateFile(NamedTuple):
+    entry: Saved
+    state: bytearray
+    """Empty if the file holds only tokens, or bytes that this worker cannot load."""
+    adapters: Adapters | None = None
+    """Those that it was computed with. None if they are not known."""
+
+
 class _Header(msgspec.Struct):
     format: int
     fingerprint: str
-    """Of the model, the llama.cpp and the settings that computed the state."""
     scope: str
     tokens: list[int]
+    model: str = ""
+    adapters: Adapters | None = None
 
 
-def write(path: Path, fingerprint: str, entry: Saved, state: bytearray) -> None:
+def write(path: Path, origin: Origin, file: StateFile) -> None:
     """The file appears whole or not at all, and only its owner can read it."""
-    header = _Header(FORMAT_VERSION, fingerprint, entry.scope, entry.tokens.tolist())
-    encoded = msgspec.msgpack.encode(header)
+    scope, tokens = file.entry.scope, file.entry.tokens.tolist()
+    header = _Header(FORMAT_VERSION, origin.fingerprint, scope, tokens, origin.model, file.adapters)
+    _write(path, msgspec.msgpack.encode(header), file.state)
+
+
+def describe(path: Path, origin: Origin) -> Saved:
+    """Reads only the header, so the state may yet prove damaged."""
+    with path.open("rb") as file:
+        return _entry(_decode(_read_header(file)[0], origin))
+
+
+def read(path: Path, origin: Origin) -> StateFile:
+    with path.open("rb") as file:
+        encoded, expected = _read_header(file)
+        header = _decode(encoded, origin)
+        state = bytearray(os.fstat(file.fileno()).st_size - file.tell())
+        file.readinto(state)
+    if zlib.crc32(state, zlib.crc32(encoded)) != expected:
+        raise Unusable("it is damaged")
+    loadable = header.fingerprint == origin.fingerprint
+    return StateFile(_entry(header), state if loadable else bytearray(), header.adapters)
+
+
+def size_without_state(path: Path) -> int:
+    """The size that `drop_state` leaves. A file that cannot be read stays as it is."""
+    with path.open("rb") as file:
+        try:
+            return _LEAD.size + len(_read_header(file)[0])
+        except Unusable:
+            return os.fstat(file.fileno()).st_size
+
+
+def drop_state(path: Path) -> None:
+    """Keep only the header, from whose tokens the state can be computed again."""
+    with path.open("rb") as file:
+        encoded, _ = _read_header(file)
+    _write(path, encoded, bytearray())
+
+
+def _write(path: Path, header: bytes, state: bytearray) -> None:
     descriptor, draft = tempfile.mkstemp(suffix=".draft", dir=path.parent)
     try:
         with os.fdopen(descriptor, "wb") as file:
-            checksum = zlib.crc32(state, zlib.crc32(encoded))
-            file.writelines([_LEAD.pack(MAGIC, len(encoded), checksum), encoded, state])
+            checksum = zlib.crc32(state, zlib.crc32(header))
+            file.writelines([_LEAD.pack(MAGIC, len(header), checksum), header, state])
         Path(draft).replace(path)
     finally:
         Path(draft).unlink(missing_ok=True)
 
 
-def describe(path: Path, fingerprint: str) -> Saved:
-    """Reads only the header, so the state may yet prove damaged."""
-    with path.open("rb") as file:
-        return _read_header(file, fingerprint)[0]
+def _read_header(file: BinaryIO) -> tuple[bytes, int]:
+    """The encoded header, and the checksum of the whole."""
+    lead = file.read(_LEAD.size)
+    if len(lead) == _LEAD.size and lead.startswith(MAGIC):
+        _, size, expected = _LEAD.unpack(lead)
+        if _LEAD.size + size <= os.fstat(file.fileno()).st_size:
+            return file.read(size), expected
+    raise Unusable("it is damaged, or is no saved state")
 
 
-def read(path: Path, fingerprint: str) -> tuple[Saved, bytearray]:
-    with path.open("rb") as file:
-        entry, so_far, expected = _read_header(file, fingerprint)
-        state = bytearray(os.fstat(file.fileno()).st_size - file.tell())
-        file.readinto(state)
-    if zlib.crc32(state, so_far) != expected:
-        raise Unusable("it is damaged")
-    return entry, state
-
-
-def _read_header(file: BinaryIO, fingerprint: str) -> tuple[Saved, int, int]:
-    """The entry, the checksum so far, and the checksum of the whole."""
+def _decode(encoded: bytes, origin: Origin) -> _Header:
     try:
-        magic, size, expected = _LEAD.unpack(file.read(_LEAD.size))
-        encoded = file.read(size if magic == MAGIC else 0)
         header = msgspec.msgpack.decode(encoded, type=_Header)
-        entry = Saved(header.scope, array("i", header.tokens))
-    except (struct.error, ValueError, OverflowError) as error:
-        raise Unusable("it is damaged, or is no saved state") from error
-    if (header.format, header.fingerprint) != (FORMAT_VERSION, fingerprint):
-        raise Unusable("it was saved by another model, with other settings or by another llama.cpp")
-    return entry, zlib.crc32(encoded), expected
+    except ValueError as error:
+        raise Unusable("it is damaged") from error
+    if header.format != FORMAT_VERSION:
+        raise Unusable("it was saved by a later corral")
+    known = header.fingerprint in (origin.fingerprint, origin.first_fingerprint)
+    if not known and header.model != origin.model:
+        raise Unusable("it was saved by another model")
+    return header
+
+
+def _entry(header: _Header) -> Saved:
+    try:
+        return Saved(header.scope, array("i", header.tokens))
+    except OverflowError as error:
+        raise Unusable("it is damaged") from error

@@ -35,7 +35,7 @@ class Tiers:
             # All of an entry is read, however little of it matches.
             if entry and length - match.length >= max(WORTH_MOVING, len(entry.tokens) // 32):
                 state = shelf.read(entry)
-                if state and self._cache.adopt(entry.scope, entry.tokens, state):
+                if state and self._cache.adopt(entry.scope, entry.tokens, state, sequence.caller):
                     return
 
     def find(self, wanted: Saved) -> tuple[Saved, bytearray] | None:
@@ -55,6 +55,14 @@ class Tiers:
             for entry in shelf.entries():
                 if entry.starts(unwanted) or unwanted.starts(entry):
                     shelf.discard(entry)
+
+    def forget_scope(self, scope: str) -> None:
+        """Drop the states of a scope that no request can have again. None of them is on disk."""
+        self._cache.forget_scope(scope)
+        if self._host:
+            for entry in self._host.entries():
+                if entry.scope == scope:
+                    self._host.discard(entry)
 
     def reached_boundary(self, sequence: Sequence) -> None:
         if self.disk and sequence.slot is not None:
@@ -77,7 +85,7 @@ class Tiers:
             self._shelve(self._host, slot, WORTH_MOVING)
 
     def _shelve(self, shelf: Shelf, slot: int, least_gain: int) -> None:
-        entry = Saved(*self._cache.contents(slot))
+        entry = Saved(*self._cache.contents(slot), self._cache.caller(slot))
         size = len(entry.tokens)
         held, holder = shelf.best(entry, size, rewinds=self._rewinds)
         if holder and size - held < least_gain and shelf.refresh(holder):

@@ -8,7 +8,7 @@ import llama_cpp
 
 from corral.errors import ModelError
 from corral.llama.context import DecoderContext
-from corral.llama.runtime import declare, last_error
+from corral.llama.runtime import declare, forget_errors, last_error
 from corral.protocol import Adapters
 
 _set_adapters = declare(
@@ -29,6 +29,7 @@ class AdapterSwitch:
         self._context = context
         self._handles = []
         for path in paths:
+            forget_errors()
             handle = llama_cpp.llama_adapter_lora_init(context.model.handle, os.fsencode(path))
             if not handle:
                 raise ModelError(f"The adapter {path} does not fit this model: {last_error()}")

@@ -12,7 +12,7 @@ from corral.errors import CorralError, ModelError
 from corral.llama.batch import Floats
 from corral.llama.context import DecoderContext
 from corral.llama.projector import Projector
-from corral.llama.runtime import last_error
+from corral.llama.runtime import forget_errors, last_error
 
 _mtmd: Any = mtmd_cpp
 
@@ -21,6 +21,7 @@ class AudioGenerator:
     """One utterance at a time. The context must give embeddings, and is mtmd's to fill."""
 
     def __init__(self, context: DecoderContext, vocoder: Projector) -> None:
+        forget_errors()
         self._handle = _mtmd.mtmd_helper_gen_audio_init(context.handle, vocoder.handle)
         if not self._handle:
             raise ModelError(f"The model and its vocoder cannot make audio: {last_error()}")
@@ -45,6 +46,7 @@ class AudioGenerator:
         if self.voices:
             given.speaker_ref = _mtmd.mtmd_gen_audio_get_voice(self._owner.handle, voice.encode())
         self._context.clear(given.seq_id)
+        forget_errors()
         status = _mtmd.mtmd_helper_gen_audio_set_input(self._handle, ctypes.pointer(given))
         _mtmd.mtmd_bitmap_free(given.speaker_ref)
         _check(status)
@@ -55,6 +57,7 @@ class AudioGenerator:
 
     def logits(self) -> Floats:
         """For the next frame's token. They last until `advance`."""
+        forget_errors()
         row = llama_cpp.llama_get_logits_ith(self._context.handle, -1)
         _check(not row)
         return np.ctypeslib.as_array(row, (self._context.model.vocab.size,))
@@ -63,6 +66,7 @@ class AudioGenerator:
         """Make a frame, and say whether more may follow."""
         hidden, stop = ctypes.POINTER(ctypes.c_float)(), ctypes.c_bool()
         results = ctypes.pointer(hidden), ctypes.pointer(stop)
+        forget_errors()
         _check(_mtmd.mtmd_helper_gen_audio_step_gen(self._handle, token, self._hidden, *results))
         self._hidden = hidden
         return bool(hidden) and not stop.value
@@ -71,6 +75,7 @@ class AudioGenerator:
         """Of all the frames since `begin`, with channels interleaved."""
         rate, data, size = ctypes.c_int32(), ctypes.POINTER(ctypes.c_char)(), ctypes.c_size_t()
         results = map(ctypes.pointer, (rate, data, size))
+        forget_errors()
         _check(_mtmd.mtmd_helper_gen_audio_get_output(self._handle, *results, None))
         return np.frombuffer(ctypes.string_at(data, size.value), np.float32)
 

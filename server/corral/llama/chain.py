@@ -1,10 +1,9 @@
 """llama.cpp's samplers, chained as a request asks."""
 
 import ctypes
-import functools
 import weakref
 from collections.abc import Iterator
-from typing import Any, TypeAlias, cast
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import llama_cpp
 import numpy as np
@@ -22,27 +21,55 @@ _REPEAT_WINDOW = 64
 _MIROSTAT_SAMPLE = 100
 
 
-class _Stage:
-    """A sampler that is kept to be cloned."""
+class DrySettings(NamedTuple):
+    multiplier: float
+    base: float
+    allowed_length: int
+    window: int
+    breakers: tuple[str, ...]
 
-    def __init__(self, handle: _Handle) -> None:
-        self.handle = handle
-        weakref.finalize(self, llama_cpp.llama_sampler_free, handle)
+    @classmethod
+    def of(cls, sampling: Sampling, longest: int) -> "DrySettings":
+        return cls(
+            sampling.dry_multiplier,
+            sampling.dry_base,
+            sampling.dry_allowed_length,
+            _window(sampling.dry_penalty_last_n, longest),
+            sampling.dry_sequence_breakers,
+        )
+
+
+class DryStage:
+    """Making a DRY sampler reads the whole vocabulary for each breaker; cloning one does not."""
+
+    def __init__(self, vocab: Vocab, settings: DrySettings) -> None:
+        *numbers, breakers = settings
+        strings = (ctypes.c_char_p * len(breakers))(*(breaker.encode() for breaker in breakers))
+        self.handle = llama_cpp.llama_sampler_init_dry(
+            vocab.handle, *numbers, strings, len(strings)
+        )
+        weakref.finalize(self, llama_cpp.llama_sampler_free, self.handle)
 
 
 class Chain:
     """The stages of one sequence, with their history and their random stream."""
 
     def __init__(
-        self, vocab: Vocab, stages: list[SamplerName], sampling: Sampling, seed: int, longest: int
+        self,
+        vocab: Vocab,
+        stages: list[SamplerName],
+        sampling: Sampling,
+        seed: int,
+        longest: int,
+        dry: DryStage | None = None,
     ) -> None:
-        """`longest` is the most tokens that the chain will be asked to choose."""
+        """`longest` is the most tokens that it will choose. `dry` saves making that stage anew."""
         self._handle = llama_cpp.llama_sampler_chain_init(
             llama_cpp.llama_sampler_chain_default_params()
         )
         weakref.finalize(self, llama_cpp.llama_sampler_free, self._handle)
         for name in stages:
-            for sampler in _samplers(name, vocab, sampling, seed, longest):
+            for sampler in _samplers(name, vocab, sampling, seed, longest, dry):
                 llama_cpp.llama_sampler_chain_add(self._handle, sampler)
         llama_cpp.llama_sampler_chain_add(self._handle, _selector(vocab, sampling, seed))
 
@@ -60,12 +87,20 @@ class Chain:
         return token
 
 
+def _window(last_n: int, longest: int) -> int:
+    return longest if last_n < 0 else min(last_n, longest)
+
+
 def _samplers(
-    name: SamplerName, vocab: Vocab, sampling: Sampling, seed: int, longest: int
+    name: SamplerName,
+    vocab: Vocab,
+    sampling: Sampling,
+    seed: int,
+    longest: int,
+    dry: DryStage | None,
 ) -> Iterator[_Handle]:
     def window(last_n: int | None, default: int = _REPEAT_WINDOW) -> int:
-        last_n = default if last_n is None else last_n
-        return longest if last_n < 0 else min(last_n, longest)
+        return _window(default if last_n is None else last_n, longest)
 
     match name:
         case "penalties":
@@ -81,15 +116,8 @@ def _samplers(
                 sampling.presence_penalty,
             )
         case "dry":
-            prototype = _dry(
-                vocab,
-                sampling.dry_multiplier,
-                sampling.dry_base,
-                sampling.dry_allowed_length,
-                window(sampling.dry_penalty_last_n),
-                sampling.dry_sequence_breakers,
-            )
-            yield llama_cpp.llama_sampler_clone(prototype.handle)
+            dry = dry or DryStage(vocab, DrySettings.of(sampling, longest))
+            yield llama_cpp.llama_sampler_clone(dry.handle)
         case "top_n_sigma":
             yield llama_cpp.llama_sampler_init_top_n_sigma(sampling.top_n_sigma)
         case "top_k":
@@ -117,21 +145,3 @@ def _selector(vocab: Vocab, sampling: Sampling, seed: int) -> _Handle:
     if sampling.mirostat == 2:
         return llama_cpp.llama_sampler_init_mirostat_v2(seed, tau, eta)
     return llama_cpp.llama_sampler_init_dist(seed)
-
-
-@functools.lru_cache(maxsize=8)
-def _dry(
-    vocab: Vocab,
-    multiplier: float,
-    base: float,
-    allowed_length: int,
-    window: int,
-    breakers: tuple[str, ...],
-) -> _Stage:
-    """Making a DRY sampler reads the whole vocabulary for each breaker; cloning one does not."""
-    strings = (ctypes.c_char_p * len(breakers))(*(breaker.encode() for breaker in breakers))
-    return _Stage(
-        llama_cpp.llama_sampler_init_dry(
-            vocab.handle, multiplier, base, allowed_length, window, strings, len(strings)
-        )
-    )

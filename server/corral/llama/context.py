@@ -12,7 +12,7 @@ import numpy as np
 from corral.errors import CorralError, ModelError
 from corral.llama.batch import Batch, Floats
 from corral.llama.model import Model
-from corral.llama.runtime import last_error, logged
+from corral.llama.runtime import forget_errors, last_error, logged
 
 MAX_SLOTS = 256
 PROBE = {"cells": 256, "slots": 1, "batch_size": 32, "threads": 1}
@@ -43,6 +43,7 @@ class _Context:
         params.kv_unified = True
         for name, value in more.items():
             setattr(params, name, value)
+        forget_errors()
         with logged() as lines:
             handle = llama_cpp.llama_init_from_model(model.handle, params)
         if not handle:
@@ -113,6 +114,7 @@ class DecoderContext(_Context):
         for run in runs:
             self._batch.add(*run)
             self._undone.discard(run[0])
+        forget_errors()
         self.check(llama_cpp.llama_decode(self.handle, self._batch.struct(states)))
         shape = (self._batch.output_count, self.model.vocab.size)
         if not shape[0]:
@@ -170,7 +172,6 @@ class DecoderContext(_Context):
             self.handle, _view(state), len(state), slot, part
         ):
             return True
-        last_error()
         self.clear(slot)
         return False
 
@@ -216,6 +217,7 @@ class EncoderContext(_Context):
         for slot, tokens in enumerate(inputs):
             self._batch.add(slot, tokens, position, len(tokens))
         run = llama_cpp.llama_decode if self._memory else llama_cpp.llama_encode
+        forget_errors()
         self.check(run(self.handle, self._batch.struct(rows, with_tokens=rows is None)))
         pooled = (llama_cpp.llama_get_embeddings_seq(self.handle, s) for s in range(len(inputs)))
         return np.stack([np.ctypeslib.as_array(row, (self._width,)) for row in pooled])

@@ -3,7 +3,8 @@
 import ctypes
 import os
 import weakref
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 from llama_cpp import llama_cpp, mtmd_cpp
@@ -12,11 +13,12 @@ from corral.errors import CorralError, ModelError
 from corral.llama.batch import Floats
 from corral.llama.context import DecoderContext
 from corral.llama.model import Model
-from corral.llama.runtime import last_error, log_callback
+from corral.llama.runtime import forget_errors, last_error, log_callback
 from corral.protocol import Load
 
 _mtmd: Any = mtmd_cpp
 _NO_CALLBACK = _mtmd.mtmd_helper_post_decode_callback()
+_OPERATIONS_BETWEEN_PAUSES = 8
 
 
 def _pointer(data: bytes) -> Any:
@@ -30,6 +32,14 @@ def sound_seconds(file: bytes) -> float:
     return max(float(facts.duration), 0)
 
 
+class Pixels:
+    """A chunk's input to the encoder, which is many times the size of its encoding."""
+
+    def __init__(self, handle: Any) -> None:
+        self.handle = _mtmd.mtmd_input_chunk_copy(handle)
+        weakref.finalize(self, _mtmd.mtmd_input_chunk_free, self.handle)
+
+
 class MediaChunk:
     """A picture's tile, or a stretch of sound. It is encoded once, when it is first needed."""
 
@@ -39,15 +49,22 @@ class MediaChunk:
         self.whole = whole
         """Whether its cells all see each other, and so must fit in one call."""
         self.rows: Floats | None = None
-        self.hold(_mtmd.mtmd_input_chunk_copy(handle))
+        self.shape = _mtmd.mtmd_input_chunk_get_placeholder(handle)
+        weakref.finalize(self, _mtmd.mtmd_input_chunk_free, self.shape)
 
-    def hold(self, handle: Any) -> None:
-        self.handle = handle
-        self.free = weakref.finalize(self, _mtmd.mtmd_input_chunk_free, handle)
+
+class Split(NamedTuple):
+    parts: list[list[int] | MediaChunk]
+    """The tokens and chunks that stand for a picture or a sound in a prompt."""
+    pixels: list[Pixels]
+    """One for each chunk."""
 
 
 class Projector:
-    def __init__(self, model: Model, spec: Load, threads: int, *, on_gpu: bool) -> None:
+    def __init__(
+        self, model: Model, spec: Load, threads: int, *, on_gpu: bool, pauses: bool = False
+    ) -> None:
+        """`pauses` lets `encode` stop between operations, where that is the CPU's work."""
         assert spec.projector is not None
         _mtmd.mtmd_helper_log_set(log_callback, None)
         params = _mtmd.mtmd_context_params_default()
@@ -55,31 +72,46 @@ class Projector:
         params.print_timings = params.warmup = False
         params.image_min_tokens = spec.image_min_tokens or params.image_min_tokens
         params.image_max_tokens = spec.image_max_tokens or params.image_max_tokens
+        self._pause: Callable[[], None] = lambda: None
+        self._operations = 0
+        self._callback = llama_cpp.ggml_backend_sched_eval_callback(self._on_operation)
+        if pauses and not on_gpu:
+            params.cb_eval = self._callback
+        forget_errors()
         self.handle = _mtmd.mtmd_init_from_file(os.fsencode(spec.projector), model.handle, params)
         if not self.handle:
             raise ModelError(f"The projector {spec.projector} cannot be loaded: {last_error()}")
-        self._width = llama_cpp.llama_model_n_embd_inp(model.handle)
+        self.width: int = llama_cpp.llama_model_n_embd_inp(model.handle)
         self._owner = model
         self.sees_whole: bool = _mtmd.mtmd_decode_use_non_causal(self.handle, None)
 
-    def split_picture(self, width: int, height: int, rgb: bytes) -> list[list[int] | MediaChunk]:
-        """The tokens and chunks that stand for a picture in a prompt."""
-        pixels = _pointer(rgb)
-        return self._split(_mtmd.mtmd_bitmap_init(width, height, pixels))
+    def split_picture(self, width: int, height: int, rgb: bytes) -> Split:
+        forget_errors()
+        bitmap = _mtmd.mtmd_bitmap_init(width, height, _pointer(rgb))
+        return self._split(bitmap)
 
-    def split_sound(self, file: bytes) -> list[list[int] | MediaChunk]:
+    def split_sound(self, file: bytes) -> Split:
         """`file` must begin as WAV, MP3 or FLAC: mtmd would hand anything else to ffmpeg."""
+        forget_errors()
         data = _pointer(file)
         return self._split(
             _mtmd.mtmd_helper_bitmap_init_from_buf(self.handle, data, len(file), False)
         )
 
+    def encode(self, chunk: MediaChunk, pixels: Pixels, pause: Callable[[], None]) -> None:
+        """`pause` is called now and then, and the encoding waits until it returns."""
+        self._pause, self._operations = pause, 0
+        forget_errors()
+        if _mtmd.mtmd_encode_chunk(self.handle, pixels.handle):
+            raise CorralError(f"The picture or sound could not be encoded: {last_error()}")
+        rows = _mtmd.mtmd_get_output_embd(self.handle)
+        chunk.rows = np.ctypeslib.as_array(rows, (chunk.cells, self.width)).copy()
+
     def decode(self, context: DecoderContext, chunk: MediaChunk, slot: int, position: int) -> None:
-        if chunk.rows is None:
-            self._encode(chunk)
         assert chunk.rows is not None
+        forget_errors()
         status = _mtmd.mtmd_helper_decode_image_chunk(
-            *(self.handle, context.handle, chunk.handle),
+            *(self.handle, context.handle, chunk.shape),
             chunk.rows.ctypes.data_as(ctypes.POINTER(ctypes.c_float)),
             *(position, slot, context.batch_size),
             ctypes.pointer(llama_cpp.llama_pos()),
@@ -88,35 +120,38 @@ class Projector:
         )
         context.check(status)
 
-    def _encode(self, chunk: MediaChunk) -> None:
-        if _mtmd.mtmd_encode_chunk(self.handle, chunk.handle):
-            raise CorralError(f"The picture or sound could not be encoded: {last_error()}")
-        rows = _mtmd.mtmd_get_output_embd(self.handle)
-        chunk.rows = np.ctypeslib.as_array(rows, (chunk.cells, self._width)).copy()
-        # From here on only its shape is needed, and its pixels are many times the size of its rows.
-        shape, free_pixels = _mtmd.mtmd_input_chunk_get_placeholder(chunk.handle), chunk.free
-        chunk.hold(shape)
-        free_pixels()
+    def _on_operation(self, _tensor: object, asking: bool, _data: object) -> bool:
+        """ggml asks whether to stop after an operation, and calls again when it has got there."""
+        if asking:
+            self._operations += 1
+            return self._operations % _OPERATIONS_BETWEEN_PAUSES == 0
+        self._pause()
+        return True
 
-    def _split(self, bitmap: Any) -> list[list[int] | MediaChunk]:
+    def _split(self, bitmap: Any) -> Split:
         if not bitmap:
             raise ValueError(last_error())
-        chunks = _mtmd.mtmd_input_chunks_init()
+        chunks, split = _mtmd.mtmd_input_chunks_init(), Split([], [])
         try:
             marker = _mtmd.mtmd_default_marker()
             text = _mtmd.mtmd_input_text(marker, len(marker), False, True)
             bitmaps = (_mtmd.mtmd_bitmap_p_ctypes * 1)(bitmap)
-            if _mtmd.mtmd_tokenize(self.handle, chunks, ctypes.pointer(text), bitmaps, 1):
+            failed = _mtmd.mtmd_tokenize(self.handle, chunks, ctypes.pointer(text), bitmaps, 1)
+            _mtmd.mtmd_bitmap_free(bitmap)
+            if failed:
                 raise ValueError(last_error())
-            count = _mtmd.mtmd_input_chunks_size(chunks)
-            return [self._part(_mtmd.mtmd_input_chunks_get(chunks, at)) for at in range(count)]
+            for at in range(_mtmd.mtmd_input_chunks_size(chunks)):
+                self._add_part(split, _mtmd.mtmd_input_chunks_get(chunks, at))
+            return split
         finally:
             _mtmd.mtmd_input_chunks_free(chunks)
-            _mtmd.mtmd_bitmap_free(bitmap)
 
-    def _part(self, chunk: Any) -> list[int] | MediaChunk:
-        if _mtmd.mtmd_input_chunk_get_type(chunk) != _mtmd.MTMD_INPUT_CHUNK_TYPE_TEXT:
-            return MediaChunk(chunk, _mtmd.mtmd_decode_use_non_causal(self.handle, chunk))
-        size = ctypes.c_size_t()
-        tokens = _mtmd.mtmd_input_chunk_get_tokens_text(chunk, ctypes.pointer(size))
-        return list(tokens[: size.value])
+    def _add_part(self, split: Split, chunk: Any) -> None:
+        if _mtmd.mtmd_input_chunk_get_type(chunk) == _mtmd.MTMD_INPUT_CHUNK_TYPE_TEXT:
+            size = ctypes.c_size_t()
+            tokens = _mtmd.mtmd_input_chunk_get_tokens_text(chunk, ctypes.pointer(size))
+            split.parts.append(list(tokens[: size.value]))
+        else:
+            whole = _mtmd.mtmd_decode_use_non_causal(self.handle, chunk)
+            split.parts.append(MediaChunk(chunk, whole))
+            split.pixels.append(Pixels(chunk))

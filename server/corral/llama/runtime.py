@@ -4,6 +4,7 @@ import ctypes
 import functools
 import logging
 import os
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,12 +15,19 @@ from llama_cpp import llama_cpp as binding
 _ERROR_LEVEL = 4
 
 _log = logging.getLogger("corral.llama")
-_errors: list[str] = []
+_first_error = threading.local()
+"""Its `line` is the first error of the call that this thread is making."""
 _listeners: list[list[str]] = []
 
 
-@functools.cache
 def start() -> None:
+    """Every use of a model file begins with this."""
+    _start_once()
+    forget_errors()
+
+
+@functools.cache
+def _start_once() -> None:
     llama_cpp.llama_log_set(log_callback, ctypes.c_void_p())
     # A build that picks its instruction set at run time has its back ends as separate libraries.
     # llama.cpp would look for those beside Python and in the current folder, not beside itself.
@@ -43,11 +51,16 @@ def logged() -> Iterator[list[str]]:
         _listeners.pop()
 
 
+def forget_errors() -> None:
+    """This comes before each call that may fail, since calls that succeed log errors too."""
+    _first_error.line = ""
+
+
 def last_error() -> str:
-    """Why the call that just failed did so: the first error logged since this was last asked."""
-    cause = _errors[0].split(": ", 1)[-1] if _errors else "llama.cpp gave no reason"
-    _errors.clear()
-    return cause
+    """Why this thread's call failed: the first error that it has logged since `forget_errors`."""
+    line: str = getattr(_first_error, "line", "")
+    forget_errors()
+    return line.split(": ", 1)[-1] or "llama.cpp gave no reason"
 
 
 def declare(name: str, result: type | None, *arguments: type) -> Callable[..., Any]:
@@ -68,8 +81,8 @@ def _on_log(level: int, text: bytes, _: ctypes.c_void_p) -> None:
     _log.debug("%s", line)
     for lines in _listeners:
         lines.append(line)
-    if level == _ERROR_LEVEL:
-        _errors.append(line)
+    if level == _ERROR_LEVEL and not getattr(_first_error, "line", ""):
+        _first_error.line = line
 
 
 log_callback = llama_cpp.llama_log_callback(_on_log)

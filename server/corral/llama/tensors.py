@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from corral.errors import ModelError
 from corral.gguf_header import part_names
 from corral.llama.batch import Floats
-from corral.llama.runtime import declare, last_error
+from corral.llama.runtime import declare, forget_errors, last_error
 
 _F32 = 0
 _ALIGNMENT = 64
@@ -86,6 +86,7 @@ class TensorFile:
         self._path = path
         self._parts: list[tuple[int, NDArray[np.uint8]]] = []
         for part in map(path.with_name, part_names(path.name)):
+            forget_errors()
             handle = _open(os.fsencode(part), _InitParams(no_alloc=True))
             if not handle:
                 raise ModelError(f"{part} cannot be read: {last_error()}")

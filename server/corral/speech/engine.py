@@ -1,4 +1,7 @@
-"""Speaking for many listeners, a piece at a time: next is whoever would run dry first."""
+"""Speaking for many listeners, a piece at a time.
+
+API keys get equal time. Among one key's listeners, next is whoever would run dry first.
+"""
 
 import time
 from collections import deque
@@ -8,6 +11,7 @@ from contextlib import AbstractContextManager
 import numpy as np
 import soxr
 
+from corral.engine.time_shares import TimeShares
 from corral.errors import CorralError, InvalidRequest, ModelError
 from corral.llama.batch import Floats
 from corral.protocol import Activity, AnyEvent, Audio, Failed, Sampling, Speak, Status
@@ -53,6 +57,7 @@ class Speaker:
         self._voice = voice
         self._turn = turn
         self._readings: dict[int, Reading] = {}
+        self._shares = TimeShares()
         self._current: tuple[Reading, Iterator[Floats | None]] | None = None
         """A voice has the state for one piece."""
 
@@ -85,6 +90,15 @@ class Speaker:
 
     def step(self) -> list[AnyEvent]:
         reading, work = self._current = self._current or self._begin()
+        started = time.perf_counter()
+        events = self._advance(reading, work)
+        self._shares.charge({reading.job.caller: time.perf_counter() - started}, self._callers())
+        return events
+
+    def _callers(self) -> set[str]:
+        return {reading.job.caller for reading in self._readings.values()}
+
+    def _advance(self, reading: Reading, work: Iterator[Floats | None]) -> list[AnyEvent]:
         try:
             with self._turn:
                 samples = next(work)
@@ -100,6 +114,8 @@ class Speaker:
         return [audio]
 
     def _begin(self) -> tuple[Reading, Iterator[Floats | None]]:
-        reading = min(self._readings.values(), key=lambda each: each.dry_at)
+        resting = self._shares.ahead(self._callers())
+        due = (each for each in self._readings.values() if each.job.caller not in resting)
+        reading = min(due, key=lambda each: each.dry_at)
         reading.started = reading.started or time.perf_counter()
         return reading, self._voice.say(reading.pieces.popleft(), reading.job)

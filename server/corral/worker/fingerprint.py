@@ -3,15 +3,18 @@
 import hashlib
 from pathlib import Path
 
+from corral.engine.state_file import Origin
 from corral.gguf_header import part_names
-from corral.llama.runtime import version
+from corral.llama import runtime
 from corral.protocol import Load
 
 _SAMPLE_BYTES = 2**20
+_FIRST_VERSION = "0.3.38 1.0.0-dev"
+"""The llama.cpp of the corral whose state files have a fingerprint but do not name their model."""
 
 
-def fingerprint(spec: Load) -> str:
-    """A file that was merely touched gets a new one, which costs only its saved states."""
+def origin_of(spec: Load) -> Origin:
+    """A file that was merely touched changes the fingerprint, but is still the same model."""
     first = Path(spec.path)
     parts = map(first.with_name, part_names(first.name))
     files = [*parts, *map(Path, filter(None, [spec.projector, *spec.adapters]))]
@@ -19,10 +22,18 @@ def fingerprint(spec: Load) -> str:
         *(spec.cache_type_k, spec.cache_type_v, spec.flash_attn_type, spec.swa_full),
         *(spec.rope_freq_base, spec.rope_freq_scale, spec.image_min_tokens, spec.image_max_tokens),
     )
-    digest = hashlib.sha256(repr((version(), spec.lib_variant, settings)).encode())
+    present, earliest = (
+        hashlib.sha256(repr((version, spec.lib_variant, settings)).encode())
+        for version in (runtime.version(), _FIRST_VERSION)
+    )
+    model = hashlib.sha256()
     for path in files:
         status = path.stat()
         with path.open("rb") as file:
+            head = file.read(_SAMPLE_BYTES)
             file.seek(max(status.st_size - _SAMPLE_BYTES, 0))
-            digest.update(repr((status.st_size, status.st_mtime_ns)).encode() + file.read())
-    return digest.hexdigest()
+            tail = file.read()
+        model.update(repr(status.st_size).encode() + head + tail)
+        for digest in (present, earliest):
+            digest.update(repr((status.st_size, status.st_mtime_ns)).encode() + tail)
+    return Origin(present.hexdigest(), model.hexdigest(), earliest.hexdigest())

@@ -4,21 +4,33 @@ import copy
 import hashlib
 import math
 import uuid
+from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain, islice
+
+from msgspec.structs import replace
 
 from corral.engine.choice import Choice, Steering
+from corral.engine.disk import DiskShelf
+from corral.engine.generation_job import GenerationJob
 from corral.engine.generator import Generator
 from corral.engine.lookup import Lookup
+from corral.engine.prompt import Prompt
 from corral.engine.reasoning import ReasoningWatch
 from corral.engine.sampling import Bias, Sampler
 from corral.errors import InvalidRequest
+from corral.fair_cache import FairCache
+from corral.llama.chain import DrySettings, DryStage
 from corral.protocol import Accepted, Facts, Generate, Job, Sampling
 from corral.worker.grammars import Grammars
 from corral.worker.prompts import PromptReader
 from corral.worker.reasoning import closing_tokens
 from corral.worker.served import Prepared
 from corral.worker.tokenizer import Tokenizer
+
+_KEPT_DRY_STAGES = 32
 
 
 @dataclass
@@ -28,32 +40,58 @@ class ServedGenerator:
     engine: Generator
     prompts: PromptReader
     grammars: Grammars
+    disk: DiskShelf | None
+    has_adapters: bool
+
+    def __post_init__(self) -> None:
+        # A quick start would show that another key had used the same settings, so these are scoped.
+        self._dry_stages = FairCache[tuple[str, DrySettings], DryStage](_KEPT_DRY_STAGES)
 
     def prepare(self, job: Job) -> Prepared:
         assert isinstance(job, Generate)
+        prompts = self.prompts.read_all(job)
+        accepted = Accepted(job.id, sum(len(prompt.tokens) for prompt in prompts))
+        return accepted, partial(self.engine.add, self.engine_job(job, prompts, _scope(job)))
+
+    def engine_job(self, job: Generate, prompts: list[Prompt], scope: str) -> GenerationJob:
+        """The choices that can run at once are made here, and the engine makes the rest."""
         vocab, ctx_size, rules = self.tokenizer.vocab, self.facts.ctx_size, job.reasoning
-        prompts = [self.prompts.read(job, source) for source in job.prompts]
-        bias, scope = self._bias(job.sampling), _scope(job)
+        bias, dry = self._bias(job.sampling), self._dry_stage(job)
         constraint = self.grammars.constraint(job.grammar) if job.grammar else None
         closing = (
             closing_tokens(self.tokenizer, rules) if rules and rules.budget is not None else []
         )
-        prediction = self.tokenizer.encode(job.prediction, parse_special=False)
+        # Each choice searches the prediction, and no reply could follow more of it than this.
+        prediction = self.tokenizer.encode(job.prediction, parse_special=False)[:ctx_size]
         drafts = job.sampling.speculative and (bool(prediction) or not job.sampling.repeatable)
-        choices: list[Choice] = []
-        for prompt in prompts:
-            lookup = Lookup(prompt.tokens, prediction) if drafts else None
-            for k in range(job.n):
-                steering = Steering(
-                    Sampler(vocab, job.sampling, bias, k, longest=ctx_size),
-                    constraint.copy() if constraint else None,
-                    ReasoningWatch(rules, closing) if rules else None,
-                    copy.deepcopy(lookup),
-                )
-                sequence = prompt.sequence(job, scope, ctx_size)
-                choices.append(Choice(job, len(choices), prompt, sequence, steering, vocab))
-        accepted = Accepted(job.id, sum(len(prompt.tokens) for prompt in prompts))
-        return accepted, partial(self.engine.add, choices)
+        job = replace(job, prompts=[], prediction="")  # Their text would stay until the job ended.
+
+        def choices() -> Iterator[Choice]:
+            for at, prompt in enumerate(prompts):
+                lookup = Lookup(prompt.tokens, prediction) if drafts else None
+                for k in range(job.n):
+                    steering = Steering(
+                        Sampler(vocab, job.sampling, bias, k, ctx_size, dry),
+                        constraint.copy() if constraint else None,
+                        ReasoningWatch(rules, closing) if rules else None,
+                        copy.deepcopy(lookup),
+                    )
+                    sequence = prompt.sequence(job, scope, ctx_size)
+                    yield Choice(job, at * job.n + k, prompt, sequence, steering, vocab)
+
+        later = choices()
+        first = list(islice(later, self.facts.parallel))
+        held = deque(prompt for prompt in prompts for _ in range(job.n))
+        return GenerationJob(job, scope, held, chain(first, later))
+
+    def _dry_stage(self, job: Generate) -> DryStage | None:
+        if not job.sampling.dry_multiplier:
+            return None
+        settings = DrySettings.of(job.sampling, self.facts.ctx_size)
+        make = partial(DryStage, self.tokenizer.vocab, settings)
+        if job.cache_scope is None:
+            return make()
+        return self._dry_stages.get_or_make((job.cache_scope, settings), make, job.caller)
 
     def _bias(self, sampling: Sampling) -> Bias:
         vocab = self.tokenizer.vocab

@@ -1,20 +1,127 @@
-"""Preparing jobs in the order of their arrival, but so that none waits long for a slow one."""
+"""The threads that prepare jobs beside the engine, shared fairly by API key.
 
+Jobs are sorted by their size into three pools, so a job never waits for a thread behind one that
+is far larger. In each pool the keys take turns, and no key can hold all of the threads.
+"""
+
+import heapq
+import logging
+import os
 import sys
 import threading
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextvars import ContextVar
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from contextvars import ContextVar, copy_context
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from corral.errors import CorralError
+from corral.errors import CorralError, InvalidRequest
 
-_THREADS = 16
-_PATIENCE_SECONDS = 0.05
-"""How long a job waits for the one before it."""
+SHORT = 2**14
+"""The largest size, in characters or their equivalent, that takes a few milliseconds to prepare."""
+MEDIUM = 2**19
+"""The largest size that takes well under a second."""
+MOST_SECONDS = 60
+"""The CPU time that one job's preparation may take."""
+
+_NICENESS = 10
+"""A thread with this niceness gets a tenth of a core that the engine also wants."""
+_STACK_BYTES = 16 * 2**20
+"""llama.cpp's regular expressions recurse for each character, and need 6 MiB for one piece."""
 _SWITCH_SECONDS = 0.0002
 """The engine waits this long for a busy thread after each of its many native calls."""
+_POLL_SECONDS = 0.02
 
-_CANCELLED: ContextVar[threading.Event | None] = ContextVar("cancelled", default=None)
+_log = logging.getLogger(__name__)
+
+
+@dataclass(eq=False, slots=True)
+class _Preparation:
+    work: Callable[[], None] | None
+    done: Future[None] = field(default_factory=Future)
+    cancelled: bool = False
+    deadline: float = 0.0
+    """The CPU time of its thread at which it is refused."""
+
+
+class _Waiting(NamedTuple):
+    rank: int
+    job: int
+    size: int
+    preparation: _Preparation
+
+
+@dataclass(slots=True)
+class _Queue:
+    """One key's jobs. The smallest goes first, unless a larger one has been passed for long."""
+
+    heap: list[_Waiting] = field(default_factory=list)
+    taken: int = 0
+    """The total size of the jobs that have left it."""
+
+
+_CURRENT: ContextVar[_Preparation | None] = ContextVar("preparation", default=None)
+
+
+class _Pool:
+    def __init__(self, name: str, *, threads: int, threads_per_key: int, yields: bool) -> None:
+        """`yields` gives the threads a lower priority than the engine's."""
+        self._threads_per_key = threads_per_key
+        self._changed = threading.Condition()
+        self._queues: dict[str, _Queue] = {}
+        """The key whose turn is next comes first."""
+        self._running = Counter[str]()
+        for _ in range(threads):
+            threading.Thread(target=self._serve, args=[yields], name=name, daemon=True).start()
+
+    def add(self, job: int, caller: str, size: int, preparation: _Preparation) -> None:
+        with self._changed:
+            queue = self._queues.setdefault(caller, _Queue())
+            heapq.heappush(queue.heap, _Waiting(queue.taken + size, job, size, preparation))
+            self._changed.notify()
+
+    def _serve(self, yields: bool) -> None:
+        if yields:
+            lower_priority()
+        while True:
+            with self._next() as preparation:
+                copy_context().run(_run, preparation)
+
+    @contextmanager
+    def _next(self) -> Iterator[_Preparation]:
+        with self._changed:
+            caller = min(self._changed.wait_for(self._eligible), key=self._running.__getitem__)
+            queue = self._queues.pop(caller)
+            waiting = heapq.heappop(queue.heap)
+            queue.taken += waiting.size
+            if queue.heap:
+                self._queues[caller] = queue
+            self._running[caller] += 1
+        yield waiting.preparation
+        with self._changed:
+            self._running[caller] -= 1
+            self._changed.notify()
+
+    def _eligible(self) -> list[str]:
+        return [key for key in self._queues if self._running[key] < self._threads_per_key]
+
+
+def _run(preparation: _Preparation) -> None:
+    work, preparation.work = preparation.work, None
+    if not preparation.done.set_running_or_notify_cancel():
+        return
+    preparation.deadline = time.thread_time() + MOST_SECONDS
+    _CURRENT.set(preparation)
+    try:
+        if work:
+            work()
+    except Exception:
+        _log.exception("A job could not be answered")
+        os._exit(1)  # Its client would wait for ever, whereas the front restarts a dead worker.
+    preparation.done.set_result(None)
 
 
 class Intake:
@@ -22,35 +129,58 @@ class Intake:
 
     def __init__(self) -> None:
         sys.setswitchinterval(_SWITCH_SECONDS)
-        self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="intake")
-        self._latest: list[Future[None]] = []
-        self._preparing: dict[int, tuple[Future[None], threading.Event]] = {}
+        # All threads start now, since a burst is the worst time to find no memory for a stack.
+        usual = threading.stack_size(_STACK_BYTES)
+        self._short = _Pool("short", threads=3, threads_per_key=1, yields=False)
+        self._medium = _Pool("medium", threads=5, threads_per_key=2, yields=True)
+        self._long = _Pool("long", threads=5, threads_per_key=2, yields=True)
+        threading.stack_size(usual)
+        self._preparing: dict[int, _Preparation] = {}
 
-    def prepare(self, job: int, work: Callable[[], None]) -> None:
+    def prepare(self, job: int, caller: str, size: int, work: Callable[[], None]) -> None:
         """`work` reports its own failures."""
-        before, cancelled = self._latest, threading.Event()
-
-        def in_turn() -> None:
-            wait(before, _PATIENCE_SECONDS)
-            _CANCELLED.set(cancelled)
-            work()
-
-        self._latest = [future := self._threads.submit(in_turn)]
-        self._preparing[job] = future, cancelled
-        future.add_done_callback(lambda _: self._preparing.pop(job))
+        preparation = self._preparing[job] = _Preparation(work)
+        preparation.done.add_done_callback(lambda _: self._preparing.pop(job))
+        pool = self._short if size <= SHORT else self._medium if size <= MEDIUM else self._long
+        pool.add(job, caller, size, preparation)
 
     def cancel(self, job: int, withdraw: Callable[[], None]) -> None:
         """`withdraw` is called once the job's preparation can no longer hand it to the engine."""
-        if not (preparing := self._preparing.get(job)):
+        if not (preparation := self._preparing.get(job)):
             withdraw()
             return
-        future, cancelled = preparing
-        cancelled.set()
-        future.cancel()
-        future.add_done_callback(lambda _: withdraw())
+        # The work holds the job's text and media, which need not wait for their turn to be freed.
+        preparation.cancelled, preparation.work = True, None
+        preparation.done.cancel()
+        preparation.done.add_done_callback(lambda _: withdraw())
+
+
+def lower_priority() -> None:
+    """Make this thread, and those that it starts, give way to the engine's.
+
+    ggml's threads wait for each other after every operation, so one that loses its core holds up
+    them all. Only Linux has a niceness for each thread.
+    """
+    if sys.platform == "linux":
+        os.nice(_NICENESS)
 
 
 def stop_if_cancelled() -> None:
-    """For slow preparation to call between its steps."""
-    if (cancelled := _CANCELLED.get()) and cancelled.is_set():
+    """Slow preparation calls this between its steps. It also enforces the deadline."""
+    if not (preparation := _CURRENT.get()):
+        return
+    if preparation.cancelled:
         raise CorralError("The request was cancelled.")
+    if time.thread_time() > preparation.deadline:
+        raise InvalidRequest(
+            f"Reading this request's texts and media took over {MOST_SECONDS} seconds of CPU time. "
+            "Send them in several requests.",
+            code="preparation_too_slow",
+        )
+
+
+def wait_until(condition: Callable[[], bool]) -> None:
+    """Wait for something outside this job, unless the job is cancelled meanwhile."""
+    while not condition():
+        stop_if_cancelled()
+        time.sleep(_POLL_SECONDS)

@@ -25,7 +25,7 @@ from corral.protocol import Ability, Load
 from corral.worker import host
 from corral.worker.drafters import load_drafter
 from corral.worker.encoder_loading import serve_encoder
-from corral.worker.fingerprint import fingerprint
+from corral.worker.fingerprint import origin_of
 from corral.worker.generation import ServedGenerator
 from corral.worker.grammars import Grammars
 from corral.worker.loaded import Loaded
@@ -79,7 +79,9 @@ def _pooling(loaded: Loaded) -> PoolingName | None:
 def _generator(loaded: Loaded) -> ServedGenerator:
     spec, model, threads = loaded.spec, loaded.model, loaded.threads
     on_gpu = bool(loaded.placement.gpus)
-    projector = Projector(model, spec, threads, on_gpu=on_gpu) if spec.projector else None
+    projector = (
+        Projector(model, spec, threads, on_gpu=on_gpu, pauses=True) if spec.projector else None
+    )
     drafter = load_drafter(loaded)
     loaded.add_layout(partial(_decode_a_token, model))
     sizes = loaded.sizes(spec)
@@ -125,6 +127,8 @@ def _generator(loaded: Loaded) -> ServedGenerator:
         Generator(runner, cache, tiers, parallel=sizes.parallel, threads=threads),
         PromptReader(loaded.tokenizer, sizes.ctx_size, context.rewinds, media),
         Grammars(loaded.tokenizer),
+        tiers.disk,
+        has_adapters=bool(spec.adapters),
     )
 
 
@@ -150,6 +154,6 @@ def _disk_shelf(spec: Load) -> DiskShelf | None:
     if not spec.cache_disk:
         return None
     try:
-        return DiskShelf(Path(spec.state_folder), spec.cache_disk, fingerprint(spec))
+        return DiskShelf(Path(spec.state_folder), spec.cache_disk, origin_of(spec))
     except OSError as error:
         raise ModelError(f"cache_disk cannot use {error.filename}: {error.strerror}.") from error

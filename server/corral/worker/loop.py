@@ -21,6 +21,7 @@ from corral.protocol import (
     AnyJob,
     Cancel,
     Command,
+    Delta,
     Detokenize,
     Detokenized,
     Devices,
@@ -44,7 +45,11 @@ from corral.protocol import (
 from corral.worker.generation import ServedGenerator
 from corral.worker.host import devices
 from corral.worker.intake import Intake
+from corral.worker.job_size import job_size
 from corral.worker.loading import load
+from corral.worker.saved_states import SavedStates
+
+_FRAME_CHARACTERS = 2**20
 
 _log = logging.getLogger(__name__)
 
@@ -65,8 +70,20 @@ class Channel:
             pass
 
     def send(self, reports: Sequence[Report]) -> None:
-        with suppress(ConnectionError), self._sending:
-            self._socket.sendall(frame(reports))
+        for batch in _batches(reports):
+            data = frame(batch)
+            with suppress(ConnectionError), self._sending:
+                self._socket.sendall(data)
+
+
+def _batches(reports: Sequence[Report]) -> Iterator[Sequence[Report]]:
+    """Choices share the text that they echo, but one frame would hold a copy for each of them."""
+    start = size = 0
+    for end, report in enumerate(reports, 1):
+        size += len(report.text) if isinstance(report, Delta) else 0
+        if size > _FRAME_CHARACTERS or end == len(reports):
+            yield reports[start:end]
+            start, size = end, 0
 
 
 class Worker:
@@ -81,9 +98,12 @@ class Worker:
         engine, tasks = self._served.engine, self._engine_tasks
         self._channel.send([Ready(self._served.facts)])
         while True:
-            while not (engine.busy and tasks.empty()):
+            if not engine.busy:
                 tasks.get()()
-            if events := engine.step():
+            # Tasks that arrive meanwhile wait for the next round, so a flood cannot stop the steps.
+            for _ in range(tasks.qsize()):
+                tasks.get()()
+            if engine.busy and (events := engine.step()):
                 self._channel.send(events)
 
     def finish(self) -> None:
@@ -99,7 +119,8 @@ class Worker:
         elif isinstance(command, ReportStatus):
             self._prepare(command)
         else:
-            self._intake.prepare(command.id, partial(self._prepare, command))
+            work = partial(self._prepare, command)
+            self._intake.prepare(command.id, command.caller, job_size(command), work)
 
     def _prepare(self, command: AnyJob) -> None:
         try:
@@ -117,19 +138,17 @@ class Worker:
             case Tokenize():
                 tokenizer = self._served.tokenizer
                 if isinstance(job.text, Rendered):
-                    tokens = self._generator().prompts.rendered(job.text).tokens
+                    tokens = self._generator().prompts.tokens(job.text, job.caller)
                 else:
                     tokens = tokenizer.encode(job.text, parse_special=job.parse_special)
                     tokens = tokenizer.frame(tokens) if job.add_special else tokens
                 pieces = tokenizer.pieces(tokens) if job.with_pieces else []
                 send([Tokenized(job.id, tokens, pieces)])
             case Detokenize():
-                tokenizer = self._served.tokenizer
-                text = tokenizer.vocab.detokenize(tokenizer.checked(job.tokens, "tokens"))
-                send([Detokenized(job.id, text)])
+                send([Detokenized(job.id, self._served.tokenizer.decode(job.tokens))])
             case ManageState():
-                manage = partial(self._generator().engine.states.manage, job, lambda e: send([e]))
-                self._engine_tasks.put(manage)
+                if done := SavedStates(self._generator(), self._engine_tasks.put).manage(job):
+                    send([done])
             case ListDevices():
                 send([Devices(job.id, devices())])
             case ReportStatus():
@@ -155,24 +174,36 @@ def serve(channel: Channel) -> None:
     if not isinstance(spec, Load):
         return
 
-    def listen() -> None:
+    def listen() -> int:
+        for command in commands:
+            assert worker
+            assert not isinstance(command, Load)
+            worker.take(command)
+            del command  # A large job would otherwise stay in memory until the next one came.
+        if worker:
+            worker.finish()
+        return 0  # The front has gone.
+
+    def work() -> int:
+        nonlocal worker
         try:
-            for command in commands:
-                assert worker
-                assert not isinstance(command, Load)
-                worker.take(command)
-            if worker:
-                worker.finish()
-        except Exception:
-            _log.exception("The worker can no longer read its commands")
-        # The front has gone. The other thread may be inside llama.cpp, so nothing can be freed.
-        os._exit(0)
+            worker = Worker(channel, spec)
+        except ModelError as error:
+            channel.send([LoadFailed(error.message)])
+            return 1
+        return worker.run()
 
     # Listening starts first, so that the front's exit is noticed during a long load too.
-    threading.Thread(target=listen, name="commands", daemon=True).start()
+    threading.Thread(target=_exit_after, args=[listen], name="commands", daemon=True).start()
+    _exit_after(work)
+
+
+def _exit_after(task: Callable[[], int]) -> NoReturn:
+    """Another thread may be inside llama.cpp, so the process ends without freeing anything."""
+    status = 1
     try:
-        worker = Worker(channel, spec)
-    except ModelError as error:
-        channel.send([LoadFailed(error.message)])
-        return
-    worker.run()
+        status = task()
+    except BaseException:
+        _log.exception("The worker has failed")
+    finally:
+        os._exit(status)

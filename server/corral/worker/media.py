@@ -1,145 +1,169 @@
 """From the bytes of a picture or a sound to the cells that stand for it in a prompt."""
 
 import hashlib
-import io
 import re
 import threading
-import warnings
-from collections import OrderedDict
+import time
+from array import array
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import NamedTuple
+from weakref import WeakSet
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, UnidentifiedImageError
 
+from corral.engine.media import Medium, Tile
+from corral.engine.radix import Tokens
 from corral.engine.sequence import Span
-from corral.errors import InvalidRequest
-from corral.llama.projector import MediaChunk, Projector, sound_seconds
+from corral.errors import CorralError, InvalidRequest
+from corral.fair_cache import FairCache
+from corral.llama.allocator import return_large_blocks
+from corral.llama.projector import MediaChunk, Pixels, Projector, Split, sound_seconds
 from corral.protocol import Media
-from corral.worker.intake import stop_if_cancelled
+from corral.worker.intake import lower_priority, stop_if_cancelled, wait_until
+from corral.worker.pictures import FORMATS, MOST_PIXELS, open_picture, pixel_count
 
-MOST_PIXELS = 64_000_000
-_TOO_LARGE = f"over the limit of {MOST_PIXELS:,} pixels"
 MOST_SECONDS = 1800
 """A small file can hold hours, and mtmd unpacks all of it at once."""
 _FEWEST_SECONDS = 0.1
 """mtmd aborts on a sound that has next to no samples."""
-_MOST_STRETCH = 50
-"""A thinner picture gets margins, or a model would scale its short side to nothing."""
-_LONGEST_SIDE = 4096
-"""No model looks at more, and mtmd shrinks a picture far more slowly than Pillow."""
-_REMEMBERED = 1024
-_REMEMBERED_BYTES = 512 * 2**20
-_PIXEL_BYTES_PER_CELL = 2**16
-"""What a cell holds until it is encoded: at the most 64 by 64 pixels of three floats."""
-_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
+_SMALL_PIXELS, _SMALL_SECONDS = 2_500_000, 60
+"""Larger media can take hundreds of megabytes to unpack, so they go one at a time."""
+_REMEMBERED_BYTES = 128 * 2**20
+_LEAST_REMEMBERED_BYTES = 2**17
+"""Each medium counts for at least this, which bounds their number."""
+_UNENCODED_CELLS = 1024
+"""Once this many of a key's cells wait with their pixels, up to 48 KiB each, no more are kept."""
+_SECONDS_FOR_ROOM = 5
 _SOUND = re.compile(rb"RIFF....WAVE|(?:ID3|fLaC|\xff[\xe0-\xff]).{10}", re.DOTALL)
 
 
 class Cells(NamedTuple):
-    tokens: list[int]
+    tokens: Tokens
     spans: list[Span]
     """Counted from the first of the tokens."""
 
-    @property
-    def size(self) -> int:
-        """In bytes. It shrinks as the chunks are encoded."""
-        chunks: list[MediaChunk] = [span.media for span in self.spans]
-        return sum(
-            chunk.cells * _PIXEL_BYTES_PER_CELL if chunk.rows is None else chunk.rows.nbytes
-            for chunk in chunks
-        )
+
+class _Shape(NamedTuple):
+    """What is remembered of a medium. Its chunks gain their encodings as the engine makes them."""
+
+    tokens: Tokens
+    starts: list[int]
+    chunks: list[MediaChunk]
 
 
 class MediaReader:
-    """Remembers recent media with their encodings, so that none is read or encoded twice."""
+    """Remembers recent media with their encodings, so that none is encoded twice in one scope."""
 
     def __init__(
         self, projector: Projector, most_in_a_call: int, most_bytes: int = _REMEMBERED_BYTES
     ) -> None:
-        self._most_bytes = most_bytes
-        self._reading = threading.Lock()
-        """One at a time, since an unpacked picture can take a gigabyte."""
+        return_large_blocks()
         self._projector = projector
         self._most_in_a_call = most_in_a_call
-        self._recent: OrderedDict[bytes, Cells] = OrderedDict()
+        self._recent = FairCache[tuple[str, bytes], _Shape](most_bytes)
+        self._large: deque[object] = deque()
+        """Stands for the large media that are being unpacked, or wait to be."""
+        self._in_use = WeakSet[Medium]()
+        self._counting = threading.Lock()
+        self._rereader = ThreadPoolExecutor(1, "media", lower_priority)
 
-    def cells(self, media: Media) -> Cells:
-        digest = hashlib.sha256(media.kind.encode() + media.data).digest()
-        with self._reading:
-            stop_if_cancelled()
-            if digest not in self._recent:
-                self._recent[digest] = self._read(media, digest)
-                self._forget_oldest()
-            self._recent.move_to_end(digest)
-            return self._recent[digest]
+    def cells(self, media: Media, caller: str, scope: str | None, *, first: bool = False) -> Cells:
+        """A `scope` of None neither finds nor leaves anything.
 
-    def _forget_oldest(self) -> None:
-        excess = sum(cells.size for cells in self._recent.values()) - self._most_bytes
-        while len(self._recent) > 1 and (excess > 0 or len(self._recent) > _REMEMBERED):
-            excess -= self._recent.popitem(last=False)[1].size
+        The `first` medium of a job waits a while for the key's earlier ones to be encoded, since
+        it would have to be read twice if there were no room for its pixels.
+        """
+        stop_if_cancelled()
+        digest, pixels = _digest(media), None
+        if scope is None or not (shape := self._recent.get((scope, digest))):
+            until = time.monotonic() + _SECONDS_FOR_ROOM * first
+            wait_until(lambda: self._has_room(caller) or time.monotonic() >= until)
+            parts, pixels = self._split(media)
+            shape = self._shape(media, digest, parts)
+            if scope is not None:
+                size = max(4 * self._projector.width * len(shape.tokens), _LEAST_REMEMBERED_BYTES)
+                self._recent.put((scope, digest), shape, caller, size)
+        unpack = partial(self._rereader.submit, self._read_again, media)
+        medium = Medium(caller, shape.chunks, {}, unpack)
+        if pixels and self._has_room(caller):
+            medium.keep(pixels)
+        with self._counting:
+            self._in_use.add(medium)
+        spans = [
+            Span(start, start + chunk.cells, chunk.positions, Tile(medium, chunk))
+            for start, chunk in zip(shape.starts, shape.chunks, strict=True)
+        ]
+        return Cells(shape.tokens, spans)
 
-    def _read(self, media: Media, digest: bytes) -> Cells:
-        cells = Cells([], [])
-        for index, part in enumerate(self._split(media)):
+    def _has_room(self, caller: str) -> bool:
+        with self._counting:
+            theirs = [medium for medium in self._in_use if medium.caller == caller]
+        cells = sum(chunk.cells for medium in theirs for chunk in list(medium.pixels))
+        return cells < _UNENCODED_CELLS
+
+    def _read_again(self, media: Media) -> list[Pixels]:
+        return self._split(media).pixels
+
+    def _shape(self, media: Media, digest: bytes, parts: list[list[int] | MediaChunk]) -> _Shape:
+        shape = _Shape(array("i"), [], [])
+        for index, part in enumerate(parts):
             if isinstance(part, list):
-                cells.tokens.extend(part)
+                shape.tokens.extend(part)
                 continue
             if part.whole and part.cells > self._most_in_a_call:
                 raise _refusal(
                     media, f"it takes {part.cells} tokens, more than the model's n_batch"
                 )
-            start = len(cells.tokens)
-            cells.spans.append(Span(start, start + part.cells, part.positions, part))
+            shape.starts.append(len(shape.tokens))
+            shape.chunks.append(part)
             drawn = hashlib.shake_256(digest + index.to_bytes(4)).digest(4 * part.cells)
-            cells.tokens.extend((np.frombuffer(drawn, "<i4") | np.int32(-(2**31))).tolist())
-        return cells
+            shape.tokens.extend((np.frombuffer(drawn, "<i4") | np.int32(-(2**31))).tolist())
+        return shape
 
-    def _split(self, media: Media) -> list[list[int] | MediaChunk]:
+    def _split(self, media: Media) -> Split:
         try:
             if media.kind == "image":
-                picture = open_picture(media.data)
-                return self._projector.split_picture(*picture.size, picture.tobytes())
-            _check_sound(media.data)
-            return self._projector.split_sound(media.data)
+                with self._alone() if pixel_count(media.data) > _SMALL_PIXELS else nullcontext():
+                    return self._projector.split_picture(*_in_rgb(media.data))
+            with self._alone() if _checked_seconds(media.data) > _SMALL_SECONDS else nullcontext():
+                return self._projector.split_sound(media.data)
         except UnidentifiedImageError:
-            raise _refusal(media, f"it is not one of {', '.join(_FORMATS)}") from None
+            raise _refusal(media, f"it is not one of {', '.join(FORMATS)}") from None
         except Image.DecompressionBombError:
-            raise _refusal(media, f"it is {_TOO_LARGE}") from None
-        except (OSError, ValueError, SyntaxError) as error:
+            raise _refusal(media, f"it is over the limit of {MOST_PIXELS:,} pixels") from None
+        except MemoryError:
+            raise CorralError(f"The server has too little memory to read {media.param}.") from None
+        except (OSError, ValueError, SyntaxError, RuntimeError, EOFError) as error:
             raise _refusal(media, str(error)) from error
 
-
-def open_picture(data: bytes) -> Image.Image:
-    """The picture as a person would see it: upright, in RGB, and on white where it is clear."""
-    with warnings.catch_warnings(action="ignore"):  # Pillow's own limit on pixels is above ours.
-        picture: Image.Image = Image.open(io.BytesIO(data), formats=_FORMATS)
-    if picture.width * picture.height > MOST_PIXELS:
-        raise ValueError(f"it is {picture.width} by {picture.height}, {_TOO_LARGE}")
-    picture = ImageOps.exif_transpose(picture)
-    if picture.mode.startswith("I"):
-        picture = _in_eight_bits(picture)
-    if picture.has_transparency_data:
-        white = Image.new("RGBA", picture.size, "white")
-        picture = Image.alpha_composite(white, picture.convert("RGBA"))
-    picture = picture.convert("RGB")
-    picture.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
-    thinnest = -(-max(picture.size) // _MOST_STRETCH)
-    if min(picture.size) >= thinnest:
-        return picture
-    padded = max(picture.width, thinnest), max(picture.height, thinnest)
-    return ImageOps.pad(picture, padded, color="white")
+    @contextmanager
+    def _alone(self) -> Iterator[None]:
+        """First come, first served. A key has few intake threads, so the keys take turns."""
+        self._large.append(ticket := object())
+        try:
+            wait_until(lambda: self._large[0] is ticket)
+            yield
+        finally:
+            self._large.remove(ticket)
 
 
-def _in_eight_bits(grey: Image.Image) -> Image.Image:
-    """Pillow would cut 16 bits off at 255, not scale them."""
-    values = np.asarray(grey)
-    levels = (values >> 8).astype(np.uint8)
-    if (clear := grey.info.get("transparency")) is not None:
-        levels[values == clear] = 255
-    return Image.fromarray(levels)
+def _digest(media: Media) -> bytes:
+    digest = hashlib.sha256(media.kind.encode())
+    digest.update(media.data)
+    return digest.digest()
 
 
-def _check_sound(data: bytes) -> None:
+def _in_rgb(data: bytes) -> tuple[int, int, bytes]:
+    picture = open_picture(data)
+    return picture.width, picture.height, picture.tobytes()
+
+
+def _checked_seconds(data: bytes) -> float:
     if not _SOUND.match(data):
         raise ValueError("it is not WAV, MP3 or FLAC")
     if not (seconds := sound_seconds(data)):
@@ -148,6 +172,7 @@ def _check_sound(data: bytes) -> None:
         raise ValueError(
             f"it must last {_FEWEST_SECONDS} to {MOST_SECONDS} seconds, not {seconds:.6g}"
         )
+    return seconds
 
 
 def _refusal(media: Media, cause: str) -> InvalidRequest:

@@ -1,18 +1,22 @@
 """From each kind of prompt to its tokens."""
 
+import io
 from array import array
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from itertools import chain
 
 from corral.engine.prompt import Prompt, Window
-from corral.engine.radix import common_length
+from corral.engine.radix import Tokens, common_length
 from corral.engine.sequence import Span
 from corral.engine.text import TextStream
 from corral.errors import InvalidRequest
 from corral.markers import MEDIA_PLACE
 from corral.protocol import Generate, Infill, Rendered, Text
-from corral.worker.media import MediaReader
-from corral.worker.tokenizer import Tokenizer
+from corral.worker.intake import stop_if_cancelled
+from corral.worker.media import Cells, MediaReader
+from corral.worker.tokenizer import Tokenizer, check_token_count
 
 _SHORTEST_CHECKPOINT = 32
 _LONGEST_MEAN_TOKEN = 64
@@ -26,53 +30,81 @@ class PromptReader:
     rewinds: bool
     media: MediaReader | None
 
-    def read(self, job: Generate, source: Rendered | Infill | Text) -> Prompt:
+    def read_all(self, job: Generate) -> list[Prompt]:
+        prompts, tokens = [], 0
+        for source in job.prompts:
+            stop_if_cancelled()
+            prompts.append(prompt := self._read(job, source))
+            check_token_count(tokens := tokens + len(prompt.tokens))
+        return prompts
+
+    def tokens(self, source: Rendered, caller: str) -> list[int]:
+        """A request for tokens names no cache scope, so its media are neither found nor kept."""
+        return self._rendered(source.text, self._media_of(source, caller, None)).tokens.tolist()
+
+    def _read(self, job: Generate, source: Rendered | Infill | Text) -> Prompt:
         param = "messages" if isinstance(source, Rendered) else "prompt"
         if isinstance(source, Rendered | str) and not job.sliding:
-            # Tokenizing megabytes that cannot fit would hold up everyone who comes next.
+            # There is no need to tokenize megabytes to see that they cannot fit.
             text = source if isinstance(source, str) else source.text
             self._check_length(len(text) // _LONGEST_MEAN_TOKEN, param)
-        prompt, vocab = self._tokenized(source), self.tokenizer.vocab
+        media = self._media_of(source, job.caller, job.cache_scope)
+        prompt, vocab = self._tokenized(source, media), self.tokenizer.vocab
         if not prompt.tokens:  # The model writes from the start of a new document, as OpenAI's do.
-            prompt.tokens = [token for token in (vocab.bos, vocab.eos) if token is not None][:1]
+            prompt.tokens.extend([t for t in (vocab.bos, vocab.eos) if t is not None][:1])
         if not prompt.tokens or prompt.tokens[-1] < 0:
             raise InvalidRequest("The prompt must end in text.", param=param)
-        if job.echo:
-            self._echo(prompt, source, scored=job.logprobs is not None)
-        if job.sliding:
-            self._slide(job, prompt)
-        else:
+        if not job.sliding:
             self._check_length(len(prompt.tokens), param)
+        scored = job.echo and job.logprobs is not None
+        if job.echo and not scored:
+            prompt.unscored_echo = source if isinstance(source, str) else self._spelt(prompt)[0]
+        if job.sliding:
+            self._slide(job, prompt, scored=scored)
+        if scored:
+            self._score(prompt, source)
         if job.cache_scope is not None:
-            prompt.boundaries = self._boundaries(prompt, source)
+            prompt.boundaries = self._boundaries(prompt, source, media)
             if job.sampling.repeatable:
                 # A repeat finds all but the last token, and computes it alone.
                 prompt.boundaries |= {len(prompt.tokens) - 1}
         return prompt
 
-    def rendered(self, source: Rendered, end: int | None = None) -> Prompt:
-        """The tokens of the text up to `end`, with its media in their places."""
-        text, *rest = MEDIA_PLACE.split(source.text[:end])
-        prompt = Prompt(self.tokenizer.open(self.tokenizer.encode_rendered(text)))
-        for index, text in zip(rest[::2], rest[1::2], strict=True):
+    def _media_of(self, source: object, caller: str, scope: str | None) -> Callable[[int], Cells]:
+        """Gives a prompt's media by their index, and reads each only once."""
+
+        @cache
+        def cells(index: int) -> Cells:
             assert self.media is not None
-            # Before more are read: each holds its pixels until it is encoded.
+            assert isinstance(source, Rendered)
+            return self.media.cells(source.media[index], caller, scope, first=not index)
+
+        return cells
+
+    def _rendered(self, text: str, media: Callable[[int], Cells]) -> Prompt:
+        """The tokens of a rendered text, with its media in their places."""
+        text, *rest = MEDIA_PLACE.split(text)
+        prompt = Prompt(array("i", self.tokenizer.open(self.tokenizer.encode_rendered(text))))
+        for index, text in zip(rest[::2], rest[1::2], strict=True):
+            # No more media are read for a prompt that is already too long.
             self._check_length(len(prompt.tokens), "messages")
-            cells, at = self.media.cells(source.media[int(index)]), len(prompt.tokens)
+            cells, at = media(int(index)), len(prompt.tokens)
             prompt.spans += [Span(s.start + at, s.end + at, *s[2:]) for s in cells.spans]
-            prompt.tokens += cells.tokens + self.tokenizer.encode_rendered(text)
+            prompt.tokens += cells.tokens + array("i", self.tokenizer.encode_rendered(text))
         return prompt
 
-    def _tokenized(self, source: Rendered | Infill | Text) -> Prompt:
+    def _tokenized(self, source: Rendered | Infill | Text, media: Callable[[int], Cells]) -> Prompt:
         tokenizer = self.tokenizer
         match source:
             case Rendered():
-                return self.rendered(source)
+                return self._rendered(source.text, media)
             case Infill():
-                return Prompt(tokenizer.open(self._infill(source)))
+                tokens = tokenizer.open(self._infill(source))
             case str():
-                return Prompt(tokenizer.open(tokenizer.encode(source, parse_special=True)))
-        return Prompt(tokenizer.checked(source, "prompt"))
+                tokens = tokenizer.open(tokenizer.encode(source, parse_special=True))
+            case _:
+                tokens = tokenizer.checked(source, "prompt")
+        return Prompt(array("i", tokens))
 
     def _check_length(self, length: int, param: str) -> None:
         if length >= self.ctx_size:
@@ -84,23 +116,24 @@ class PromptReader:
                 code="context_length_exceeded",
             )
 
-    def _boundaries(self, prompt: Prompt, source: object) -> frozenset[int]:
+    def _boundaries(
+        self, prompt: Prompt, source: object, media: Callable[[int], Cells]
+    ) -> frozenset[int]:
         if self.rewinds:  # Every length can be resumed from; only a disk cares for this one.
             return frozenset([len(prompt.tokens)])
         lengths = [len(prompt.tokens) - 1]
         if isinstance(source, Rendered) and source.boundaries and not prompt.dropped:
-            starts = (self.rendered(source, end).tokens for end in source.boundaries)
-            whole = array("i", prompt.tokens[:-1])
-            lengths = [common_length(array("i", start), whole) for start in starts]
+            starts = (self._rendered(source.text[:end], media) for end in source.boundaries)
+            lengths = [common_length(start.tokens, prompt.tokens[:-1]) for start in starts]
         lengths += [span.end for span in prompt.spans[-1:]]  # for another question about it
         return frozenset(length for length in lengths if length >= _SHORTEST_CHECKPOINT)
 
-    def _slide(self, job: Generate, prompt: Prompt) -> None:
+    def _slide(self, job: Generate, prompt: Prompt, *, scored: bool) -> None:
         """Settle the sizes of the window, and drop from the prompt what it cannot hold."""
         assert job.sliding is not None
         asked = job.sliding
         param = "kv_window" if asked.window else "ctx_shift"
-        if prompt.spans or prompt.offsets:
+        if prompt.spans or scored:
             raise InvalidRequest(f"{param} does not go with media or a scored prompt.", param=param)
         size = min(asked.window or self.ctx_size, self.ctx_size)
         keep = len(prompt.tokens) if asked.keep < 0 else asked.keep
@@ -123,8 +156,12 @@ class PromptReader:
     def _infill(self, source: Infill) -> list[int]:
         vocab = self.tokenizer.vocab
 
+        count = 0
+
         def marked(marker: int | None, text: str) -> list[int]:
+            nonlocal count
             tokens = self.tokenizer.encode_exactly(text.encode())
+            check_token_count(count := count + len(tokens))
             return tokens if marker is None else [marker, *tokens]
 
         files = [marked(vocab.fim_file, f"{name}\n{text}\n") for name, text in source.files]
@@ -142,14 +179,18 @@ class PromptReader:
             *marked(vocab.fim_middle, ""),
         ]
 
-    def _echo(self, prompt: Prompt, source: object, *, scored: bool) -> None:
-        stream, parts, starts = TextStream(), [], []
+    def _spelt(self, prompt: Prompt) -> tuple[str, Tokens]:
+        """The text of a prompt's tokens, and where each starts in it."""
+        self.tokenizer.check_spelling(prompt.tokens, "prompt")
+        stream, text, starts = TextStream(), io.StringIO(), array("i")
         for token in prompt.tokens:
             starts.append(stream.length)
-            parts.append(stream.push(self.tokenizer.vocab.piece(token)))
-        spelt = "".join(parts)
+            text.write(stream.push(self.tokenizer.vocab.piece(token)))
+        return text.getvalue(), starts
+
+    def _score(self, prompt: Prompt, source: object) -> None:
+        spelt, starts = self._spelt(prompt)
         prompt.echo = text = source if isinstance(source, str) else spelt
         # Tokenizing may have put a start token or a space ahead of the client's text.
         added = len(spelt) - len(text) if spelt.endswith(text) else 0
-        if scored:
-            prompt.offsets = tuple(min(max(start - added, 0), len(text)) for start in starts)
+        prompt.offsets = tuple(min(max(start - added, 0), len(text)) for start in starts)

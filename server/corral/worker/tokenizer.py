@@ -1,10 +1,8 @@
 """From a request's text to tokens."""
 
-import threading
-from collections.abc import Callable
-from contextlib import nullcontext
-from functools import cache, cached_property, partial
-from itertools import accumulate, groupby, pairwise
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from itertools import groupby
 
 import tokenizers
 
@@ -12,13 +10,22 @@ from corral.errors import InvalidRequest
 from corral.llama.model import Model
 from corral.markers import ESCAPE, Markers, unescape
 from corral.protocol import Marker
-from corral.text_limit import check_text
+from corral.text_limit import MOST_CHARACTERS, check_text
 from corral.worker.intake import stop_if_cancelled
+from corral.worker.text_pieces import tokenize_in_pieces
 
 MOST_PIECES = 2**18
-_SHORT_TEXT = 2**14
-_ADDED_AT_ONCE = 1024
-_LONG_TEXT = 2**18
+MOST_TOKENS = 2**22
+"""In one text, and in all prompts of one request. A rare character can take four tokens."""
+
+
+def check_token_count(count: int) -> None:
+    if count > MOST_TOKENS:
+        raise InvalidRequest(
+            f"The prompt is too long: more than the {MOST_TOKENS:,} tokens that one request may "
+            "have, which is beyond any model's maximum context length.",
+            code="context_length_exceeded",
+        )
 
 
 class _Original:
@@ -65,8 +72,8 @@ class Tokenizer:
         self.vocab = vocab = model.vocab
         definition = model.metadata("tokenizer.huggingface.json")
         self._original = _Original(definition) if definition else None
-        self._long_text = threading.Lock()
-        self._added = cache(self._find_added)
+        self._ids = list(range(vocab.size))
+        """Lists of tokens share these objects, which makes them a fifth of the size."""
 
         around = vocab.tokenize("", add_special=True, parse_special=False)
         self.opening = around[:1] if vocab.adds_bos or vocab.word_pieces else []
@@ -91,30 +98,33 @@ class Tokenizer:
 
     def encode(self, text: str, *, parse_special: bool) -> list[int]:
         check_text(text)
-        # One at a time, since tokenizing takes a few hundred times the text's own memory.
-        with self._long_text if len(text) > _LONG_TEXT else nullcontext():
-            stop_if_cancelled()
-            if self._original:
-                return self.checked(self._original.encode(text, parse_special), None)
+        if not (original := self._original):
             return self._tokenize(text, parse_special)
+        return self._in_pieces(
+            text, lambda piece: self.checked(original.encode(piece, parse_special), None)
+        )
 
     def _tokenize(self, text: str, parse_special: bool = False) -> list[int]:
-        """llama.cpp's time grows with the square of the added tokens, so it gets few at once."""
         encode = partial(self.vocab.tokenize, add_special=False, parse_special=parse_special)
-        if len(text) < _SHORT_TEXT:
-            return encode(text)
-        parts, tokens = self._added(parse_special).split(text), []
-        cuts = [0, *range(2 * _ADDED_AT_ONCE + 1, len(parts), 2 * _ADDED_AT_ONCE), len(parts)]
-        for start, end in pairwise(cuts):
+        return self._in_pieces(text, encode)
+
+    def _in_pieces(self, text: str, encode: Callable[[str], list[int]]) -> list[int]:
+        tokens: list[int] = []
+        for more in tokenize_in_pieces(text, encode):
+            tokens += map(self._ids.__getitem__, more)
+            check_token_count(len(tokens))
             stop_if_cancelled()
-            tokens += encode("".join(parts[start:end]))
         return tokens
 
-    def _find_added(self, parse_special: bool) -> Markers:
-        """The tokens at which llama.cpp cuts a text before it tokenizes the rest."""
-        vocab = self.vocab
-        added = vocab.user_defined | (vocab.control | vocab.unknown if parse_special else set())
-        return Markers(filter(None, map(self.text_of, added)))
+    def decode(self, tokens: list[int]) -> str:
+        self.check_spelling(self.checked(tokens, "tokens"), "tokens")
+        return self.vocab.detokenize(tokens)
+
+    def check_spelling(self, tokens: Sequence[int], param: str) -> None:
+        """Refuse tokens that spell a longer text than any request could bring."""
+        if (size := sum(map(len, map(self.vocab.piece, tokens)))) > 4 * MOST_CHARACTERS:
+            message = f"The tokens spell {size:,} bytes, over the limit of {4 * MOST_CHARACTERS:,}."
+            raise InvalidRequest(message, param=param)
 
     def pieces(self, tokens: list[int]) -> list[bytes]:
         if len(tokens) > MOST_PIECES:
@@ -137,6 +147,7 @@ class Tokenizer:
                 tokens += self._plain(unescape(run), partial(self.encode, parse_special=False))
             else:
                 tokens += self.encode(run, parse_special=True)
+            check_token_count(len(tokens))
         return tokens
 
     def encode_exactly(self, text: bytes) -> list[int]:
@@ -146,11 +157,19 @@ class Tokenizer:
         # After a line break, SentencePiece adds no space of its own.
         for lead in ("", "\n"):
             tokens = self._plain(lead + text.decode(errors="replace"), self._tokenize)
-            pieces = list(map(self.vocab.piece, tokens))
-            starts = list(accumulate(map(len, pieces), initial=0))
-            if b"".join(pieces).endswith(text) and starts[-1] - len(text) in starts:
-                return tokens[starts.index(starts[-1] - len(text)) :]
+            if (start := self._start_of_ending(tokens, text)) is not None:
+                return tokens[start:]
         return self.vocab.spell(text)
+
+    def _start_of_ending(self, tokens: list[int], text: bytes) -> int | None:
+        """The index from which `tokens` spell exactly `text`, if there is one."""
+        start, unspelt = len(tokens), len(text)
+        while unspelt and start:
+            start -= 1
+            if not text.endswith(piece := self.vocab.piece(tokens[start]), 0, unspelt):
+                return None
+            unspelt -= len(piece)
+        return None if unspelt else start
 
     def encode_reply(self, text: str) -> list[int]:
         """As `encode_exactly`, with markers as their own tokens."""

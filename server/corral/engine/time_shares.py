@@ -1,0 +1,47 @@
+"""Sharing the engine's time among API keys, without giving up the batching of their work."""
+
+from collections.abc import Collection, Mapping
+
+_FREE_STEPS = 1.5
+"""A step that takes up to this many times the quickest is one that any key would have needed."""
+
+
+class TimeShares:
+    """A key owes the time by which its work makes steps slow, and sits out until that is repaid.
+
+    Keys whose work adds little to a step always run together. Beside a key that sends long prompts
+    or large batches, the others get half of the time for steps of their own.
+    """
+
+    def __init__(self) -> None:
+        self._debts: dict[str, float] = {}
+        self._quickest = 0.0
+
+    def ahead(self, callers: Collection[str]) -> set[str]:
+        """Those of `callers` that are to sit out a step. It is never all of them."""
+        if len(callers) < 2:
+            return set()
+        allowed = self._least_debt(callers) + _FREE_STEPS * self._quickest
+        return {caller for caller in callers if self._debts.get(caller, 0) > allowed}
+
+    def note_single_token(self, seconds: float) -> None:
+        """Note the time of a step that ran one token and nothing else."""
+        self._quickest = min(self._quickest or seconds, seconds)
+
+    def charge(self, spent: Mapping[str, float], present: Collection[str]) -> None:
+        """`spent` divides a step's seconds among its keys. `present` are all that have work."""
+        if not (seconds := sum(spent.values())):
+            return
+        free = min(seconds, _FREE_STEPS * self._quickest)
+        # Only differences matter, so a key that has been alone owes no more than its last step.
+        forgiven = self._least_debt({*present, *spent})
+        debts = {
+            caller: max(debt - forgiven - (0 if caller in spent else free), 0)
+            for caller, debt in self._debts.items()
+        }
+        for caller, own in spent.items():
+            debts[caller] = debts.get(caller, 0) + (seconds - free) * own / seconds
+        self._debts = debts
+
+    def _least_debt(self, callers: Collection[str]) -> float:
+        return min(self._debts.get(caller, 0) for caller in callers)

@@ -1,0 +1,110 @@
+"""Several keys in one scheduler. Time is simulated: a step costs what its tokens do."""
+
+from array import array
+from collections import Counter
+from contextlib import nullcontext
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from corral.engine.shelf import HostShelf, Saved
+from corral.protocol import Sampling, Speak
+from corral.speech import engine as speech
+from tests.engine.simulation import Simulation
+from tests.engine.test_scheduler import KINDS, distinct
+
+
+def run_until_done(simulation, sequence, budget=32):
+    """The seconds that it takes."""
+    started = simulation.seconds
+    for _ in range(5000):
+        if sequence in simulation.finished:
+            return simulation.seconds - started
+        simulation.step(budget)
+    raise AssertionError("it never ended")
+
+
+FLOODS = {
+    "long prompts": lambda add: [add(distinct(2000), 1) for _ in range(3)],
+    "a wide batch": lambda add: [add(distinct(2), 500) for _ in range(40)],
+    "many adapters": lambda add: [add(distinct(2), 500, adapters=((0, s),)) for s in range(30)],
+}
+
+
+@pytest.mark.parametrize("flood", FLOODS.values(), ids=FLOODS)
+def test_a_reply_beside_a_flood_takes_about_twice_its_time_alone(flood):
+    simulation = Simulation(cells=30_000, slots=40, parallel=32)
+    alone = run_until_done(simulation, simulation.add(distinct(5), 100, caller="bob"))
+    flood(lambda *arguments, **more: simulation.add(*arguments, caller="ann", **more))
+    for _ in range(5):
+        simulation.step()
+    before = simulation.tokens_run
+    beside = run_until_done(simulation, simulation.add(distinct(5), 100, caller="bob"))
+    assert beside < 2.2 * alone
+    assert simulation.tokens_run - before > 190, "the flood has had its share too"
+
+
+def test_keys_whose_work_adds_little_to_a_step_always_run_together():
+    simulation = Simulation(cells=5000, slots=40, parallel=32)
+    simulation.seconds_per_token = 0.01
+    run_until_done(simulation, simulation.add(distinct(1), 2))
+    for caller in ["bob"] + ["ann"] * 20:
+        simulation.add(distinct(1), 100, caller=caller)
+    assert {len(simulation.step()) for _ in range(90)} == {21}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("length", [2, 130], ids=["slots", "cells"])
+def test_the_key_that_holds_most_gives_way_to_a_newcomer(kind, length):
+    simulation = Simulation(cells=400, slots=6, parallel=4, kind=kind)
+    hers = [simulation.add(distinct(length), 90, caller="ann") for _ in range(6)]
+    for _ in range(12):
+        simulation.step()
+    run_until_done(simulation, simulation.add(distinct(min(length, 60)), 5, caller="bob"))
+    assert not set(hers) & set(simulation.finished)
+    assert simulation.scheduler.preemptions == 1
+    simulation.drain()
+
+
+def test_a_prompt_that_waits_for_room_keeps_no_other_keys_short_one_out():
+    simulation = Simulation(cells=1000)
+    stream = simulation.add(distinct(200), 700, caller="bob")
+    large = simulation.add(distinct(900), 1, caller="ann")
+    for _ in range(20):
+        simulation.step()
+    run_until_done(simulation, simulation.add(distinct(20), 5, caller="cat"))
+    assert simulation.active == [stream, large]
+
+
+@pytest.mark.parametrize("length", [5, 90], ids=["slots", "cells"])
+def test_a_flood_evicts_its_own_prefixes_first(length):
+    simulation, his = Simulation(), distinct(50)
+    for caller, prompt in [("bob", his), *(("ann", distinct(length)) for _ in range(30))]:
+        simulation.add(prompt, 1, caller=caller)
+        simulation.drain()
+    assert simulation.cache.match(simulation.add(his, 1, caller="bob")).length == 49
+
+
+def test_the_largest_holder_leaves_host_memory_first():
+    shelf = HostShelf(350)
+    for token, caller in enumerate(["bob", *["ann"] * 9]):
+        shelf.put(Saved("", array("i", [token]), caller), bytearray(100))
+    assert [entry.tokens[0] for entry in shelf.entries()] == [0, 8, 9]
+
+
+def test_keys_get_equal_time_at_a_voice(monkeypatch):
+    said = []
+
+    def say(text, job):
+        said.append(job.caller)
+        yield np.zeros(2400, np.float32)
+
+    monkeypatch.setattr(speech, "time", SimpleNamespace(perf_counter=lambda: float(len(said))))
+    speaker = speech.Speaker(SimpleNamespace(say=say, rate=24_000), nullcontext())
+    text = "This sentence is long enough to be spoken as a piece of its own, and so it is. " * 60
+    for job, caller in enumerate(["ann"] * 15 + ["bob"]):
+        speaker.add(speech.Reading(Speak(text, "", 1.0, "pcm", Sampling(), id=job, caller=caller)))
+    for _ in range(10):
+        speaker.step()
+    assert Counter(said) == {"ann": 5, "bob": 5}

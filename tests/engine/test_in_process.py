@@ -1,0 +1,79 @@
+"""What a job costs a worker and leaves in it, seen from inside."""
+
+import tracemalloc
+
+import pytest
+
+from corral.engine.speculation import MOST_TOKENS, StepCosts
+from corral.errors import CorralError, InvalidRequest
+from corral.llama.context import DecoderContext
+from corral.protocol import Generate, Load, Sampling, Sliding
+from corral.worker.loading import load
+from tests.engine.probing import random_tokens
+from tests.tiny_models import write_model
+
+GREEDY = Sampling(temperature=0, ignore_eos=True)
+
+
+def served_tiny(folder, kind="llama", **settings):
+    spec = Load(str(write_model(folder, kind)), n_threads=1, parallel=4, **settings)
+    return load(spec, lambda share: None)
+
+
+def events_of(served, job):
+    served.prepare(job)[1]()
+    while served.engine.busy:
+        yield from served.engine.step()
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen35"])
+def test_a_job_without_a_cache_scope_leaves_nothing(tmp_path, kind):
+    served = served_tiny(tmp_path, kind, kv_size=512, cache_ram=2**26)
+    prompts = [random_tokens(200, seed) for seed in range(4)]
+    events = list(events_of(served, Generate(prompts, GREEDY, 2, 3, cache_scope=None)))
+    assert sum(event.ending.cached_tokens for event in events if event.ending) == 4 * 199
+    assert served.engine.status(0).cached_cells == 0
+    assert not served.engine._tiers._host.entries()
+
+
+def test_memory_does_not_grow_with_the_number_of_choices(tmp_path):
+    served, text = served_tiny(tmp_path), "ab " * 40_000
+
+    def peak(n):
+        job = Generate([text], GREEDY, n, 2, echo=True, sliding=Sliding(0, 0, 0), prediction=text)
+        tracemalloc.start()
+        try:
+            assert sum(event.text == text for event in events_of(served, job)) == n
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    assert peak(128) < 1.2 * peak(1)
+
+
+def test_the_prompts_of_a_job_are_limited_together(tmp_path, monkeypatch):
+    monkeypatch.setattr("corral.worker.tokenizer.MOST_TOKENS", 1000)
+    with pytest.raises(InvalidRequest, match="1,000 tokens that one request may have"):
+        served_tiny(tmp_path).prepare(Generate([random_tokens(600)] * 2, GREEDY))
+
+
+def test_a_reply_goes_on_unchanged_when_its_drafter_fails(tmp_path, monkeypatch):
+    monkeypatch.setattr(StepCosts, "table", lambda self, least: [1.0] * (MOST_TOKENS + 1 - least))
+    served = served_tiny(tmp_path, draft_path=str(tmp_path / "llama.gguf"))
+    context, failures = served.engine._runner.drafter._context, []
+
+    def reply():
+        job = Generate([random_tokens(9)], GREEDY, max_tokens=24, cache_scope=None)
+        return [token for event in events_of(served, job) for token in event.tokens]
+
+    def fail_afterwards(runs, states):
+        failures.append(DecoderContext.decode(context, runs, states))
+        raise CorralError("llama.cpp failed with status -3")
+
+    expected = reply()
+    with monkeypatch.context() as patch:
+        patch.setattr(context, "decode", fail_afterwards)
+        assert reply() == expected
+    assert failures
+    served.engine._runner.drafter.seconds = 0
+    assert reply() == expected
