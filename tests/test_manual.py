@@ -78,7 +78,9 @@ def test_every_tool_format_is_listed_by_its_arguments():
     _, *table = rows(section("tools", "Tools"))
     listed = {name: row[0] for row in table for name in names(row[2])}
     kinds = {"Json": "JSON", "Tagged": "Tags", "Keywords": "Python", "Quoted": "Gemma's own syntax"}
-    assert listed == {each.name: kinds[type(each.written.arguments).__name__] for each in CALL_FORMATS}
+    assert listed == {
+        each.name: kinds[type(each.written.arguments).__name__] for each in CALL_FORMATS
+    }
 
 
 def test_every_import_is_listed():

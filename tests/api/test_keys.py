@@ -132,9 +132,7 @@ def test_without_an_admin_each_key_has_its_own_slots_and_saved_states(tmp_path):
 def test_a_full_queue_is_a_429_in_each_dialect_and_only_for_that_key(server):
     url = str(server.http.base_url)
     with ExitStack() as stack:
-        in_the_worker = stack.enter_context(flood(server, ANN, 4, **ENDLESS))
-        wait_for(lambda: load(server) == 4)
-        stack.enter_context(flood(server, ANN, MOST_REQUESTS - 4, **ENDLESS))
+        stack.enter_context(flood(server, ANN, MOST_REQUESTS, **ENDLESS))
         wait_for(lambda: load(server) == MOST_REQUESTS)
         assert server.http.get("/health", timeout=1).status_code == 200
         with pytest.raises(openai.RateLimitError, match="max_requests") as refused:
@@ -151,13 +149,9 @@ def test_a_full_queue_is_a_429_in_each_dialect_and_only_for_that_key(server):
         ):
             client.chat("chat", HI)
 
-        # Bob is behind only the few that the worker was given, not behind all of Ann's.
+        # Bob waits for none of Ann's, since one of hers gives up its slot.
         with flood(server, BOB, 1, prompt="a", max_tokens=1) as (bob,):
-            wait_for(lambda: load(server) == MOST_REQUESTS + 1)
-            for connection in in_the_worker:
-                connection.close()
             assert bob.getresponse().status == 200
-            wait_for(lambda: load(server) == MOST_REQUESTS - 4)
 
 
 def test_a_client_that_reads_nothing_holds_no_place(server):
@@ -171,7 +165,8 @@ def test_a_stream_that_waits_is_kept_alive(server):
     asked = {"model": "chat", "messages": HI, "max_tokens": 1, "stream": True}
     signs = {"/v1/chat/completions": ": keep-alive\n\n", "/v1/messages": "event: ping\n"}
     with ExitStack() as stack:
-        with flood(server, ANN, 2, **ENDLESS) as running:
+        # A key keeps its last slot, so two keys can make every later stream wait.
+        with flood(server, ANN, 1, **ENDLESS) as hers, flood(server, BOB, 1, **ENDLESS) as his:
             wait_for(lambda: load(server) == 2)
             streams = {
                 path: stack.enter_context(
@@ -184,7 +179,7 @@ def test_a_stream_that_waits_is_kept_alive(server):
                 )
             }
             time.sleep(KEEP_ALIVE_SECONDS + 0.5)
-            for connection in running:
+            for connection in hers + his:
                 connection.close()
         texts = {path: stream.read().decode() for path, stream in streams.items()}
     assert all(sign in texts[path] for path, sign in signs.items())

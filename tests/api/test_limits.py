@@ -11,11 +11,11 @@ import pytest
 
 from corral.access_settings import AccessSettings
 from corral.api import bodies, connection, guard, parsing
-from corral.chat import grammar, orders
+from corral.chat import grammar, orders, schemas
 from corral.service import memory, visit
 from corral.service.service import MOST_CHOICES, MOST_ECHOED, MOST_SCORES
 from corral.text_limit import MOST_CHARACTERS
-from corral.worker import grammars, media, tokenizer
+from corral.worker import media, tokenizer
 from tests.support import wait_for
 from tests.tiny_server import serve_tiny
 
@@ -60,7 +60,7 @@ CONSTANTS = {
     "Seconds to send the headers": connection.HEADER_SECONDS,
     "Seconds for which a client reads nothing of a reply": connection.STALLED_SECONDS,
     "Memory of the connections with no request open": connection.MOST_IDLE_BYTES,
-    "Properties in a schema": grammars.MOST_PROPERTIES,
+    "Properties in a schema": schemas.MOST_PROPERTIES,
     "Seconds that a body may fall behind 4 KiB a second": bodies.BODY_SECONDS,
     "One key's further requests": guard.SPARE_REQUESTS,
     "Memory of one request": memory.MOST_REQUEST_BYTES,
@@ -77,7 +77,7 @@ CONSTANTS = {
     "Echoed characters or token ids, times `n`": MOST_ECHOED,
     "Log probabilities in one reply": MOST_SCORES,
     "Tool calls in one reply": grammar.MOST_CALLS,
-    "Characters in a schema, grammar or regex": grammars.MOST_CHARACTERS,
+    "Characters in a schema, grammar or regex": schemas.MOST_CHARACTERS,
     "Seconds to render a prompt": orders.MOST_SECONDS,
     "Memory to render a prompt": orders.MOST_BYTES,
     "Tokens with `with_pieces`": tokenizer.MOST_PIECES,
@@ -118,7 +118,7 @@ def test_signs_inside_strings_are_no_json_values(server):
 
 
 def test_a_schema_with_too_many_properties_is_refused_unless_its_tool_is_not_strict(server):
-    schema = {"properties": {f"p{number}": {} for number in range(grammars.MOST_PROPERTIES + 1)}}
+    schema = {"properties": {f"p{number}": {} for number in range(schemas.MOST_PROPERTIES + 1)}}
     assert "5,000 properties" in server.refusal(COMPLETE, prompt="a", json_schema=schema)["message"]
     tool = {"type": "function", "function": {"name": "f", "parameters": schema}}
     server.post(CHAT, messages=[USER], tools=[tool], max_tokens=1, ctx_shift=True)

@@ -42,12 +42,17 @@ def chat(server, messages, **fields):
     return reply["choices"][0]["message"]
 
 
+def asked(words):
+    """Under a system message of a client's own, the model chooses not to reason."""
+    return said(words)[1:]
+
+
 def assert_uses_forecasts(answer):
     assert all(fact in answer for fact in ("17", "4")), answer
 
 
 def test_it_reasons_unless_told_not_to(server):
-    thinking, quick = (chat(server, said(CAPITAL), enable_thinking=on) for on in (True, False))
+    thinking, quick = (chat(server, asked(CAPITAL), enable_thinking=on) for on in (True, False))
     assert len(thinking["reasoning_content"]) > 20
     assert "reasoning_content" not in quick
     assert all("Paris" in each["content"] for each in (thinking, quick))
@@ -58,20 +63,19 @@ def test_it_reasons_unless_told_not_to(server):
     ("question", "answer"),
     [
         ("Capital of France?", "Paris"),
-        ("What is 12 times 12?", "144"),
+        ("Largest planet?", "Jupiter"),
         ("Who wrote Emma?", "Austen"),
         ("What gas do plants take in?", "dioxide"),
     ],
 )
 def test_it_answers_once_its_budget_is_spent(server, question, answer):
-    asked = [{"role": "user", "content": question}]
-    message = chat(server, asked, reasoning_budget_tokens=8, max_tokens=120)
+    message = chat(server, asked(question), reasoning_budget_tokens=8, max_tokens=120)
     assert answer in message["content"]
     assert "think>" not in message["content"]
 
 
 def test_a_stop_string_leaves_the_reasoning_alone(server):
-    message = chat(server, said(CAPITAL), stop=["."], reasoning_budget_tokens=40)
+    message = chat(server, asked(CAPITAL), stop=["."], reasoning_budget_tokens=40)
     assert "." in message["reasoning_content"]
     assert message["content"].endswith(("Paris", "Paris**"))
 
@@ -126,7 +130,7 @@ def test_parallel_calls_and_their_results_in_messages(server):
     tools = [
         {"name": "get_weather", "description": FUNCTION["description"], "input_schema": SCHEMA}
     ]
-    common = {"model": "smol", "system": SYSTEM, "tools": tools, "max_tokens": 2000}
+    common = {"model": "smol", "tools": tools, "max_tokens": 2000}
     common |= {"thinking": {"type": "enabled", "budget_tokens": 1024}}
     messages = [{"role": "user", "content": WEATHER}]
     with anthropic.Anthropic(base_url=str(server.http.base_url), api_key="none") as client:

@@ -41,7 +41,7 @@ def checked(
     """
     key = memo.key("grammar", *inputs)
     grammar, warnings = memo.get(key, lambda: _check(build()))
-    return replace(grammar, key=key, caller=memo.caller), warnings
+    return replace(grammar, key=key), warnings
 
 
 def _check(draft: Draft) -> tuple[Grammar, tuple[str, ...]]:

@@ -61,7 +61,7 @@ class Choice:
         self._text = TextStream(job.stop)
         self._unsent: deque[ScoredToken] = deque()
         """Scores wait with their text, so that they never give a stop string away."""
-        self._created = time.perf_counter()
+        self._created = prompt.read_at
         self._started: float | None = None
         self._first_token: float | None = None
         if prompt.offsets:

@@ -134,8 +134,7 @@ class Grammar(Struct, frozen=True):
     param: str
     """The request field to blame."""
     key: bytes = b""
-    """Equal only for the same grammar of the same caller, so that it can be compiled once."""
-    caller: str = ""
+    """Equal only for equal grammars, so that a worker need not compile one again."""
     opening: str = ""
     """What the prompt already holds of the text that the grammar describes."""
 

@@ -57,7 +57,7 @@ class ServedGenerator:
         """The choices that can run at once are made here, and the engine makes the rest."""
         vocab, ctx_size, rules = self.tokenizer.vocab, self.facts.ctx_size, job.reasoning
         bias, dry = self._bias(job.sampling), self._dry_stage(job)
-        constraint = self.grammars.constraint(job.grammar) if job.grammar else None
+        constraint = self.grammars.constraint(job.grammar, job) if job.grammar else None
         closing = (
             closing_tokens(self.tokenizer, rules) if rules and rules.budget is not None else []
         )

@@ -1,6 +1,7 @@
 """Compiling grammars with llguidance, off the engine's thread."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import llguidance
 from llguidance import LLMatcher, LLParserLimits
@@ -10,11 +11,12 @@ from corral.engine.punctuation import Punctuation
 from corral.errors import InvalidRequest
 from corral.fair_cache import FairCache
 from corral.grammar_errors import unenforceable
-from corral.protocol import PARSER_LIMITS, Grammar
+from corral.protocol import PARSER_LIMITS, Generate, Grammar
 from corral.worker.tokenizer import Tokenizer
 
 _LIMITS = LLParserLimits(**PARSER_LIMITS)  # type: ignore[arg-type]
 _MOST_CACHED_CHARACTERS = 2**23
+_MOST_SCOPES = 256
 _LEAST_CHARACTERS = 2**17
 """A compiled grammar counts as at least this large, since its lexer's tables grow with use."""
 
@@ -42,20 +44,30 @@ class Grammars:
         self._tokenizer = tokenizer
         # It takes up to a second, which neither the load nor the first request should wait for.
         self._vocabulary = ThreadPoolExecutor(1).submit(self._read_vocabulary)
-        self._compiled: FairCache[bytes, LLMatcher] = FairCache(_MOST_CACHED_CHARACTERS)
-        self._punctuation = Punctuation(tokenizer.vocab.piece)
+        self._compiled: FairCache[tuple[str, bytes], LLMatcher] = FairCache(_MOST_CACHED_CHARACTERS)
+        self._punctuation = FairCache[str, Punctuation](_MOST_SCOPES)
         self._spellings = {
             marker.token: tokenizer.encode_exactly(text.encode())
             for text, marker in tokenizer.markers.items()
             if not marker.control and marker.token not in tokenizer.vocab.endings
         }
 
-    def constraint(self, grammar: Grammar) -> Constraint:
-        """A constraint that has read the grammar's opening. Copy it for each sequence."""
-        return Constraint(self.matcher(grammar), self._spellings, self._punctuation)
+    def constraint(self, grammar: Grammar, job: Generate) -> Constraint:
+        """A constraint that has read the grammar's opening. Copy it for each sequence.
 
-    def matcher(self, grammar: Grammar) -> LLMatcher:
-        matcher, tokenizer = self._compile(grammar).deep_copy(), self._tokenizer
+        A quick compile, or a draft that is right, would tell of another scope's requests.
+        """
+        scope, new = job.cache_scope, partial(Punctuation, self._tokenizer.vocab.piece)
+        if scope is None:
+            return Constraint(self.matcher(grammar), self._spellings, new())
+        if not (compiled := self._compiled.get((scope, grammar.key))):
+            compiled, size = self._compile(grammar), max(len(grammar.definition), _LEAST_CHARACTERS)
+            self._compiled.put((scope, grammar.key), compiled, job.caller, size)
+        punctuation = self._punctuation.get_or_make(scope, new, job.caller)
+        return Constraint(self.matcher(grammar, compiled), self._spellings, punctuation)
+
+    def matcher(self, grammar: Grammar, compiled: LLMatcher | None = None) -> LLMatcher:
+        matcher, tokenizer = (compiled or self._compile(grammar)).deep_copy(), self._tokenizer
         for token in tokenizer.encode_reply(grammar.opening):
             tokens = [token]
             # A marker that the grammar has no use for at this place is only text.
@@ -76,14 +88,11 @@ class Grammars:
         return llguidance.LLTokenizer(wrapper, eos_token=sorted(self._tokenizer.vocab.endings))
 
     def _compile(self, grammar: Grammar) -> LLMatcher:
-        if matcher := self._compiled.get(grammar.key):
-            return matcher
-        vocabulary, definition = self._vocabulary.result(), grammar.definition
-        matcher = LLMatcher(vocabulary, definition, log_level=0, limits=_LIMITS)
+        matcher = LLMatcher(
+            self._vocabulary.result(), grammar.definition, log_level=0, limits=_LIMITS
+        )
         trial = matcher.deep_copy()
         trial.compute_bitmask()  # A grammar with no sentence compiles, and fails only here.
         if trial.is_error():
             raise unenforceable(grammar.param, trial.get_error())
-        size = max(len(definition), _LEAST_CHARACTERS)
-        self._compiled.put(grammar.key, matcher, grammar.caller, size)
         return matcher

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 
 from corral.errors import ModelError
 from corral.footprint import Footprint
@@ -67,12 +68,7 @@ def _chosen(names: Sequence[str], devices: Sequence[Device]) -> list[Device]:
         return discrete or [device for device in devices if device.kind == "igpu"]
     chosen: dict[str, Device] = {}
     for name in names:
-        prefix = name.removesuffix("*") if name.endswith("*") else None
-        matched = [
-            d
-            for d in devices
-            if d.name == name or (prefix is not None and d.name.startswith(prefix))
-        ]
+        matched = [each for each in devices if fnmatchcase(each.name.lower(), name.lower())]
         if not matched:
             known = ", ".join(device.name for device in devices)
             raise ModelError(f"No device is named {name}. The devices are: {known}.")
