@@ -12,6 +12,7 @@ from corral.abilities import (
     only_speaks,
     pooling_of,
 )
+from corral.embedding_prompts import EmbeddingPrompts, read_prompts
 from corral.errors import ModelError
 from corral.footprint import SMALLEST_KV, Footprint, estimate
 from corral.gguf_header import Header, read_header
@@ -35,6 +36,7 @@ class Summary:
     chat_template: str | None
     least_memory: int
     """The bytes that it needs, with the smallest sizes that its settings allow."""
+    prompts: EmbeddingPrompts | None = None
 
     @property
     def parameter_size(self) -> str:
@@ -62,6 +64,7 @@ def summarize(path: Path, projector: Path | None, settings: ModelSettings) -> Su
         dimensions=_number(header, "embedding_length"),
         chat_template=template,
         least_memory=_least_memory(footprint, trained, settings) + beside,
+        prompts=read_prompts(header),
     )
 
 

@@ -2,6 +2,7 @@
 
 from msgspec.structs import replace
 
+from corral.embedding_prompts import EmbeddingPrompts, read_prompts
 from corral.engine.encoder import Encoder, Segments
 from corral.errors import ModelError
 from corral.llama.context import PoolingName
@@ -36,7 +37,8 @@ def serve_encoder(loaded: Loaded, pooling: PoolingName) -> ServedEncoder:
     contexts = make_lanes(loaded, pooling, batch_sizes, size=size, slots=slots)
     facts = loaded.facts(["rerank" if pairs else "embed"], Sizes(size, 0, slots, slots, 0))
     engine = Encoder(contexts, loaded.threads, _segments(loaded) if pairs else None, loaded.turn)
-    return ServedEncoder(facts, loaded.tokenizer, engine, pairs)
+    prompts = read_prompts(loaded.header) or EmbeddingPrompts()
+    return ServedEncoder(facts, loaded.tokenizer, engine, pairs, prompts)
 
 
 def _pairs(loaded: Loaded) -> CrossEncoderPairs | TemplatePairs:

@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 
+from corral.embedding_prompts import EmbeddingPrompts
 from corral.engine.encoder import Encoder, normalize
 from corral.engine.encoder_queue import Encoding, Input
 from corral.errors import InvalidRequest
@@ -28,6 +29,7 @@ class ServedEncoder:
     tokenizer: Tokenizer
     engine: Encoder
     pairs: CrossEncoderPairs | TemplatePairs | None
+    prompts: EmbeddingPrompts
 
     def prepare(self, job: Job) -> Prepared:
         assert isinstance(job, Embed | Rerank)
@@ -42,19 +44,21 @@ class ServedEncoder:
                 f"{self.facts.dimensions}.",
                 param="dimensions",
             )
-        inputs = _within_limit(self._texts(job), "input")
+        truncated: list[int] = []
+        inputs = _within_limit(self._texts(job, truncated), "input")
 
         # This must not refer to the job, which would keep its texts in memory while it waits.
         def result(rows: Floats) -> Vectors:
             vectors = normalize(rows[:, :dimensions], norm).astype("<f4", copy=False)
-            return Vectors(job_id, [vector.tobytes() for vector in vectors])
+            return Vectors(job_id, [vector.tobytes() for vector in vectors], truncated)
 
         return Encoding(job_id, job.caller, "embedding", inputs, result)
 
-    def _texts(self, job: Embed) -> Iterator[Input]:
+    def _texts(self, job: Embed, truncated: list[int]) -> Iterator[Input]:
         limit, closing = self.facts.ctx_size, self.tokenizer.closing
+        prompt = self.prompts.text(job.prompt_name)
         for index, text in enumerate(job.inputs):
-            read = self._read(text, limit if job.truncate else limit + _COUNTED_TOKENS)
+            read = self._prompted(prompt, text, limit if job.truncate else limit + _COUNTED_TOKENS)
             tokens = self.tokenizer.frame(read.tokens)
             if not tokens:
                 raise InvalidRequest(f"Input {index} has no tokens.", param="input")
@@ -62,12 +66,27 @@ class ServedEncoder:
                 if not job.truncate:
                     raise _too_long(index, len(tokens), read.cut, limit)
                 tokens = tokens[: min(limit, len(tokens)) - len(closing)] + closing
+                truncated.append(index)
             yield Input(tokens)
 
-    def _read(self, text: Text, most_tokens: int) -> Excerpt:
+    def _prompted(self, prompt: str, text: Text, most_tokens: int) -> Excerpt:
+        tokenizer = self.tokenizer
         if isinstance(text, list):
-            return Excerpt(self.tokenizer.checked(text, "input"), cut=False)
-        return self._plain(text, most_tokens)
+            if prompt:
+                raise InvalidRequest(
+                    "A prompt cannot be put before token ids. Send text, or tokenize the prompt "
+                    'with it and set prompt_name to "".',
+                    param="input",
+                )
+            return Excerpt(tokenizer.checked(text, "input"), cut=False)
+        if not prompt:
+            return self._plain(text, most_tokens)
+        # The model's own prompt may hold control tokens, while the client's text stays text.
+        return excerpt(
+            text,
+            most_tokens,
+            lambda start: tokenizer.encode_rendered(prompt + tokenizer.escape(start)),
+        )
 
     def _plain(self, text: str, most_tokens: int) -> Excerpt:
         return excerpt(text, most_tokens, partial(self.tokenizer.encode, parse_special=False))

@@ -1,6 +1,6 @@
 """`/embedding`."""
 
-from typing import Literal
+from typing import Literal, NotRequired
 
 from fastapi import APIRouter, Response
 from pydantic import AliasChoices, Field, RootModel
@@ -25,6 +25,7 @@ class ContentBody(EmbeddingBody):
 class Rows(TypedDict):
     index: int
     embedding: list[FloatList]
+    truncated: NotRequired[Literal[True]]
 
 
 class RowsList(RootModel[list[Rows]]):
@@ -37,4 +38,6 @@ async def embed(body: ContentBody, service: TheService) -> Response:
     """A vector for each input, in a bare list."""
     result = await body.embed(service)
     rows = [Rows(index=at, embedding=[Vector(each)]) for at, each in enumerate(result.vectors)]
+    for index in result.truncated:
+        rows[index]["truncated"] = True
     return await vectors_response(rows, result)

@@ -1,6 +1,6 @@
 """`/api/embed`, and the older `/api/embeddings`."""
 
-from typing import Annotated
+from typing import Annotated, Literal, NotRequired
 
 from fastapi import APIRouter, Response
 from pydantic import Field
@@ -10,7 +10,9 @@ from corral.api.http import JsonRoute, TheService
 from corral.api.ollama.reply import waited_ns
 from corral.api.ollama.request import ModelBody
 from corral.api.openai.inputs import MOST_TEXTS, as_list
+from corral.api.prompted import PromptedBody
 from corral.api.vectors import FloatList, Vector, vectors_response
+from corral.pool.models import Model
 from corral.protocol import Embed
 from corral.sampling_options import INT32_MAX
 from corral.service.service import Embeddings, Service
@@ -18,7 +20,11 @@ from corral.service.service import Embeddings, Service
 router = APIRouter(route_class=JsonRoute)
 
 
-class EmbedBody(ModelBody):
+class _EmbedderBody(ModelBody, PromptedBody):
+    """The fields that both routes take."""
+
+
+class EmbedBody(_EmbedderBody):
     input: str | Annotated[list[str], Field(max_length=MOST_TEXTS, fail_fast=True)] = Field(
         "", description="With none, nothing is embedded."
     )
@@ -32,14 +38,16 @@ class EmbedResponse(TypedDict):
     total_duration: int
     load_duration: int
     prompt_eval_count: int
+    truncated: NotRequired[list[int]]
 
 
-class PromptEmbeddingBody(ModelBody):
+class PromptEmbeddingBody(_EmbedderBody):
     prompt: str = ""
 
 
 class PromptEmbedding(TypedDict):
     embedding: FloatList
+    truncated: NotRequired[Literal[True]]
 
 
 @router.post("/embed", response_model=EmbedResponse)
@@ -49,7 +57,7 @@ async def embed(body: EmbedBody, service: TheService) -> Response:
     load_ns = waited_ns()
     inputs = as_list(body.input) if body.input else []
     job = Embed(inputs, body.dimensions or None, truncate=body.truncate)
-    result = await _embed(service, model, job)
+    result = await _embed(service, model, body, job)
     reply: EmbedResponse = {
         "model": body.model or result.model,
         "embeddings": list(map(Vector, result.vectors)),
@@ -57,6 +65,8 @@ async def embed(body: EmbedBody, service: TheService) -> Response:
         "load_duration": load_ns,
         "prompt_eval_count": result.prompt_tokens,
     }
+    if result.truncated:
+        reply["truncated"] = result.truncated
     return await vectors_response(reply, result)
 
 
@@ -64,16 +74,21 @@ async def embed(body: EmbedBody, service: TheService) -> Response:
 async def embed_prompt(body: PromptEmbeddingBody, service: TheService) -> Response:
     """One vector, not normalised. A prompt that is too long is cut."""
     job = Embed([body.prompt] if body.prompt else [], normalize=-1, truncate=True)
-    result = await _embed(service, await _ready(service, body), job)
+    result = await _embed(service, await _ready(service, body), body, job)
     reply: PromptEmbedding = {"embedding": Vector(result.vectors[0] if result.vectors else b"")}
+    if result.truncated:
+        reply["truncated"] = True
     return await vectors_response(reply, result)
 
 
-async def _ready(service: Service, body: ModelBody) -> str:
+async def _ready(service: Service, body: ModelBody) -> Model:
     model = await service.pool.choose(body.model, "embed")
     body.keep(model)
-    return model.name
+    return model
 
 
-async def _embed(service: Service, model: str, job: Embed) -> Embeddings:
-    return await service.embed(model, job) if job.inputs else Embeddings(model, [], 0)
+async def _embed(service: Service, model: Model, body: PromptedBody, job: Embed) -> Embeddings:
+    if not job.inputs:
+        return Embeddings(model.name, [], 0, [])
+    job.prompt_name = await body.prompt_for(model)
+    return await service.embed(model.name, job)

@@ -1,14 +1,15 @@
 """`/v1/embeddings`."""
 
 import base64
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, NotRequired
 
 from fastapi import APIRouter, Response
 from pydantic import AliasChoices, Field
 from typing_extensions import TypedDict
 
-from corral.api.http import Body, JsonRoute, TheService, Unsupported
+from corral.api.http import JsonRoute, TheService, Unsupported
 from corral.api.openai.inputs import Texts, as_list
+from corral.api.prompted import PromptedBody
 from corral.api.vectors import FloatList, Vector, vectors_response
 from corral.errors import InvalidRequest
 from corral.protocol import Embed
@@ -18,7 +19,7 @@ from corral.service.service import Embeddings, Service
 router = APIRouter(route_class=JsonRoute, tags=["Encode"])
 
 
-class EmbeddingBody(Body):
+class EmbeddingBody(PromptedBody):
     unsupported: ClassVar[Unsupported] = {
         "truncate_prompt_tokens": (),
         "late_chunking": (False,),
@@ -66,7 +67,9 @@ class EmbeddingBody(Body):
             )
         norm = self.embd_normalize if self.normalized else -1
         job = Embed(inputs, self.dimensions, norm, truncate=self.truncate in (True, "END"))
-        return await service.embed(self.model, job)
+        model = await service.pool.choose(self.model, "embed")
+        job.prompt_name = await self.prompt_for(model)
+        return await service.embed(model.name, job)
 
 
 class Embedding(TypedDict):
@@ -85,6 +88,7 @@ class EmbeddingList(TypedDict):
     model: str
     data: list[Embedding]
     usage: InputUsage
+    truncated: NotRequired[list[int]]
 
 
 @router.post("/v1/embeddings", response_model=EmbeddingList)
@@ -103,6 +107,8 @@ async def create_embeddings(body: EmbeddingBody, service: TheService) -> Respons
         ],
         "usage": {"prompt_tokens": result.prompt_tokens, "total_tokens": result.prompt_tokens},
     }
+    if result.truncated:
+        reply["truncated"] = result.truncated
     return await vectors_response(reply, result)
 
 

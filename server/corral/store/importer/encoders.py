@@ -6,7 +6,7 @@ import numpy as np
 from gguf import GGUFWriter, PoolingType
 
 from corral.store.importer.checkpoint import Checkpoint, Unsupported
-from corral.store.importer.pooling import read_pooling
+from corral.store.importer.pooling import has_default_prompt, read_pooling
 from corral.store.importer.recipe import Recipe, Shape
 from corral.store.importer.tensors import Tensor, Weights, in_each_layer
 
@@ -59,6 +59,8 @@ class Bert(Recipe):
             labels = len(self.config.id2label or ()) or self.config.num_labels
             if labels != 1:
                 raise Unsupported(f"a classifier with {labels} labels (a reranker has one)")
+            if has_default_prompt(checkpoint):
+                raise Unsupported("a cross-encoder with a default_prompt_name")
             return PoolingType.RANK
         if named is None and not checkpoint.model_class.endswith(
             ("Model", "ForMaskedLM", "ForPreTraining")

@@ -1,0 +1,37 @@
+"""The fields by which a request of any dialect chooses one of an embedder's own prompts."""
+
+from pydantic import Field
+
+from corral.api.http import Body
+from corral.embedding_prompts import NO_PROMPT
+from corral.errors import InvalidRequest
+from corral.pool.models import Model
+
+
+class PromptedBody(Body):
+    prompt_name: str | None = Field(
+        None, description='Which of the model\'s prompts goes before each text. "" is none.'
+    )
+    input_type: str | None = Field(
+        None, description="What the texts are for, such as `query` or `document`."
+    )
+    task: str | None = Field(None, description="Jina's `input_type`.")
+
+    async def prompt_for(self, model: Model) -> str | None:
+        """The name of the prompt that was asked for. None is the model's default."""
+        param = "input_type" if self.input_type else "task"
+        purpose = self.input_type or self.task
+        if self.prompt_name == NO_PROMPT or not (self.prompt_name or purpose):
+            return self.prompt_name
+        if not (prompts := (await model.instance.summary()).prompts):
+            raise _prompts_unknown("prompt_name" if self.prompt_name else param)
+        return self.prompt_name or prompts.name_for(str(purpose), param)
+
+
+def _prompts_unknown(param: str) -> InvalidRequest:
+    return InvalidRequest(
+        f"{param}: this model's file does not record its prompts, as only corral's imports do. "
+        "Serve its safetensors repository or folder (after `corral rm`, if an earlier release "
+        f"imported it), or leave {param} out and put the prompt before each text yourself.",
+        param=param,
+    )
