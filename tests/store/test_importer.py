@@ -174,7 +174,6 @@ REFUSED = {
     "models.Dense": BERT.but(modules("Dense", "Normalize")),
     "max_tokens pooling": BERT.but(modules(pooling_mode_max_tokens=True)),
     r"cls\+mean pooling": BERT.but(modules(pooling_mode=["cls", "mean"])),
-    "include_prompt": BERT.but(modules(include_prompt=False)),
 }
 
 

@@ -105,12 +105,14 @@ class Delta(Event, omit_defaults=True):
 class Vectors(Event):
     rows: list[bytes]
     """Little-endian float32."""
+    truncated: list[int] = []
+    """The inputs that were cut."""
 
 
 class Scores(Event):
     logits: list[float]
     truncated: list[int] = []
-    """The documents that were cut to fit the model's context."""
+    """The documents that were cut, or whose query was."""
 
 
 class Audio(Event):

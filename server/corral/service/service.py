@@ -67,6 +67,8 @@ class Embeddings:
     vectors: list[bytes]
     """Little-endian float32."""
     prompt_tokens: int
+    truncated: list[int]
+    """The inputs that were cut."""
 
 
 class Ranked(NamedTuple):
@@ -86,7 +88,7 @@ class Ranking:
     best_first: list[Ranked]
     prompt_tokens: int
     truncated: frozenset[int]
-    """The documents that were cut to fit the model's context."""
+    """The documents that were cut, or whose query was."""
 
 
 class Service:
@@ -142,7 +144,8 @@ class Service:
         with self.dispatcher.place(model):
             await VISIT.get().memory.reserve("vectors", int(values) * _VALUE_BYTES)
             replies, tokens = await self.dispatcher.submit(model, job)
-        return Embeddings(model.name, (await replies.last(Vectors)).rows, tokens)
+        vectors = await replies.last(Vectors)
+        return Embeddings(model.name, vectors.rows, tokens, vectors.truncated)
 
     async def rerank(self, name: str | None, job: Rerank) -> Ranking:
         model = await self.pool.choose(name, "rerank")

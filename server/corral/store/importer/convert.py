@@ -12,6 +12,7 @@ from corral.store.files import Files
 from corral.store.importer.checkpoint import Checkpoint
 from corral.store.importer.generation import write_chat_templates, write_sampling_defaults
 from corral.store.importer.output import write_gguf
+from corral.store.importer.pooling import write_pooling
 from corral.store.importer.recipe import Projector, Recipe
 from corral.store.importer.recipes import recipe_for
 from corral.store.importer.special_tokens import write_special_tokens
@@ -84,7 +85,7 @@ def _describe(checkpoint: Checkpoint, recipe: Recipe, name: str) -> GGUFWriter:
         write_chat_templates(writer, checkpoint, tokenizer.settings)
         write_sampling_defaults(writer, checkpoint)
     else:
-        writer.add_pooling_type(recipe.pooling)
+        write_pooling(writer, checkpoint, recipe.pooling)
     return writer
 
 
