@@ -126,16 +126,15 @@ class ServedEncoder:
             yield Input(pair.tokens, pair.second_segment, prefix=prefix)
 
 
-def _too_long(index: int, tokens: int, more: bool, limit: int) -> InvalidRequest:
-    length = f"over {tokens} tokens" if more else f"{tokens} tokens"
-    if tokens <= limit:
-        length = f"over {MOST_BYTES} bytes, which is the most that are read,"
-    return InvalidRequest(
-        f"Input {index} has {length} but the model's maximum context length is {limit} tokens. "
-        "Split it into shorter passages.",
-        param="input",
-        code="context_length_exceeded",
+def _too_long(index: int, tokens: int, cut: bool, limit: int) -> InvalidRequest:
+    count = f"over {tokens}" if cut else tokens
+    excess = (
+        f"has {count} tokens but the model's maximum context length is {limit} tokens"
+        if tokens > limit
+        else f"has over {MOST_BYTES} bytes, which is the limit for one text"
     )
+    message = f"Input {index} {excess}. Split it into shorter passages."
+    return InvalidRequest(message, param="input", code="context_length_exceeded")
 
 
 def _within_limit(inputs: Iterable[Input], param: str) -> list[Input]:
