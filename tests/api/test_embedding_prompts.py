@@ -74,7 +74,8 @@ def embed(server):
         ("prompted", {"prompt_name": "passage", "input_type": "query"}, "tell: "),
         ("defaulted", {}, "ask: "),
         ("defaulted", {"prompt_name": "passage"}, "tell: "),
-        ("defaulted", {"prompt_name": ""}, ""),
+        ("defaulted", {"prompt_name": False}, ""),
+        ("defaulted", {"prompt_name": "", "input_type": ""}, "ask: "),
         ("defaulted", {"input_type": "classification"}, "ask: "),
         ("bare", {"input_type": "search_query"}, ""),
     ],
@@ -117,7 +118,7 @@ def test_a_file_that_records_no_prompts_embeds_plain_text_and_refuses_a_prompt(s
 def test_token_ids_never_lose_a_default_prompt_unnoticed(server, embed):
     ids = {"input": [9, 10], "own_token_ids": True}
     assert "prompt_name" in server.refusal(PATH, model="defaulted", **ids)["message"]
-    reply = server.post(PATH, model="defaulted", prompt_name="", **ids)
+    reply = server.post(PATH, model="defaulted", prompt_name=False, **ids)
     assert reply["data"] == server.post(PATH, model="bare", **ids)["data"]
 
 

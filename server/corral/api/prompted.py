@@ -1,5 +1,7 @@
 """The fields by which a request of any dialect chooses one of an embedder's own prompts."""
 
+from typing import Literal
+
 from pydantic import Field
 
 from corral.api.http import Body
@@ -9,8 +11,8 @@ from corral.pool.models import Model
 
 
 class PromptedBody(Body):
-    prompt_name: str | None = Field(
-        None, description='Which of the model\'s prompts goes before each text. "" is none.'
+    prompt_name: str | Literal[False] | None = Field(
+        None, description="Which of the model's prompts goes before each text. false is none."
     )
     input_type: str | None = Field(
         None, description="What the texts are for, such as `query` or `document`."
@@ -21,8 +23,10 @@ class PromptedBody(Body):
         """The name of the prompt that was asked for. None is the model's default."""
         param = "input_type" if self.input_type else "task"
         purpose = self.input_type or self.task
-        if self.prompt_name == NO_PROMPT or not (self.prompt_name or purpose):
-            return self.prompt_name
+        if self.prompt_name is False:
+            return NO_PROMPT
+        if not (self.prompt_name or purpose):
+            return None
         if not (prompts := (await model.instance.summary()).prompts):
             raise _prompts_unknown("prompt_name" if self.prompt_name else param)
         return self.prompt_name or prompts.name_for(str(purpose), param)

@@ -75,7 +75,7 @@ class ServedEncoder:
             if prompt:
                 raise InvalidRequest(
                     "A prompt cannot be put before token ids. Send text, or tokenize the prompt "
-                    'with it and set prompt_name to "".',
+                    "with it and set prompt_name to false.",
                     param="input",
                 )
             return Excerpt(tokenizer.checked(text, "input"), cut=False)
