@@ -11,6 +11,7 @@ import ollama
 import pytest
 
 from corral.api.bodies import MOST_BODY_BYTES
+from corral.api.guard import SPARE_REQUESTS
 from tests.support import wait_for
 from tests.tiny_projectors import data_url, encoded, noise, write_pair
 from tests.tiny_server import ENDLESS, bearer, serve_tiny
@@ -196,6 +197,21 @@ def test_queries_count_toward_max_requests_but_wait_for_no_permit(server):
         assert (statuses(ANN), statuses(BOB)) == ({429}, {200})
 
 
+def test_requests_that_name_no_model_have_a_limit_too(server):
+    def status(key):
+        return server.http.get("/v1/models", headers=bearer(key)).status_code
+
+    long_headers = {"padding": "a" * 30_000}  # Such a request counts as eight.
+    with ExitStack() as stack:
+        for _ in range((MOST_REQUESTS + SPARE_REQUESTS) // 8 + 1):
+            following = stack.enter_context(
+                server.http.stream("GET", "/models/sse", headers=long_headers)
+            )
+            assert following.status_code == 200
+        assert (status(ANN), status(BOB)) == (429, 200)
+    wait_for(lambda: status(ANN) == 200)
+
+
 def test_a_stream_that_waits_for_a_permit_is_kept_alive_and_can_still_be_refused(server):
     long = [{"role": "user", "content": "a" * 2000}]
     streams = {
@@ -261,6 +277,20 @@ def test_an_earlier_picture_that_is_of_no_use_is_left_out_with_a_warning(sdks, d
     (blind,), (damaged,) = warnings("chat", noise(0)), warnings("eyes", noise(0)[:-200])
     assert blind.endswith("A picture was left out here: this model cannot take one.")
     assert damaged.endswith("A picture was left out here: its file cannot be read.")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("dialect", ["chat", "responses", "anthropic", "ollama"])
+def test_a_loosened_schema_is_reported(sdks, dialect, stream):
+    schema = {"type": "object", "properties": {"a": {"type": "array", "uniqueItems": True}}}
+    function = {"name": "f", "parameters": schema}
+    tool = {
+        "responses": {"type": "function", **function},
+        "anthropic": {"name": "f", "input_schema": schema},
+    }.get(dialect, {"type": "function", "function": function})
+    (warning,) = sdks[dialect](HI, stream, tools=[tool])["warnings"]
+    assert warning.startswith("tools[0]")
+    assert "uniqueItems" in warning
 
 
 def test_the_model_reads_a_note_and_a_replacement_character(server):

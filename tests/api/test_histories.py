@@ -246,6 +246,17 @@ def test_other_servers_fields_are_honoured(spelling, usual):
     assert one.model_dump() == other.model_dump()
 
 
+@pytest.mark.parametrize("parallel", [None, True, False])
+def test_parallel_calls_are_left_open_unless_the_client_says(parallel):
+    choice = {"type": "auto", "disable_parallel_tool_use": {True: False, False: True}.get(parallel)}
+    for conversation in (
+        chat(HI, parallel_tool_calls=parallel),
+        responses(HI, parallel_tool_calls=parallel),
+        anthropic(HI, tool_choice=choice),
+    ):
+        assert conversation.tool_choice.parallel is parallel
+
+
 def test_two_spellings_that_differ_are_refused():
     with pytest.raises(InvalidRequest, match="regex and guided_regex"):
         chat(HI, regex="a", guided_regex="b")

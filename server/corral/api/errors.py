@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 
-from fastapi import Request
+import msgspec
+from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
@@ -28,13 +29,15 @@ def error_response(
     error: CorralError,
     status: int | None = None,
     headers: Mapping[str, str] | None = None,
-) -> Json:
+) -> Response:
     status = status or status_of(error)
     VISIT.get().failed(error)
-    return Json(dialect_of(path).error_body(error, status), status, headers or _HEADERS.get(status))
+    # Not as `Json`, which would wait for a thread if the request was large.
+    body = msgspec.json.encode(dialect_of(path).error_body(error, status))
+    return Response(body, status, headers or _HEADERS.get(status), Json.media_type)
 
 
-async def handle_error(request: Request, error: Exception) -> Json:
+async def handle_error(request: Request, error: Exception) -> Response:
     path = request.scope["path"]
     match error:
         case CorralError():

@@ -2,9 +2,7 @@
 
 import asyncio
 from collections import Counter
-from functools import partial
 
-import anyio
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -78,23 +76,37 @@ class Guard:
     async def _serve(
         self, scope: Scope, unread: list[Message], receive: Receive, send: Send
     ) -> None:
+        loop, memory, answered = asyncio.get_running_loop(), VISIT.get().memory, False
+
         async def replay() -> Message:
-            if not unread:
-                await anyio.sleep_forever()
-            return unread.pop()
+            return unread.pop() if unread else await asyncio.Future()
 
-        async def cancel_on_disconnect() -> None:
+        async def answer(message: Message) -> None:
+            nonlocal answered
+            answered = True
+            is_long = len(message.get("body", b"")) > _SLICE_BYTES
+            await (_send_in_slices(send, message) if is_long else send(message))
+
+        def cut_off(seconds: float) -> None:
+            if not deadline.expired():
+                deadline.reschedule(loop.time() + seconds)
+
+        async def watch_for_disconnect() -> None:
             await receive()
-            tasks.cancel_scope.cancel()
+            cut_off(0)
 
-        def cut_off(_: CorralError) -> None:
-            asyncio.get_running_loop().call_later(_LAST_WORDS_SECONDS, tasks.cancel_scope.cancel)
-
-        VISIT.get().memory.when_evicted.append(cut_off)
-        async with anyio.create_task_group() as tasks:
-            tasks.start_soon(cancel_on_disconnect)
-            await self._app(scope, replay, partial(_send_in_slices, send))
-            tasks.cancel_scope.cancel()
+        memory.when_evicted.append(lambda _: cut_off(_LAST_WORDS_SECONDS))
+        watcher = loop.create_task(watch_for_disconnect())
+        try:
+            async with asyncio.timeout(None) as deadline:
+                await self._app(scope, replay, answer)
+        except TimeoutError:
+            if not deadline.expired():
+                raise
+            if memory.eviction and not answered:
+                raise memory.eviction from None
+        finally:
+            watcher.cancel()
 
 
 def _weight(scope: Scope) -> int:
@@ -106,10 +118,7 @@ def _weight(scope: Scope) -> int:
 
 async def _send_in_slices(send: Send, message: Message) -> None:
     """uvicorn would take a body of any size at once, and keep it after its request has ended."""
-    if len(body := message.get("body", b"")) <= _SLICE_BYTES:
-        await send(message)
-        return
-    memory = VISIT.get().memory
+    body, memory = message["body"], VISIT.get().memory
     memory.count_reply(uncounted := max(len(body) - memory.size - memory.reply_bytes, 0))
     for start in range(0, len(body), _SLICE_BYTES):
         await send({**message, "body": body[start : start + _SLICE_BYTES], "more_body": True})

@@ -137,10 +137,8 @@ class Json(Response):
 
     media_type = "application/json"
 
-    def __init__(
-        self, content: object, status_code: int = 200, headers: Mapping[str, str] | None = None
-    ) -> None:
-        super().__init__(None, status_code, headers)
+    def __init__(self, content: object) -> None:
+        super().__init__()
         self._content = content
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Literal, TypeAlias, TypeVar
 
 from corral.chat.conversation import Conversation, OutputFormat
@@ -180,6 +181,10 @@ class Generation:
 
     def usage(self) -> Usage:
         """Known once every choice has ended."""
+        return self._usage
+
+    @cached_property
+    def _usage(self) -> Usage:
         endings = [self._endings[choice] for choice in range(self.choices)]
         by_prompt = [endings[at : at + self._n] for at in range(0, self.choices, self._n)]
         return Usage(

@@ -27,6 +27,7 @@ _ADMITTING_BYTES = SHARED_BYTES * 3 // 4
 """New requests get in only up to here, which leaves room for the others to expand and finish."""
 _MOST_PASSED = 8
 """How many requests that do not fit yet a smaller one may pass. Thousands may be waiting."""
+_REPLY_STEP_BYTES = 2**13
 _RECENT_SECONDS = 10
 
 _Queue: TypeAlias = dict["Claim", tuple[int, asyncio.Future[None]]]
@@ -57,7 +58,7 @@ class Account:
         self.reserved = 0
         self.last_active = 0.0
         self._reply_bytes = 0
-        self._replying: set[Claim] = set()
+        self._replies: dict[Claim, int] = {}
         self._oversized: Claim | None = None
         """The request that may go beyond the shared bytes. It never waits, so one always ends."""
         self._expanding: _Queue = {}
@@ -84,20 +85,17 @@ class Account:
         finally:
             queue.pop(claim, None)
 
-    def count_reply(self, claim: "Claim", change: int) -> None:
-        claim.reply_bytes += change
-        self._reply_bytes += change
-        self._replying.add(claim)
+    def resize_reply(self, claim: "Claim", size: int) -> None:
+        growth = size - self._replies.pop(claim, 0)
+        self._reply_bytes += growth
+        if size:
+            self._replies[claim] = size
+        if growth < 0:
+            self._wake()
         room = min(MOST_REPLY_BYTES, MOST_KEY_BYTES - self.reserved)
-        while change > 0 and self._reply_bytes > max(room, 0):
-            largest = max(self._replying, key=lambda each: each.reply_bytes)
-            largest.evict(_reply_refusal(alone=largest.reply_bytes > MOST_REPLY_BYTES))
-
-    def forget_reply(self, claim: "Claim") -> None:
-        self._reply_bytes -= claim.reply_bytes
-        claim.reply_bytes = 0
-        self._replying.discard(claim)
-        self._wake()
+        while growth > 0 and self._reply_bytes > max(room, 0):
+            largest = max(self._replies, key=self._replies.__getitem__)
+            largest.evict(_reply_refusal(alone=self._replies[largest] > MOST_REPLY_BYTES))
 
     def _make_room(self, claim: "Claim", growth: int) -> bool:
         if claim is self._oversized:
@@ -116,7 +114,7 @@ class Account:
             self.reserved <= _ADMITTING_BYTES or not _counted(self._oversized.size)
         ):
             self._oversized = None
-        for queue in (self._expanding, self._arriving):
+        for queue in filter(None, (self._expanding, self._arriving)):
             passed = 0
             for claim, (size, granted) in list(queue.items()):
                 if granted.done():
@@ -140,6 +138,7 @@ class Claim:
         self._account = account
         self._parts: dict[str, int] = {}
         self._counts_reply = True
+        self._counted_reply = 0
 
     @property
     def has_rivals(self) -> bool:
@@ -158,12 +157,14 @@ class Claim:
             self._parts[part] = size
 
     def count_reply(self, change: int) -> None:
-        if self._counts_reply:
-            self._account.count_reply(self, change)
+        """This is called for every token, so the account is told only in steps."""
+        self.reply_bytes += change
+        if self._counts_reply and abs(self.reply_bytes - self._counted_reply) > _REPLY_STEP_BYTES:
+            self._counted_reply = self.reply_bytes
+            self._account.resize_reply(self, self.reply_bytes)
 
     def evict(self, error: CorralError) -> None:
         self.eviction = error
-        self._account.ledger.sweeper.note_freed(self.reply_bytes)
         self._end_reply()
         while self.when_evicted:
             self.when_evicted.pop()(error)
@@ -172,12 +173,13 @@ class Claim:
         self._account.ledger.sweeper.note_freed(self.size + self.reply_bytes)
         self.when_evicted.clear()
         self._end_reply()
-        if self.size:
+        if self.size > FREE_BYTES:
             self._account.resize(self, 0)
 
     def _end_reply(self) -> None:
         self._counts_reply = False
-        self._account.forget_reply(self)
+        if self._counted_reply:
+            self._account.resize_reply(self, 0)
 
     def _size_with(self, part: str, size: int) -> int:
         total = self.size - self._parts.get(part, 0) + size

@@ -70,6 +70,8 @@ async def rendered(
     # A range stands in for all of the texts, which joining would copy.
     check_text(range(sum([len(each.content) for each in conversation.messages])), "messages")
     memory, turn = VISIT.get().memory, await template.turn(conversation, output)
+    for warning in turn.warnings:
+        VISIT.get().warn(warning)
     size = _size_of(turn, n)
     if size <= max(memory.size // 2, FREE_BYTES // 2) or memory.try_reserve("prompt", size):
         return turn

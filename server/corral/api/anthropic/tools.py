@@ -39,10 +39,11 @@ class GivenTool(Body):
 
 class OpenChoice(Body):
     type: Literal["auto", "any", "none"]
-    disable_parallel_tool_use: bool = False
+    disable_parallel_tool_use: bool | None = None
 
     def choice(self) -> ToolChoice:
-        parallel = not self.disable_parallel_tool_use
+        disabled = self.disable_parallel_tool_use
+        parallel = None if disabled is None else not disabled
         return ToolChoice("required" if self.type == "any" else self.type, parallel=parallel)
 
 

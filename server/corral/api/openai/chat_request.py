@@ -52,7 +52,7 @@ class ChatBody(GenerationBody, ReasoningOptions):
         [], alias="tools", max_length=tools.MOST_TOOLS
     )
     tool_choice: tools.GivenChoice = "auto"
-    parallel_tool_calls: bool = True
+    parallel_tool_calls: bool | None = None
     functions: list[tools.Function] = Field([], max_length=tools.MOST_TOOLS)
     function_call: Literal["auto", "none"] | tools.Named = "auto"
     reasoning_format: Literal[

@@ -68,6 +68,10 @@ class StreamOptions(Body):
     include_usage: bool = False
 
 
+_NO_STREAM_OPTIONS = StreamOptions()
+"""Shared, because pydantic would copy a default for every request."""
+
+
 def _structured_outputs(given: object) -> Iterator[tuple[str, object]]:
     if not isinstance(given, dict):
         raise InvalidRequest("structured_outputs must be an object.", param="structured_outputs")
@@ -139,7 +143,7 @@ class GenerationBody(Body, SamplingOptions, OverflowOptions):
         [], validation_alias=AliasChoices("stop", "stop_sequences")
     )
     stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
+    stream_options: StreamOptions = Field(default_factory=lambda: _NO_STREAM_OPTIONS)
     cache_prompt: bool = Field(True, description="false computes the prompt afresh.")
     cache_salt: CacheSalt = ""
     lora: list[AdapterScale] | None = Field(None, description="Adapters that it omits are off.")

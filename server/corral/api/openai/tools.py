@@ -94,7 +94,7 @@ GivenChoice = (
 )
 
 
-def tool_choice(given: GivenChoice, parallel: bool) -> ToolChoice:
+def tool_choice(given: GivenChoice, parallel: bool | None) -> ToolChoice:
     if isinstance(given, str):
         return ToolChoice("required" if given == "any" else given, parallel=parallel)
     if isinstance(given, AllowedChoice):

@@ -80,7 +80,7 @@ class PromptBody(ReasoningOptions):
     previous_response_id: str | None = Field(None, max_length=512)
     tools: GivenTools = []
     tool_choice: GivenChoice = "auto"
-    parallel_tool_calls: bool = True
+    parallel_tool_calls: bool | None = None
     text: TextOptions = TextOptions()
     verbosity: Verbosity | None = Field(None, description="The same as `text.verbosity`.")
     truncation: Literal["auto", "disabled"] = Field(
@@ -177,7 +177,7 @@ class ResponseBody(PromptBody, SamplingOptions):
             "instructions": self.instructions,
             "max_output_tokens": self.max_output_tokens,
             "metadata": self.metadata,
-            "parallel_tool_calls": self.parallel_tool_calls,
+            "parallel_tool_calls": self.parallel_tool_calls is not False,
             "previous_response_id": self.previous_response_id,
             "reasoning": {"effort": self.reasoning.effort, "summary": self.reasoning.summary},
             "store": self.store,

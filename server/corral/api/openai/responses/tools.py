@@ -148,7 +148,7 @@ class Toolbox:
     def tools(self) -> list[Tool]:
         return [offer.tool for offer in self.offers.values()]
 
-    def choice(self, given: GivenChoice, parallel: bool) -> ToolChoice:
+    def choice(self, given: GivenChoice, parallel: bool | None) -> ToolChoice:
         if isinstance(given, str):
             if given == "required" and self._has_hosted and not self.offers:
                 raise _cannot_run()
