@@ -20,6 +20,7 @@ from corral.api.connection import Connection
 from corral.api.example import curl_example
 from corral.errors import ConfigError
 from corral.pool.models import Pool
+from corral.service.heap import use_one_heap
 from corral.service.service import Service
 from corral.service.visit import current_caller
 from corral.settings import Settings
@@ -86,6 +87,7 @@ def run(settings: Settings) -> None:
     resource.setrlimit(
         resource.RLIMIT_NOFILE, (10_240 if most == resource.RLIM_INFINITY else most, most)
     )
+    use_one_heap()
     sys.setswitchinterval(_SWITCH_SECONDS)
     with _listen(settings.host, settings.port) as listener:
         uvloop.run(_serve(settings, listener))

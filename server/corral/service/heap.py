@@ -1,7 +1,7 @@
 """Giving the memory of large requests back to the system once they have ended.
 
 A request that was cancelled leaves reference cycles, and Python collects those by their number and
-not by their size. glibc then keeps what is freed, in a heap for each thread.
+not by their size. glibc then keeps what is freed.
 """
 
 import asyncio
@@ -16,8 +16,15 @@ _UNWINDING_SECONDS = 0.01
 """The request that has ended still holds its memory until its task has."""
 _REST = 20
 """A sweep stops the event loop, so the next waits for this many times as long as it took."""
+_M_ARENA_MAX = -8
 
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+
+
+def use_one_heap() -> None:
+    """Call it before any thread starts. glibc can give back the end of its first heap alone."""
+    if _GLIBC:
+        _GLIBC.mallopt(_M_ARENA_MAX, 1)
 
 
 class Sweeper:
