@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import onnx.parser
 
-from tests.tiny_models import WIDTH, _finish, write_model
+from tests.tiny_models import WIDTH, finish, write_model
 
 RATE, SAMPLES_PER_ID = 16_000, 80
 PITCHES = {"low": 200, "high": 400}
@@ -123,7 +123,7 @@ def _write_pair(folder, kind, tensors, markers, extend=lambda writer: None):
     writer.add_float32("clip.gen.audio.attention.layer_norm_epsilon", 1e-6)
     for name, tensor in tensors.items():
         writer.add_tensor(name, tensor)
-    _finish(writer, path)
+    finish(writer, path)
     return folder
 
 

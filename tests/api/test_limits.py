@@ -15,7 +15,7 @@ from corral.chat import grammar, orders, schemas
 from corral.service import memory, visit
 from corral.service.service import MOST_CHOICES, MOST_ECHOED, MOST_SCORES
 from corral.text_limit import MOST_CHARACTERS
-from corral.worker import media, tokenizer
+from corral.worker import intake, media, tokenizer
 from tests.support import wait_for
 from tests.tiny_server import serve_tiny
 
@@ -81,6 +81,8 @@ CONSTANTS = {
     "Seconds to render a prompt": orders.MOST_SECONDS,
     "Memory to render a prompt": orders.MOST_BYTES,
     "Tokens with `with_pieces`": tokenizer.MOST_PIECES,
+    "Tokens in one text, or in one request's prompts": tokenizer.MOST_TOKENS,
+    "Seconds of CPU time to tokenize a request and read its media": intake.MOST_SECONDS,
     "Pixels in a picture": media.MOST_PIXELS,
     "Seconds of a sound": media.MOST_SECONDS,
 }

@@ -76,9 +76,16 @@ def test_the_choice_decides_which_tools_and_how_many(create):
 
 def test_parallel_calls_have_their_own_ids(starters, create):
     bans = dict.fromkeys((0, 2), -100)  # The model cannot end, so it calls again.
-    (choice,) = create(tool_choice="required", logit_bias=bans, max_tokens=90).choices
+    asked = {"tool_choice": "required", "parallel_tool_calls": True, "logit_bias": bans}
+    (choice,) = create(**asked, max_tokens=90).choices
     assert len({call.id for call in choice.message.tool_calls}) >= 2
     assert choice.finish_reason == "length"
+
+
+def test_a_taught_model_makes_one_forced_call_though_it_would_go_on(create):
+    bans = dict.fromkeys((0, 2), -100)
+    (choice,) = create(tool_choice="required", logit_bias=bans, max_tokens=200).choices
+    assert (len(choice.message.tool_calls), choice.finish_reason) == (1, "tool_calls")
 
 
 def test_a_call_that_begins_freely_is_held_to_its_schema(create):

@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 from fastapi.routing import iter_route_contexts
 from starlette.routing import BaseRoute
 
+from corral.errors import Forbidden
+
 Endpoint = TypeVar("Endpoint", bound=Callable[..., Any])
 
 
@@ -21,6 +23,11 @@ class Access(Enum):
     def __call__(self, endpoint: Endpoint) -> Endpoint:
         vars(endpoint)["access"] = self
         return endpoint
+
+
+def admin_key_required() -> Forbidden:
+    message = "This needs the admin key, which a server with several API keys must have set."
+    return Forbidden(message, code="admin_key_required")
 
 
 def declared_access(endpoint: object) -> Access | None:

@@ -6,14 +6,10 @@ from typing import NamedTuple
 from fastapi import APIRouter
 
 from corral.api import decisions, pool, rerank, routers, status, tokens
-from corral.api.access import Access
 from corral.api.anthropic import errors as anthropic_errors
 from corral.api.anthropic import routes as anthropic
-from corral.api.llamacpp import embedding as llamacpp_embedding
 from corral.api.llamacpp import routes as llamacpp
-from corral.api.ollama import embedding as ollama_embedding
 from corral.api.ollama import errors as ollama_errors
-from corral.api.ollama import models as ollama_models
 from corral.api.ollama import routes as ollama
 from corral.api.openai import chat, completions, embeddings, models, speech
 from corral.api.openai import errors as openai_errors
@@ -43,23 +39,6 @@ _OPENAI_STYLE = (
     llamacpp,
     routers,
 )
-
-_ACCESS: dict[Access, tuple[Callable[..., object], ...]] = {
-    Access.PUBLIC: (status.health,),
-    Access.KEY: (
-        *(status.server_status, status.slots, status.list_devices),
-        *(pool.list_pool, pool.follow_models, models.list_models, models.retrieve_model),
-        *(embeddings.create_embeddings, llamacpp_embedding.embed, rerank.rerank, rerank.rerank_v2),
-        *(ollama_embedding.embed, ollama_embedding.embed_prompt, ollama_models.show),
-        *(ollama_models.list_tags, ollama_models.list_running, ollama_models.api_version),
-    ),
-    Access.ADMIN: (pool.load_model, pool.unload_model),
-}
-"""For the endpoints that do not declare it themselves."""
-
-for _access, _endpoints in _ACCESS.items():
-    for _endpoint in _endpoints:
-        _access(_endpoint)
 
 DIALECTS = (
     Dialect("/v1/messages", anthropic_errors.error_body, (anthropic.router,)),

@@ -7,12 +7,12 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from corral.api.access import Access, AccessTable
+from corral.api.access import Access, AccessTable, admin_key_required
 from corral.api.bodies import read_body
 from corral.api.errors import error_response
 from corral.api.keys import Keys
 from corral.api.origins import Origins
-from corral.errors import Busy, CorralError, Forbidden
+from corral.errors import Busy, CorralError
 from corral.service.memory import Ledger
 from corral.service.visit import VISIT
 from corral.settings import Settings
@@ -46,7 +46,7 @@ class Guard:
                 return
             self._keys.identify(headers, visit)
             if access is Access.ADMIN and not visit.admin:
-                raise Forbidden("This needs the server's admin key.", code="admin_key_required")
+                raise admin_key_required()
             await self._admit(scope, headers, receive, send)
         except ClientDisconnect:
             pass

@@ -14,7 +14,7 @@ _ADMIN = "admin"
 class Keys:
     def __init__(self, keys: Sequence[str], admin_key: str | None) -> None:
         self.required = bool(keys)
-        self._has_admin = admin_key is not None
+        self._all_are_admins = admin_key is None and len(keys) < 2
         # Looking a hash up takes no time that would say how much of a guess was right.
         self._labels = {_digest(key.encode()): str(place) for place, key in enumerate(keys, 1)}
         if admin_key:
@@ -31,7 +31,7 @@ class Keys:
                 "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'.",
                 code="invalid_api_key",
             )
-        visit.admin = not self._has_admin or self._labels.get(visit.caller) == _ADMIN
+        visit.admin = self._all_are_admins or self._labels.get(visit.caller) == _ADMIN
 
 
 def _digest(key: bytes) -> str:

@@ -8,10 +8,11 @@ from fastapi import APIRouter, Depends, Response
 from pydantic import Field
 from typing_extensions import TypedDict
 
+from corral.api.access import Access
 from corral.api.http import Body, EventStream, Json, JsonRoute, TheService, Unsupported, event
 from corral.api.openai.models import ModelMeta, card_of
 from corral.durations import Duration
-from corral.errors import Busy, Forbidden
+from corral.errors import Busy
 from corral.pool.feed import Phase, State
 from corral.pool.models import Model, Pool
 from corral.protocol import Ability
@@ -73,15 +74,6 @@ class PooledModels(TypedDict):
     data: list[PooledModel]
 
 
-async def _for_the_operator(service: TheService) -> None:
-    """With no admin key every key is an admin, and one could unload or pin models under another."""
-    if (settings := service.pool.settings).several_keys and not settings.admin_key:
-        raise Forbidden(
-            "A server with several keys needs an admin_key to load and unload models.",
-            code="admin_key_required",
-        )
-
-
 async def _count_follower() -> AsyncIterator[None]:
     if _followers[caller := VISIT.get().caller] >= MOST_FOLLOWERS:
         message = f"This key already has {MOST_FOLLOWERS} open streams of /models/sse."
@@ -94,12 +86,14 @@ async def _count_follower() -> AsyncIterator[None]:
 
 
 @router.get("/models", response_model=PooledModels)
+@Access.KEY
 async def list_pool(service: TheService) -> Response:
     """Every model, with whether it is loaded and how long it stays."""
     return Json({"object": "list", "data": [await _card(each) for each in service.pool.listed()]})
 
 
-@router.post("/models/load", dependencies=[Depends(_for_the_operator)])
+@router.post("/models/load")
+@Access.ADMIN
 async def load_model(body: LoadBody, service: TheService) -> Success:
     """Answers once the model is loaded. It must be one that `/models` lists."""
     instance = service.pool.named(body.model).instance
@@ -111,7 +105,8 @@ async def load_model(body: LoadBody, service: TheService) -> Success:
     return {"success": True}
 
 
-@router.post("/models/unload", dependencies=[Depends(_for_the_operator)])
+@router.post("/models/unload")
+@Access.ADMIN
 async def unload_model(body: UnloadBody, service: TheService) -> Success:
     """Answers once the model has left, pinned or not. Its requests first get time to finish."""
     await service.pool.named(body.model).instance.unload()
@@ -124,6 +119,7 @@ async def unload_model(body: UnloadBody, service: TheService) -> Success:
     response_class=Response,
     responses={200: {"content": {EventStream.media_type: {}}}},
 )
+@Access.KEY
 async def follow_models(service: TheService) -> Response:
     """A `model_status` event for each model as it is now, then one for each change."""
     return EventStream(_events(service.pool))

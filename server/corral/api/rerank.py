@@ -7,6 +7,7 @@ from fastapi import APIRouter, Response
 from pydantic import AliasChoices, Field, RootModel
 from typing_extensions import TypedDict
 
+from corral.api.access import Access
 from corral.api.http import Body, Json, JsonRoute, TheService, Unsupported
 from corral.api.openai.embeddings import InputUsage
 from corral.errors import InvalidRequest
@@ -115,6 +116,7 @@ class RerankReply(RootModel[RerankList | list[TextRank]]):
 @router.post("/rerank", response_model=RerankReply)
 @router.post("/v1/reranking", include_in_schema=False)
 @router.post("/reranking", include_in_schema=False)
+@Access.KEY
 async def rerank(body: RerankBody, service: TheService) -> Response:
     """The documents, best first. One that is too long is scored by its start, and marked so."""
     ranking = await service.rerank(body.model, body.job())
@@ -122,6 +124,7 @@ async def rerank(body: RerankBody, service: TheService) -> Response:
 
 
 @router.post("/v2/rerank", response_model=RerankReply)
+@Access.KEY
 async def rerank_v2(body: RerankBody, service: TheService) -> Response:
     """Cohere's second version, which does not send the documents back unless it is asked to."""
     if "return_documents" not in body.model_fields_set:

@@ -7,6 +7,7 @@ import msgspec
 from fastapi import APIRouter
 from typing_extensions import TypedDict
 
+from corral.api.access import Access
 from corral.api.http import TheService
 from corral.errors import Unavailable
 from corral.pool.instance import Instance
@@ -88,6 +89,7 @@ class DeviceList(TypedDict):
 
 
 @router.get("/health")
+@Access.PUBLIC
 async def health(service: TheService) -> Health:
     """503 while the first models load, and while all are in a crash loop. It needs no API key."""
     if not service.pool.ready:
@@ -98,6 +100,7 @@ async def health(service: TheService) -> Health:
 
 
 @router.get("/status")
+@Access.KEY
 async def server_status(service: TheService) -> ServerStatus:
     """What `/slots` says, for every model that is loaded."""
     pool = service.pool
@@ -106,6 +109,7 @@ async def server_status(service: TheService) -> ServerStatus:
 
 
 @router.get("/slots")
+@Access.KEY
 async def slots(service: TheService, model: str | None = None) -> Slots:
     """A model's running and queued work, the first model's by default. It shows no text."""
     return await _slots(service, service.pool.named(model))
@@ -142,6 +146,7 @@ async def _slots(service: Service, chosen: Model) -> Slots:
 
 
 @router.get("/v1/devices")
+@Access.KEY
 async def list_devices(service: TheService) -> DeviceList:
     """The devices that llama.cpp can use here, with their memory in bytes and their models."""
     loaded = [model for model in service.pool.models.values() if model.loaded]

@@ -31,7 +31,7 @@ _memo = Memo()
 
 
 def _fulfil(order: Order) -> object:
-    memo = _memo.of(order.caller)
+    memo = _memo.of(order.caller, order.cache_scope)
     if not (name := order.template):
         if order.inquiry:
             return askings(order.inquiry, None)

@@ -17,6 +17,7 @@ Schema: TypeAlias = Mapping[str, Any]
 InputGrammar: TypeAlias = tuple[Literal["lark", "regex"], str]
 
 NAME_CHARACTER = r"[\w.:/-]"
+_HALF_EMOJI = re.compile("[\ud800-\udfff]")
 _TOOL_NAME = re.compile(rf"{NAME_CHARACTER}{{1,256}}")
 
 
@@ -42,7 +43,7 @@ class _EncodedArguments(Mapping[str, Any]):
         """Agents replay calls that a limit cut short, so what is no object is kept as text."""
         try:
             decoded = json.loads(self._text or "{}")
-            json.dumps(decoded, ensure_ascii=False).encode()  # A lone surrogate is no text.
+            decoded = json.loads(_HALF_EMOJI.sub("\ufffd", json.dumps(decoded, ensure_ascii=False)))
         except (ValueError, RecursionError):
             decoded = None
         return decoded if isinstance(decoded, dict) else {"text": self._text}

@@ -14,16 +14,18 @@ _MOST_CHARACTERS = 2**25
 
 @dataclass(frozen=True)
 class Memo:
-    """Each caller finds only its own work, or a quick reply would reveal another's tools."""
+    """Work is found only within its scope, or a quick reply would reveal another key's tools."""
 
     caller: str = ""
+    scope: str = ""
     _cache: FairCache[bytes, Any] = field(default_factory=lambda: FairCache(_MOST_CHARACTERS))
 
-    def of(self, caller: str) -> "Memo":
-        return Memo(caller, self._cache)
+    def of(self, caller: str, scope: str | None) -> "Memo":
+        """With no scope, nothing is found or kept."""
+        return Memo(caller) if scope is None else Memo(caller, scope, self._cache)
 
     def key(self, *inputs: object) -> bytes:
-        return hashlib.sha256(ascii((self.caller, inputs)).encode()).digest()
+        return hashlib.sha256(ascii((self.caller, self.scope, inputs)).encode()).digest()
 
     def get(self, key: bytes, compute: Callable[[], T]) -> T:
         value: T | None = self._cache.get(key)

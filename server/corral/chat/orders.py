@@ -43,6 +43,7 @@ class Order(NamedTuple):
     source: TemplateSource | None = None
     """Sent to each process once."""
     caller: str = ""
+    cache_scope: str | None = ""
 
 
 def packed(message: object) -> bytes:

@@ -116,7 +116,9 @@ class Renderers:
         share = self._shares[visit.caller, order.template, may_be_slow]
         await share.acquire()
         left = asyncio.Future[None]()
-        work = asyncio.create_task(self._fulfil(order._replace(caller=visit.caller), left))
+        work = asyncio.create_task(
+            self._fulfil(order._replace(caller=visit.caller, cache_scope=visit.cache_scope), left)
+        )
         work.add_done_callback(lambda _: share.release())
         try:
             answer = await asyncio.shield(work)

@@ -102,6 +102,7 @@ class Service:
     async def generate(self, request: GenerationRequest) -> Generation:
         """Returns once the request is known to be sound, before any token is generated."""
         prompt, output = request.prompt, request.output
+        VISIT.get().cache_scope = request.cache_salt if request.cache_prompt else None
         if isinstance(prompt, Conversation):
             model = await choose_for(self.pool, request.model, prompt)
 

@@ -24,6 +24,8 @@ class Visit:
     """Whether the caller may change what the server does for others."""
     memory: Claim = field(default_factory=lambda: _KEYLESS.claim(""))
     """The guard opens it in the key's account."""
+    cache_scope: str | None = ""
+    """The request's `cache_salt`. None if it is to leave nothing in any cache."""
     warnings: list[str] = field(default_factory=list)
     """For the client: what of its request was not honoured, though it was served."""
     notes: dict[str, str | int] = field(default_factory=dict)

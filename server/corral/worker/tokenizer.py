@@ -14,6 +14,9 @@ from corral.text_limit import MOST_CHARACTERS, check_text
 from corral.worker.intake import stop_if_cancelled
 from corral.worker.text_pieces import tokenize_in_pieces
 
+_WRITTEN_BY_CORRAL = "<think></think><tool_call></tool_call><tool_response></tool_response>"
+"""corral writes or reads these where a template does not."""
+
 MOST_PIECES = 2**18
 MOST_TOKENS = 2**22
 """In one text, and in all prompts of one request. A rare character can take four tokens."""
@@ -80,10 +83,11 @@ class Tokenizer:
         self.closing = around[len(self.opening) :]
 
         # Some added tokens are only text (`<table>`, runs of spaces). The template tells which not.
+        written = f"{chat_template} {_WRITTEN_BY_CORRAL}" if chat_template else ""
         templated = {
             token
             for token in vocab.user_defined
-            if (text := self.text_of(token).strip()) and text in (chat_template or "")
+            if (text := self.text_of(token).strip()) and text in written
         }
         self.marker_tokens = vocab.control | templated
         self.markers = {
@@ -191,8 +195,7 @@ class Tokenizer:
             if not 0 <= token < self.vocab.size:
                 raise InvalidRequest(
                     f"Token id {token} is not in this model's vocabulary, which runs from 0 to "
-                    f"{self.vocab.size - 1}. /tokenize gives this model's ids. LangChain sends "
-                    "OpenAI's unless it has check_embedding_ctx_length=False.",
+                    f"{self.vocab.size - 1}. /tokenize gives this model's ids.",
                     param=param,
                 )
         return tokens

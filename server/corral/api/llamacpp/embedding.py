@@ -6,6 +6,7 @@ from fastapi import APIRouter, Response
 from pydantic import AliasChoices, Field, RootModel
 from typing_extensions import TypedDict
 
+from corral.api.access import Access
 from corral.api.http import JsonRoute, TheService
 from corral.api.openai.embeddings import EmbeddingBody
 from corral.api.openai.inputs import Texts
@@ -34,6 +35,7 @@ class RowsList(RootModel[list[Rows]]):
 
 @router.post("/embedding", response_model=RowsList)
 @router.post("/embeddings", include_in_schema=False)
+@Access.KEY
 async def embed(body: ContentBody, service: TheService) -> Response:
     """A vector for each input, in a bare list."""
     result = await body.embed(service)

@@ -6,6 +6,7 @@ from fastapi import APIRouter, Response
 from pydantic import Field
 from typing_extensions import TypedDict
 
+from corral.api.access import Access
 from corral.api.http import JsonRoute, TheService
 from corral.api.ollama.reply import waited_ns
 from corral.api.ollama.request import ModelBody
@@ -51,6 +52,7 @@ class PromptEmbedding(TypedDict):
 
 
 @router.post("/embed", response_model=EmbedResponse)
+@Access.KEY
 async def embed(body: EmbedBody, service: TheService) -> Response:
     """A unit vector for each input."""
     model = await _ready(service, body)
@@ -71,6 +73,7 @@ async def embed(body: EmbedBody, service: TheService) -> Response:
 
 
 @router.post("/embeddings", response_model=PromptEmbedding)
+@Access.KEY
 async def embed_prompt(body: PromptEmbeddingBody, service: TheService) -> Response:
     """One vector, not normalised. A prompt that is too long is cut."""
     job = Embed([body.prompt] if body.prompt else [], normalize=-1, truncate=True)

@@ -10,6 +10,7 @@ from fastapi import APIRouter
 from pydantic import AliasChoices, Field, model_validator
 from typing_extensions import TypedDict
 
+from corral.api.access import Access
 from corral.api.http import JsonRoute, TheService
 from corral.api.ollama.request import ModelBody
 from corral.chat.orders import TemplateSource
@@ -99,6 +100,7 @@ class Version(TypedDict):
 
 
 @router.get("/tags")
+@Access.KEY
 async def list_tags(service: TheService) -> Tags:
     """Every model whose files are here, loaded or not."""
     listed = []
@@ -109,6 +111,7 @@ async def list_tags(service: TheService) -> Tags:
 
 
 @router.get("/ps")
+@Access.KEY
 async def list_running(service: TheService) -> RunningModels:
     """The models that are in memory."""
     running = []
@@ -120,6 +123,7 @@ async def list_running(service: TheService) -> RunningModels:
 
 
 @router.post("/show")
+@Access.KEY
 async def show(body: ShowBody, service: TheService) -> Shown:
     """What a model is and can do, without loading it.
 
@@ -148,6 +152,7 @@ async def show(body: ShowBody, service: TheService) -> Shown:
 
 
 @router.get("/version")
+@Access.KEY
 async def api_version() -> Version:
     """The release of Ollama that this server answers as."""
     return {"version": API_VERSION}

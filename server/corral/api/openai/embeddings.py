@@ -7,6 +7,7 @@ from fastapi import APIRouter, Response
 from pydantic import AliasChoices, Field
 from typing_extensions import TypedDict
 
+from corral.api.access import Access
 from corral.api.http import JsonRoute, TheService, Unsupported
 from corral.api.openai.inputs import Texts, as_list
 from corral.api.prompted import PromptedBody
@@ -92,6 +93,7 @@ class EmbeddingList(TypedDict):
 
 
 @router.post("/v1/embeddings", response_model=EmbeddingList)
+@Access.KEY
 async def create_embeddings(body: EmbeddingBody, service: TheService) -> Response:
     """A vector for each input. One that is too long for the model is refused by default."""
     if "" in (inputs := as_list(body.input)):

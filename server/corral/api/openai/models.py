@@ -7,6 +7,7 @@ from typing import Annotated, Literal, NotRequired, TypeAlias
 from fastapi import APIRouter, Header
 from typing_extensions import TypedDict
 
+from corral.api.access import Access
 from corral.api.http import TheService
 from corral.errors import CorralError
 from corral.pool.feed import Phase
@@ -63,6 +64,7 @@ class ModelList(TypedDict):
 
 
 @router.get("/v1/models")
+@Access.KEY
 async def list_models(service: TheService, anthropic_version: AnthropicVersion = None) -> ModelList:
     """Every model that this server has, loaded or not."""
     cards = [await card_of(model, anthropic_version) for model in service.pool.listed()]
@@ -76,6 +78,7 @@ async def list_models(service: TheService, anthropic_version: AnthropicVersion =
 
 
 @router.get("/v1/models/{model:path}")
+@Access.KEY
 async def retrieve_model(
     model: str, service: TheService, anthropic_version: AnthropicVersion = None
 ) -> ModelCard:
