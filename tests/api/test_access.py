@@ -23,8 +23,8 @@ def test_every_route_declares_its_access():
             assert table.of(method, re.sub("{.*?}", "1", route.path)) is access
     console = {"/", "/console", "/console/{path:path}"}
     assert found[Access.PUBLIC] == {"/health", "/v1/health", *console}
-    changes = {"/models/load", "/models/unload", "/lora-adapters", "/slots/{id_slot}"}
-    assert found[Access.ADMIN] == changes
+    changes = {"/models/load", "/models/unload", "/lora-adapters"}
+    assert (found[Access.ADMIN], found[Access.ADMIN_IF_SET]) == (changes, {"/slots/{id_slot}"})
 
 
 def test_a_route_that_declares_nothing_is_for_the_admin():

@@ -7,8 +7,6 @@ from typing import Any, TypeVar
 from fastapi.routing import iter_route_contexts
 from starlette.routing import BaseRoute
 
-from corral.errors import Forbidden
-
 Endpoint = TypeVar("Endpoint", bound=Callable[..., Any])
 
 
@@ -19,15 +17,12 @@ class Access(Enum):
     KEY = auto()
     ADMIN = auto()
     """For whatever changes what the server does for others."""
+    ADMIN_IF_SET = auto()
+    """For what an admin manages for everyone, and each key for itself if there is no admin key."""
 
     def __call__(self, endpoint: Endpoint) -> Endpoint:
         vars(endpoint)["access"] = self
         return endpoint
-
-
-def admin_key_required() -> Forbidden:
-    message = "This needs the admin key, which a server with several API keys must have set."
-    return Forbidden(message, code="admin_key_required")
 
 
 def declared_access(endpoint: object) -> Access | None:

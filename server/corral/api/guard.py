@@ -7,12 +7,12 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from corral.api.access import Access, AccessTable, admin_key_required
+from corral.api.access import Access, AccessTable
 from corral.api.bodies import read_body
 from corral.api.errors import error_response
 from corral.api.keys import Keys
 from corral.api.origins import Origins
-from corral.errors import Busy, CorralError
+from corral.errors import Busy, CorralError, Forbidden
 from corral.service.memory import Ledger
 from corral.service.visit import VISIT
 from corral.settings import Settings
@@ -29,6 +29,7 @@ _LAST_WORDS_SECONDS = 2
 class Guard:
     def __init__(self, app: ASGIApp, settings: Settings, access: AccessTable) -> None:
         self._app = app
+        self._for_admins = {Access.ADMIN, *([Access.ADMIN_IF_SET] if settings.admin_key else [])}
         self._keys = Keys(settings.api_key, settings.admin_key)
         self._origins = Origins(settings)
         self._access = access
@@ -45,8 +46,9 @@ class Guard:
                 await self._app(scope, receive, send)
                 return
             self._keys.identify(headers, visit)
-            if access is Access.ADMIN and not visit.admin:
-                raise admin_key_required()
+            if access in self._for_admins and not visit.admin:
+                message = "This needs the admin key, which a server with several keys must set."
+                raise Forbidden(message, code="admin_key_required")
             await self._admit(scope, headers, receive, send)
         except ClientDisconnect:
             pass

@@ -6,11 +6,10 @@ from fastapi import APIRouter, Path, Response
 from pydantic import Field
 from typing_extensions import TypedDict
 
-from corral.api.access import Access, admin_key_required
+from corral.api.access import Access
 from corral.api.http import Body, Json, JsonRoute, TheService
 from corral.errors import InvalidRequest
 from corral.protocol import ManageState
-from corral.service.visit import VISIT
 
 router = APIRouter(route_class=JsonRoute, tags=["llama-server"])
 
@@ -35,7 +34,7 @@ class ManagedState(TypedDict):
 
 
 @router.post("/slots/{id_slot}", response_model=ManagedState)
-@Access.KEY
+@Access.ADMIN_IF_SET
 async def manage_state(
     id_slot: Annotated[int, Path(ge=0, le=255)],
     action: Literal["save", "restore", "erase"],
@@ -44,8 +43,6 @@ async def manage_state(
     model: str | None = None,
 ) -> Response:
     """Save the state of the last request with this `id_slot`, restore one, or erase one."""
-    if service.pool.settings.admin_key and not VISIT.get().admin:
-        raise admin_key_required()
     body = body or StateBody.model_validate({})
     if action != "erase" and not body.filename:
         raise InvalidRequest(f"filename: Field required to {action}.", param="filename")
