@@ -1,6 +1,7 @@
 """Who may reach which route, and from which web pages."""
 
 import re
+from unittest.mock import Mock
 
 import pytest
 from fastapi import FastAPI
@@ -13,7 +14,7 @@ from corral.settings import load_settings
 
 
 def test_every_route_declares_its_access():
-    app = create_app(None, load_settings([], {}, None, {}))
+    app = create_app(Mock(), load_settings([], {}, None, {}))
     table, found = AccessTable(app.routes), {access: set() for access in Access}
     for route in iter_route_contexts(app.routes):
         access = declared_access(route.endpoint)

@@ -14,7 +14,7 @@ from corral.api.bodies import MOST_BODY_BYTES
 from corral.api.guard import SPARE_REQUESTS
 from tests.support import wait_for
 from tests.tiny_projectors import data_url, encoded, noise, write_pair
-from tests.tiny_server import ENDLESS, bearer, serve_tiny
+from tests.tiny_server import ENDLESS, LAZY, bearer, loaded, serve_tiny
 
 ANN, BOB, MOST_REQUESTS = "ann", "bob", 12
 CHAT, COMPLETE, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
@@ -97,23 +97,49 @@ def connections(server):
         yield send
 
 
+def announce(send, key=ANN, size=MOST_BODY_BYTES):
+    """A request whose body never comes, so that it keeps the memory for it."""
+    return send(COMPLETE, None, key, **{"content-length": size, "expect": "100-continue"})
+
+
+def invited(client, seconds=30):
+    return bool(select.select([client.sock], [], [], seconds)[0])
+
+
 def test_a_body_stays_unread_until_its_key_has_memory_for_it(server):
-    def invited(client, seconds):
-        return bool(select.select([client.sock], [], [], seconds)[0])
-
-    def announce(key, size=MOST_BODY_BYTES):
-        return send(COMPLETE, None, key, **{"content-length": size, "expect": "100-continue"})
-
     with connections(server) as send:
-        assert announce(ANN, MOST_BODY_BYTES + 1).getresponse().status == 413
-        first = announce(ANN)
-        assert invited(first, 30)
-        second = announce(ANN)
-        assert invited(announce(BOB), 30)
+        assert announce(send, ANN, MOST_BODY_BYTES + 1).getresponse().status == 413
+        first = announce(send)
+        assert invited(first)
+        second = announce(send)
+        assert invited(announce(send, BOB))
         assert server.post(CHAT, model="chat", messages=HI, max_tokens=1, user="a" * 2**20)
         assert not invited(second, 0)
         first.close()
-        assert invited(second, 30)
+        assert invited(second)
+
+
+def test_a_keyless_server_takes_64_agents_with_pictures_at_once(tmp_path):
+    with serve_tiny(tmp_path) as server, connections(server) as send:
+        assert all(invited(announce(send, size=4 * 2**20), 9) for _ in range(64))
+
+
+def test_a_request_that_waits_for_memory_keeps_no_model_from_making_way(tmp_path):
+    """Otherwise, the requests that hold the memory could be waiting for that model's place."""
+    keys, models = ("--api-key", ANN, "--api-key", BOB), {"chat": LAZY, "embed": LAZY}
+    with (
+        serve_tiny(tmp_path, *keys, models=models, top="max_loaded = 1") as server,
+        connections(server) as send,
+    ):
+        server.http.headers.update(bearer(ANN))
+        uploads = [announce(send, size=size) for size in (MOST_BODY_BYTES, 24 * 2**20)]
+        assert all(map(invited, uploads))
+        waiting = send("/v1/embeddings", {"model": "embed", "input": ["a"] * 99})
+        wait_for(lambda: loaded(server) == {"embed"})
+        assert send(CHAT, {"messages": HI, "max_tokens": 1}).getresponse().status == 200
+        assert not invited(waiting, 0)
+        uploads[0].close()
+        assert len(json.load(waiting.getresponse())["data"]) == 99
 
 
 def test_a_compressed_body_is_read(server):
@@ -124,6 +150,7 @@ def test_a_compressed_body_is_read(server):
 
     body = b'{"content": "Hi"}'
     assert sent(gzip.compress(body), "gzip").json() == sent(body, "identity").json()
+    assert sent(body, "UTF-8").json() == sent(body, "identity").json()
     assert sent(gzip.compress(bytes(MOST_BODY_BYTES + 1)), "gzip").status_code == 413
     refusal = sent(body, "br")
     assert (refusal.status_code, refusal.headers["accept-encoding"]) == (415, "gzip, deflate, zstd")

@@ -92,7 +92,9 @@ def test_an_earlier_replys_reasoning_is_found(reply):
     [
         (chat, user([{"type": "file", "file": {"file_id": "a"}}]), "'file'"),
         (chat, user([{"type": "image_url", "image_url": "?"}]), "A picture"),
+        (chat, user([{"type": "input_image", "file_id": "a"}]), "A picture"),
         (anthropic, user([PDF]), "A PDF"),
+        (anthropic, user([{"type": "image", "data": "a", "mimeType": "image/png"}]), "A picture"),
         (anthropic, user([{"type": "container_upload"}]), "'container_upload'"),
         (anthropic, user([{"type": "image", "source": {"type": "file"}}]), "A picture"),
         (ollama, user("") | {"images": ["?"]}, "A picture"),
@@ -108,6 +110,24 @@ def test_what_cannot_be_read_is_refused_once_and_then_noted(visit, dialect, mess
     noted = dialect(HI, message, BYE).messages[1].content
     assert f"{named} was left out here" in noted
     assert [warning.partition(": ")[0] for warning in visit.warnings] == [refusal.value.param]
+
+
+def test_a_file_that_an_agent_sends_beside_a_result_is_noted():
+    answer = {"role": "tool", "content": "Read"}
+    output = {"type": "function_call_output", "output": "Read"}
+    for conversation in (
+        chat(HI, answer, user([{"type": "file", "file": {"file_data": "JVBERg=="}}])),
+        anthropic(HI, user([*result(text("Read"))["content"], PDF])),
+        ollama(HI, answer, user("") | {"images": ["?"]}),
+        responses(HI, output, user([{"type": "input_file", "file_data": "JVBERg=="}])),
+    ):
+        assert "was left out here" in conversation.messages[2].content
+
+
+def test_a_calls_id_may_be_a_number():
+    call = assistant(tool_calls=[{"id": 0, "function": {"name": "f"}}])
+    _, asked, answer = chat(HI, call, {"role": "tool", "tool_call_id": 0, "content": "a"}).messages
+    assert asked.calls[0].id == answer.call_id == "0"
 
 
 def test_a_result_keeps_its_words_around_a_pdf():

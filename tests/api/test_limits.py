@@ -64,9 +64,7 @@ CONSTANTS = {
     "Seconds that a body may fall behind 4 KiB a second": bodies.BODY_SECONDS,
     "One key's further requests": guard.SPARE_REQUESTS,
     "Memory of one request": memory.MOST_REQUEST_BYTES,
-    "Memory of one key's requests": memory.SHARED_BYTES,
-    "Memory of one key's replies": memory.MOST_REPLY_BYTES,
-    "Memory of one key in all": memory.MOST_KEY_BYTES,
+    "Memory of one reply": memory.MOST_REPLY_BYTES,
     "Warnings in one reply": visit.MOST_WARNINGS,
     "One key's requests for one model": AccessSettings().max_requests,
     "JSON values": parsing.MOST_VALUES,
@@ -97,6 +95,8 @@ def server(tmp_path_factory):
 
 def test_the_table_states_the_codes_limits():
     assert {name: STATED[name] for name in STATED.keys() - REQUESTS.keys()} == CONSTANTS
+    for several, only in zip(memory.ONE_OF_SEVERAL, memory.ONLY_KEY, strict=True):
+        assert f"| {several >> 20:,} MiB | {only >> 20:,} MiB |" in DOCS
 
 
 @pytest.mark.parametrize("name", REQUESTS)

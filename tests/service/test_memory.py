@@ -25,7 +25,7 @@ async def simulate(random):
                 *others, _ = sorted(
                     each.size for each in claims if each.size > memory.FREE_BYTES
                 ) or [0]
-                assert sum(others) <= memory.SHARED_BYTES
+                assert sum(others) <= memory.ONE_OF_SEVERAL.requests
                 for _ in range(random.randrange(9)):
                     await asyncio.sleep(0)
         finally:
@@ -58,8 +58,8 @@ def test_a_requests_parts_count_together():
 
 
 def test_a_keys_largest_reply_gives_way():
-    async def evictions(*sizes):
-        ledger = memory.Ledger()
+    async def evictions(*sizes, share=memory.ONE_OF_SEVERAL):
+        ledger = memory.Ledger(share)
         claims = [ledger.claim(caller) for caller, _ in sizes]
         for claim, (_, size) in zip(claims, sizes, strict=True):
             claim.count_reply(size * MIB)
@@ -68,6 +68,8 @@ def test_a_keys_largest_reply_gives_way():
     shared = evictions(("ann", 9), ("ann", 150), ("bob", 190), ("ann", 50))
     assert asyncio.run(shared) == [None, Busy, None, None]
     assert asyncio.run(evictions(("ann", 9), ("ann", 193))) == [None, InvalidRequest]
+    only_key = evictions(*[("", 12)] * 64, ("", 193), share=memory.ONLY_KEY)
+    assert asyncio.run(only_key) == [*[None] * 64, InvalidRequest]
 
 
 def test_keys_take_turns_at_a_thread():

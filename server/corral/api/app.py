@@ -19,6 +19,7 @@ from corral.api.journal import Journal
 from corral.api.openai.errors import Error
 from corral.api.origins import origin_pattern
 from corral.errors import CorralError
+from corral.service.memory import ONE_OF_SEVERAL, ONLY_KEY, Ledger
 from corral.service.service import Service
 from corral.settings import Settings
 
@@ -46,7 +47,8 @@ def create_app(service: Service, settings: Settings) -> FastAPI:
             app.include_router(router)
     app.include_router(metrics.router)
     app.include_router(console.router)
-    app.add_middleware(Guard, settings=settings, access=AccessTable(app.routes))
+    ledger = Ledger(ONE_OF_SEVERAL if settings.several_keys else ONLY_KEY, service.pool.letting_go)
+    app.add_middleware(Guard, settings=settings, access=AccessTable(app.routes), ledger=ledger)
     if settings.cors_origin:  # Outside the guard, because a browser's preflight carries no key.
         app.add_middleware(
             CORSMiddleware,

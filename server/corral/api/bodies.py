@@ -87,7 +87,7 @@ async def _pieces(receive: Receive) -> AsyncIterator[bytes]:
 
 def _encoding(headers: Headers) -> str | None:
     encoding = headers.get("content-encoding", "").lower().removeprefix("x-")
-    if encoding in ("", "identity"):
+    if encoding in ("", "identity", "utf-8", "utf8"):  # Java programs often put the charset here.
         return None
     if encoding not in DECODERS:
         raise UnsupportedEncoding(

@@ -27,13 +27,15 @@ _LAST_WORDS_SECONDS = 2
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, settings: Settings, access: AccessTable) -> None:
+    def __init__(
+        self, app: ASGIApp, settings: Settings, access: AccessTable, ledger: Ledger
+    ) -> None:
         self._app = app
         self._for_admins = {Access.ADMIN, *([Access.ADMIN_IF_SET] if settings.admin_key else [])}
         self._keys = Keys(settings.api_key, settings.admin_key)
         self._origins = Origins(settings)
         self._access = access
-        self._ledger = Ledger()
+        self._ledger = ledger
         self._most_open = settings.max_requests + SPARE_REQUESTS
         self._open: Counter[str] = Counter()
 

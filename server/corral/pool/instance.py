@@ -4,8 +4,8 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Awaitable, Callable, Coroutine
-from contextlib import nullcontext
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from contextlib import asynccontextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -170,6 +170,16 @@ class Instance:
         replies.when_over.append(self.usage.release)
         self._let_go()
         return replies
+
+    @asynccontextmanager
+    async def letting_go(self) -> AsyncIterator[None]:
+        """For a task that keeps the model loaded, and should not during the block."""
+        version = self._last_loaded
+        self._let_go()
+        yield
+        await self.worker()
+        if self._last_loaded != version:  # The request has been prepared for the old files.
+            raise self._changed()
 
     async def leave_if_idle(self) -> None:
         if not self.usage.busy:

@@ -3,7 +3,7 @@
 import asyncio
 import tempfile
 from collections.abc import AsyncIterator, Callable
-from contextlib import suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
 from corral.errors import CorralError, InvalidRequest, ModelError, NotFound, Unavailable
 from corral.pool.children import Fetcher
@@ -151,6 +151,15 @@ class Pool:
         refusal = f"The model '{name}' cannot {job}" if name else f"No model can {job}"
         way_out = f"Use {' or '.join(able)}" if able else "Serve one that can"
         raise InvalidRequest(f"{refusal}. {way_out}.", param="model", code="model_not_supported")
+
+    @asynccontextmanager
+    async def letting_go(self) -> AsyncIterator[None]:
+        """The models that this task has chosen may leave during the block, and are back after."""
+        async with AsyncExitStack() as stack:
+            for instance in (*self.instances, *self._directory.removed):
+                if asyncio.current_task() in instance.usage:
+                    await stack.enter_async_context(instance.letting_go())
+            yield
 
     def _residents(self) -> list[Instance]:
         return [each for each in (*self.instances, *self._directory.removed) if each.resident]

@@ -15,12 +15,15 @@ _NAMES = {"image": "A picture", "audio": "A sound"}
 
 
 def newest(messages: Sequence[Message]) -> list[int]:
-    """The places of the user's last message and of a reply begun after it, if they end the list."""
+    """The places of the user's last message and of a reply begun after it, if they end the list.
+
+    A message straight after a result does not count, because agents put a tool's files there.
+    """
     places: list[int] = []
     for at in reversed(range(len(messages))):
         role = messages[at].role
         if role == "user":
-            return [*places, at]
+            return places if at and messages[at - 1].role == "tool" else [*places, at]
         if role == "tool" or messages[at].calls or (role == "assistant" and places):
             break
         if role == "assistant":

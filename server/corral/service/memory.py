@@ -9,22 +9,17 @@ import asyncio
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from typing import TypeAlias
+from contextlib import AbstractAsyncContextManager, nullcontext
+from typing import NamedTuple, TypeAlias
 
 from corral.errors import Busy, CorralError, InvalidRequest, TooLarge
 from corral.service.heap import Sweeper
 
 MOST_REQUEST_BYTES = 272 * 2**20
-SHARED_BYTES = 128 * 2**20
-"""What a key's requests may reserve together. One request at a time may go beyond it."""
 MOST_REPLY_BYTES = 192 * 2**20
-MOST_KEY_BYTES = 432 * 2**20
-"""Reservations and replies together."""
 FREE_BYTES = 2**15
 """A request that needs no more never waits. The limit on open requests bounds their sum."""
 
-_ADMITTING_BYTES = SHARED_BYTES * 3 // 4
-"""New requests get in only up to here, which leaves room for the others to expand and finish."""
 _MOST_PASSED = 8
 """How many requests that do not fit yet a smaller one may pass. Thousands may be waiting."""
 _REPLY_STEP_BYTES = 2**13
@@ -34,10 +29,39 @@ _Queue: TypeAlias = dict["Claim", tuple[int, asyncio.Future[None]]]
 """The claims that wait, oldest first, each with the size that it wants."""
 
 
+class Share(NamedTuple):
+    """The bytes that one key may hold."""
+
+    requests: int
+    """One request at a time may go beyond it."""
+    replies: int
+    in_all: int
+
+    @property
+    def admitting(self) -> int:
+        """New requests get in only up to here, which leaves the others room to expand and end."""
+        return self.requests * 3 // 4
+
+
+ONE_OF_SEVERAL = Share(requests=128 * 2**20, replies=192 * 2**20, in_all=432 * 2**20)
+ONLY_KEY = Share(requests=1536 * 2**20, replies=1024 * 2**20, in_all=2048 * 2**20)
+"""All of a server's clients are then in one account, and nothing is kept back for other keys."""
+
+
 class Ledger:
     """Every key's account."""
 
-    def __init__(self) -> None:
+    def __init__(
+        self,
+        share: Share = ONE_OF_SEVERAL,
+        while_waiting: Callable[[], AbstractAsyncContextManager[None]] = nullcontext,
+    ) -> None:
+        """In `while_waiting`, a request gives up whatever those that hold memory may wait for.
+
+        Entering it must not suspend the request, which would then miss the memory that comes free.
+        """
+        self.share = share
+        self.while_waiting = while_waiting
         self._accounts: defaultdict[str, Account] = defaultdict(lambda: Account(self))
         self.sweeper = Sweeper()
 
@@ -57,6 +81,7 @@ class Account:
         self.ledger = ledger
         self.reserved = 0
         self.last_active = 0.0
+        self._share = ledger.share
         self._reply_bytes = 0
         self._replies: dict[Claim, int] = {}
         self._oversized: Claim | None = None
@@ -92,18 +117,20 @@ class Account:
             self._replies[claim] = size
         if growth < 0:
             self._wake()
-        room = min(MOST_REPLY_BYTES, MOST_KEY_BYTES - self.reserved)
+        if size > MOST_REPLY_BYTES:
+            claim.evict(_reply_refusal(alone=True))
+        room = min(self._share.replies, self._share.in_all - self.reserved)
         while growth > 0 and self._reply_bytes > max(room, 0):
-            largest = max(self._replies, key=self._replies.__getitem__)
-            largest.evict(_reply_refusal(alone=self._replies[largest] > MOST_REPLY_BYTES))
+            max(self._replies, key=self._replies.__getitem__).evict(_reply_refusal(alone=False))
 
     def _make_room(self, claim: "Claim", growth: int) -> bool:
         if claim is self._oversized:
             return True
+        share = self._share
         shared = self.reserved - (self._oversized.size if self._oversized else 0)
-        if shared + growth <= (SHARED_BYTES if _counted(claim.size) else _ADMITTING_BYTES):
+        if shared + growth <= (share.requests if _counted(claim.size) else share.admitting):
             return True
-        if self._oversized or self.reserved + growth + self._reply_bytes > MOST_KEY_BYTES:
+        if self._oversized or self.reserved + growth + self._reply_bytes > share.in_all:
             return False
         self._oversized = claim
         return True
@@ -111,7 +138,7 @@ class Account:
     def _wake(self) -> None:
         """Requests that hold memory already go first, and then the oldest."""
         if self._oversized and (
-            self.reserved <= _ADMITTING_BYTES or not _counted(self._oversized.size)
+            self.reserved <= self._share.admitting or not _counted(self._oversized.size)
         ):
             self._oversized = None
         for queue in filter(None, (self._expanding, self._arriving)):
@@ -153,8 +180,9 @@ class Claim:
 
     async def reserve(self, part: str, size: int) -> None:
         if not self.try_reserve(part, size):
-            await self._account.wait_to_resize(self, self._size_with(part, size))
-            self._parts[part] = size
+            async with self._account.ledger.while_waiting():
+                await self._account.wait_to_resize(self, self._size_with(part, size))
+                self._parts[part] = size
 
     def count_reply(self, change: int) -> None:
         """This is called for every token, so the account is told only in steps."""

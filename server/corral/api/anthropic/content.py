@@ -62,13 +62,16 @@ class ImageBlock(Block):
     unsupported: ClassVar[Unsupported] = {"transformations": ({}, {"oversized_image": "downsize"})}
 
     type: Literal["image"]
-    source: Annotated[
-        Annotated[_ImageSource, _BY_TYPE, KNOWN] | Annotated[Other, OTHER],
-        known_or_other(_ImageSource),
-    ]
+    source: (
+        Annotated[
+            Annotated[_ImageSource, _BY_TYPE, KNOWN] | Annotated[Other, OTHER],
+            known_or_other(_ImageSource),
+        ]
+        | None
+    ) = None
 
     def parts(self, param: str) -> Parts:
-        if isinstance(self.source, Other):
+        if not isinstance(self.source, _ImageSource):
             return [Unreadable.of("A picture", param, "It keeps no files, so send it in base64")]
         return [media_part("image", self.source.given, param)]
 

@@ -4,10 +4,9 @@ import hashlib
 import time
 from contextlib import suppress
 from datetime import UTC, datetime
-from typing import Any
 
 from fastapi import APIRouter
-from pydantic import AliasChoices, Field, model_validator
+from pydantic import AliasChoices, Field
 from typing_extensions import TypedDict
 
 from corral.api.access import Access
@@ -75,14 +74,6 @@ class ShowBody(ModelBody):
     inert = ModelBody.inert | {"all_manifests", "name", "system", "template", "verbose"}
 
     model: str = Field(min_length=1, validation_alias=AliasChoices("model", "name"))
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_empty_strings(cls, data: Any) -> Any:
-        """Clients written in Go send an empty string for a field that they leave out."""
-        if not isinstance(data, dict):
-            return data
-        return {name: value for name, value in data.items() if value != ""}
 
 
 class Shown(TypedDict):

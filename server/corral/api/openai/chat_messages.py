@@ -44,14 +44,14 @@ class ThinkingPart(Other):
 class Address(Body):
     inert = frozenset({"detail", "format"})
 
-    url: str
+    url: str = ""
 
 
 class ImagePart(Body):
     inert = TextPart.inert | {"detail"}
 
     type: Literal["image_url", "input_image"]
-    image_url: Address | str
+    image_url: Address | str = ""
 
 
 class Sound(Body):
@@ -116,7 +116,7 @@ class ChatMessage(Body):
     reasoning_content: str = ""
     tool_calls: list[tools.EarlierCall] = []
     function_call: tools.FunctionCall | None = None
-    tool_call_id: str | None = None
+    tool_call_id: str | int | None = None
 
     @field_validator("content", mode="before")
     @classmethod
@@ -131,7 +131,7 @@ class ChatMessage(Body):
             name=self.name,
             reasoning=self.reasoning_content or self._reasoning(),
             calls=[*calls, self.function_call.call("")] if self.function_call else calls,
-            call_id=self.tool_call_id,
+            call_id=None if self.tool_call_id is None else str(self.tool_call_id),
         )
 
     def _parts(self, param: str) -> list[Part]:
