@@ -35,6 +35,7 @@ def create_app(service: Service, settings: Settings) -> FastAPI:
         summary="An OpenAI-compatible inference server for local models",
         version=version("corral"),
         redoc_url=None,
+        strict_content_type=False,  # `JsonRoute` relies on this. The guard checks origins.
         responses=_FAILURES,
     )
     app.state.service = service

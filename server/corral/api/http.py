@@ -105,7 +105,7 @@ class JsonRoute(APIRoute):
         handle = super().get_route_handler()
 
         async def handle_json(given: Request) -> Response:
-            MutableHeaders(scope=given.scope)["content-type"] = "application/json"
+            del MutableHeaders(scope=given.scope)["content-type"]
             request = _ParsedRequest(given.scope, given.receive)
             if self.body_field:
                 await self._read(request)
@@ -138,12 +138,11 @@ class Json(Response):
     media_type = "application/json"
 
     def __init__(self, content: object) -> None:
-        super().__init__()
-        self._content = content
+        self.status_code, self.background, self._content = 200, None, content
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.body, self._content = await aside_if_large(msgspec.json.encode, self._content), None
-        self.headers["content-length"] = str(len(self.body))
+        self.init_headers()
         await super().__call__(scope, receive, send)
 
 

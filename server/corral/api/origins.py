@@ -3,6 +3,7 @@
 import fnmatch
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 
 from starlette.datastructures import Headers
 
@@ -31,6 +32,13 @@ def _as_browsers_write(origin: str) -> list[str]:
     return [_DEFAULT_PORT.sub(r"\1\2", form) for form in forms]
 
 
+@lru_cache(16)
+def _foreign_name(host: str) -> str | None:
+    """The name in a `Host` header, unless it is this machine's."""
+    name = _PORT.sub("", host).strip("[]").lower()
+    return None if is_loopback(name) or name in _OWN_NAMES else name
+
+
 class Origins:
     def __init__(self, settings: Settings) -> None:
         self._allowed = re.compile(origin_pattern(settings.cors_origin))
@@ -42,7 +50,6 @@ class Origins:
             message = f"Pages from {origin} may not use this server. --cors-origin allows them."
             raise Forbidden(message, code="foreign_origin")
         # A page can also point its own name at this machine, and so become the same origin.
-        name = _PORT.sub("", host).strip("[]").lower()
-        if self._trusts_its_address and not (is_loopback(name) or name in _OWN_NAMES):
+        if self._trusts_its_address and (name := _foreign_name(host)) is not None:
             message = f"Without an API key, this server answers only to localhost, not to {name}."
             raise Forbidden(message, code="foreign_host")

@@ -1,8 +1,6 @@
 """Handing a job to a model's worker, in its caller's name and when its turn has come."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections import defaultdict
 from typing import Literal, TypeAlias, TypeVar
 
 from corral.access_settings import AccessSettings
@@ -42,16 +40,32 @@ _SHORT_QUERIES, _LONG_QUERIES = 4, 1
 """How many of each a worker is taken to run at once."""
 
 
+class _Place:
+    """A request's place among those of its key for one model. It may hold several."""
+
+    def __init__(self, requests: dict[Visit, int], visit: Visit) -> None:
+        self._requests, self._visit = requests, visit
+        requests[visit] = requests.get(visit, 0) + 1
+
+    def leave(self, *_: object) -> None:
+        if others := self._requests.pop(self._visit) - 1:
+            self._requests[self._visit] = others
+
+    def __enter__(self) -> None:
+        pass
+
+    __exit__ = leave
+
+
 class Dispatcher:
     def __init__(self, settings: AccessSettings) -> None:
         self._settings = settings
         self._admissions: dict[tuple[str, int], Admission[Activity]] = {}
         self._queries: dict[tuple[str, int], Admission[None]] = {}
-        self._requests: defaultdict[tuple[str, str], Counter[Visit]] = defaultdict(Counter)
+        self._requests: defaultdict[tuple[str, str], dict[Visit, int]] = defaultdict(dict)
         """By model and key. A request counts once, however many places it holds."""
 
-    @contextmanager
-    def place(self, model: Model) -> Iterator[None]:
+    def place(self, model: Model) -> _Place:
         """Counts the request toward `max_requests`, from before it is rendered."""
         visit = VISIT.get()
         visit.notes["model"] = model.name
@@ -62,13 +76,7 @@ class Dispatcher:
                 "server's max_requests. Send this one again when some have ended.",
                 code="rate_limit_exceeded",
             )
-        requests[visit] += 1
-        try:
-            yield
-        finally:
-            requests[visit] -= 1
-            if not requests[visit]:
-                del requests[visit]
+        return _Place(requests, visit)
 
     async def submit(self, model: Model, job: _Work) -> tuple[Replies, int]:
         """Returns once the worker has accepted the job, with the number of its prompts' tokens."""
@@ -115,8 +123,7 @@ class Dispatcher:
             visit.memory.when_evicted.append(replies.cancel)
         # These are called as events arrive, so a client that does not read holds no permit.
         replies.when_choice_ends = permit.finish_sequence
-        (place := ExitStack()).enter_context(self.place(model))
-        replies.when_over += [permit.release, lambda _: place.close()]
+        replies.when_over += [permit.release, self.place(model).leave]
         if replies.over:  # Its worker had stopped.
             replies.close()
         return replies

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, TypeAlias, TypeVar
 
@@ -171,12 +171,9 @@ class Generation:
                     whole.parts += join_parts(parts)
                     parts.clear()
                 if update.finish:
-                    wholes[update.choice] = replace(
-                        update,
-                        parts=join_parts(whole.parts),
-                        tokens=whole.tokens,
-                        scored=whole.scored,
-                    )
+                    update.parts = join_parts(whole.parts)
+                    update.tokens, update.scored = whole.tokens, whole.scored
+                    wholes[update.choice] = update
         return wholes
 
     def usage(self) -> Usage:

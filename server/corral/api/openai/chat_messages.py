@@ -114,7 +114,7 @@ class ChatMessage(Body):
     refusal: str = ""
     name: str | None = None
     reasoning_content: str = ""
-    tool_calls: list[tools.EarlierCall] = []
+    tool_calls: list[tools.EarlierCall] = Field(default_factory=list)
     function_call: tools.FunctionCall | None = None
     tool_call_id: str | int | None = None
 

@@ -49,11 +49,11 @@ class ChatBody(GenerationBody, ReasoningOptions):
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
     given_tools: list[tools.FunctionTool | tools.CustomTool] = Field(
-        [], alias="tools", max_length=tools.MOST_TOOLS
+        default_factory=list, alias="tools", max_length=tools.MOST_TOOLS
     )
     tool_choice: tools.GivenChoice = "auto"
     parallel_tool_calls: bool | None = None
-    functions: list[tools.Function] = Field([], max_length=tools.MOST_TOOLS)
+    functions: list[tools.Function] = Field(default_factory=list, max_length=tools.MOST_TOOLS)
     function_call: Literal["auto", "none"] | tools.Named = "auto"
     reasoning_format: Literal[
         "auto", "deepseek", "parsed", "none", "raw", "deepseek-legacy", "hidden"
@@ -66,7 +66,7 @@ class ChatBody(GenerationBody, ReasoningOptions):
     add_generation_prompt: bool = True
     continue_final_message: bool | None = None
     chat_template_kwargs: dict[str, Any] = Field(
-        {},
+        default_factory=dict,
         validation_alias=AliasChoices("chat_template_kwargs", "chat_template_args"),
         description="More variables for the template.",
     )

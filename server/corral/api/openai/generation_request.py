@@ -140,7 +140,7 @@ class GenerationBody(Body, SamplingOptions, OverflowOptions):
     )
     n: int = Field(1, ge=1, le=128, validation_alias=AliasChoices("n", "n_cmpl"))
     stop: StopString | Annotated[list[StopString], Field(max_length=64)] = Field(
-        [], validation_alias=AliasChoices("stop", "stop_sequences")
+        default_factory=list, validation_alias=AliasChoices("stop", "stop_sequences")
     )
     stream: bool = False
     stream_options: StreamOptions = Field(default_factory=lambda: _NO_STREAM_OPTIONS)
