@@ -1,12 +1,15 @@
 """Any order of roles renders, and nothing that the client sent is missing from the prompt."""
 
+import re
 from random import Random
 
 import pytest
 
-from corral.chat.conversation import Conversation, Message, Thinking
+from corral.chat.conversation import Conversation, Message, Thinking, ToolCall
 from corral.chat.memo import Memo
 from corral.chat.template import ChatTemplate
+from corral.markers import media_place
+from corral.protocol import Media
 from tests.chat import templates
 from tests.chat.histories import STEPS, TOOL_TEXTS, TOOLS, every_order, faults, history
 
@@ -60,6 +63,42 @@ def test_results_come_in_the_order_of_their_calls():
     template = load(templates.JSON_CALLS)
     swapped = template.turn(Conversation([*start, second, first], TOOLS))
     assert swapped.prompt == template.turn(conversation).prompt
+
+
+def calling(*ids):
+    return Message("assistant", "", calls=[ToolCall(each, "tides", {"id": each}) for each in ids])
+
+
+def results(*ids):
+    return [Message("tool", f"for {each}", call_id=each) for each in ids]
+
+
+@pytest.mark.parametrize(
+    ("messages", "shown"),
+    [
+        ([calling("a"), calling("b"), *results("a", "b")], ["for a", "for b"]),
+        ([calling("a", "b"), *results("trimmed", "a", "b")], ["for a", "for b"]),
+        ([calling("a", "b"), *results("a", "a", "b")], ["for a", "for b"]),
+        ([calling("a", "b"), *results("b")], ["No result yet.", "for b"]),
+        ([calling("a", "b"), *results("x", "y")], ["for x", "for y"]),
+    ],
+)
+def test_no_result_takes_the_place_of_another_calls(messages, shown):
+    prompt = (
+        load(templates.JSON_CALLS).turn(Conversation([Message("user", "Hi"), *messages])).prompt
+    )
+    assert re.findall(r"<\|im_start\|>tool\n(.*?)<", prompt) == shown
+
+
+@pytest.mark.parametrize(
+    ("result", "media", "times"),
+    [("42", [], 1), ("Again", [], 2), ("", [(0, Media("image", b"", "messages"))], 1)],
+)
+def test_a_result_is_shown_however_short_or_ordinary_it_is(result, media, times):
+    late = Message("tool", result, call_id="a", media=media)
+    messages = [Message("user", "Hi"), calling("a"), Message("user", "Again"), late]
+    prompt = load(templates.RESULTS_AFTER_CALLS).turn(Conversation(messages)).prompt
+    assert prompt.count(result or media_place(0)) == times
 
 
 def test_a_turn_that_a_template_ends_after_a_result_is_begun_again():

@@ -4,7 +4,7 @@ Every step keeps messages where they are, which keeps the prefix cache.
 """
 
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import count, groupby
 
@@ -29,8 +29,7 @@ def adapt(
     if strictly:
         habits = replace(habits, knows_late_system=False, allows_repeats=False)
         messages = _user_first([each for each in messages if not _is_empty_reply(each)])
-    adapted = list(_link_results(messages, habits, strictly))
-    adapted = _merge_repeats(adapted, roles={"assistant"})
+    adapted = list(_link_results(_merge_repeats(messages, {"assistant"}), habits, strictly))
     if habits.writes_calls and not habits.writes_several_calls:
         adapted = list(_one_call_a_turn(adapted))
     adapted = list(_write_what_the_template_cannot(adapted, habits))
@@ -45,16 +44,17 @@ def _user_first(messages: Sequence[Message]) -> list[Message]:
     return [*messages[:at], *([] if has_user else [_GO_ON]), *messages[at:]]
 
 
-def _link_results(messages: Iterable[Message], habits: Habits, strictly: bool) -> Iterator[Message]:
+def _link_results(messages: Sequence[Message], habits: Habits, strictly: bool) -> Iterator[Message]:
     """Give calls ids that every template takes, and each result its call's id and name.
 
     Results come in the order of their calls, since many templates show nothing else to go by.
     """
     unanswered, numbers = _Unanswered([], []), count()
+    known_ids = {call.id for message in messages for call in message.calls if call.id}
     for are_results, run in groupby(messages, key=_is_result):
         if are_results:
-            answers, orphans = unanswered.answer(run)
-            yield from unanswered.fill_in(answers) if strictly else answers
+            answers, orphans = unanswered.answer(list(run), known_ids)
+            yield from unanswered.fill_in(answers, to_the_end=strictly)
             if orphans:  # Their calls were trimmed from the history.
                 yield Message("user", write_results(orphans, taught=habits.is_taught))
             continue
@@ -85,31 +85,37 @@ class _Unanswered:
             for key in (("id", given), ("name", call.name), ("any", None)):
                 self._queues[key].append(at)
 
-    def answer(self, results: Iterable[Message]) -> tuple[list[Message], list[str]]:
-        """The results that have a call, and the texts of those that have none."""
-        answers, orphans = [], []
-        for result in results:
-            if call := self._take(result):
-                answers.append(replace(result, call_id=call.id, name=call.name))
-            else:
-                orphans.append(result.content)
-        return self._in_order(answers), orphans
+    def answer(
+        self, results: Sequence[Message], known_ids: Container[str | None]
+    ) -> tuple[list[Message], list[str]]:
+        """The results that have a call, and the texts of those that have none.
 
-    def fill_in(self, answers: list[Message]) -> list[Message]:
-        """The answers, and one for each call that is left."""
-        calls, self._calls = self._calls.values(), {}
-        fillers = [Message("tool", _NO_RESULT, call.name, call_id=call.id) for call in calls]
-        return self._in_order([*answers, *fillers])
+        Some APIs have no ids and some clients make them up, so the rest go by name, then in order.
+        """
+        has_ids = any(each.call_id in known_ids for each in results)
+        calls = [self._take("id", each.call_id) if each.call_id else None for each in results]
+        for kind in ("name", "any"):
+            for at, each in enumerate(results):
+                if not (calls[at] or (has_ids and each.call_id)):
+                    calls[at] = self._take(kind, each.name if kind == "name" else None)
+        pairs = list(zip(results, calls, strict=True))
+        answers = [replace(each, call_id=call.id, name=call.name) for each, call in pairs if call]
+        return answers, [each.content for each, call in pairs if not call]
 
-    def _in_order(self, answers: list[Message]) -> list[Message]:
-        return sorted(answers, key=lambda answer: self._places[answer.call_id or ""])
+    def fill_in(self, answers: list[Message], *, to_the_end: bool = True) -> list[Message]:
+        """The answers in order, with one for each call that they skip or, if asked, leave."""
+        end = len(self._places) if to_the_end else max(map(self._place, answers), default=0)
+        skipped = [self._calls.pop(at) for at in list(self._calls) if at < end]
+        fillers = [Message("tool", _NO_RESULT, call.name, call_id=call.id) for call in skipped]
+        return sorted([*answers, *fillers], key=self._place)
 
-    def _take(self, result: Message) -> ToolCall | None:
-        """By id, else by name, else in order: some APIs have no ids."""
-        for key in (("id", result.call_id), ("name", result.name), ("any", None)):
-            while queue := self._queues[key]:
-                if call := self._calls.pop(queue.popleft(), None):
-                    return call
+    def _place(self, answer: Message) -> int:
+        return self._places[answer.call_id or ""]
+
+    def _take(self, kind: str, value: str | None) -> ToolCall | None:
+        while queue := self._queues[kind, value]:
+            if call := self._calls.pop(queue.popleft(), None):
+                return call
         return None
 
 
@@ -120,7 +126,7 @@ def _one_call_a_turn(messages: Sequence[Message]) -> Iterator[Message]:
         if not _is_result(message):
             yield from pending
             pending.clear()
-        while any(each.calls[0].id == message.call_id for each in pending):
+        elif pending and pending[0].calls[0].id == message.call_id:
             yield pending.popleft()
         pending += (Message("assistant", "", calls=[call]) for call in message.calls[1:])
         yield replace(message, calls=message.calls[:1]) if message.calls else message
@@ -190,13 +196,13 @@ def _merge_repeats(messages: Sequence[Message], roles: set[str]) -> list[Message
         if role not in roles or len(run) == 1:
             merged += run
             continue
-        # Only the last message with calls has results after it, so no calls may be merged away.
-        while run:
-            size = next((at + 1 for at, each in enumerate(run) if each.calls), len(run))
-            part, run = run[:size], run[size:]
+        # Results must follow their calls directly, so words after the last call stay apart.
+        size = max((at + 1 for at, each in enumerate(run) if each.calls), default=0)
+        for part in filter(None, (run[:size], run[size:])):
             content = _joined(*(each.content for each in part))
             reasoning = _joined(*(each.reasoning for each in part))
-            merged.append(replace(part[-1], content=content, reasoning=reasoning))
+            calls = [call for each in part for call in each.calls]
+            merged.append(replace(part[-1], content=content, reasoning=reasoning, calls=calls))
     return merged
 
 

@@ -1,5 +1,6 @@
 """Copies of a conversation's texts that a template cannot turn into markers."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 from corral.chat.conversation import Message, Tool, ToolCall
 from corral.markers import Markers, media_place
 from corral.protocol import Media
+
+_MENTION = re.compile(r"""[`'" ]</[^>]+>[`'" .,]""")
 
 
 class Escaper:
@@ -54,8 +57,12 @@ class Escaper:
 
     def _reply(self, text: str) -> str:
         """A template may cut a reply at the markers that it keeps, and join what is left."""
-        parts = enumerate(self._markers.split(self._reply_markers.escape(text)))
-        return "".join(part if at % 2 else self._edges(part) for at, part in parts)
+        parts = self._markers.split(self._reply_markers.escape(text))
+        for at in range(1, len(parts), 2):
+            # A reply that speaks of `</think>` has no reasoning before that tag.
+            if _MENTION.match(parts[at - 1][-1:] + parts[at] + parts[at + 1][:1]):
+                parts[at] = self._markers.escape(parts[at])
+        return "".join(part if at % 2 else self._edges(part) for at, part in enumerate(parts))
 
     def _edges(self, text: str) -> str:
         sealed = self._markers.seal(text)

@@ -1,10 +1,10 @@
 """Getting a whole conversation through a template, however strict or careless that is."""
 
-import json
 import logging
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from corral.chat.adapt import adapt
@@ -15,8 +15,7 @@ from corral.chat.renderer import Renderer, plain_tool
 from corral.chat.writer import write_tools
 from corral.errors import InvalidRequest
 
-_WITNESS = re.compile(r"(?<![\w/<])\w{3,32}")
-"""A word that survives trimming and quoting. Templates do remove the likes of `/no_think`."""
+_WITNESS = re.compile(r" (witness\d+)\.")
 _USER = Message("user", "probe question")
 
 _log = logging.getLogger(__name__)
@@ -50,25 +49,38 @@ class Prompter:
     ) -> str:
         """The first prompt that shows every message, from the most natural form to the plainest."""
         prompts, refusals = [], []
+        marked_messages, marked_tools, witnesses = _with_witnesses(messages, tools, may_call)
         for habits, strictly in self._forms(has_tools=bool(tools)):
-            given, instructions = dict(variables), ""
-            if tools and habits.listing:
-                given |= habits.listing.variables(list(map(plain_tool, tools)))
-            elif tools and may_call:  # A taught model imitates the example even if it may not call.
-                instructions = write_tools(habits.wire.calls.written, list(map(plain_tool, tools)))
-            adapted = adapt(messages, habits, instructions, strictly=strictly)
+            render = partial(self._render, habits, strictly, variables, may_call)
             try:
-                prompts.append(self._opened(self._renderer.render(adapted, given), given))
+                prompts.append(render(messages, tools))
+                shown = _WITNESS.findall(render(marked_messages, marked_tools))
             except InvalidRequest as refusal:
                 refusals.append(refusal)
                 continue
-            shown = [text for tool in tools[:1] for text in (tool.name, tool.description)]
-            if _shows(prompts[-1], [*(shown if may_call else []), *self._texts(messages)]):
+            if witnesses.issubset(shown):
                 self._log_once(habits, refusals)
                 return prompts[-1]
         if not prompts:
             raise refusals[0]
         return prompts[0]
+
+    def _render(
+        self,
+        habits: Habits,
+        strictly: bool,
+        variables: Mapping[str, Any],
+        may_call: bool,
+        messages: Sequence[Message],
+        tools: Sequence[Tool],
+    ) -> str:
+        given, instructions = dict(variables), ""
+        if tools and habits.listing:
+            given |= habits.listing.variables(list(map(plain_tool, tools)))
+        elif tools and may_call:  # A taught model imitates the example even if it may not call.
+            instructions = write_tools(habits.wire.calls.written, list(map(plain_tool, tools)))
+        adapted = adapt(messages, habits, instructions, strictly=strictly)
+        return self._opened(self._renderer.render(adapted, given), given)
 
     def _forms(self, *, has_tools: bool) -> Iterator[tuple[Habits, bool]]:
         habits = self._habits
@@ -87,16 +99,6 @@ class Prompter:
         forgot = variables.get("add_generation_prompt") and end.strip() and prompt.endswith(end)
         return prompt + opening if forgot and not opening.endswith(end) else prompt
 
-    def _texts(self, messages: Sequence[Message]) -> Iterator[str]:
-        tags = self._habits.wire.reasoning
-        for message in messages:
-            if tags and message.role == "assistant":  # Templates drop earlier reasoning on purpose.
-                yield message.content.rpartition(tags.close)[2].partition(tags.open)[0]
-            else:
-                yield message.content
-            for call in message.calls:
-                yield next((each for each in call.arguments.values() if isinstance(each, str)), "")
-
     def _log_once(self, used: Habits, refusals: Sequence[InvalidRequest]) -> None:
         own = self._habits
         is_native = (used.listing, used.writes_calls) == (own.listing, own.writes_calls)
@@ -108,11 +110,24 @@ class Prompter:
             )
 
 
-def _shows(prompt: str, texts: Iterable[str]) -> bool:
-    """Looks for one word of each text. Most come in order, so each search starts at the last."""
-    at = 0
-    for word in (found[0] for found in map(_WITNESS.search, texts) if found):
-        at = prompt.find(word, max(at, 0))
-        if at < 0 and word not in prompt and json.dumps(word)[1:-1] not in prompt:
-            return False
-    return True
+def _with_witnesses(
+    messages: Sequence[Message], tools: Sequence[Tool], may_call: bool
+) -> tuple[list[Message], list[Tool], set[str]]:
+    """Copies in which each text ends in a word of its own, and those words.
+
+    The client's words cannot tell what a template drops: they repeat, or are as short as `OK`.
+    """
+    witnesses: set[str] = set()
+
+    def marked(text: str) -> str:
+        witnesses.add(witness := f"witness{len(witnesses)}")
+        return f"{text} {witness}."
+
+    def copy(message: Message) -> Message:
+        calls = [replace(each, arguments={"probe": marked("call")}) for each in message.calls]
+        says_something = message.content.strip() or message.role == "tool"
+        content = marked(message.content) if says_something else message.content
+        return replace(message, content=content, calls=calls)
+
+    listed = [replace(tool, description=marked(""), parameters={}) for tool in tools[:may_call]]
+    return list(map(copy, messages)), listed or list(tools), witnesses

@@ -72,6 +72,10 @@ def probe_reasoning(
     on, off = ({"enable_thinking": each, "thinking": each} for each in (True, False))
     thinker = with_probe_thought(Message("assistant", "probe reply"))
     replayed = renderer.attempt(_USER, thinker, add_generation_prompt=False, **on) + more
+    if _THOUGHT not in replayed:
+        renderer.wants_reasoning_part = True
+        shown = renderer.attempt(_USER, thinker, add_generation_prompt=False, **on)
+        renderer.wants_reasoning_part = any(each.open + _THOUGHT in shown for each in REASONING)
     tags = _tags_in(renderer.source, replayed)
     known = tags or next((r for r in REASONING if r.open in markers and r.close in markers), None)
     padding = _padding(known, replayed, renderer.attempt(_USER, **off)) if known else ("", "")

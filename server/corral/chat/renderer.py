@@ -32,6 +32,8 @@ class Renderer:
         """Whether a message's content must be a list of parts."""
         self.wants_reasoning = False
         """Whether a message must have reasoning, if only an empty one."""
+        self.wants_reasoning_part = False
+        """Whether reasoning must be a part of the content, as it must for Mistral's templates."""
         self._tokens = {"bos_token": bos, "eos_token": eos}
 
     def render(self, messages: Iterable[Message], variables: Mapping[str, Any]) -> str:
@@ -67,7 +69,10 @@ class Renderer:
                 for call in message.calls
             ],
         }
-        content = [{"type": "text", "text": text}] if self.wants_parts else text
+        parts = [{"type": "text", "text": text}]
+        content = parts if self.wants_parts else text
+        if self.wants_reasoning_part and message.reasoning:
+            content = [{"type": "thinking", "thinking": message.reasoning}, *parts]
         always = {"role": message.role, "content": content}
         if self.wants_reasoning:
             always["reasoning_content"] = ""
