@@ -19,6 +19,12 @@ NARROW = [
     {"oneOf": [{"type": "null"}, {"type": "integer"}]},
     {"allOf": [{"type": "integer", "minimum": 2}, {"maximum": 4}]},
     {"$ref": "#/$defs/tree"},
+    {"enum": ["up", "", 12, True, None, ["a"]]},
+    {"anyOf": [{"const": "up"}, {"const": "1"}, {"type": "integer", "minimum": 2}]},
+    {"oneOf": [{"const": "up"}, {"enum": ["b", ""]}]},
+    {"oneOf": [{"type": "string"}, {"type": "array", "maxItems": 1}]},
+    {"type": "string", "pattern": "^[ab]+?$", "minLength": 2, "maxLength": 3},
+    {"type": "object"},
     {},
 ]
 """Schemas for which no value is drawn."""

@@ -87,6 +87,23 @@ def test_an_escape_cannot_repeat_a_key(speaker):
         (TEXT | {"format": "path"}, ["/tmp"], []),
         (TEXT | {"pattern": r"^[a-z\d]+/\w$|x-"}, ["a1/b", "(x-)"], ["a1/bb"]),
         (TEXT | {"maxLength": 2**53 - 1}, ["a"], []),
+        (TEXT | {"format": "uri", "minLength": 1, "maxLength": 9}, ["a:b"], ["a", "a:bcdefghij"]),
+        (TEXT | {"format": "date", "pattern": "^19"}, ["1999-01-02"], ["2000-01-02", "19"]),
+        (TEXT | {"format": "email", "pattern": r"^(?!\.)"}, ["a@b.c"], ["a"]),
+        (TEXT | {"pattern": r"^\S+?[^\s]$"}, ["ab"], ["a b"]),
+        ({"type": "array", "items": TEXT, "uniqueItems": True}, [["a", "b"]], [[1]]),
+        ({"anyOf": [{"const": "a"}, {"enum": ["b", ""]}, NULL]}, ["a", "b", "", None], ["c"]),
+        (TEXT | {"oneOf": [{"const": "a"}, {"const": "b"}]}, ["b"], ["c"]),
+        ({"allOf": [{"enum": ["a"]}], "description": "A"}, ["a"], ["b"]),
+        ({"anyOf": [{"not": {}}, TEXT]}, ["a"], []),
+        ({"anyOf": [{"enum": ["auto"]}, TEXT]}, ["auto", "b"], []),
+        ({"anyOf": [{"const": "auto"}, WHOLE | {"minimum": 2}]}, ["auto", 2], ["b", 1]),
+        ({"enum": ["auto", 1, False, None]}, ["auto", 1, False, None], ["b", 2]),
+        ({"anyOf": [TEXT, WHOLE | {"minimum": 1 - 2**53, "maximum": 2**53 - 1}]}, ["a", 1], []),
+        ({"oneOf": [TEXT, {"type": "array", "items": TEXT}]}, ["a", ["a"]], [[1]]),
+        ({"type": "STRING"}, ["a"], []),
+        ({"type": "dict"}, [{"src/é.py": "a", "@type": "b"}], ["a"]),
+        ({"items": {"properties": {"b": TEXT}}}, [[{"b": "c"}]], [[{"d": "c"}]]),
         ({}, ["hello", 1, None, {"b": ["c", True]}], []),
         ({"enum": ["a", None]}, ["a", None], ["b"]),
         ({"anyOf": [{"enum": ["None", "Low"]}, NULL]}, ["None", None], ["b"]),
@@ -182,6 +199,36 @@ def test_an_answer_keeps_its_required_properties_in_order(speaker):
     grammar = answer(shape(why=TEXT, note=TEXT, so=WHOLE) | {"required": ["why", "so"]})
     assert speaker.allows(grammar, '{"why": "a", "so": 1, "note": "b"}')
     assert not speaker.allows(grammar, '{"so": 1, "why": "a"}')
+
+
+@pytest.mark.parametrize(
+    ("schema", "written", "value"),
+    [
+        (TEXT, "a\n\n", "a\n"),
+        (TEXT | {"maxLength": 99}, "\n", ""),
+        (TEXT | {"minLength": 1}, "\n\n", None),
+        (TEXT | {"minLength": 3}, "\nab\n", None),
+    ],
+)
+def test_a_padded_text_ends_at_one_place_for_grammar_and_parser(speaker, schema, written, value):
+    schema = shape(a=schema)
+    syntax = Syntax(speaker.wire(FORMATS["qwen3-coder"]), {"f": schemas.Node.of(schema)})
+    grammar = reply_grammar(syntax, [Tool("f", "", schema)], Policy(must_call=True))
+    text = f"<tool_call><function=f><parameter=a>{written}</parameter>"
+    assert not speaker.allows(grammar, text + "anything\n</parameter></function>")
+    assert speaker.allows(grammar, text + "</function>") == (value is not None)
+    if value is not None:
+        (call,) = read(ReplyParser(syntax), syntax.wire.tag(text + "</function>"), Random(0))
+        assert json.loads(call.text) == {"a": value}
+
+
+def test_gemma_writes_any_key_bare(speaker):
+    schema = shape(files={"type": "object"})
+    syntax = Syntax(speaker.wire(FORMATS["gemma-4"]), {"f": schemas.Node.of(schema)})
+    text = "<|tool_call>call:f{files:{src/é.py:1}}<tool_call|>"
+    assert speaker.allows(reply_grammar(syntax, [Tool("f", "", schema)]), text)
+    (call,) = read(ReplyParser(syntax), syntax.wire.tag(text), Random(0))
+    assert json.loads(call.text) == {"files": {"src/é.py": 1}}
 
 
 def test_a_loosened_schema_is_reported():

@@ -7,10 +7,11 @@ from corral.chat.conversation import Tool
 from corral.chat.lark import ANY, ANY_SPACE, REST, SPACE, Lark, either, quoted
 from corral.chat.notation import ArgumentSyntax, Json, Keywords, Quoted, Tagged
 from corral.chat.pairs import Pair, Pairs
-from corral.chat.schemas import NULLS, Node
+from corral.chat.schemas import NULLS, Node, unenforceable_keywords
 from corral.chat.tagged import TaggedValue
 from corral.chat.value_grammar import COMMA, Spelling, ValueGrammar
 from corral.errors import InvalidRequest
+from corral.schema_tree import places
 
 _FREE_KEY = r"/[\w.-]{1,64}/"
 
@@ -25,6 +26,10 @@ class ArgumentGrammar:
         quote = syntax.quote if isinstance(syntax, Quoted) else None
         spelling = Spelling(python=not isinstance(syntax, Json), quote=quote)
         self._values = ValueGrammar(lark, spelling, tool.param, strict=tool.strict)
+        left_out = {k for _, node in places(tool.parameters) for k in unenforceable_keywords(node)}
+        if left_out and not tool.strict:
+            listed = ", ".join(sorted(left_out))
+            lark.warnings[f"{tool.param} is enforced only in part: without {listed}."] = None
 
     def expression(self) -> str:
         match self._syntax:
@@ -70,8 +75,9 @@ class ArgumentGrammar:
             return f"{opening} {self._value_or_null(pair)} {close}"
         nulls = NULLS if value.text.choices and self._omissible(pair) else value.text.nulls
         brackets = [f"{ANY_SPACE} {quoted(each)} {REST}" for each, _ in value.structures]
-        text = lark.without(brackets, self._values.raw_text(value.text, tags.close, nulls))
-        text = self._padded(text, tags, may_be_empty=value.text.is_free)
+        _, after = tags.padding or ("", "")
+        text = lark.without(brackets, self._values.raw_text(value.text, tags.close, nulls, after))
+        text = self._padded(text, tags, may_be_empty=value.text.may_be_empty)
         options = [f"{SPACE} {self._values.value(node)} {close}" for _, node in value.structures]
         options.append(lark.up_to_first(text, tags.close))
         return f"{lark.phrase(tags.open, gaps)} {either(options)}"
@@ -81,8 +87,9 @@ class ArgumentGrammar:
         if not tags.padding:
             return text
         before, after = map(quoted, tags.padding)
-        bare = self._lark.without([f"{before} {REST}", f"{ANY} {after}"], text)
-        options = [f"{before} {text} {after}", f"{bare} {after}?"]
+        bare = self._lark.without([f"{before} {REST}"], text)
+        unpadded = self._lark.without([f"{ANY} {after}"], bare)
+        options = [f"{before} {text} {after}", f"{bare} {after}", unpadded]
         if may_be_empty and before == after:
             options.append(before)
         return self._lark.terminal(either(options))

@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 
 from corral.chat.cursor import Cursor, Waiting
-from corral.chat.notation import CallSyntax, Json, Keywords, Quoted, Tagged
+from corral.chat.notation import BARE_CHARACTER, CallSyntax, Json, Keywords, Quoted, Tagged
 from corral.chat.pairs import Pairs
 from corral.chat.schemas import NULLS, Node, json_types
 from corral.chat.tagged import TaggedValue
@@ -25,7 +25,7 @@ _JSON_ESCAPES = set('"\\/bfnrtu')
 _KEY_ENDS = re.compile(r'[=<>")]')
 _ENDINGS = ("=", ">", '">')
 _SIGN = re.compile(r"""[{}\[\],:"']""")
-_WORD = re.compile(rf"[\w.+$-]+(?=([\s,:)}}\]<{TAG}]))")
+_WORD = re.compile(rf"(?:(?!{TAG}){BARE_CHARACTER})++(?=([\s,:)}}\]<{TAG}]))")
 _OPEN, _COLON = re.compile(r"\{"), re.compile(":")
 
 

@@ -297,6 +297,7 @@ CALL_FORMATS = (
         "lfm2",
         replace(_PYTHON_LIST, opening="<|tool_call_start|>[", closing="]<|tool_call_end|>"),
         (_json_list("<|tool_call_start|>", "<|tool_call_end|>"),),
+        hint="List of tools: ",
     ),
     _gemma("gemma-4", "<|tool_call>", '<|"|>', "<tool_call|>"),
     _gemma(

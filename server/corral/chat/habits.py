@@ -162,6 +162,8 @@ def _reads(calls: CallFormat, text: str, count: int) -> bool:
 
 def _hinted(source: str, markers: Mapping[str, Marker]) -> CallFormat | None:
     """For a template that lists tools and writes no calls: the format whose marker it has."""
+    if hinted := next((each for each in CALL_FORMATS if each.hint and each.hint in source), None):
+        return hinted
     for calls in CALL_FORMATS:
         start = calls.written.leads[0].partition(">")[0] + ">"
         if start in markers or (start.startswith("<") and start in source):

@@ -18,6 +18,8 @@ from typing import Literal, TypeAlias
 GAPS = re.compile(r"(~|\^|(?<=[,:]) |\$name|\$id|\$index|\$key|\$type|\$is_text)")
 """Splits a description into literals and, at the odd places, the gaps between them."""
 SPACE_GAPS = ("~", "^", " ")
+BARE_CHARACTER = r"""[^\s\x00-\x1f{}\[\](),:"'<=\\]"""
+"""Of a key that has no quotes, such as `src/a.py` or `@type`."""
 GAP_PATTERNS = {
     "$id": "[a-zA-Z0-9]{9}",
     "$index": "[0-9]{1,4}",
@@ -127,6 +129,8 @@ class CallFormat:
     """What it may write between the blocks of a reply, and means nothing."""
     history_id: str = "$id"
     """What the template wants as the id of an earlier call."""
+    hint: str | None = None
+    """What gives it away in a template that writes no calls, if its markers do not."""
 
     @property
     def wraps_all_words(self) -> bool:

@@ -1,6 +1,7 @@
 """Reading JSON schemas as far as the formats need to. llguidance enforces them."""
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -37,6 +38,22 @@ _CONSTRAINING = (
         *("dependencies", "dependentRequired", "dependentSchemas", "$dynamicRef", "$recursiveRef"),
     }
 )
+_UNENFORCEABLE = {
+    *("uniqueItems", "contains", "minContains", "maxContains", "not", "if", "then", "else"),
+    *("propertyNames", "unevaluatedItems", "unevaluatedProperties"),
+    *("dependencies", "dependentRequired", "dependentSchemas"),
+}
+_IDLE = {"uniqueItems": False, "propertyNames": {"type": "string"}}
+_IRREGULAR = re.compile(r"\(\?<?[=!]|(?<!\\)\\[bB1-9]")
+"""Look-arounds, word boundaries and back-references, which llguidance's patterns lack."""
+_TYPE_NAMES = {
+    "str": "string",
+    "int": "integer",
+    "float": "number",
+    "bool": "boolean",
+    "list": "array",
+    "dict": "object",
+}
 _MOST_HOPS = 32
 _LONGEST_TEXT = 2**24
 """More than any reply holds, and few enough for the lexer to count."""
@@ -85,9 +102,11 @@ def tidy(schema: Schema, param: str = "schema", *, strict: bool = True) -> dict[
     def drop_idle(node: dict[str, Any]) -> None:
         nonlocal intersects
         node.pop("x-guidance", None)
-        for keyword, idle in (("uniqueItems", False), ("propertyNames", {"type": "string"})):
+        for keyword, idle in _IDLE.items():
             if node.get(keyword) == idle:
                 del node[keyword]
+        if not strict:
+            _make_plain(node)
         _translate_format(node, strict)
         combined = node.get("allOf")
         intersects |= isinstance(combined, list) and len(combined) > 1
@@ -113,6 +132,26 @@ def tidy(schema: Schema, param: str = "schema", *, strict: bool = True) -> dict[
             if id(node) not in kept_open:
                 _close(node)
     return tidied
+
+
+def unenforceable_keywords(node: Schema) -> list[str]:
+    """Those of one level that a tool does without, unless it is strict."""
+    found = [k for k in node if k in _UNENFORCEABLE and node[k] not in ({}, _IDLE.get(k))]
+    return found + ["pattern"] * bool(_IRREGULAR.search(str(node.get("pattern"))))
+
+
+def _make_plain(node: dict[str, Any]) -> None:
+    """A model can write a value in its own syntax only if the schema is plain."""
+    for keyword in unenforceable_keywords(node):
+        del node[keyword]
+    # Zod writes these bounds for every integer.
+    if (node.get("minimum"), node.get("maximum")) == (1 - 2**53, 2**53 - 1):
+        del node["minimum"], node["maximum"]
+    implied = "object" if "properties" in node else "array" if "items" in node else "any"
+    if isinstance(kind := node.pop("type", implied), str):
+        kind = _TYPE_NAMES.get(kind.lower(), kind.lower())
+    if kind != "any":
+        node["type"] = kind
 
 
 def excess(text: str, kind: str) -> str:
@@ -224,11 +263,15 @@ class Text:
     choices: tuple[str, ...] = ()
     shortest: int = 0
     longest: int | None = None
-    pattern: str | None = None
+    patterns: tuple[str, ...] = ()
 
     @property
     def is_free(self) -> bool:
-        return (self.choices, self.shortest, self.longest, self.pattern) == ((), 0, None, None)
+        return (self.choices, self.shortest, self.longest, self.patterns) == ((), 0, None, ())
+
+    @property
+    def may_be_empty(self) -> bool:
+        return "" in self.choices if self.choices else not (self.shortest or self.patterns)
 
     @property
     def nulls(self) -> tuple[str, ...]:
@@ -265,12 +308,14 @@ class Node:
         return None if value is None else Node(self.root, value, unquote(str(reference))[1:])
 
     def resolved(self) -> "Node":
-        """Where a `$ref` leads, if nothing beside it asks for more."""
+        """Where a `$ref` or an `allOf` of one schema leads, if nothing beside it asks for more."""
         node = self
         for _ in range(_MOST_HOPS):
-            if not (target := node.target()):
+            parts = node.schema.get("allOf")
+            is_wrapped = isinstance(parts, list) and len(parts) == 1
+            if not (target := node._at("allOf", 0) if is_wrapped else node.target()):
                 break
-            beside = constraints(node.schema) - {"$ref"}
+            beside = constraints(node.schema) - {"allOf" if is_wrapped else "$ref"}
             if beside - {"type"} or (beside and node.schema["type"] != target.schema.get("type")):
                 break
             node = target
@@ -303,8 +348,9 @@ class Node:
         return moved(self) | {"$defs": {names[each.pointer]: moved(each) for each in targets}}
 
     def alternatives(self) -> list["Node"] | None:
-        """The branches of an `anyOf` that stands alone."""
-        return (self.each("anyOf") or None) if constraints(self.schema) == {"anyOf"} else None
+        """The branches of an `anyOf` that stands alone, less Zod's for a value that is absent."""
+        branches = self.each("anyOf") if constraints(self.schema) == {"anyOf"} else []
+        return [each for each in branches if each.value != {"not": {}}] or None
 
     def array(self) -> "tuple[Node, int, int | None] | None":
         """Every item's schema and the bounds on their number, if nothing else is asked for."""
@@ -322,8 +368,14 @@ class Node:
         With `overlapping`, a `oneOf` counts too, though a value may then fit two of its branches.
         """
         schema, keywords = self.schema, constraints(self.schema)
-        if overlapping and keywords == {"oneOf"}:
-            return self.each("oneOf") or None
+        if keywords == {"oneOf"} and (rivals := self.each("oneOf")):
+            types = {str(each.schema.get("type")).replace("integer", "number") for each in rivals}
+            return rivals if overlapping or len(types & TYPES) == len(rivals) else None
+        if keywords == {"enum"} and isinstance(schema["enum"], list):
+            typed: dict[str, list[Any]] = {}
+            for each in schema["enum"]:
+                typed.setdefault(min(json_types(each)), []).append(each)
+            return [Node(self.root, {"type": kind, "enum": its}) for kind, its in typed.items()]
         kinds = schema.get("type")
         if not (isinstance(kinds, list) and TYPES.issuperset(map(str, kinds))):
             return self.alternatives()
@@ -357,11 +409,10 @@ class Node:
 
     def text(self) -> Text | None:
         schema, nullable = self.schema, False
-        if (branches := self.alternatives()) is not None:
-            others = [branch for branch in branches if not branch.is_null()]
-            if len(others) != 1:
-                return None
-            schema, nullable = others[0].schema, len(branches) > 1
+        if branches := self.alternatives() or self._exclusive_choices():
+            others = [branch.schema for branch in branches if not branch.is_null()]
+            merged = others[0] if len(others) == 1 else _all_choices(others)
+            schema, nullable = merged, len(others) < len(branches)
         keywords = constraints(schema)
         if not keywords:
             return None
@@ -374,16 +425,26 @@ class Node:
                 return None
             choices = tuple(choice for choice in listed if choice is not None)
             text = Text(nullable or (None in listed and "null" in kinds), choices)
-            plain = choices and all(isinstance(choice, str) and choice for choice in choices)
+            plain = choices and all(isinstance(choice, str) for choice in choices)
             return text if plain and text.nullable == bool(text.nulls) else None
         nullable |= "null" in kinds
-        if keywords in ({"type", "pattern"}, {"type", "format"}):
-            pattern = FORMATS.get(str(schema.get("format"))) or whole_match(schema.get("pattern"))
-            return Text(nullable, pattern=pattern) if pattern else None
         sizes = _bounds(schema, "minLength", "maxLength")
-        if keywords - {"minLength", "maxLength"} == {"type"} and sizes:
-            return Text(nullable, (), *sizes)
+        spelt = {
+            "format": FORMATS.get(str(schema.get("format"))),
+            "pattern": whole_match(schema.get("pattern")),
+        }
+        patterns = {keyword: pattern for keyword, pattern in spelt.items() if pattern}
+        if keywords - {"minLength", "maxLength", *patterns} == {"type"} and sizes:
+            return Text(nullable, (), *sizes, tuple(patterns.values()))
         return None
+
+    def _exclusive_choices(self) -> list["Node"]:
+        """The branches of a `oneOf` that only spells out an `enum`."""
+        branches = self.each("oneOf")
+        stands_alone = constraints(self.schema) == {"oneOf"} or (
+            constraints(self.schema) == {"oneOf", "type"} and self.schema["type"] == "string"
+        )
+        return branches if stands_alone and _all_choices([b.schema for b in branches]) else []
 
     def argument(self, key: str | None) -> "Node":
         """The schema of one property, listed or not."""
@@ -399,6 +460,19 @@ class Node:
         for step in path:
             value = value[step]
         return Node(self.root, value, extend(self.pointer, *path))
+
+
+def _all_choices(schemas: list[Schema]) -> Schema:
+    """One `enum` for schemas that each list other texts. Empty if any of them does not."""
+    choices: list[Any] = []
+    for schema in schemas:
+        listed = schema.get("enum", [schema.get("const")])
+        is_plain = constraints(schema) - {"type"} in ({"enum"}, {"const"})
+        if not (is_plain and schema.get("type", "string") == "string" and type(listed) is list):
+            return {}
+        choices += listed
+    distinct = len({each for each in choices if isinstance(each, str)}) == len(choices)
+    return {"enum": choices} if distinct else {}
 
 
 def _bounds(schema: Schema, lower: str, upper: str) -> tuple[int, int | None] | None:

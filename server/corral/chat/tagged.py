@@ -3,9 +3,10 @@
 from typing import NamedTuple
 
 from corral.chat import schemas
-from corral.chat.schemas import Node, Text
+from corral.chat.schemas import NULLS, Node, Text
 
 _BRACKETS = {"array": "[", "object": "{"}
+_STARTS = _BRACKETS | {"boolean": "tfTF"} | dict.fromkeys(("integer", "number"), "-0123456789")
 
 
 class TaggedValue(NamedTuple):
@@ -14,7 +15,7 @@ class TaggedValue(NamedTuple):
     types: frozenset[str] = frozenset()
     """The JSON types that a text is read as, if it spells a value of one."""
     structures: tuple[tuple[str, Node], ...] = ()
-    """The schema that the value follows, in place of being text, after each opening bracket."""
+    """The schema that the value follows, in place of being text, by its first character."""
 
     @classmethod
     def of(cls, node: Node) -> "TaggedValue":
@@ -23,9 +24,12 @@ class TaggedValue(NamedTuple):
         if text := node.text():
             return cls(text)
         texts, types, structures = [], set(), []
-        for branch in node.branches(overlapping=False) or ():
+        branches = node.branches(overlapping=False) or []
+        if not any(text.is_free for each in branches if (text := each.text())):
+            return cls._of_choices(branches)
+        for branch in branches:
             kind = str(branch.schema.get("type"))
-            if (text := branch.text()) and text.is_free and not text.nullable:
+            if (text := branch.text()) and not text.nullable:
                 texts.append(text)
             elif schemas.constraints(branch.schema) == {"type"} and kind in schemas.TYPES:
                 types.add(kind)
@@ -33,7 +37,29 @@ class TaggedValue(NamedTuple):
                 structures.append((_BRACKETS[kind], branch))
             else:
                 return cls(None)
-        return cls(texts[0], frozenset(types), tuple(structures)) if texts else cls(None)
+        # Free text includes all of the other texts.
+        return cls(Text(), frozenset(types), tuple(structures))
+
+    @classmethod
+    def _of_choices(cls, branches: list[Node]) -> "TaggedValue":
+        """Some words or else a value of another type, as in `"auto" | int`."""
+        choices: list[str] = []
+        structures: list[tuple[str, Node]] = []
+        nullable = False
+        for branch in branches:
+            kind = str(branch.schema.get("type"))
+            if (text := branch.text()) and text.choices and not text.nullable:
+                choices += text.choices
+            elif kind in _STARTS:
+                structures += [(start, branch) for start in _STARTS[kind]]
+            elif branch.is_null() or branch.value == {"type": "null", "enum": [None]}:
+                nullable = True
+            else:
+                return cls(None)
+        starts = tuple(start for start, _ in structures)
+        if not choices or any(c.lstrip().startswith(starts) or c in NULLS for c in choices):
+            return cls(None)
+        return cls(Text(nullable, tuple(choices)), structures=tuple(structures))
 
     @property
     def reading(self) -> object:

@@ -43,13 +43,13 @@ FORMATS = {
 }
 """The formats that llguidance knows."""
 
-_ESCAPE = r"\\[dwsnrt!-/:;=?@\[-^`{-~]"
+_ESCAPE = r"\\[dwsDWSnrt!-/:;=?@\[-^`{-~]"
 _PIECE = re.compile(
     rf"(?:{_ESCAPE}|\[\^?(?:(?!&&|--|~~)(?:{_ESCAPE}|[^\\\[\]\n]))+\]|[^\\\[\](){{}}*+?|^$\n]|\))"
-    r"(?:[*+?]|\{[0-9]{1,3}(?:,[0-9]{0,3})?\})?|\((?:\?:)?|[|^$]"
+    r"(?:[*+?]|\{[0-9]{1,3}(?:,[0-9]{0,3})?\})?\??|\((?:\?:)?|[|^$]"
 )
 """The syntax that means the same in JSON Schema's dialect and in llguidance's."""
-_ASCII = {r"\d": "[0-9]", r"\w": "[0-9A-Za-z_]", r"\s": r"[ \t\n\r]", "/": r"\/"}
+_ASCII = {r"\d": "[0-9]", r"\w": "[0-9A-Za-z_]", "/": r"\/"}
 _LONGEST = 500
 
 
@@ -58,7 +58,7 @@ def whole_match(pattern: object) -> str | None:
     if not isinstance(pattern, str) or len(pattern) > _LONGEST or not _compiles(pattern):
         return None
     pieces = _PIECE.findall(pattern)
-    if "".join(pieces) != pattern or re.search(r"\[\^.*\\s", pattern):
+    if "".join(pieces) != pattern or re.search(r"\[\^.*\\[DW]", pattern):
         return None
     branches: list[list[str]] = [[]]
     depth = 0

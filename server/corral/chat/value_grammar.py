@@ -12,10 +12,11 @@ from dataclasses import dataclass
 
 from corral.chat import schemas
 from corral.chat.lark import FLAG_BITS, REST, Lark, Member, either, quoted
+from corral.chat.notation import BARE_CHARACTER
 from corral.chat.pairs import Pair, Pairs
 from corral.chat.schemas import Node, Text
 
-BARE_KEY = re.compile(r"[\w$][\w.$-]*")
+BARE_KEY = re.compile(f"{BARE_CHARACTER}+")
 JSON_SPACE = r" |\n[ \t]{0,64}"
 """Bounded, or a model can write it for ever. With none, one that would indent invents odd keys."""
 SPACE = f"/{JSON_SPACE}/?"
@@ -94,17 +95,23 @@ class ValueGrammar:
     def null(self) -> str:
         return either(['"null"', *_PYTHON_CONSTANTS["null"] * self._spelling.python])
 
-    def raw_text(self, text: Text, end: str, also: Sequence[str] = ()) -> str:
-        """A terminal for unescaped text that `end` will follow, or for one of `also`."""
-        lark = self._lark
+    def raw_text(self, text: Text, end: str, also: Sequence[str] = (), padding: str = "") -> str:
+        """A terminal for unescaped text that `end` will follow, or for one of `also`.
+
+        `padding` may stand before the end, and does not count towards the text's length.
+        """
+        lark, length = self._lark, f"/(?s:.{_counts(text.shortest, text.longest)})/"
         if text.choices:
             body = either(map(quoted, text.choices))
-        elif text.pattern:
-            body = lark.without(lark.holding(end), f"/{text.pattern}/")
+        elif text.patterns:
+            sizes = [length] if text.shortest or text.longest else []
+            matching = " & ".join([*(f"/{each}/" for each in text.patterns), *sizes])
+            body = lark.without(lark.holding(end), matching)
         else:
-            too_soon = f"/(?s:.{{0,{text.shortest - 1}}})/ {quoted(end)} {REST}"
+            ends = either(map(quoted, (end, padding + end)))
+            too_soon = f"/(?s:.{{0,{text.shortest - 1}}})/ {ends} {REST}"
             banned = [too_soon] if text.shortest and lark.wire.is_text(end) else []
-            body = lark.without(banned, f"/(?s:.{_counts(text.shortest, text.longest)})/")
+            body = lark.without(banned, length)
         return lark.terminal(either([body, *map(quoted, also)]))
 
     def _spellings(self, node: Node, depth: int) -> Iterator[str]:
@@ -112,6 +119,8 @@ class ValueGrammar:
         schema, exact = node.schema, self._spelling.exact
         if node.value is not False and not schemas.constraints(schema):
             yield self.value(Node(node.root, schemas.ANYTHING))
+        elif not exact and (text := node.text()):
+            yield from self._strings(node, text)
         elif branches := node.branches(overlapping=not self._strict):
             yield from (self.value(branch, depth) for branch in branches)
         elif (array := node.array()) and max(array[1], array[2] or 0) <= _MOST_ITEMS:
@@ -119,10 +128,6 @@ class ValueGrammar:
         elif node.is_object():
             if self._takes(pairs := Pairs(node)):
                 yield self._object(pairs, depth)
-        elif exact:
-            return
-        elif text := node.text():
-            yield from self._strings(node, text)
         elif schemas.constraints(schema) == {"type"} and self._spelling.python:
             yield from [self.json(node), *_PYTHON_CONSTANTS.get(str(schema["type"]), [])]
 
@@ -149,7 +154,7 @@ class ValueGrammar:
         else:
             taken = either(map(quoted, listed)) if listed else None
             name = lark.without(filter(None, [taken]), r"""/[^"'\\<\x00-\x1f]{0,256}/""")
-            bare = lark.without(filter(None, [taken]), "/[A-Za-z0-9_$][A-Za-z0-9_.$-]{0,255}/")
+            bare = lark.without(filter(None, [taken]), f"/{BARE_CHARACTER}{{1,256}}/")
             spelt = [
                 rf'"\"" {name} "\""',
                 *[f""" "'" {name} "'" """] * python,
