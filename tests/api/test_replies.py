@@ -223,6 +223,26 @@ CASES = {
     "a stop string in reasoning of plain tokens": Case(
         "own tags", "<mm:ponder>a.</mm:ponder>b.c", words="b", thought="a.", fields={"stop": "."}
     ),
+    "a stop string in a channel's header": Case(
+        "channels",
+        f"<|channel|>analysis<|message|>Hm{NEXT}<|channel|>final<|message|>Yes, finally",
+        words="Yes, ",
+        thought="Hm",
+        fields={"stop": ["analysis", "final", "<|end|>"]},
+    ),
+    "a stop string in reasoning that shows how a call is written": Case(
+        "json",
+        f'<think>As <tool_call>{{"name": "x", "arguments": 1}}. So{END}Yes. No',
+        words="Yes",
+        thought='As <tool_call>{"name": "x", "arguments": 1}. So',
+        fields={"tools": TOOLS, "stop": "."},
+    ),
+    "a bare call that is required beside a format": Case(
+        "bare call",
+        f"{LLAMA} ",
+        tides(),
+        fields={"tools": TOOLS, "tool_choice": "required", "json_schema": SCHEMA},
+    ),
     # The dots stand where the closing tokens are forced, so the answer is whole only if all are.
     "a budget's end as the template replays it": Case(
         "tagged", "abc....Yes", words="Yes", thought="abc", fields={"reasoning_budget_tokens": 3}

@@ -14,6 +14,7 @@ from corral.chat.parser import Call, ReplyParser, Thought, Words, join_parts
 from corral.chat.schemas import Node
 from corral.chat.syntax import Syntax
 from corral.chat.wire import Wire
+from corral.holdback import first_complete
 from corral.protocol import Marker
 from tests.chat.speaker import read
 
@@ -76,6 +77,19 @@ def test_a_call_that_the_prompt_began_comes_out_whole():
     assert parts("1}}</tool_call>", opening='<tool_call>{"name": "f", "arguments": {"k": ') == [
         ("f", '{"k": 1}')
     ]
+
+
+def test_a_long_opening_is_searched_a_piece_at_a_time(monkeypatch):
+    searched = []
+
+    def counted(text, words):
+        searched.append(len(text))
+        return first_complete(text, words)
+
+    monkeypatch.setattr("corral.chat.cursor.first_complete", counted)
+    opening = "<function= " * 2000 + '<function=f>{"k": "'
+    assert parts('v"}</function>', FORMATS["llama-3"], opening=opening) == [("f", '{"k": "v"}')]
+    assert max(searched) < len(opening) / 10
 
 
 @pytest.mark.parametrize("name", FORMATS)

@@ -3,7 +3,7 @@ import pytest
 from corral.chat.conversation import Conversation, Message, Tool, ToolCall
 from corral.chat.template import ChatTemplate
 from corral.errors import InvalidRequest, ModelError
-from corral.markers import ESCAPE
+from corral.markers import ESCAPE, unescape
 from corral.protocol import Marker
 
 MARKERS = {"<end>": Marker(0, control=True), "</think>": Marker(1, control=False)}
@@ -65,6 +65,33 @@ def test_a_template_can_still_cut_the_reasoning_from_an_earlier_reply():
     assert prompt == f"Yes|a<{ESCAPE}/think>b|[assistant]"
 
 
+def test_a_reply_that_speaks_of_a_closing_tag_is_not_cut_there():
+    source = each_message("{{ m.content.split('</think>')[-1] }}|")
+    prompt = render(source, ("assistant", "Strip `</think>` first"), ("user", "Ok"))
+    assert unescape(prompt) == "Strip `</think>` first|Ok|[assistant]"
+
+
+@pytest.mark.parametrize("opening", ["", "<think>\n"])
+def test_a_prefill_may_go_on_with_open_reasoning(opening):
+    reply = "[{{ m.role }}]{{ '<think></think>' if m.role == 'assistant' }}{{ m.content }}"
+    source = each_message(reply) + f"{{{{ {opening!r} if add_generation_prompt }}}}"
+    messages = [Message("user", "Hi"), Message("assistant", "<think>\nWait,")]
+    turn = ChatTemplate(source, "", "", MARKERS).turn(Conversation(messages, continue_last=True))
+    assert turn.prompt == "[user]Hi[assistant]<think>\nWait,"
+    assert turn.reasoning.opened
+
+
+def test_a_template_that_takes_reasoning_as_a_part_gets_it():
+    parts = (
+        "{% for p in m.content %}{{ p.text or '[THINK]' ~ p.thinking ~ '[/THINK]' }}{% endfor %}"
+    )
+    source = each_message(
+        f"{{% if m.content is string %}}{{{{ m.content }}}}{{% else %}}{parts}{{% endif %}}"
+    )
+    prompt = render(source, ("user", "A"), ("assistant", "B", None, "hm"), ("user", "C"))
+    assert prompt == "A[THINK]hm[/THINK]BC[assistant]"
+
+
 def test_variables_cannot_replace_the_messages():
     assert "Hi" in render(PLAIN, ("user", "Hi"), variables={"messages": []})
 
@@ -124,6 +151,11 @@ def test_the_format_is_the_one_that_reads_the_templates_own_call(each_call, name
     assert (template.habits.wire.calls.name, template.habits.writes_calls) == (name, True)
     assert "following tools" not in with_tools(template)
     assert "Does f" in with_tools(tool_template(each_call, listing=""))
+
+
+def test_lfm2s_listing_gives_its_format_away():
+    prompt = with_tools(tool_template("", listing="List of tools: " + LISTING))
+    assert '<|tool_call_start|>[f(k="first"), g(k="second")]<|tool_call_end|>' in prompt
 
 
 def test_a_template_that_takes_one_call_a_turn_gets_each_with_its_result():

@@ -13,6 +13,8 @@ from corral.chat.notation import CallSyntax
 from corral.chat.syntax import Syntax
 from corral.chat.wire import Phrases
 
+_PIECE = 1024
+
 
 @dataclass(slots=True)
 class Thought:
@@ -72,7 +74,10 @@ class ReplyParser:
         self._parts: list[Part] = []
         self._not_ours = 0
         self._reading = self._reply()
-        opened = self.feed(self._wire.tag(opening))
+        # Each step of the cursor copies what is unread, so a long opening comes a piece at a time.
+        tagged = self._wire.tag(opening)
+        pieces = [tagged[at : at + _PIECE] for at in range(0, len(tagged), _PIECE)]
+        opened = join_parts([part for piece in pieces for part in self.feed(piece)])
         self._parts += [part for part in opened if isinstance(part, Call)]  # Half a call is no use.
         self._not_ours = len(self._cursor.unread)
         """Text of the opening that is held back, and must not come out as part of the reply."""

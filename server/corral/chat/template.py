@@ -1,5 +1,6 @@
 """From a conversation to a prompt, and to how its reply is to be held and read."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -11,13 +12,21 @@ from typing import Any, TypeAlias
 import msgspec
 
 from corral.chat import schemas
-from corral.chat.conversation import Conversation, Message, OutputFormat, Thinking, Tool
+from corral.chat.conversation import (
+    NAME_CHARACTER,
+    Conversation,
+    Message,
+    OutputFormat,
+    Thinking,
+    Tool,
+)
 from corral.chat.escaping import Escaper
 from corral.chat.freeform import enforced_parameters
 from corral.chat.grammar import Policy, reply_grammar
 from corral.chat.grammar_check import checked
 from corral.chat.habits import probe
 from corral.chat.memo import Memo
+from corral.chat.notation import Reasoning
 from corral.chat.parser import ReplyParser
 from corral.chat.prompting import Prompter
 from corral.chat.reasoning import opened_tags
@@ -88,6 +97,8 @@ class ChatTemplate:
             _settled(conversation),
             conversation.callable_tools(),
         )
+        if conversation.tool_choice.mode == "required":
+            output = None  # The reply is a call, which then need not be told from an answer.
         rendered = self._rendered(conversation, thinking, memo)
         wire = self._wire_for(rendered.text, conversation)
         opening = self._opening(wire, conversation, rendered.text)
@@ -125,11 +136,16 @@ class ChatTemplate:
         if (wrapper := wire.calls.wrapper) and wrapper.required and not syntax.tools:
             closing += wrapper.opens[0]  # Otherwise the model would only open its reasoning again.
         heads = (wire.heads(each, each.opening) for each in syntax.calls_in_reasoning)
+        any_name, names = f"{NAME_CHARACTER}+", "|".join(map(re.escape, syntax.tools))
+        headers = [tags.open, *(wrapper.opens if wrapper else ())]
         return ReasoningRules(
             open=wire.tag(tags.open),
             close=wire.tag(tags.close),
             opens_anywhere=wire.begins_with_control(tags.open),
-            call_heads=[pattern.pattern for each in heads for pattern in each.whole],
+            call_heads=[p.pattern.replace(any_name, names) for each in heads for p in each.whole],
+            headers=wire.phrases(
+                *(each for each in headers if not wire.is_text(each))
+            ).unfinished.pattern,
             opened=ReplyParser(syntax, opening).thinking,
             budget=habits.budget(thinking),
             # The client's words must not end the reasoning before their own end.
@@ -158,7 +174,7 @@ class ChatTemplate:
         may_call = conversation.tool_choice.mode != "none"
         render = partial(self._prompter.render, tools=tools, may_call=may_call)
         text = (
-            _continued(messages, variables, render)
+            _continued(messages, variables, render, self.habits.wire.reasoning)
             if conversation.continue_last
             else render(messages, variables)
         )
@@ -183,8 +199,15 @@ class ChatTemplate:
         return next(filter(prompt.rstrip().endswith, starts), "") + prefill
 
 
-def _continued(messages: Sequence[Message], variables: dict[str, Any], render: Render) -> str:
+def _continued(
+    messages: Sequence[Message], variables: dict[str, Any], render: Render, tags: Reasoning | None
+) -> str:
     *earlier, last = messages
+    if earlier and tags and last.content.startswith(tags.open) and tags.close not in last.content:
+        # A template would take reasoning that is still open for an answer, and close one before it.
+        prompt = render(earlier, variables | {"add_generation_prompt": True})
+        is_open = prompt.rstrip().endswith(tags.open)
+        return (prompt.rpartition(tags.open)[0] if is_open else prompt) + last.content
     marked = [*earlier, replace(last, content=f"{last.content}{_CUT} ")]
     prompt, cut, rest = render(marked, variables | _NO_OPENING).rpartition(_CUT)
     if not cut:

@@ -208,12 +208,13 @@ class Choice:
         constraint, reasoning = self._steering.constraint, self._steering.reasoning
         is_marker = token in self.job.tagged and not (constraint and constraint.spells(token))
         before_answer = reasoning.see(_TAG * is_marker + piece) if reasoning else 0
+        stops = () if before_answer else self.job.stop
         if is_marker:
-            return self._text.push_marker(piece.decode())
+            return self._text.push_marker(piece.decode(), may_stop=not before_answer)
         if token in self._vocab.control:
             # A control token is no text, but clients do name them as stop strings.
             marker = piece.decode(errors="replace")
-            return self._text.push_marker(marker) if marker in self.job.stop else ""
+            return self._text.push_marker(marker) if marker in stops else ""
         if not before_answer:
             return self._text.push(piece)
         passed = self._text.pass_through(piece[:before_answer])

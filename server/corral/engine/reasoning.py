@@ -18,6 +18,7 @@ class ReasoningWatch:
         self._rules = rules
         self._open, self._close = rules.open.encode(), rules.close.encode()
         self._call_heads = [re.compile(pattern.encode()) for pattern in rules.call_heads]
+        self._headers = re.compile(rules.headers.encode())
         self._closing = closing
         self._forcing: deque[int] = deque()
         self._phase: Literal["before", "inside", "closed", "answer"]
@@ -47,11 +48,14 @@ class ReasoningWatch:
         if self._opens():
             self._phase, self._recent = "inside", b""
             return len(piece)
+        begun = self._recent.lstrip()
+        if begun and self._phase != "answer" and self._headers.match(begun):
+            return len(piece)
         if self._phase == "closed":  # The line breaks after the closing tag are no part of either.
             answer = self._recent.lstrip(b"\n")
             self._phase = "before" if answer else "closed"
             return len(piece) - len(answer)
-        if not self._open.startswith(self._recent.lstrip()):
+        if not self._open.startswith(begun):
             self._phase = "answer"
         return 0
 

@@ -44,9 +44,9 @@ class TextStream:
             return self.flush()
         return self._release(certain_length(self._held, self._stop))
 
-    def push_marker(self, marker: str) -> str:
+    def push_marker(self, marker: str, *, may_stop: bool = True) -> str:
         """Add a token whole and tagged. It stops the text only by being a stop string itself."""
-        if marker in self._stop:
+        if may_stop and marker in self._stop:
             self.word = marker
         else:
             self._held += TAG + marker

@@ -153,6 +153,8 @@ class ReasoningRules(Struct, kw_only=True):
     """Whether reasoning may begin in the midst of an answer too."""
     call_heads: list[str]
     """Regular expressions for the start of a tool call, which ends reasoning as well."""
+    headers: str
+    """A regular expression for a text that is so far only the start of a message's header."""
     opened: bool
     """Whether the prompt ends inside the reasoning."""
     budget: int | None
