@@ -5,6 +5,7 @@ is tagged (`corral.markers.TAG`), which tells it from the same letters in ordina
 """
 
 import functools
+import pickle
 import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
@@ -54,7 +55,7 @@ class Wire:
 
     def __reduce__(self) -> tuple[object, ...]:
         """Every turn is pickled with its wire, which is slow to build afresh."""
-        return shared_wire, (self.calls, self.reasoning, tuple(self.markers.items()))
+        return _unpickled, (pickle.dumps((self.calls, self.reasoning, self.markers)),)
 
     def tag(self, literal: str) -> str:
         parts = self.split(literal)
@@ -117,7 +118,5 @@ def _trimmed(description: str) -> str:
 
 
 @functools.lru_cache(256)
-def shared_wire(
-    calls: CallFormat, reasoning: Reasoning | None, markers: tuple[tuple[str, Marker], ...]
-) -> Wire:
-    return Wire(calls, reasoning, dict(markers))
+def _unpickled(arguments: bytes) -> Wire:
+    return Wire(*pickle.loads(arguments))
