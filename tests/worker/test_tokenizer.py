@@ -1,5 +1,6 @@
 """With llama.cpp's own tokenizer, on a SentencePiece vocabulary."""
 
+import re
 from random import Random
 
 import pytest
@@ -55,8 +56,23 @@ def test_a_long_text_goes_in_small_pieces_and_gets_the_tokens_of_the_whole(token
 
     for each in (text, "a" * 5 * PIECE):
         in_pieces = [token for tokens in tokenize_in_pieces(each, encode) for token in tokens]
-        assert max(sizes) < PIECE + 200
+        assert max(sizes) < PIECE + 500
         assert in_pieces == tokenizer.vocab.tokenize(each, add_special=False, parse_special=False)
+
+
+@pytest.mark.parametrize("added", ["", " "], ids=["as Llama 3", "with SentencePiece's space"])
+@pytest.mark.parametrize("opening", ["", "3.", "Pi is 3.", "a" * 300 + " "])
+def test_a_run_longer_than_a_piece_falls_into_the_tokens_of_the_whole(added, opening):
+    def encode(text):
+        assert len(text) < PIECE + 500
+        return whole(text)
+
+    def whole(text):
+        return re.findall(r"[ \d]\d{0,2}|={1,64}|.", added + text, re.DOTALL)
+
+    for run in ("".join(Random(0).choices("0123456789", k=3 * PIECE)), "=" * 3 * PIECE):
+        in_pieces = tokenize_in_pieces(opening + run, encode)
+        assert [token for tokens in in_pieces for token in tokens] == whole(opening + run)
 
 
 def test_a_text_of_too_many_tokens_is_refused(tokenizer, monkeypatch):

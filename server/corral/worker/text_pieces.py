@@ -6,7 +6,7 @@ takes time that grows with the square of the added tokens, and stack that grows 
 
 import re
 from collections.abc import Callable, Iterator
-from itertools import chain, islice
+from itertools import islice, product
 
 PIECE = 2**14
 """The most characters that are tokenized at once, beside the context."""
@@ -21,34 +21,50 @@ _Encode = Callable[[str], list[int]]
 
 
 def tokenize_in_pieces(text: str, encode: _Encode) -> Iterator[list[int]]:
-    start = 0
-    while True:
-        end = len(text) if len(text) - start <= PIECE else _cut(text, start + PIECE, encode)
-        yield _continuation(text, start, end, encode) if start else encode(text[:end])
-        if (start := end) == len(text):
-            return
+    lead, start = "", 0
+    while (latest := start + PIECE) < len(text):
+        if cut := _cut_between_words(text, latest, encode):
+            yield _continuation(lead, text[start:cut], encode)
+            lead, start = text[cut - _CONTEXT : cut], cut
+        else:
+            tokens, lead, start = _cut_within_word(lead, text, start, encode)
+            yield tokens
+    yield _continuation(lead, text[start:], encode)
 
 
-def _continuation(text: str, start: int, end: int, encode: _Encode) -> list[int]:
-    """The text before the piece goes in too, since SentencePiece adds a space where it starts."""
-    before, tokens = encode(text[start - _CONTEXT : start]), encode(text[start - _CONTEXT : end])
-    return tokens[len(before) :] if tokens[: len(before)] == before else encode(text[start:end])
+def _continuation(lead: str, piece: str, encode: _Encode) -> list[int]:
+    """A `lead` goes in before the piece, since SentencePiece adds a space where a text starts."""
+    if not lead:
+        return encode(piece)
+    before, tokens = encode(lead), encode(lead + piece)
+    return tokens[len(before) :] if tokens[: len(before)] == before else encode(piece)
 
 
-def _cut(text: str, latest: int, encode: _Encode) -> int:
-    """A place up to `latest` at which what follows does not change the tokens before it.
+def _cut_between_words(text: str, latest: int, encode: _Encode) -> int | None:
+    """A place up to `latest` at which what follows does not change the tokens before it."""
+    for reach, place in product((_NEAR, PIECE - 2 * _CONTEXT), _PLACES):
+        for found in islice(place.finditer(text, latest - reach, latest), _TRIES_PER_KIND):
+            cut = found.start()
+            before = encode(text[cut - _CONTEXT : cut])
+            if encode(text[cut - _CONTEXT : cut + _CONTEXT])[: len(before)] == before:
+                return cut
+    return None
 
-    Only a word of thousands of characters has to be cut within itself. Its tokens then spell it,
-    but may not be those that the whole would get.
+
+def _cut_within_word(
+    lead: str, text: str, start: int, encode: _Encode
+) -> tuple[list[int], str, int]:
+    """The tokens of the piece at `start`, and the next piece's lead and start.
+
+    Where a run of digits or dashes falls into tokens depends on where it began, however far back.
+    So this reads past the piece's end, and looks for a new start that gives the same last tokens.
     """
-    between_words = (
-        found.start()
-        for reach in (_NEAR, PIECE - 2 * _CONTEXT)
-        for place in _PLACES
-        for found in islice(place.finditer(text, latest - reach, latest), _TRIES_PER_KIND)
-    )
-    for cut in chain(between_words, range(latest, latest - _CONTEXT // 2, -1)):
-        before = encode(text[cut - _CONTEXT : cut])
-        if encode(text[cut - _CONTEXT : cut + _CONTEXT])[: len(before)] == before:
-            return cut
-    return latest
+    latest = start + PIECE
+    end = latest + 2 * _CONTEXT
+    tokens = _continuation(lead, text[start:end], encode)
+    for cut in range(latest, latest - _CONTEXT, -1):
+        for next_lead in ("", "\n", text[cut - _CONTEXT : cut]):
+            rest = _continuation(next_lead, text[cut:end], encode)
+            if tokens[(kept := len(tokens) - len(rest)) :] == rest:
+                return tokens[:kept], next_lead, cut
+    return _continuation(lead, text[start:latest], encode), text[latest - _CONTEXT : latest], latest
