@@ -84,11 +84,11 @@ class Simulation:
 
     def step(self, budget=32):
         oldest = self.active[0]
-        was_running = oldest.slot is not None
+        may_wait = oldest.slot is None or len({each.caller for each in self.active}) > 1
         self.scheduler.pass_turn()
         chunks = self.scheduler.plan(budget)
         assert chunks, "work waits, and none was planned"
-        assert oldest.slot is not None or not was_running, "the oldest was preempted"
+        assert oldest.slot is not None or may_wait, "a lone key's oldest was preempted"
         assert sum(chunk.size for chunk in chunks if chunk.size > 1) < budget + len(SPAN)
         assert len({chunk.sequence.adapters for chunk in chunks}) == 1
         for sequence, start, end, _ in chunks:

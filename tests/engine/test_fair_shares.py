@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from corral.engine.scheduler import TURN
 from corral.engine.shelf import HostShelf, Saved
 from corral.protocol import Sampling, Speak
 from corral.speech import engine as speech
@@ -65,6 +66,40 @@ def test_the_key_that_holds_most_gives_way_to_a_newcomer(kind, length):
     assert not set(hers) & set(simulation.finished)
     assert simulation.scheduler.preemptions == 1
     simulation.drain()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("parallel", "keys"), [(1, 1), (2, 2), (2, 4)])
+def test_a_short_reply_passes_endless_ones_that_are_each_their_keys_only(kind, parallel, keys):
+    simulation = Simulation(cells=20_000, slots=12, parallel=parallel, kind=kind)
+    endless = [simulation.add(distinct(5), 3000, caller=f"key {at}") for at in range(keys)]
+    for _ in range(3):
+        before = simulation.tokens_run
+        simulation.step()
+        run_until_done(simulation, simulation.add(distinct(5), 5, caller="bob"))
+        assert simulation.tokens_run - before < (keys + 1) * (TURN + 10)
+    assert all(len(each.tokens) > TURN for each in endless)
+    assert simulation.tokens_run < sum(len(each.tokens) for each in endless) + 3 * 10
+
+
+def test_keys_that_do_not_fit_together_take_turns_long_enough_to_repay_their_prompts():
+    simulation = Simulation(cells=1500)
+    hers, his = (simulation.add(distinct(800), 600, caller=key) for key in ("ann", "bob"))
+    while len(his.tokens) == 800:
+        simulation.step()
+    assert 800 + 300 < len(hers.tokens) < 800 + 450
+    simulation.drain()
+    assert simulation.scheduler.preemptions <= 4
+
+
+def test_a_prompt_that_needs_the_whole_memory_lets_short_replies_end_but_not_endless_ones():
+    simulation = Simulation(cells=4000)
+    short = simulation.add(distinct(5), 300, caller="bob")
+    endless = [simulation.add(distinct(5), 1900, caller=key) for key in ("cat", "dan")]
+    simulation.step()
+    run_until_done(simulation, large := simulation.add(distinct(3990), 1, caller="ann"))
+    assert (simulation.finished, simulation.active) == ([short, large], endless)
+    assert simulation.scheduler.preemptions == 2
 
 
 def test_a_prompt_that_waits_for_room_keeps_no_other_keys_short_one_out():

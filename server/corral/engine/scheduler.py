@@ -19,6 +19,8 @@ WORTH_WAITING = 16
 """A sequence waits if another is about to compute at least this many of its tokens."""
 PATIENCE = 8
 """A prompt lets shorter ones pass until the model has run this many times its length."""
+TURN = 64
+"""The fewest tokens that a key's last sequence generates before it makes way for another key."""
 LOOKAHEAD = 256
 """How far into the queue a step looks, so that its cost does not grow with the queue."""
 
@@ -98,6 +100,8 @@ class Scheduler:
         sequence.computed = end
         sequence.first_output = max(sequence.first_output, end)
         self._clock += chunk.size
+        if end == len(sequence.tokens):
+            sequence.turn_left -= 1
         if end in sequence.boundaries and not self._cache.memory.rewinds:
             self._cache.checkpoint(sequence.slot, sequence.position(end))
 
@@ -208,7 +212,8 @@ class Scheduler:
         slots = Counter(map(attrgetter("caller"), self._running))
         prompts, has_slot = [*prefilling], len(self._running) < self._parallel
         for caller, waiting in self._waiting.items():
-            if caller not in resting and (has_slot or slots[caller] + 1 < max(slots.values())):
+            may_enter = has_slot or not slots[caller] or slots[caller] + 1 < max(slots.values())
+            if may_enter and caller not in resting:
                 prompts += islice(waiting, LOOKAHEAD // len(self._waiting) or 1)
         prompts.sort(key=lambda sequence: (slots[sequence.caller], self._deadline(sequence)))
         return [(sequence, not _runs(sequence)) for sequence in prompts]
@@ -245,28 +250,52 @@ class Scheduler:
         return None
 
     def _make_way(self, newcomer: Sequence, match: Match) -> bool:
-        """Whether it has cells and a slot, once the keys that hold more have given way."""
-        while not self._has_cells(newcomer, match):
-            if not self._preempt_for(newcomer, _cells):
+        """Whether it has cells and a slot, once other keys have given way."""
+        while (lacking := self._lacking_cells(newcomer, match)) > 0:
+            if not (
+                self._preempt_for(newcomer, _cells)
+                or self._end_a_turn(newcomer, match, _promised_cells, lacking)
+            ):
                 return False
-        return len(self._running) < self._parallel or self._preempt_for(newcomer, lambda _: 1)
+        return (
+            len(self._running) < self._parallel
+            or self._preempt_for(newcomer, _slots)
+            or self._end_a_turn(newcomer, match, _slots, 1)
+        )
 
-    def _has_cells(self, newcomer: Sequence, match: Match) -> bool:
+    def _lacking_cells(self, newcomer: Sequence, match: Match) -> int:
         promised = self._cache.live_cells + sum(other.reserve for other in self._running)
         needed = newcomer.reserve - self._cache.live_length(match)
-        return promised + needed <= self._cache.memory.cells
+        return promised + needed - self._cache.memory.cells
 
     def _preempt_for(self, newcomer: Sequence, measure: Callable[[Sequence], int]) -> bool:
         """Preempt the youngest of the largest holder, if that has more than the newcomer's would.
 
         A key keeps its last sequence, so that it always makes progress.
         """
-        held, slots = self._holdings(measure), self._holdings(lambda _: 1)
+        held, slots = self._holdings(measure), self._holdings(_slots)
         least = held[newcomer.caller] + measure(newcomer)
         victims = [s for s in self._running if held[s.caller] > least and slots[s.caller] > 1]
         if victims:
             self._preempt(max(victims, key=lambda s: (held[s.caller], s.arrival)))
         return bool(victims)
+
+    def _end_a_turn(
+        self, newcomer: Sequence, match: Match, measure: Callable[[Sequence], int], lacking: int
+    ) -> bool:
+        """For a key that runs nothing, preempt a sequence that has had its turn, if such suffice.
+
+        The more there is to compute after the change, the longer a turn lasts.
+        """
+        if newcomer.caller in self._running_callers():
+            return False
+        unread = len(newcomer.tokens) - match.length
+        over = [s for s in self._running if s.turn_left + (measure(s) + unread) // PATIENCE <= 0]
+        if sum(map(measure, over)) < lacking:
+            return False
+        self._preempt(victim := min(over, key=attrgetter("turn_left")))
+        victim.arrived_at = self._clock  # It goes behind the keys that have waited meanwhile.
+        return True
 
     def _admit(self, sequence: Sequence, match: Match) -> None:
         self._recall(sequence, match)
@@ -274,6 +303,7 @@ class Scheduler:
         self._stop_waiting(sequence)
         self._running.append(sequence)
         sequence.slot, sequence.computed = self._cache.acquire(match, sequence.caller), match.length
+        sequence.turn_left = TURN + sequence.gap // PATIENCE
         if sequence.reused is None:
             sequence.reused = match.length
         self._turns.join(sequence)
@@ -285,3 +315,11 @@ def _runs(sequence: Sequence) -> bool:
 
 def _cells(sequence: Sequence) -> int:
     return len(sequence.tokens)
+
+
+def _promised_cells(sequence: Sequence) -> int:
+    return sequence.computed + sequence.reserve
+
+
+def _slots(_: Sequence) -> int:
+    return 1

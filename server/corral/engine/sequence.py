@@ -43,6 +43,8 @@ class Sequence:
     arrival: int = 0
     arrived_at: int = 0
     """The scheduler's clock at arrival."""
+    turn_left: int = 0
+    """The steps that it may still generate for, before a key that has no slot can take its own."""
 
     @property
     def gap(self) -> int:
