@@ -114,6 +114,19 @@ def test_a_slot_never_outgrows_its_window(drafter):
         assert drafter.guess([sequence], DEEPEST)[0].tokens
 
 
+def test_the_key_with_most_of_the_drafters_slots_gives_one_up(drafter):
+    def guessed(caller, seed):
+        sequence = Sequence(array("i", random_tokens(9, seed)), "", 99, 0, caller=caller)
+        assert drafter.acceptance(sequence, generated=1)
+        return sequence, drafter.guess([sequence], 2)[0].tokens
+
+    his, expected = guessed("bob", 0)
+    hers = [guessed("ann", seed)[0] for seed in range(1, 2 * SLOTS)]
+    holders = [each for each in (his, *hers) if drafter._tracks[each].slot is not None]
+    assert holders == [his, *hers[1 - SLOTS :]]
+    assert guessed("cat", 0)[1] == expected, "a slot that changes hands keeps nothing"
+
+
 def test_a_drafter_that_was_once_slow_comes_to_look_worth_a_try_again(drafter):
     drafter.seconds = 1.0
     for _ in range(2000):

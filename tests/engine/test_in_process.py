@@ -6,8 +6,9 @@ import pytest
 
 from corral.engine.speculation import MOST_TOKENS, StepCosts
 from corral.errors import CorralError, InvalidRequest
+from corral.llama.chain import DryStage
 from corral.llama.context import DecoderContext
-from corral.protocol import Generate, Load, Sampling, Sliding
+from corral.protocol import Generate, Load, ManageState, Sampling, Sliding
 from corral.worker.loading import load
 from tests.engine.probing import random_tokens
 from tests.tiny_models import write_model
@@ -55,6 +56,30 @@ def test_the_prompts_of_a_job_are_limited_together(tmp_path, monkeypatch):
     monkeypatch.setattr("corral.worker.tokenizer.MOST_TOKENS", 1000)
     with pytest.raises(InvalidRequest, match="1,000 tokens that one request may have"):
         served_tiny(tmp_path).prepare(Generate([random_tokens(600)] * 2, GREEDY))
+
+
+def test_a_flood_of_slot_ids_replaces_only_its_own_labels(tmp_path, monkeypatch):
+    monkeypatch.setattr("corral.engine.named_states.MOST_LABELLED_TOKENS", 1100)
+    served, labels = served_tiny(tmp_path), [("bob", 0), *(("ann", slot) for slot in range(20))]
+    for key, slot in labels:
+        job = Generate([[300, 301]], GREEDY, max_tokens=0, slot=slot, owner=key, caller=key)
+        list(events_of(served, job))
+    erase = served.engine.states.erase
+    kept = [(key, slot) for key, slot in labels if erase(ManageState("erase", slot, "", key))]
+    assert kept == [("bob", 0), ("ann", 17), ("ann", 18), ("ann", 19)]
+
+
+def test_a_dry_stage_is_reused_only_within_its_cache_scope(tmp_path, monkeypatch):
+    served, made = served_tiny(tmp_path), []
+
+    def make(*arguments):
+        made.append(scope)
+        return DryStage(*arguments)
+
+    monkeypatch.setattr("corral.worker.generation.DryStage", make)
+    for scope in ("ann", "ann", "bob", None, None, "ann"):
+        served.prepare(Generate([[300]], Sampling(dry_multiplier=1), n=2, cache_scope=scope))
+    assert made == ["ann", "bob", None, None]
 
 
 def test_a_reply_goes_on_unchanged_when_its_drafter_fails(tmp_path, monkeypatch):

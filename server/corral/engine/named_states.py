@@ -13,6 +13,8 @@ from corral.protocol import Adapters, ManageState
 
 MOST_LABELLED_TOKENS = 2**23
 """In all labels of a worker. It is far more than the KV memory and the host's hold states for."""
+_LABEL_TOKENS = 256
+"""A label itself takes the memory of about this many tokens, which bounds their number."""
 
 
 class _Exchange(NamedTuple):
@@ -64,5 +66,5 @@ class NamedStates:
         return len(latest.whole.tokens)
 
     def _put(self, label: tuple[str, int], exchange: _Exchange, caller: str) -> None:
-        size = len(exchange.prompt.tokens) + len(exchange.whole.tokens)
+        size = _LABEL_TOKENS + len(exchange.prompt.tokens) + len(exchange.whole.tokens)
         self._latest.put(label, exchange, caller, size)
