@@ -38,14 +38,23 @@ class _Result:
 
 class Generator:
     def __init__(
-        self, runner: Runner, cache: PrefixCache, tiers: Tiers, *, parallel: int, threads: int
+        self,
+        runner: Runner,
+        cache: PrefixCache,
+        tiers: Tiers,
+        shares_cores: Callable[[], bool],
+        *,
+        parallel: int,
+        threads: int,
     ) -> None:
+        """`shares_cores` says whether another model is at work on the same CPU."""
         self.states = NamedStates(cache, tiers)
         self._runner = runner
         self._cache = cache
         self._drafting = Drafting(cache, runner.costs, runner.drafter)
         self._tiers = tiers
         self._scheduler = Scheduler(cache, parallel, tiers.recall)
+        self._shares_cores = shares_cores
         self._threads = threads
         self._samplers = ThreadPoolExecutor(threads, thread_name_prefix="sampler")
         self._choices: dict[Sequence, Choice] = {}
@@ -122,8 +131,8 @@ class Generator:
                 return
 
     def _prompt_budget(self) -> int:
-        # Where there are several keys, steps stay short for the one whose request may come next.
-        streaming = len(self._callers) > 1 or self._scheduler.generating > 0
+        # Beside other keys or models, steps stay short for the one whose request may come next.
+        streaming = len(self._callers) > 1 or self._scheduler.generating > 0 or self._shares_cores()
         budget = self._runner.budget.tokens(streaming)
         scoring = budget > self._runner.most_outputs and any(
             prompt.offsets for prompt in self._unanswered.values()

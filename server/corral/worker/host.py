@@ -3,9 +3,11 @@
 import fcntl
 import hashlib
 import os
-from collections.abc import Collection
+import time
+from collections.abc import Collection, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -17,6 +19,11 @@ from corral.machine import core_count, free_memory
 from corral.protocol import Device, Load
 
 _PATIENCE_SECONDS = 1.0
+_FIRST_TURN_SECONDS = 0.1
+"""A worker that was idle may keep its turn for this long, so that a short job waits only once."""
+_LONGEST_TURN_SECONDS = 0.25
+"""Four other workers can each have a turn this long before a worker's patience runs out."""
+_SHARED_SECONDS = 60
 
 
 def devices() -> list[Device]:
@@ -31,9 +38,15 @@ def thread_count(spec: Load) -> int:
     return spec.n_threads or len(spec.cpu_mask) or core_count()
 
 
-def cpu_turn(spec: Load) -> AbstractContextManager[object]:
+def cpu_turn(spec: Load) -> "Turn":
+    """The worker's loop and its engine get the same one."""
     cores = hashlib.sha256(repr(spec.cpu_mask).encode()).hexdigest()[:8]
-    return Turn(Path(spec.turns_folder, cores)) if spec.turns_folder else nullcontext()
+    return _turn_in(Path(spec.turns_folder, cores)) if spec.turns_folder else Turn(None)
+
+
+@cache
+def _turn_in(folder: Path) -> "Turn":
+    return Turn(folder)
 
 
 def confine(cores: Collection[int]) -> None:
@@ -56,25 +69,62 @@ class Turn:
     worker whose patience runs out goes ahead, and takes no turns until that holder has let go.
     """
 
-    def __init__(self, folder: Path) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        self._cores = os.open(folder / "cores.lock", os.O_CREAT, 0o600)
-        self._queue = os.open(folder / "queue.lock", os.O_CREAT, 0o600)
+    def __init__(self, folder: Path | None) -> None:
+        """Without a folder, there is nobody to take turns with."""
+        self._alone = folder is None
+        if folder:
+            folder.mkdir(parents=True, exist_ok=True)
+            self._cores = os.open(folder / "cores.lock", os.O_CREAT, 0o600)
+            self._queue = os.open(folder / "queue.lock", os.O_CREAT, 0o600)
         self._waiter = ThreadPoolExecutor(1, "turn")  # flock itself has no time limit.
         self._overdue: Future[None] | None = None
+        self._held = self._in_step = self._rested = False
+        self._taken_at = self._length = self._shared_until = 0.0
+
+    def is_shared(self) -> bool:
+        """Whether this worker has lately had to wait for another."""
+        return time.monotonic() < self._shared_until
+
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        """A turn that is taken within steps lasts about as long as the wait for it did.
+
+        Were it passed on after every step, a worker with short steps would get next to no time.
+        """
+        began, self._in_step = time.monotonic(), True
+        yield
+        now, self._in_step = time.monotonic(), False
+        next_step = now - max(began, self._taken_at)
+        if now + next_step > self._taken_at + self._length:
+            self._pass_on()
+
+    def rest(self) -> None:
+        """Note that the worker has no more steps to take for now."""
+        self._pass_on()
+        self._rested = True
 
     def __enter__(self) -> None:
-        if self._overdue and not self._overdue.done():
+        if self._alone or self._held or (self._overdue and not self._overdue.done()):
             return
-        self._overdue = None
+        asked = time.monotonic()
         try:
             self._take(fcntl.LOCK_NB)
         except BlockingIOError:
+            self._shared_until = asked + _SHARED_SECONDS
             if wait([self._waiter.submit(self._take)], _PATIENCE_SECONDS).not_done:
                 self._overdue = self._waiter.submit(self._give_up)
+                return
+        self._held, self._taken_at = True, time.monotonic()
+        owed = max(self._taken_at - asked, _FIRST_TURN_SECONDS if self._rested else 0)
+        self._length, self._rested = min(owed, _LONGEST_TURN_SECONDS), False
 
     def __exit__(self, *_: object) -> None:
-        if not self._overdue:
+        if not self._in_step:
+            self._pass_on()
+
+    def _pass_on(self) -> None:
+        if self._held:
+            self._held = False
             self._give_up()
 
     def _take(self, flags: int = 0) -> None:

@@ -3,7 +3,6 @@
 import math
 import os
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -53,7 +52,7 @@ class Loaded:
         self.decision_template = self.model.metadata("tokenizer.chat_template.systemone")
         self.tokenizer = Tokenizer(self.model, self.template or self.decision_template)
         self.parameters: dict[str, Any] = context_parameters(spec) | self.model.attention
-        self.turn = host.cpu_turn(spec) if placement.uses_host else nullcontext()
+        self.turn = host.cpu_turn(spec) if placement.uses_host else host.Turn(None)
 
     @cached_property
     def projector_header(self) -> Header | None:

@@ -124,7 +124,9 @@ def _generator(loaded: Loaded) -> ServedGenerator:
     return ServedGenerator(
         loaded.facts(_generator_abilities(loaded), sizes, context.rewinds),
         loaded.tokenizer,
-        Generator(runner, cache, tiers, parallel=sizes.parallel, threads=threads),
+        Generator(
+            runner, cache, tiers, loaded.turn.is_shared, parallel=sizes.parallel, threads=threads
+        ),
         PromptReader(loaded.tokenizer, sizes.ctx_size, context.rewinds, media),
         Grammars(loaded.tokenizer),
         tiers.disk,

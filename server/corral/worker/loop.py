@@ -43,7 +43,7 @@ from corral.protocol import (
     frame,
 )
 from corral.worker.generation import ServedGenerator
-from corral.worker.host import devices
+from corral.worker.host import cpu_turn, devices
 from corral.worker.intake import Intake
 from corral.worker.job_size import job_size
 from corral.worker.loading import load
@@ -91,6 +91,7 @@ class Worker:
         self._channel = channel
         self._progress = 0.0
         self._served = load(spec, self._tell_progress)
+        self._turn = cpu_turn(spec)
         self._engine_tasks: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._intake = Intake()
 
@@ -99,11 +100,14 @@ class Worker:
         self._channel.send([Ready(self._served.facts)])
         while True:
             if not engine.busy:
+                self._turn.rest()
                 tasks.get()()
             # Tasks that arrive meanwhile wait for the next round, so a flood cannot stop the steps.
             for _ in range(tasks.qsize()):
                 tasks.get()()
-            if engine.busy and (events := engine.step()):
+            if engine.busy:
+                with self._turn.step():
+                    events = engine.step()
                 self._channel.send(events)
 
     def finish(self) -> None:

@@ -1,0 +1,77 @@
+"""Turns at the CPU, on a clock that only steps and waits move."""
+
+import fcntl
+import os
+from types import SimpleNamespace
+
+import pytest
+
+from corral.worker import host
+
+
+class Worker:
+    """It has a real turn, and its rival is a real lock."""
+
+    def __init__(self, folder):
+        self.now = 0.0
+        self.turn = host.Turn(folder)
+        self._rival = os.open(folder / "cores.lock", os.O_RDONLY)
+        self._rivals_step = 0.0
+
+    def rival_takes(self, seconds):
+        """False if the worker still has the turn."""
+        try:
+            fcntl.flock(self._rival, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        self._rivals_step = seconds
+        return True
+
+    def wait(self, futures, timeout, real=host.wait):
+        self.now += self._rivals_step
+        fcntl.flock(self._rival, fcntl.LOCK_UN)
+        return real(futures, 10)
+
+    def step(self, seconds):
+        with self.turn.step(), self.turn:
+            self.now += seconds
+
+    def steps_in_a_turn(self, seconds, rivals_step):
+        for steps in range(1, 1000):
+            self.step(seconds)
+            if self.rival_takes(rivals_step):
+                return steps
+        raise AssertionError("it never passed the turn on")
+
+
+@pytest.fixture
+def worker(tmp_path, monkeypatch):
+    worker = Worker(tmp_path)
+    monkeypatch.setattr(host, "time", SimpleNamespace(monotonic=lambda: worker.now))
+    monkeypatch.setattr(host, "wait", worker.wait)
+    return worker
+
+
+@pytest.mark.parametrize(
+    ("own", "rivals", "steps"), [(1 / 64, 1 / 8, 8), (1 / 8, 1 / 64, 1), (1 / 64, 7 / 8, 16)]
+)
+def test_a_turn_lasts_as_long_as_the_wait_for_it_up_to_a_limit(worker, own, rivals, steps):
+    assert worker.steps_in_a_turn(own, rivals) == 1
+    assert not worker.turn.is_shared()
+    assert [worker.steps_in_a_turn(own, rivals) for _ in range(3)] == [steps] * 3
+    assert worker.turn.is_shared()
+
+
+def test_a_worker_that_was_idle_has_one_longer_turn(worker):
+    worker.turn.rest()
+    assert [worker.steps_in_a_turn(1 / 64, 1 / 64) for _ in range(3)] == [6, 1, 1]
+
+
+def test_no_turn_is_kept_while_idle_or_outside_a_step(worker):
+    worker.turn.rest()
+    worker.step(0.001)
+    worker.turn.rest()
+    assert worker.rival_takes(0.2)
+    with worker.turn:
+        assert not worker.rival_takes(0)
+    assert worker.rival_takes(0)
