@@ -1,14 +1,16 @@
 import os
 import sys
 import threading
+from itertools import count
 from queue import SimpleQueue
+from types import SimpleNamespace
 
 import pytest
 
 from corral.errors import CorralError
 from corral.protocol import Generate, Grammar, Media, Rendered, Sampling, Tokenize
 from corral.worker import intake
-from corral.worker.intake import MEDIUM, SHORT, Intake, wait_until
+from corral.worker.intake import MEDIUM, SHORT, Intake, stop_if_cancelled, wait_until
 from corral.worker.job_size import job_size
 
 LONG = MEDIUM + 1
@@ -18,7 +20,8 @@ class Jobs:
     """Each job reports that it has begun, and then waits to be let go."""
 
     def __init__(self):
-        self.intake = Intake()
+        self.engine_is_busy = False
+        self.intake = Intake(lambda: self.engine_is_busy)
         self._begun, self._gates = SimpleQueue(), {}
 
     def add(self, name, caller, size):
@@ -119,6 +122,30 @@ def test_only_slow_jobs_give_way_to_the_engine(jobs):
         jobs.intake.prepare(job, "", size, lambda: niceness.put(os.nice(0)))
         assert niceness.get(timeout=10) == min(own + more, 19)
     assert os.nice(0) == own
+
+
+def test_a_slow_job_pauses_only_while_another_key_may_need_the_engine(jobs, monkeypatch):
+    pauses, done, job_ids = [], SimpleQueue(), count()
+    clock = SimpleNamespace(thread_time=lambda: 0, sleep=pauses.append, monotonic=lambda: 0)
+    monkeypatch.setattr(intake, "time", clock)
+
+    def pauses_of(caller, seconds, *, engine_is_busy=True):
+        def work():
+            clock.thread_time = lambda: seconds
+            done.put(stop_if_cancelled())
+
+        pauses.clear()
+        jobs.engine_is_busy, clock.thread_time = engine_is_busy, lambda: 0
+        jobs.intake.prepare(next(job_ids), caller, LONG, work)
+        done.get(timeout=10)
+        return pauses
+
+    assert not pauses_of("ann", 0.15), "a lone key"
+    assert not pauses_of("bob", 0.05), "a quick job"
+    assert not pauses_of("ann", 0.15, engine_is_busy=False)
+    assert pauses_of("ann", 0.15) == pytest.approx([7 * 0.05])
+    clock.monotonic = lambda: 61
+    assert not pauses_of("ann", 0.15), "the other key has gone"
 
 
 def test_what_is_slow_counts_as_large_however_short_its_text():

@@ -33,9 +33,11 @@ def tile(reader, seed, caller="", scope=""):
     return span.media
 
 
-def encode(encoder, tile):
+def encode(encoder, tile, shared=False):
     """How many steps it takes."""
-    return next(steps for steps in count(1) if encoder.begin_step() or encoder.ready(tile))
+    return next(
+        steps for steps in count(1) if encoder.begin_step(shared=shared) or encoder.ready(tile)
+    )
 
 
 def test_a_picture_is_found_only_in_the_scope_that_sent_it(projector):
@@ -72,10 +74,18 @@ def test_an_encoding_stops_for_the_steps_of_others_and_comes_out_the_same(projec
     encode(encoder, whole)
     clock = count(step=0.6 * engine_media.STREAMING_SECONDS)
     monkeypatch.setattr(engine_media, "time", type("", (), {"perf_counter": clock.__next__}))
-    encoder.begin_step()
+    encoder.begin_step(shared=False)
     assert not encoder.ready(abandoned)
     assert encode(encoder, sliced) > 4
     assert np.array_equal(sliced.chunk.rows, whole.chunk.rows)
+
+
+def test_an_encoding_stops_sooner_where_others_may_be_waiting(projector, monkeypatch):
+    reader, encoder = MediaReader(projector, 512), MediaEncoder(projector, nullcontext())
+    clock = count(step=0.15 * engine_media.STREAMING_SECONDS)
+    monkeypatch.setattr(engine_media, "time", type("", (), {"perf_counter": clock.__next__}))
+    alone, shared = (encode(encoder, tile(reader, 0, scope=None), each) for each in (False, True))
+    assert shared > alone
 
 
 PICTURE = Image.open(io.BytesIO(noise(0))).convert("RGB")

@@ -102,10 +102,12 @@ class Generator:
 
     def step(self) -> list[AnyEvent]:
         self._do_a_chore()
-        self._runner.begin_step()
+        # Beside other keys or models, steps stay short for the one whose request may come next.
+        shared = len(self._callers) > 1 or self._shares_cores()
+        self._runner.begin_step(shared=shared)
         if self._runner.adapters_had_their_turn():
             self._scheduler.pass_turn()
-        chunks = self._scheduler.plan(self._prompt_budget())
+        chunks = self._scheduler.plan(self._prompt_budget(shared=shared))
         self._tiers.clear_idle()
         events: list[AnyEvent] = []
         spent = defaultdict[str, float](float)
@@ -130,10 +132,8 @@ class Generator:
                 self._scheduler.charge({caller: time.perf_counter() - started})
                 return
 
-    def _prompt_budget(self) -> int:
-        # Beside other keys or models, steps stay short for the one whose request may come next.
-        streaming = len(self._callers) > 1 or self._scheduler.generating > 0 or self._shares_cores()
-        budget = self._runner.budget.tokens(streaming)
+    def _prompt_budget(self, *, shared: bool) -> int:
+        budget = self._runner.budget.tokens(shared or self._scheduler.generating > 0)
         scoring = budget > self._runner.most_outputs and any(
             prompt.offsets for prompt in self._unanswered.values()
         )

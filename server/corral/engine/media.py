@@ -11,6 +11,9 @@ from typing import NamedTuple
 from corral.engine.shapes import STREAMING_SECONDS
 from corral.llama.projector import MediaChunk, Pixels, Projector
 
+_SHARED_SECONDS = 0.1
+"""Unlike a prompt's, an encoding's slices can be this short at no cost."""
+
 
 @dataclass(eq=False)
 class Medium:
@@ -52,18 +55,21 @@ class MediaEncoder:
         self._turn = turn
         self._resumed, self._stopped = threading.Semaphore(0), threading.Semaphore(0)
         self._encoding: tuple[MediaChunk, Future[None]] | None = None
+        self._seconds = STREAMING_SECONDS
         self._until: float | None = None
         self._callers: set[str] = set()
         """The keys that have asked for a tile in this step."""
 
-    def begin_step(self) -> None:
+    def begin_step(self, *, shared: bool) -> None:
+        """`shared` says that another key or model may be waiting for the step to end."""
+        self._seconds = _SHARED_SECONDS if shared else STREAMING_SECONDS
         self._until = None
         self._callers.clear()
 
     def ready(self, tile: Tile) -> bool:
         """Work on a tile for what is left of the step's time, and say whether it is encoded."""
         medium, chunk = tile
-        self._until = self._until or time.perf_counter() + STREAMING_SECONDS
+        self._until = self._until or time.perf_counter() + self._seconds
         # Only a key's first tile has its file read again, so few pictures are unpacked at once.
         if chunk.rows is None and chunk not in medium.pixels and medium.caller not in self._callers:
             self._unpack(medium)

@@ -48,9 +48,9 @@ class Runner:
     def adapters_had_their_turn(self) -> bool:
         return time.perf_counter() - self._switched > ADAPTER_SECONDS
 
-    def begin_step(self) -> None:
+    def begin_step(self, *, shared: bool) -> None:
         if self._encoder:
-            self._encoder.begin_step()
+            self._encoder.begin_step(shared=shared)
 
     def ready(self, call: list[Chunk]) -> bool:
         """False for a span whose encoding needs more steps than this one."""

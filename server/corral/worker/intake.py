@@ -34,6 +34,13 @@ _STACK_BYTES = 16 * 2**20
 _SWITCH_SECONDS = 0.0002
 """The engine waits this long for a busy thread after each of its many native calls."""
 _POLL_SECONDS = 0.02
+_GRACE_SECONDS = 0.1
+"""The CPU time for which a job never pauses, which is enough for an agent's long history."""
+_REST = 7
+"""A job that is in another key's way pauses for this many times as long as it has worked."""
+_LONGEST_REST_SECONDS = 0.5
+_RIVAL_SECONDS = 60
+"""A key counts as a rival for this long after it has sent a job."""
 
 _log = logging.getLogger(__name__)
 
@@ -41,10 +48,13 @@ _log = logging.getLogger(__name__)
 @dataclass(eq=False, slots=True)
 class _Preparation:
     work: Callable[[], None] | None
+    in_the_way: Callable[[], bool]
     done: Future[None] = field(default_factory=Future)
     cancelled: bool = False
     deadline: float = 0.0
     """The CPU time of its thread at which it is refused."""
+    rested_at: float = 0.0
+    """The CPU time of its thread up to which it owes no pause."""
 
 
 class _Waiting(NamedTuple):
@@ -113,6 +123,7 @@ def _run(preparation: _Preparation) -> None:
     work, preparation.work = preparation.work, None
     if not preparation.done.set_running_or_notify_cancel():
         return
+    preparation.rested_at = time.thread_time() + _GRACE_SECONDS
     preparation.deadline = time.thread_time() + MOST_SECONDS
     _CURRENT.set(preparation)
     try:
@@ -127,7 +138,7 @@ def _run(preparation: _Preparation) -> None:
 class Intake:
     """One thread calls these methods."""
 
-    def __init__(self) -> None:
+    def __init__(self, engine_is_busy: Callable[[], bool]) -> None:
         sys.setswitchinterval(_SWITCH_SECONDS)
         # All threads start now, since a burst is the worst time to find no memory for a stack.
         usual = threading.stack_size(_STACK_BYTES)
@@ -136,10 +147,20 @@ class Intake:
         self._long = _Pool("long", threads=5, threads_per_key=2, yields=True)
         threading.stack_size(usual)
         self._preparing: dict[int, _Preparation] = {}
+        self._engine_is_busy = engine_is_busy
+        self._latest_jobs: dict[str, float] = {}
+        """When each key last sent one."""
 
     def prepare(self, job: int, caller: str, size: int, work: Callable[[], None]) -> None:
         """`work` reports its own failures."""
-        preparation = self._preparing[job] = _Preparation(work)
+        self._latest_jobs[caller] = time.monotonic()
+
+        def in_the_way() -> bool:
+            since = time.monotonic() - _RIVAL_SECONDS
+            keys = {key for key, sent in self._latest_jobs.copy().items() if sent > since}
+            return bool(keys - {caller}) and self._engine_is_busy()
+
+        preparation = self._preparing[job] = _Preparation(work, in_the_way)
         preparation.done.add_done_callback(lambda _: self._preparing.pop(job))
         pool = self._short if size <= SHORT else self._medium if size <= MEDIUM else self._long
         pool.add(job, caller, size, preparation)
@@ -166,7 +187,11 @@ def lower_priority() -> None:
 
 
 def stop_if_cancelled() -> None:
-    """Slow preparation calls this between its steps. It also enforces the deadline."""
+    """Slow preparation calls this between its steps. It also enforces the deadline.
+
+    A low priority is not enough to keep a job out of the engine's way, since they share the
+    interpreter. So where other keys would pay for that, the job pauses here.
+    """
     if not (preparation := _CURRENT.get()):
         return
     if preparation.cancelled:
@@ -177,6 +202,10 @@ def stop_if_cancelled() -> None:
             "Send them in several requests.",
             code="preparation_too_slow",
         )
+    if (worked := time.thread_time() - preparation.rested_at) > _SWITCH_SECONDS:
+        preparation.rested_at += worked
+        if preparation.in_the_way():
+            time.sleep(min(_REST * worked, _LONGEST_REST_SECONDS))
 
 
 def wait_until(condition: Callable[[], bool]) -> None:

@@ -1,7 +1,7 @@
 """A worker's threads.
 
 One reads commands, and intake does their slow preparation, tokenizing above all. The main thread
-steps the engine, and is the only one that touches it.
+steps the engine, and is the only one that changes it.
 """
 
 import logging
@@ -93,7 +93,7 @@ class Worker:
         self._served = load(spec, self._tell_progress)
         self._turn = cpu_turn(spec)
         self._engine_tasks: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self._intake = Intake()
+        self._intake = Intake(lambda: self._served.engine.busy)
 
     def run(self) -> NoReturn:
         engine, tasks = self._served.engine, self._engine_tasks
