@@ -4,6 +4,7 @@ import tracemalloc
 
 import pytest
 
+from corral.engine.scheduler import PATIENCE, TURN
 from corral.engine.speculation import MOST_TOKENS, StepCosts
 from corral.errors import CorralError, InvalidRequest
 from corral.llama.chain import DryStage
@@ -16,8 +17,8 @@ from tests.tiny_models import write_model
 GREEDY = Sampling(temperature=0, ignore_eos=True)
 
 
-def served_tiny(folder, kind="llama", **settings):
-    spec = Load(str(write_model(folder, kind)), n_threads=1, parallel=4, **settings)
+def served_tiny(folder, kind="llama", parallel=4, **settings):
+    spec = Load(str(write_model(folder, kind)), n_threads=1, parallel=parallel, **settings)
     return load(spec, lambda share: None)
 
 
@@ -56,6 +57,20 @@ def test_the_prompts_of_a_job_are_limited_together(tmp_path, monkeypatch):
     monkeypatch.setattr("corral.worker.tokenizer.MOST_TOKENS", 1000)
     with pytest.raises(InvalidRequest, match="1,000 tokens that one request may have"):
         served_tiny(tmp_path).prepare(Generate([random_tokens(600)] * 2, GREEDY))
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma3", "qwen35"])
+def test_two_keys_share_one_slot_and_get_the_replies_that_they_would_alone(tmp_path, kind):
+    served = served_tiny(tmp_path, kind, parallel=1)
+    hers, his = (
+        Generate([random_tokens(9, at)], GREEDY, 1, length, cache_scope=None, id=at, caller=key)
+        for at, (key, length) in enumerate([("ann", 150), ("bob", 8)])
+    )
+    hers_alone, his_alone = ([e.tokens for e in events_of(served, job)] for job in (hers, his))
+    served.prepare(hers)[1]()
+    together = [event.tokens for event in events_of(served, his)]
+    turn = TURN + 1 + 8 // PATIENCE
+    assert together == hers_alone[:turn] + his_alone + hers_alone[turn:]
 
 
 def test_a_flood_of_slot_ids_replaces_only_its_own_labels(tmp_path, monkeypatch):
