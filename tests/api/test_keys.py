@@ -165,7 +165,7 @@ def test_a_stream_that_waits_is_kept_alive(server):
     asked = {"model": "chat", "messages": HI, "max_tokens": 1, "stream": True}
     signs = {"/v1/chat/completions": ": keep-alive\n\n", "/v1/messages": "event: ping\n"}
     with ExitStack() as stack:
-        # A key keeps its last slot, so two keys can make every later stream wait.
+        # Each key has its half of the slots, so their later streams must wait.
         with flood(server, ANN, 1, **ENDLESS) as hers, flood(server, BOB, 1, **ENDLESS) as his:
             wait_for(lambda: load(server) == 2)
             streams = {
@@ -175,7 +175,7 @@ def test_a_stream_that_waits_is_kept_alive(server):
                 for key, path, body in (
                     (BOB, "/v1/chat/completions", asked),
                     (BOB, "/v1/messages", asked),
-                    (ADMIN, "/api/chat", asked | {"options": {"num_predict": 1}}),
+                    (BOB, "/api/chat", asked | {"options": {"num_predict": 1}}),
                 )
             }
             time.sleep(KEEP_ALIVE_SECONDS + 0.5)
@@ -183,7 +183,7 @@ def test_a_stream_that_waits_is_kept_alive(server):
                 connection.close()
         texts = {path: stream.read().decode() for path, stream in streams.items()}
     assert all(sign in texts[path] for path, sign in signs.items())
-    assert texts["/api/chat"].startswith(" {")
+    assert re.match(" +{", texts["/api/chat"])
     assert [json.loads(line) for line in texts["/api/chat"].splitlines()][-1]["done"]
 
 

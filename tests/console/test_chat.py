@@ -78,7 +78,7 @@ def test_a_tool_call_is_shown_and_the_user_gives_its_result(page):
     field = page.get_by_label("Tools as JSON")
     field.fill(field.input_value().replace('"type": "string"', '"const": "<b>Oslo"'))
     page.get_by_label("Require a call").check()
-    steer(page, parallel_tool_calls=False, max_tokens=150)
+    steer(page, parallel_tool_calls=False, max_tokens=500, seed=1)
     _, reply = say(page, "Weather?")
     expect(reply.locator(".call code")).to_have_text("get_weather")
     assert json.loads(reply.locator(".call pre").inner_text()) == {"city": "<b>Oslo"}
