@@ -13,7 +13,7 @@ from bench import chart, report, servers
 from bench.texts import Texts
 from bench.timing import best_flags, measure
 from bench.workloads import WORKLOADS
-from corral.settings import STARTER_MODELS, load_settings
+from corral.config.settings import STARTER_MODELS, load_settings
 
 
 def parse_arguments():

@@ -17,7 +17,7 @@ from PIL import Image
 
 from bench import servers
 from bench.texts import Texts
-from corral.settings import load_settings
+from corral.config.settings import load_settings
 
 _MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 _DATA_LIMIT = 4 * 2**30

@@ -18,7 +18,7 @@ import psutil
 from bench import servers
 from bench.client import Client
 from bench.texts import passage, question
-from corral.settings import STARTER_MODELS, load_settings
+from corral.config.settings import STARTER_MODELS, load_settings
 
 _RECIPE = (
     "--worker-startup-check-interval 1 --health-check-interval-secs 1 --health-failure-threshold 2 "

@@ -12,7 +12,7 @@ from random import Random
 
 from bench import servers
 from bench.texts import Texts
-from corral.settings import STARTER_MODELS, load_settings
+from corral.config.settings import STARTER_MODELS, load_settings
 from tests.tiny_models import write_model
 
 _random = Random(0)

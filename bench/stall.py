@@ -8,7 +8,7 @@ from contextlib import suppress
 from bench import servers
 from bench.client import Client
 from bench.texts import Texts
-from corral.settings import STARTER_MODELS, load_settings
+from corral.config.settings import STARTER_MODELS, load_settings
 
 _STREAMS = 16
 _PEER_FLAGS = "-np 17 -kvu"

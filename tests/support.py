@@ -40,7 +40,7 @@ def wait_for(condition, seconds=30):
 
 def _renders(process):
     try:
-        return "corral.chat" in process.cmdline()
+        return "corral.renderer" in process.cmdline()
     except psutil.Error:
         return False
 

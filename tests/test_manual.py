@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from corral.chat.formats import CALL_FORMATS
-from corral.model_settings import ModelSettings
+from corral.chat.tools.formats import CALL_FORMATS
+from corral.config.model import ModelSettings
+from corral.config.sampling import SamplingOptions
+from corral.config.settings import Settings
 from corral.protocol import Sampling
-from corral.sampling_options import SamplingOptions
-from corral.settings import Settings
 from corral.store import weight_types
 from corral.store.importer.recipes import RECIPES
 

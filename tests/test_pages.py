@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from corral.model_settings import ModelSettings
-from corral.settings import Settings
+from corral.config.model import ModelSettings
+from corral.config.settings import Settings
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -3,7 +3,7 @@
 import gguf
 import numpy as np
 
-from corral.llama.model import Model
+from corral.backends.llama.model import Model
 from corral.protocol import Load
 
 WIDTH, HEADS, HIDDEN, LAYERS, WINDOW = 64, 2, 96, 6, 16

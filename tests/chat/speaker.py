@@ -5,15 +5,15 @@ import re
 import numpy as np
 from msgspec.structs import replace
 
-from corral.chat.formats import CALL_FORMATS, REASONING
-from corral.chat.grammar_check import checked
+from corral.chat.grammar.check import checked
 from corral.chat.memo import Memo
-from corral.chat.notation import GAPS
-from corral.chat.parser import join_parts
-from corral.chat.wire import Wire
-from corral.engine.text import TextStream
-from corral.worker.grammars import Grammars
-from corral.worker.tokenizer import Tokenizer
+from corral.chat.parser.reply import join_parts
+from corral.chat.tools.formats import CALL_FORMATS, REASONING
+from corral.chat.tools.notation import GAPS
+from corral.chat.tools.wire import Wire
+from corral.engine.generate.text import TextStream
+from corral.worker.prepare.grammars import Grammars
+from corral.worker.prepare.tokenizer import Tokenizer
 from tests.tiny_models import load_tiny
 
 _MARKER = re.compile(r'<\|"\|>|｜DSML｜|</?[\w|｜▁:]+>|\[/?[A-Z_]+\]')

@@ -3,7 +3,7 @@ import math
 import pytest
 from pydantic import TypeAdapter, ValidationError
 
-from corral.durations import Duration
+from corral.config.durations import Duration
 
 read = TypeAdapter(Duration).validate_python
 

@@ -2,9 +2,9 @@ from typing import get_args
 
 import pytest
 
+from corral.config.model import ModelSettings
+from corral.config.settings import STARTER_MODELS, Settings, load_settings
 from corral.errors import ConfigError
-from corral.model_settings import ModelSettings
-from corral.settings import STARTER_MODELS, Settings, load_settings
 
 
 @pytest.fixture

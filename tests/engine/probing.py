@@ -10,7 +10,7 @@ from tests.support import serve
 PRINTABLE = range(262, 400)
 
 _EVERY_CALL_COSTS_THE_SAME = """
-from corral.engine.speculation import MOST_TOKENS, StepCosts
+from corral.engine.drafts.costs import MOST_TOKENS, StepCosts
 
 StepCosts.table = lambda self, least: [1.0] * (MOST_TOKENS + 1 - least)
 """

@@ -4,8 +4,8 @@ from array import array
 from collections import Counter
 from dataclasses import dataclass
 
-from corral.engine.cache import PrefixCache
-from corral.engine.scheduler import Scheduler
+from corral.engine.cache.prefix_cache import PrefixCache
+from corral.engine.generate.scheduler import Scheduler
 from corral.engine.sequence import Sequence, Span
 
 SPAN = [-1, -2, -3, -4, -5]

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from corral.errors import ModelError
-from corral.footprint import estimate
-from corral.gguf_header import TENSOR_TYPES, Header, read_header
+from corral.modelinfo.footprint import estimate
+from corral.modelinfo.header import TENSOR_TYPES, Header, read_header
 from tests import tiny_models
 from tests.tiny_models import HEADS, HIDDEN, LAYERS, WIDTH, write_model
 

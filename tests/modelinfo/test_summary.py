@@ -1,8 +1,8 @@
 import gguf
 import pytest
 
-from corral.model_settings import ModelSettings
-from corral.store.summary import summarize
+from corral.config.model import ModelSettings
+from corral.modelinfo.summary import summarize
 from tests.tiny_models import write_model
 
 GENERATES = ["chat", "complete", "decide"]

@@ -5,9 +5,9 @@ import asyncio
 import psutil
 import pytest
 
+from corral.config.settings import load_settings
 from corral.errors import ModelError, Unavailable
 from corral.pool.models import Pool
-from corral.settings import load_settings
 from tests.tiny_models import TEMPLATE, write_model
 
 

@@ -11,7 +11,7 @@ import ollama
 import psutil
 import pytest
 
-from corral.api.pool import MOST_FOLLOWERS
+from corral.api.admin.models import MOST_FOLLOWERS
 from tests.store import tiny
 from tests.store.pulling import pull
 from tests.support import wait_for

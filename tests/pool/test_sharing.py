@@ -6,10 +6,10 @@ from contextvars import ContextVar
 
 import pytest
 
+from corral.config.settings import load_settings
 from corral.errors import Unavailable
 from corral.pool import room
 from corral.pool.models import Pool
-from corral.settings import load_settings
 from tests.tiny_models import write_model
 from tests.tiny_server import bearer, serve_tiny
 

@@ -2,8 +2,8 @@ import msgspec
 from hypothesis import given
 from hypothesis import strategies as st
 
+from corral.config.sampling import SamplingOptions
 from corral.protocol import Delta, Report, Sampling, Unframer, frame
-from corral.sampling_options import SamplingOptions
 
 
 @given(st.lists(st.lists(st.text())), st.integers(1, 50))

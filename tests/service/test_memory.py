@@ -8,8 +8,8 @@ import pytest
 
 from corral.errors import Busy, InvalidRequest, TooLarge
 from corral.service import memory
-from corral.service.aside import FairThreads
-from corral.service.visit import VISIT, Visit
+from corral.service.context import VISIT, Visit
+from corral.service.threads import FairThreads
 
 MIB = 2**20
 

@@ -8,7 +8,7 @@ import pytest
 from gguf import PoolingType
 
 from corral.errors import ModelError
-from corral.gguf_header import read_header
+from corral.modelinfo.header import read_header
 from corral.store import weight_types
 from corral.store.fetch import fetch
 from corral.store.sources import Folder

@@ -5,9 +5,9 @@ import json
 
 import pytest
 
+from corral.config.settings import load_settings
 from corral.errors import ModelError
 from corral.pool.models import Pool
-from corral.settings import load_settings
 from corral.store import names
 from corral.store.catalog import Entry
 from corral.store.fetch import fetch

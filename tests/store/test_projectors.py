@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from llama_cpp import mtmd_cpp as mtmd
 
-from corral.gguf_header import read_header
+from corral.modelinfo.header import read_header
 from corral.store import gguf_names
 from corral.store.catalog import locate, locate_projector
 from corral.store.fetch import fetch

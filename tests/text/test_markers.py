@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from corral.markers import ESCAPE, Markers, unescape
+from corral.text.markers import ESCAPE, Markers, unescape
 
 
 @given(st.sets(st.text("<|>a", min_size=2, max_size=4)), st.text(f"<|>a\n{ESCAPE}"))

@@ -9,19 +9,19 @@ from fastapi.routing import iter_route_contexts
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
-from corral.api import metrics
-from corral.api.access import Access, AccessTable
+from corral.api.admin import metrics
 from corral.api.console import routes as console
+from corral.api.core.access import Access, AccessTable
+from corral.api.core.errors import handle_error
+from corral.api.core.guard import Guard
+from corral.api.core.origins import origin_pattern
+from corral.api.core.request_log import Journal
 from corral.api.dialects import DIALECTS
-from corral.api.errors import handle_error
-from corral.api.guard import Guard
-from corral.api.journal import Journal
 from corral.api.openai.errors import Error
-from corral.api.origins import origin_pattern
+from corral.config.settings import Settings
 from corral.errors import CorralError
 from corral.service.memory import ONE_OF_SEVERAL, ONLY_KEY, Ledger
 from corral.service.service import Service
-from corral.settings import Settings
 
 _FAILURES: dict[int | str, dict[str, Any]] = {
     "4XX": {"model": Error, "description": "The request is at fault. Each API has its own shape."},

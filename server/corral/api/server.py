@@ -14,16 +14,16 @@ from types import FrameType
 import uvicorn
 import uvloop
 
-from corral.access_settings import is_loopback
 from corral.api.app import create_app
-from corral.api.connection import Connection
+from corral.api.core.connection import Connection
 from corral.api.example import curl_example
+from corral.config.access import is_loopback
+from corral.config.settings import Settings
 from corral.errors import ConfigError
 from corral.pool.models import Pool
+from corral.service.context import current_caller
 from corral.service.heap import use_one_heap
 from corral.service.service import Service
-from corral.service.visit import current_caller
-from corral.settings import Settings
 
 _LAST_WORDS_SECONDS = 1
 """For clients to read the error that ends their request, once the drain's time is up."""

@@ -13,10 +13,10 @@ from rich.progress import track
 
 from corral.cli.output import print_json, print_table
 from corral.cli.store import resolve
+from corral.config.settings import Settings
 from corral.errors import InvalidRequest
 from corral.pool.models import Model, Pool
 from corral.protocol import Accepted, Delta, Embed, Ending, Generate, Sampling, Vectors
-from corral.settings import Settings
 
 _TOKEN_IDS = range(256)
 """Every vocabulary has these."""

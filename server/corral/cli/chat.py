@@ -16,8 +16,8 @@ import typer
 from corral.cli.client import NoServer, connect, read_json
 from corral.cli.output import printable
 from corral.cli.store import resolve
+from corral.config.settings import Settings, load_settings
 from corral.errors import CorralError, InvalidRequest
-from corral.settings import Settings, load_settings
 
 _QUOTES = '"""'
 _HELP = (

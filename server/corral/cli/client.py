@@ -8,8 +8,8 @@ from typing import Any
 import httpx
 
 from corral.cli.output import period, print_json, print_table, size
+from corral.config.settings import Settings
 from corral.errors import CorralError, Unavailable
-from corral.settings import Settings
 
 _ANY_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 

@@ -93,8 +93,8 @@ def serve(
 ) -> None:
     """Serve models over HTTP. Each option is also a variable, such as CORRAL_PORT."""
     from corral.api.server import run
+    from corral.config.settings import load_settings
     from corral.logs import start_logging
-    from corral.settings import load_settings
 
     flags = {
         "host": host,

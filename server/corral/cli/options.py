@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 if TYPE_CHECKING:
-    from corral.settings import Settings
+    from corral.config.settings import Settings
 
 AsJson = Annotated[bool, Option("--json", help="Print JSON, for scripts.")]
 Config = Annotated[Path | None, Option(help="TOML file, for per-model settings too.")]
@@ -15,7 +15,7 @@ Key = Annotated[str | None, Option(help="The server's key.", show_default="that 
 
 
 def settings_from(config: Path | None) -> "Settings":
-    from corral.settings import load_settings
+    from corral.config.settings import load_settings
 
     return load_settings([], {}, config)
 

@@ -8,17 +8,17 @@ from typing import Any
 
 import msgspec
 
-from corral import machine
+from corral import system as machine
 from corral.cli.output import period, print_json, print_table, size
+from corral.config.model import ModelSettings
+from corral.config.settings import Settings
 from corral.errors import ModelError
-from corral.model_settings import ModelSettings
+from corral.modelinfo.summary import Summary, summarize
 from corral.pool.children import Fetcher, list_devices
 from corral.pool.files import ModelFiles
 from corral.pool.room import free_on_gpus
-from corral.settings import Settings
 from corral.store.names import Stored, find_stored, register, stored_model, stored_models
 from corral.store.sources import parse_source
-from corral.store.summary import Summary, summarize
 
 
 async def pull(sources: Iterable[str], settings: Settings, as_json: bool) -> None:

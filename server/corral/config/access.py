@@ -5,8 +5,8 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
 
+from corral.config.values import NOT_BOOLEAN, lower_case, split_commas
 from corral.errors import ConfigError
-from corral.setting_values import NOT_BOOLEAN, lower_case, split_commas
 
 
 def is_loopback(host: str) -> bool:

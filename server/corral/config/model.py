@@ -15,11 +15,11 @@ from pydantic import (
     model_validator,
 )
 
-from corral.durations import Duration
-from corral.overflow_options import OverflowOptions
+from corral.config.durations import Duration
+from corral.config.overflow import OverflowOptions
+from corral.config.sampling import SamplingOptions
+from corral.config.values import NOT_BOOLEAN, CacheSize, lower_case
 from corral.protocol import CacheType, Pooling
-from corral.sampling_options import SamplingOptions
-from corral.setting_values import NOT_BOOLEAN, CacheSize, lower_case
 
 _MOST_CORES = 512
 _Tokens = Annotated[int, Strict(False), Field(ge=16, le=2**24)]

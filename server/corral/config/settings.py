@@ -20,19 +20,19 @@ from pydantic import (
     model_validator,
 )
 
-from corral.access_settings import AccessSettings
-from corral.durations import Duration
-from corral.errors import ConfigError
-from corral.model_settings import AdapterSettings, ModelSettings, Sizes
-from corral.setting_values import (
+from corral.config.access import AccessSettings
+from corral.config.durations import Duration
+from corral.config.model import AdapterSettings, ModelSettings, Sizes
+from corral.config.validation import first_problem
+from corral.config.values import (
     NOT_BOOLEAN,
     CacheSize,
     lower_case,
     read_chat_template,
     split_commas,
 )
+from corral.errors import ConfigError
 from corral.store.sources import absolute_path, parse_source
-from corral.validation import first_problem
 
 STARTER_MODELS = {
     "chat": "HuggingFaceTB/SmolLM2-360M-Instruct",

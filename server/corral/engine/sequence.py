@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from corral.engine.radix import Tokens
+from corral.engine.cache.radix import Tokens
 from corral.protocol import Adapters
 
 GROWTH = 64

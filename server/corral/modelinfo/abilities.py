@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Literal
 
-from corral.gguf_header import Header
+from corral.modelinfo.header import Header
 from corral.protocol import Ability, Pooling
 
 _POOLINGS: dict[object, Pooling | Literal["rank"]] = {1: "mean", 2: "cls", 3: "last", 4: "rank"}

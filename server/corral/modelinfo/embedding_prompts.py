@@ -5,9 +5,9 @@ import re
 import msgspec
 
 from corral.errors import InvalidRequest, ModelError
-from corral.gguf_header import Header
+from corral.modelinfo.header import Header
 
-PROMPTS_KEY = "corral.embedding_prompts"
+PROMPTS_KEY = "corral.modelinfo.embedding_prompts"
 """Where an import keeps them, as JSON. GGUF has no key of its own for prompts."""
 NO_PROMPT = ""
 """The name that turns a default prompt off."""

@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from corral.errors import ModelError
-from corral.gguf_header import TENSOR_TYPES, Header, TensorType
+from corral.modelinfo.header import TENSOR_TYPES, Header, TensorType
 
 _TYPES = {kind.name: kind for kind in TENSOR_TYPES.values()}
 _FLOAT = 4

@@ -4,7 +4,9 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
-from corral.abilities import (
+from corral.config.model import ModelSettings
+from corral.errors import ModelError
+from corral.modelinfo.abilities import (
     generator_abilities,
     is_causal,
     is_piper,
@@ -12,11 +14,9 @@ from corral.abilities import (
     only_speaks,
     pooling_of,
 )
-from corral.embedding_prompts import EmbeddingPrompts, read_prompts
-from corral.errors import ModelError
-from corral.footprint import SMALLEST_KV, Footprint, estimate
-from corral.gguf_header import Header, read_header
-from corral.model_settings import ModelSettings
+from corral.modelinfo.embedding_prompts import EmbeddingPrompts, read_prompts
+from corral.modelinfo.footprint import SMALLEST_KV, Footprint, estimate
+from corral.modelinfo.header import Header, read_header
 from corral.protocol import Ability
 
 _PIPER_MEMORY = 4

@@ -5,14 +5,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import TypeAlias
 
-from corral.abilities import is_piper
-from corral.gguf_header import part_names, read_header
-from corral.model_settings import ModelSettings
+from corral.config.model import ModelSettings
+from corral.config.settings import Settings
+from corral.modelinfo.abilities import is_piper
+from corral.modelinfo.header import part_names, read_header
+from corral.modelinfo.summary import Summary, summarize
 from corral.pool.children import Fetcher
 from corral.protocol import Load
-from corral.settings import Settings
 from corral.store.stamps import Stamp, stamp_of
-from corral.store.summary import Summary, summarize
 
 Version: TypeAlias = tuple[Stamp, ...]
 """Of all the files of a model."""

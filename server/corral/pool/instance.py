@@ -9,9 +9,11 @@ from contextlib import asynccontextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
+from corral.config.model import ModelSettings
+from corral.config.settings import Settings
 from corral.errors import CorralError, ModelError, Unavailable
-from corral.gguf_header import Header, read_header
-from corral.model_settings import ModelSettings
+from corral.modelinfo.header import Header, read_header
+from corral.modelinfo.summary import Summary
 from corral.pool.backoff import Backoff
 from corral.pool.feed import Phase, State, StatusFeed
 from corral.pool.files import ModelFiles, Version, is_intact
@@ -21,8 +23,6 @@ from corral.pool.room import Abandoned, Newcomer, Room
 from corral.pool.usage import Usage
 from corral.pool.worker import LoadCheck, Worker, describe
 from corral.protocol import AnyJob, Facts
-from corral.settings import Settings
-from corral.store.summary import Summary
 
 _Start: TypeAlias = asyncio.Task[CorralError | None]
 

@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
+from corral.config.settings import Settings
 from corral.errors import CorralError, InvalidRequest, ModelError, NotFound, Unavailable
 from corral.pool.children import Fetcher
 from corral.pool.directory import Directory
@@ -15,7 +16,6 @@ from corral.pool.model import Model
 from corral.pool.room import Room
 from corral.pool.worker import LoadCheck
 from corral.protocol import Ability, Facts
-from corral.settings import Settings
 from corral.store.names import upgrade
 
 __all__ = ["Model", "Pool"]

@@ -6,7 +6,7 @@ from contextlib import ExitStack, asynccontextmanager, closing
 from itertools import count
 from typing import NamedTuple, Protocol
 
-from corral import machine
+from corral import system as machine
 from corral.errors import Unavailable
 from corral.pool.children import list_devices
 from corral.pool.usage import Changes, Usage

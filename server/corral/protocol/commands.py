@@ -20,7 +20,7 @@ from corral.protocol.values import (
 
 
 class Load(Struct, tag=True):
-    """Which model to serve, and how (`corral.model_settings`). None is for the worker to choose."""
+    """Which model to serve, and how (`corral.config.model`). None is for the worker to choose."""
 
     path: str
     projector: str | None = None
@@ -83,7 +83,7 @@ class Generate(Job):
     grammar: Grammar | None = None
     reasoning: ReasoningRules | None = None
     tagged: frozenset[int] = frozenset()
-    """The marker tokens to tag in the text (`corral.markers.TAG`)."""
+    """The marker tokens to tag in the text (`corral.text.markers.TAG`)."""
     prediction: str = ""
     """What the client expects the reply to be."""
     adapters: Adapters = ()

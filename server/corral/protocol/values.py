@@ -84,7 +84,7 @@ class Media(Struct):
 
 
 class Rendered(Struct, tag=True):
-    """A chat template's output, with the markers that a client wrote escaped (`corral.markers`)."""
+    """A chat template's output. Markers that a client wrote are escaped (`text.markers`)."""
 
     text: str
     media: list[Media] = []
@@ -148,7 +148,7 @@ class Grammar(Struct, frozen=True):
 class ReasoningRules(Struct, kw_only=True):
     open: str
     close: str
-    """Like `open` and `call_heads`, it has its marker tokens tagged (`corral.markers.TAG`)."""
+    """Like `open` and `call_heads`, it has its marker tokens tagged (`corral.text.markers.TAG`)."""
     opens_anywhere: bool
     """Whether reasoning may begin in the midst of an answer too."""
     call_heads: list[str]

@@ -13,14 +13,21 @@ from contextlib import suppress
 
 from corral.chat.conversation import OutputFormat
 from corral.chat.decisions.prompts import askings
-from corral.chat.grammar import answer_grammar
-from corral.chat.grammar_check import checked
+from corral.chat.grammar.check import checked
+from corral.chat.grammar.reply import answer_grammar
 from corral.chat.memo import Memo
-from corral.chat.orders import HEADER_SIZE, MOST_BYTES, MOST_SECONDS, Order, TemplateSource, packed
-from corral.chat.template import ChatTemplate
+from corral.chat.template.chat_template import ChatTemplate
 from corral.errors import CorralError, InvalidRequest
 from corral.logs import start_logging
 from corral.protocol import Grammar
+from corral.renderer.messages import (
+    HEADER_SIZE,
+    MOST_BYTES,
+    MOST_SECONDS,
+    Order,
+    TemplateSource,
+    packed,
+)
 
 _STACK_BYTES = 8 * 2**20
 """llguidance recurses along a grammar. What fits here fits the larger stacks of a worker."""

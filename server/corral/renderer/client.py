@@ -13,14 +13,14 @@ import psutil
 
 from corral.chat.conversation import Conversation, OutputFormat
 from corral.chat.decisions.questions import Asking, Inquiry
-from corral.chat.habits import Habits
-from corral.chat.orders import HEADER_SIZE, MOST_SECONDS, Order, TemplateSource, packed
-from corral.chat.template import Turn
+from corral.chat.template.capabilities import Habits
+from corral.chat.template.chat_template import Turn
 from corral.errors import CorralError, InvalidRequest, ModelError, Unavailable
 from corral.pool.children import describe_exit, spawn
 from corral.protocol import Facts, Grammar
-from corral.service.aside import LARGE_BYTES, aside
-from corral.service.visit import VISIT, Visit, current_caller
+from corral.renderer.messages import HEADER_SIZE, MOST_SECONDS, Order, TemplateSource, packed
+from corral.service.context import VISIT, Visit, current_caller
+from corral.service.threads import LARGE_BYTES, aside
 
 _AT_ONCE = 2
 """For each key, template and kind of order, so that slow requests never hold up quick ones."""
@@ -84,7 +84,7 @@ class Renderers:
             if self._idle.empty():
                 pipe = asyncio.subprocess.PIPE
                 self._children.add(
-                    child := _Child(await spawn("corral.chat", stdin=pipe, stdout=pipe))
+                    child := _Child(await spawn("corral.renderer", stdin=pipe, stdout=pipe))
                 )
                 self._idle.put_nowait(child)
 

@@ -6,17 +6,17 @@ from typing import Any
 import msgspec
 
 from corral.chat.decisions.questions import Answer, Asking, Inquiry, Question
-from corral.chat.orders import Order
+from corral.config.overflow import OverflowOptions
+from corral.config.sampling import SamplingOptions
 from corral.errors import InvalidRequest
-from corral.overflow_options import OverflowOptions
 from corral.pool.models import Model
 from corral.protocol import Ability, Media
-from corral.sampling_options import SamplingOptions
-from corral.service.aside import aside_if_large
+from corral.renderer.messages import Order
+from corral.service.context import COPIES, VISIT
 from corral.service.generation import GenerationRequest, Usage
 from corral.service.media import Downloads
 from corral.service.service import Service
-from corral.service.visit import COPIES, VISIT
+from corral.service.threads import aside_if_large
 
 _NO_SLIDING = OverflowOptions(ctx_shift=False, kv_window=0)
 """An answer about a part of the state would pass for one about all of it."""

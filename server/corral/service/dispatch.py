@@ -3,7 +3,7 @@
 from collections import defaultdict
 from typing import Literal, TypeAlias, TypeVar
 
-from corral.access_settings import AccessSettings
+from corral.config.access import AccessSettings
 from corral.errors import Busy
 from corral.pool.models import Model
 from corral.pool.replies import Replies
@@ -20,9 +20,9 @@ from corral.protocol import (
     Tokenize,
 )
 from corral.service.admission import Admission, Permit
-from corral.service.aside import LARGE_BYTES
+from corral.service.context import VISIT, Visit
 from corral.service.metrics import metrics_of
-from corral.service.visit import VISIT, Visit
+from corral.service.threads import LARGE_BYTES
 
 _Work: TypeAlias = Generate | Embed | Rerank | Speak
 _Query: TypeAlias = Tokenize | Detokenize | ManageState

@@ -7,14 +7,14 @@ from functools import cached_property
 from typing import Literal, TypeAlias, TypeVar
 
 from corral.chat.conversation import Conversation, OutputFormat
-from corral.chat.parser import Call, Part, ReplyParser, Thought, Words, join_parts
-from corral.overflow_options import OverflowOptions
+from corral.chat.parser.reply import Call, Part, ReplyParser, Thought, Words, join_parts
+from corral.config.overflow import OverflowOptions
+from corral.config.sampling import SamplingOptions
 from corral.pool.replies import SCORE_BYTES, Replies, scores_in
 from corral.protocol import Delta, Ending, Infill, Rendered, ScoredToken, Text
-from corral.sampling_options import SamplingOptions
-from corral.service.aside import LARGE_BYTES, aside
+from corral.service.context import VISIT
 from corral.service.metrics import metrics_of
-from corral.service.visit import VISIT
+from corral.service.threads import LARGE_BYTES, aside
 
 Finish: TypeAlias = Literal["eos", "calls", "word", "limit", "context"]
 """`calls` is an end of the model's own after tool calls, all of which are then whole."""

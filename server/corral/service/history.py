@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from corral.chat.conversation import Conversation, Message
 from corral.protocol import Media
-from corral.service.visit import VISIT
+from corral.service.context import VISIT
 
 _NAMES = {"image": "A picture", "audio": "A sound"}
 

@@ -8,7 +8,7 @@ from functools import cache
 
 from corral.errors import InvalidRequest
 from corral.protocol import Media
-from corral.service.visit import COPIES, VISIT
+from corral.service.context import COPIES, VISIT
 
 MOST_BYTES = 64 * 2**20
 """For all of one request's downloads, as for a body."""

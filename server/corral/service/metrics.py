@@ -6,7 +6,7 @@ import prometheus_client
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 
 from corral.protocol import Ending
-from corral.service.visit import Visit
+from corral.service.context import Visit
 
 prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
 

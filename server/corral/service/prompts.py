@@ -6,17 +6,17 @@ from contextlib import suppress
 from typing import TypeVar
 
 from corral.chat.conversation import Conversation, OutputFormat
-from corral.chat.template import Turn
+from corral.chat.template.chat_template import Turn
 from corral.errors import InvalidRequest
 from corral.pool.models import Model, Pool
 from corral.protocol import Ability, Media
-from corral.service.aside import aside_if_large
+from corral.renderer.client import Template
+from corral.service.context import VISIT
 from corral.service.history import media_in, without
 from corral.service.media import Downloads
 from corral.service.memory import FREE_BYTES
-from corral.service.rendering import Template
-from corral.service.visit import VISIT
-from corral.text_limit import check_text
+from corral.service.threads import aside_if_large
+from corral.text.limits import check_text
 
 T = TypeVar("T")
 

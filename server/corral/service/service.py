@@ -8,11 +8,10 @@ from typing import NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
 from corral.chat.conversation import Conversation, OutputFormat
-from corral.chat.orders import TemplateSource
-from corral.chat.parser import ReplyParser
-from corral.chat.template import Turn
+from corral.chat.parser.reply import ReplyParser
+from corral.chat.template.chat_template import Turn
+from corral.config.overflow import OverflowOptions
 from corral.errors import InvalidRequest, Unavailable
-from corral.overflow_options import OverflowOptions
 from corral.pool.children import DeviceList
 from corral.pool.models import Model, Pool
 from corral.pool.replies import SCORE_BYTES
@@ -37,12 +36,13 @@ from corral.protocol import (
     Tokenized,
     Vectors,
 )
+from corral.renderer.client import Renderers, Template
+from corral.renderer.messages import TemplateSource
+from corral.service.context import VISIT
 from corral.service.dispatch import Dispatcher
 from corral.service.generation import Generation, GenerationRequest
 from corral.service.memory import MOST_REPLY_BYTES
 from corral.service.prompts import choose_for, rendered, with_usable_media, within_senses
-from corral.service.rendering import Renderers, Template
-from corral.service.visit import VISIT
 
 T = TypeVar("T")
 

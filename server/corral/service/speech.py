@@ -7,9 +7,9 @@ from corral.errors import CorralError, InvalidRequest
 from corral.pool.models import Model
 from corral.pool.replies import Replies
 from corral.protocol import Audio, AudioFormat, Speak
+from corral.service.context import VISIT
 from corral.service.metrics import metrics_of
 from corral.service.service import Service
-from corral.service.visit import VISIT
 
 OPENAI_VOICES = (
     *("alloy", "ash", "ballad", "cedar", "coral", "echo", "fable"),

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import TypeVar, TypeVarTuple
 
-from corral.service.visit import VISIT
+from corral.service.context import VISIT
 
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")

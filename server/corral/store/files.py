@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Protocol
 
 from corral.errors import ModelError
-from corral.gguf_header import part_names
+from corral.modelinfo.header import part_names
 from corral.store import gguf_names
 from corral.store.voices import voice_files
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import PurePosixPath
 
 from corral.errors import ModelError
-from corral.gguf_header import SPLIT, part_names
+from corral.modelinfo.header import SPLIT, part_names
 
 # Four-bit files first: a repository of GGUF files is often of a model too large for anything else.
 _PREFERRED = (

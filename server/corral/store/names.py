@@ -13,7 +13,7 @@ import msgspec
 from filelock import FileLock
 
 from corral.errors import ModelError
-from corral.gguf_header import part_names
+from corral.modelinfo.header import part_names
 from corral.store.catalog import RECORD, Entry, Record, model_records
 from corral.store.locking import alone_in, replace_file
 from corral.store.sources import LATEST, Folder, Source, parse_source, repository_key

@@ -8,7 +8,7 @@ from typing import ClassVar
 from urllib.parse import unquote
 
 from corral.errors import ModelError
-from corral.gguf_header import part_names
+from corral.modelinfo.header import part_names
 from corral.store import gguf_names
 
 LATEST = ":latest"

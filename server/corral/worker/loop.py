@@ -42,12 +42,12 @@ from corral.protocol import (
     Unframer,
     frame,
 )
-from corral.worker.generation import ServedGenerator
 from corral.worker.host import cpu_turn, devices
 from corral.worker.intake import Intake
-from corral.worker.job_size import job_size
-from corral.worker.loading import load
-from corral.worker.saved_states import SavedStates
+from corral.worker.load.loader import load
+from corral.worker.prepare.generation import ServedGenerator
+from corral.worker.prepare.job_size import job_size
+from corral.worker.prepare.saved_states import SavedStates
 
 _FRAME_CHARACTERS = 2**20
 

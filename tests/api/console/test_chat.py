@@ -5,7 +5,7 @@ import subprocess
 import pytest
 from playwright.sync_api import expect
 
-from tests.console.acts import CHAT, answered, button, copied, overflows, say, steer
+from tests.api.console.acts import CHAT, answered, button, copied, overflows, say, steer
 from tests.support import serve_config, wait_for
 from tests.tiny_models import write_model
 from tests.tiny_projectors import noise, write_pair

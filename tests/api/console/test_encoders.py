@@ -3,7 +3,7 @@ import json
 import pytest
 from playwright.sync_api import expect
 
-from tests.console.acts import button, copied, overflows
+from tests.api.console.acts import button, copied, overflows
 
 
 def test_embeddings_are_shown_with_the_cosine_of_each_pair(visit, starters):

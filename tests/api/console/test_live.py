@@ -3,7 +3,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.console.acts import button, copied, say
+from tests.api.console.acts import button, copied, say
 from tests.support import serve_config
 from tests.tiny_models import write_model
 

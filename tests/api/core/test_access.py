@@ -7,10 +7,10 @@ import pytest
 from fastapi import FastAPI
 from fastapi.routing import iter_route_contexts
 
-from corral.api.access import Access, AccessTable, declared_access
 from corral.api.app import create_app
-from corral.api.origins import origin_pattern
-from corral.settings import load_settings
+from corral.api.core.access import Access, AccessTable, declared_access
+from corral.api.core.origins import origin_pattern
+from corral.config.settings import load_settings
 
 
 def test_every_route_declares_its_access():

@@ -11,7 +11,7 @@ from corral.api.openai.responses.items import read_item
 from corral.api.openai.responses.request import ResponseBody
 from corral.chat.conversation import Thinking
 from corral.errors import InvalidRequest
-from corral.service.visit import VISIT, Visit
+from corral.service.context import VISIT, Visit
 
 
 def user(content):

@@ -11,9 +11,9 @@ import ollama
 import openai
 import pytest
 
-from corral.api.http import KEEP_ALIVE_SECONDS
+from corral.api.core.http import KEEP_ALIVE_SECONDS
+from corral.config.settings import load_settings
 from corral.errors import ConfigError
-from corral.settings import load_settings
 from tests.support import wait_for
 from tests.tiny_server import ENDLESS, bearer, serve_tiny
 

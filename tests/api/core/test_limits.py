@@ -9,19 +9,22 @@ from pathlib import Path
 
 import pytest
 
-from corral.access_settings import AccessSettings
-from corral.api import bodies, connection, guard, parsing
-from corral.chat import grammar, orders, schemas
-from corral.service import memory, visit
+from corral.api.core import bodies, connection, guard, parsing
+from corral.chat.grammar import reply as grammar
+from corral.chat.tools import schemas
+from corral.config.access import AccessSettings
+from corral.renderer import messages as orders
+from corral.service import context as visit
+from corral.service import memory
 from corral.service.service import MOST_CHOICES, MOST_ECHOED, MOST_SCORES
-from corral.text_limit import MOST_CHARACTERS
-from corral.worker import intake, media, tokenizer
+from corral.text.limits import MOST_CHARACTERS
+from corral.worker.prepare import intake, media, tokenizer
 from tests.support import wait_for
 from tests.tiny_server import serve_tiny
 
 CHAT, COMPLETE, EMBED = "/v1/chat/completions", "/v1/completions", "/v1/embeddings"
 USER = {"role": "user", "content": "Hi"}
-DOCS = (Path(__file__).parents[2] / "docs" / "operations.md").read_text()
+DOCS = (Path(__file__).parents[3] / "docs" / "operations.md").read_text()
 ROWS = re.findall(
     r"^\| (.+?) \| ([\d,]+)( [KM]iB)?.*\|$",
     DOCS.split("## Limits")[1].split("\n## ")[0],

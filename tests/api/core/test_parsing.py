@@ -12,9 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from starlette.datastructures import Headers
 
-from corral.api import bodies, media, parsing
+from corral.api.core import bodies, media, parsing
 from corral.errors import InvalidRequest, TooLarge, TooSlow, UnsupportedEncoding
-from corral.service.visit import VISIT, Visit
+from corral.service.context import VISIT, Visit
 
 AWKWARD = st.text(st.sampled_from('a\\",[{:ué🧭'))
 VALUES = st.recursive(AWKWARD, lambda inner: st.lists(inner) | st.dictionaries(AWKWARD, inner))

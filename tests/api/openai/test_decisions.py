@@ -4,8 +4,8 @@ from functools import partial
 import numpy as np
 import pytest
 
-from corral.llama.context import DecoderContext
-from corral.llama.model import Model
+from corral.backends.llama.context import DecoderContext
+from corral.backends.llama.model import Model
 from corral.protocol import Load
 from tests.support import CORRAL, environment, serve_config
 from tests.tiny_models import write_model

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from gguf import PoolingType
 
-from corral.embedding_prompts import EmbeddingPrompts
 from corral.errors import ModelError
+from corral.modelinfo.embedding_prompts import EmbeddingPrompts
 from corral.store.fetch import fetch
 from corral.store.sources import Folder
 from tests.store import tiny

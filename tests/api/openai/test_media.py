@@ -9,7 +9,7 @@ import ollama
 import pytest
 from PIL import ExifTags, Image, ImageDraw
 
-from corral.worker.pictures import open_picture
+from corral.worker.prepare.pictures import open_picture
 from tests.support import serve, serve_config
 from tests.tiny_projectors import data_url, encoded, file_of, noise, tone, write_pair
 

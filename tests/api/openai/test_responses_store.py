@@ -13,7 +13,7 @@ from corral.api.openai.responses.items import pack_reasoning, read_item
 from corral.api.openai.responses.messages import messages_of
 from corral.api.openai.responses.store import Store
 from corral.errors import Unavailable
-from corral.service.visit import VISIT, Visit
+from corral.service.context import VISIT, Visit
 
 WRITTEN_BY_THE_FIRST_RELEASE = Path(__file__).with_name("responses-v1.sql")
 

@@ -3,10 +3,10 @@ import threading
 import numpy as np
 import pytest
 
+from corral.backends.llama import runtime
+from corral.backends.llama.context import DecoderContext, EncoderContext
+from corral.backends.llama.model import Model
 from corral.errors import CorralError, ModelError
-from corral.llama import runtime
-from corral.llama.context import DecoderContext, EncoderContext
-from corral.llama.model import Model
 from corral.protocol import Load
 from tests import tiny_models
 from tests.engine.probing import random_tokens

@@ -5,10 +5,10 @@ from functools import partial
 import numpy as np
 import pytest
 
-from corral.llama.context import PROBE, DecoderContext
-from corral.llama.layouts import Layouts, cpu_has
-from corral.llama.model import Model
-from corral.llama.quantize import quantize
+from corral.backends.llama.context import PROBE, DecoderContext
+from corral.backends.llama.layouts import Layouts, cpu_has
+from corral.backends.llama.model import Model
+from corral.backends.llama.quantize import quantize
 from corral.protocol import Load
 from tests import tiny_models
 from tests.engine.probing import random_tokens
@@ -74,7 +74,7 @@ def test_a_layout_without_room_is_not_made(tmp_path):
 
 
 def test_openvino_is_imported_without_its_telemetry():
-    program = "import sys, corral.engine.bert; print(*sys.modules)"
+    program = "import sys, corral.engine.encode.bert; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", program], text=True)
     assert "openvino" in modules
     assert "telemetry" not in modules

@@ -7,9 +7,9 @@ from random import Random
 import pytest
 
 from corral.chat.conversation import OutputFormat
-from corral.chat.gbnf import gbnf_to_lark
-from corral.chat.grammar import answer_grammar
-from corral.chat.schemas import MOST_CHARACTERS
+from corral.chat.grammar.gbnf import gbnf_to_lark
+from corral.chat.grammar.reply import answer_grammar
+from corral.chat.tools.schemas import MOST_CHARACTERS
 from corral.errors import InvalidRequest
 
 ARITHMETIC = r"""

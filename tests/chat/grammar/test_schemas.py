@@ -6,14 +6,14 @@ from random import Random
 
 import pytest
 
-from corral.chat import schemas
 from corral.chat.conversation import Conversation, Message, OutputFormat, Tool, ToolCall
-from corral.chat.formats import CALL_FORMATS
-from corral.chat.grammar import Policy, answer_grammar, reply_grammar
-from corral.chat.parser import ReplyParser
-from corral.chat.syntax import Syntax
-from corral.chat.template import ChatTemplate
-from corral.chat.writer import write_calls
+from corral.chat.grammar.reply import Policy, answer_grammar, reply_grammar
+from corral.chat.parser.reply import ReplyParser
+from corral.chat.template.chat_template import ChatTemplate
+from corral.chat.tools import schemas
+from corral.chat.tools.formats import CALL_FORMATS
+from corral.chat.tools.syntax import Syntax
+from corral.chat.tools.writer import write_calls
 from corral.errors import InvalidRequest
 from tests.chat.speaker import read
 from tests.chat.templates import JSON_CALLS

@@ -7,15 +7,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from corral.chat.formats import CALL_FORMATS, HERMES, REASONING
-from corral.chat.freeform import FreeformText
-from corral.chat.notation import GAPS, fill
-from corral.chat.parser import Call, ReplyParser, Thought, Words, join_parts
-from corral.chat.schemas import Node
-from corral.chat.syntax import Syntax
-from corral.chat.wire import Wire
-from corral.holdback import first_complete
+from corral.chat.parser.reply import Call, ReplyParser, Thought, Words, join_parts
+from corral.chat.tools.formats import CALL_FORMATS, HERMES, REASONING
+from corral.chat.tools.freeform import FreeformText
+from corral.chat.tools.notation import GAPS, fill
+from corral.chat.tools.schemas import Node
+from corral.chat.tools.syntax import Syntax
+from corral.chat.tools.wire import Wire
 from corral.protocol import Marker
+from corral.text.holdback import first_complete
 from tests.chat.speaker import read
 
 FORMATS = {calls.name: calls for calls in CALL_FORMATS}
@@ -86,7 +86,7 @@ def test_a_long_opening_is_searched_a_piece_at_a_time(monkeypatch):
         searched.append(len(text))
         return first_complete(text, words)
 
-    monkeypatch.setattr("corral.chat.cursor.first_complete", counted)
+    monkeypatch.setattr("corral.chat.parser.cursor.first_complete", counted)
     opening = "<function= " * 2000 + '<function=f>{"k": "'
     assert parts('v"}</function>', FORMATS["llama-3"], opening=opening) == [("f", '{"k": "v"}')]
     assert max(searched) < len(opening) / 10

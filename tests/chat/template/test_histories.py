@@ -7,9 +7,9 @@ import pytest
 
 from corral.chat.conversation import Conversation, Message, Thinking, ToolCall
 from corral.chat.memo import Memo
-from corral.chat.template import ChatTemplate
-from corral.markers import media_place
+from corral.chat.template.chat_template import ChatTemplate
 from corral.protocol import Media
+from corral.text.markers import media_place
 from tests.chat import templates
 from tests.chat.histories import STEPS, TOOL_TEXTS, TOOLS, every_order, faults, history
 

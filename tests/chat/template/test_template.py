@@ -1,10 +1,10 @@
 import pytest
 
 from corral.chat.conversation import Conversation, Message, Tool, ToolCall
-from corral.chat.template import ChatTemplate
+from corral.chat.template.chat_template import ChatTemplate
 from corral.errors import InvalidRequest, ModelError
-from corral.markers import ESCAPE, unescape
 from corral.protocol import Marker
+from corral.text.markers import ESCAPE, unescape
 
 MARKERS = {"<end>": Marker(0, control=True), "</think>": Marker(1, control=False)}
 OPENING = "{% if add_generation_prompt %}[assistant]{% endif %}"

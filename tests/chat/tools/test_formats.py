@@ -6,13 +6,13 @@ from random import Random
 import jsonschema
 import pytest
 
-from corral.chat import schemas
 from corral.chat.conversation import OutputFormat, Tool, ToolCall
-from corral.chat.formats import CALL_FORMATS, HERMES, REASONING
-from corral.chat.grammar import Policy, reply_grammar
-from corral.chat.parser import Call, ReplyParser, Thought, Words
-from corral.chat.syntax import Syntax
-from corral.chat.writer import write_calls
+from corral.chat.grammar.reply import Policy, reply_grammar
+from corral.chat.parser.reply import Call, ReplyParser, Thought, Words
+from corral.chat.tools import schemas
+from corral.chat.tools.formats import CALL_FORMATS, HERMES, REASONING
+from corral.chat.tools.syntax import Syntax
+from corral.chat.tools.writer import write_calls
 from tests.chat.random_schemas import random_arguments
 from tests.chat.speaker import read
 

@@ -4,14 +4,14 @@ import re
 
 import pytest
 
-from corral.chat import schemas
 from corral.chat.conversation import ToolCall
-from corral.chat.formats import CALL_FORMATS
-from corral.chat.freeform import enforced_parameters, freeform_tool
-from corral.chat.grammar import Policy, reply_grammar
-from corral.chat.lark_pattern import lark_pattern
-from corral.chat.parser import Syntax
-from corral.chat.writer import write_calls
+from corral.chat.grammar.reply import Policy, reply_grammar
+from corral.chat.parser.reply import Syntax
+from corral.chat.tools import schemas
+from corral.chat.tools.formats import CALL_FORMATS
+from corral.chat.tools.freeform import enforced_parameters, freeform_tool
+from corral.chat.tools.lark_pattern import lark_pattern
+from corral.chat.tools.writer import write_calls
 from corral.errors import InvalidRequest
 
 EDITS = """

@@ -3,10 +3,10 @@ from array import array
 
 import pytest
 
-from corral.engine import state_file
-from corral.engine.disk import DiskShelf
-from corral.engine.shelf import Saved
-from corral.engine.state_file import Origin, StateFile
+from corral.engine.cache import state_file
+from corral.engine.cache.disk import DiskShelf
+from corral.engine.cache.state_file import Origin, StateFile
+from corral.engine.cache.state_store import Saved
 from tests.engine.probing import assert_scores_as_alone, cached, complete, random_tokens
 from tests.support import serve_config
 from tests.tiny_models import write_model

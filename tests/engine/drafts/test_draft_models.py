@@ -7,14 +7,14 @@ from contextlib import nullcontext
 import numpy as np
 import pytest
 
-from corral.engine.draft_model import DEEPEST, SLOTS, WINDOW, DraftModel
+from corral.backends.llama.context import DecoderContext
+from corral.backends.llama.heads import has_usable_head
+from corral.engine.drafts.draft_model import DEEPEST, SLOTS, WINDOW, DraftModel
 from corral.engine.sequence import Sequence
 from corral.errors import ModelError
-from corral.gguf_header import Header
-from corral.llama.context import DecoderContext
-from corral.llama.heads import has_usable_head
+from corral.modelinfo.header import Header
 from corral.protocol import Load
-from corral.worker.loading import load
+from corral.worker.load.loader import load
 from tests.engine.probing import (
     PRINTABLE,
     assert_scores_as_alone,

@@ -2,10 +2,10 @@ from collections import Counter
 
 import pytest
 
-from corral.engine.draft import Draft
-from corral.engine.lookup import Lookup
-from corral.engine.punctuation import AFTER_FORCED, Punctuation
-from corral.engine.speculation import StepCosts, draft_lengths, guessing_depth
+from corral.engine.drafts.costs import StepCosts, draft_lengths, guessing_depth
+from corral.engine.drafts.draft import Draft
+from corral.engine.drafts.lookup import Lookup
+from corral.engine.drafts.punctuation import AFTER_FORCED, Punctuation
 from tests.engine.probing import (
     PRINTABLE,
     assert_scores_as_alone,

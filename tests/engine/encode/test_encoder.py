@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from corral.engine.encoder import Encoder
-from corral.engine.encoder_queue import EncoderQueue, Encoding, Input
+from corral.engine.encode.encoder import Encoder
+from corral.engine.encode.queue import EncoderQueue, Encoding, Input
 from corral.errors import CorralError
 from corral.protocol import Failed, Scores
 

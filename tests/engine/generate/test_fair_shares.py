@@ -8,12 +8,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from corral.engine.scheduler import TURN
-from corral.engine.shelf import HostShelf, Saved
+from corral.engine.cache.state_store import HostShelf, Saved
+from corral.engine.generate.scheduler import TURN
+from corral.engine.speech import speaker as speech
 from corral.protocol import Sampling, Speak
-from corral.speech import engine as speech
+from tests.engine.generate.test_scheduler import KINDS, distinct
 from tests.engine.simulation import Simulation
-from tests.engine.test_scheduler import KINDS, distinct
 
 
 def run_until_done(simulation, sequence, budget=32):

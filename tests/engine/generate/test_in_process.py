@@ -4,13 +4,13 @@ import tracemalloc
 
 import pytest
 
-from corral.engine.scheduler import TURN
-from corral.engine.speculation import MOST_TOKENS, StepCosts
+from corral.backends.llama.chain import DryStage
+from corral.backends.llama.context import DecoderContext
+from corral.engine.drafts.costs import MOST_TOKENS, StepCosts
+from corral.engine.generate.scheduler import TURN
 from corral.errors import CorralError, InvalidRequest
-from corral.llama.chain import DryStage
-from corral.llama.context import DecoderContext
 from corral.protocol import Generate, Load, ManageState, Sampling, Sliding
-from corral.worker.loading import load
+from corral.worker.load.loader import load
 from tests.engine.probing import random_tokens
 from tests.tiny_models import write_model
 
@@ -54,7 +54,7 @@ def test_memory_does_not_grow_with_the_number_of_choices(tmp_path):
 
 
 def test_the_prompts_of_a_job_are_limited_together(tmp_path, monkeypatch):
-    monkeypatch.setattr("corral.worker.tokenizer.MOST_TOKENS", 1000)
+    monkeypatch.setattr("corral.worker.prepare.tokenizer.MOST_TOKENS", 1000)
     with pytest.raises(InvalidRequest, match="1,000 tokens that one request may have"):
         served_tiny(tmp_path).prepare(Generate([random_tokens(600)] * 2, GREEDY))
 
@@ -75,7 +75,7 @@ def test_two_keys_share_one_slot_and_get_the_replies_that_they_would_alone(tmp_p
 
 
 def test_a_flood_of_slot_ids_replaces_only_its_own_labels(tmp_path, monkeypatch):
-    monkeypatch.setattr("corral.engine.named_states.MOST_LABELLED_TOKENS", 1100)
+    monkeypatch.setattr("corral.engine.generate.named_states.MOST_LABELLED_TOKENS", 1100)
     served, labels = served_tiny(tmp_path), [("bob", 0), *(("ann", slot) for slot in range(20))]
     for key, slot in labels:
         job = Generate([[300, 301]], GREEDY, max_tokens=0, slot=slot, owner=key, caller=key)
@@ -92,7 +92,7 @@ def test_a_dry_stage_is_reused_only_within_its_cache_scope(tmp_path, monkeypatch
         made.append(scope)
         return DryStage(*arguments)
 
-    monkeypatch.setattr("corral.worker.generation.DryStage", make)
+    monkeypatch.setattr("corral.worker.prepare.generation.DryStage", make)
     for scope in ("ann", "ann", "bob", None, None, "ann"):
         served.prepare(Generate([[300]], Sampling(dry_multiplier=1), n=2, cache_scope=scope))
     assert made == ["ann", "bob", None, None]

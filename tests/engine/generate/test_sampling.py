@@ -4,9 +4,9 @@ from random import Random
 import numpy as np
 import pytest
 
-from corral.engine.sampling import Bias, Sampler, log_probabilities, top_candidates
+from corral.backends.llama.chain import Chain
+from corral.engine.generate.sampling import Bias, Sampler, log_probabilities, top_candidates
 from corral.errors import CorralError
-from corral.llama.chain import Chain
 from corral.protocol import Sampling
 from tests.tiny_models import load_tiny
 

@@ -3,7 +3,7 @@ from random import Random
 
 import pytest
 
-from corral.engine.cache import Match
+from corral.engine.cache.prefix_cache import Match
 from tests.engine.simulation import SPAN, Simulation
 
 KINDS = ["full", "window", "recurrent"]

@@ -3,7 +3,7 @@ from itertools import pairwise
 from hypothesis import given
 from hypothesis import strategies as st
 
-from corral.engine.text import TextStream
+from corral.engine.generate.text import TextStream
 
 LETTERS = "ab éᚠ🧭"
 

@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from corral.speech.tempo import at_speed
+from corral.engine.speech.tempo import at_speed
 
 
 @given(st.integers(0, 5000), st.floats(0.25, 4))

@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from corral.speech.espeak import phonemes
-from corral.speech.sentences import LONGEST, LONGEST_FIRST, pieces
+from corral.backends.piper.espeak import phonemes
+from corral.engine.speech.sentences import LONGEST, LONGEST_FIRST, pieces
 from tests.programs import needs
 
 

@@ -5,11 +5,11 @@ from pathlib import Path
 import llama_cpp
 import pytest
 
+from corral.config.settings import load_settings
 from corral.errors import ConfigError, ModelError
-from corral.footprint import Footprint, Layer
+from corral.modelinfo.footprint import Footprint, Layer
 from corral.protocol import Device, Load
-from corral.settings import load_settings
-from corral.worker.placement import place
+from corral.worker.load.placement import place
 from tests.engine.probing import assert_scores_as_alone, complete, random_tokens
 from tests.support import serve_config
 from tests.tiny_models import write_model

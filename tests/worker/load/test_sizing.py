@@ -2,10 +2,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from corral import machine
+from corral import system as machine
 from corral.errors import ModelError
 from corral.protocol import Load
-from corral.worker.sizing import CPU, GPU, Costs, choose_sizes
+from corral.worker.load.sizing import CPU, GPU, Costs, choose_sizes
 
 GIB = 2**30
 SMALL = Costs(per_cell=40_960, per_slot=200_000)

@@ -6,13 +6,13 @@ import gguf
 import numpy as np
 import pytest
 
+from corral.backends.llama.context import EncoderContext
+from corral.backends.llama.model import Model
 from corral.errors import InvalidRequest
-from corral.llama.context import EncoderContext
-from corral.llama.model import Model
 from corral.protocol import Embed, Load, Rerank
-from corral.worker import encoding
-from corral.worker.excerpts import MOST_BYTES, excerpt
-from corral.worker.loading import load
+from corral.worker.load.loader import load
+from corral.worker.prepare import encoding
+from corral.worker.prepare.excerpts import MOST_BYTES, excerpt
 from tests import tiny_models
 from tests.engine.probing import random_tokens
 from tests.tiny_models import WIDTH, write_model

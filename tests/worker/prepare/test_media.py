@@ -8,14 +8,14 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image
 
-from corral.engine import media as engine_media
-from corral.engine.media import MediaEncoder
-from corral.llama.model import Model
-from corral.llama.projector import Projector
+from corral.backends.llama.model import Model
+from corral.backends.llama.projector import Projector
+from corral.engine.generate import media as engine_media
+from corral.engine.generate.media import MediaEncoder
 from corral.protocol import Load, Media
-from corral.worker import media, pictures
-from corral.worker.media import MediaReader
-from corral.worker.pictures import open_picture
+from corral.worker.prepare import media, pictures
+from corral.worker.prepare.media import MediaReader
+from corral.worker.prepare.pictures import open_picture
 from tests.tiny_projectors import file_of, noise, write_pair
 
 pytestmark = pytest.mark.filterwarnings("ignore:::PIL.TiffImagePlugin")

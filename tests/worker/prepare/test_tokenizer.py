@@ -6,9 +6,9 @@ from random import Random
 import pytest
 
 from corral.errors import InvalidRequest
-from corral.markers import Markers
-from corral.worker.text_pieces import PIECE, tokenize_in_pieces
-from corral.worker.tokenizer import Tokenizer
+from corral.text.markers import Markers
+from corral.worker.prepare.text_pieces import PIECE, tokenize_in_pieces
+from corral.worker.prepare.tokenizer import Tokenizer
 from tests.tiny_models import TEMPLATE, load_tiny
 
 
@@ -76,7 +76,7 @@ def test_a_run_longer_than_a_piece_falls_into_the_tokens_of_the_whole(added, ope
 
 
 def test_a_text_of_too_many_tokens_is_refused(tokenizer, monkeypatch):
-    monkeypatch.setattr("corral.worker.tokenizer.MOST_TOKENS", 100)
+    monkeypatch.setattr("corral.worker.prepare.tokenizer.MOST_TOKENS", 100)
     for encode in (tokenizer.encode_rendered, tokenizer.encode_reply):
         with pytest.raises(InvalidRequest, match="more than the 100 tokens"):
             encode("😀" * 26)

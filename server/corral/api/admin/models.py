@@ -8,15 +8,15 @@ from fastapi import APIRouter, Depends, Response
 from pydantic import Field
 from typing_extensions import TypedDict
 
-from corral.api.access import Access
-from corral.api.http import Body, EventStream, Json, JsonRoute, TheService, Unsupported, event
+from corral.api.core.access import Access
+from corral.api.core.http import Body, EventStream, Json, JsonRoute, TheService, Unsupported, event
 from corral.api.openai.models import ModelMeta, card_of
-from corral.durations import Duration
+from corral.config.durations import Duration
 from corral.errors import Busy
 from corral.pool.feed import Phase, State
 from corral.pool.models import Model, Pool
 from corral.protocol import Ability
-from corral.service.visit import VISIT
+from corral.service.context import VISIT
 
 router = APIRouter(route_class=JsonRoute, tags=["Models"])
 

@@ -7,8 +7,8 @@ import msgspec
 from fastapi import APIRouter
 from typing_extensions import TypedDict
 
-from corral.api.access import Access
-from corral.api.http import TheService
+from corral.api.core.access import Access
+from corral.api.core.http import TheService
 from corral.errors import Unavailable
 from corral.pool.instance import Instance
 from corral.pool.models import Model

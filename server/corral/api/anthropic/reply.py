@@ -8,11 +8,11 @@ from pydantic_core import from_json
 from typing_extensions import TypedDict
 
 from corral.api.anthropic.signatures import sign
-from corral.api.http import named_event
+from corral.api.core.http import named_event
 from corral.chat.conversation import ToolCall
-from corral.chat.parser import Call, Part, Thought, Words
+from corral.chat.parser.reply import Call, Part, Thought, Words
+from corral.service.context import VISIT
 from corral.service.generation import Finish, Generation, Update
-from corral.service.visit import VISIT
 
 Event: TypeAlias = dict[str, Any]
 StopReason = Literal[

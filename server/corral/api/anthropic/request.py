@@ -7,14 +7,14 @@ from pydantic import Field
 from corral.api.anthropic.content import Texts, ToolChangeBlock, ToolDefinition
 from corral.api.anthropic.tools import GivenChoice, GivenTool, OpenChoice
 from corral.api.anthropic.turns import EffortConfig, Turn, messages_of, tool_changes
-from corral.api.http import Body, Unsupported
+from corral.api.core.http import Body, Unsupported
+from corral.api.core.reasoning import ReasoningOptions
 from corral.api.openai.chat_request import MOST_MESSAGES
 from corral.api.openai.generation_request import CacheSalt, StopString
 from corral.api.openai.tools import MOST_TOOLS, Schema
-from corral.api.reasoning import ReasoningOptions
 from corral.chat.conversation import Conversation, Message, OutputFormat, Thinking, Tool
+from corral.config.sampling import INT32_MAX, SamplingOptions
 from corral.errors import InvalidRequest
-from corral.sampling_options import INT32_MAX, SamplingOptions
 from corral.service.generation import GenerationRequest
 
 TokenCount = Annotated[int, Field(ge=0, le=INT32_MAX)]

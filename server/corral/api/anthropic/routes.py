@@ -5,11 +5,11 @@ from collections.abc import AsyncIterator
 from fastapi import APIRouter, Response
 from typing_extensions import TypedDict
 
-from corral.api.access import Access
 from corral.api.anthropic.errors import error_body
 from corral.api.anthropic.reply import AnthropicMessage, Reply
 from corral.api.anthropic.request import MessageBody, PromptBody
-from corral.api.http import (
+from corral.api.core.access import Access
+from corral.api.core.http import (
     EventStream,
     JsonRoute,
     TheService,
@@ -17,7 +17,7 @@ from corral.api.http import (
     respond,
     status_of,
 )
-from corral.service.aside import aside_if_large
+from corral.service.threads import aside_if_large
 
 router = APIRouter(route_class=JsonRoute, tags=["Anthropic"])
 

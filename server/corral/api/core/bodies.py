@@ -12,8 +12,8 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive
 
 from corral.errors import InvalidRequest, TooLarge, TooSlow, UnsupportedEncoding
-from corral.service.aside import aside
-from corral.service.visit import COPIES, VISIT
+from corral.service.context import COPIES, VISIT
+from corral.service.threads import aside
 
 if sys.version_info >= (3, 14):
     from compression import zstd

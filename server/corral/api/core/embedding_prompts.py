@@ -4,9 +4,9 @@ from typing import Literal
 
 from pydantic import Field
 
-from corral.api.http import Body
-from corral.embedding_prompts import NO_PROMPT
+from corral.api.core.http import Body
 from corral.errors import InvalidRequest
+from corral.modelinfo.embedding_prompts import NO_PROMPT
 from corral.pool.models import Model
 
 

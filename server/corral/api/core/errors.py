@@ -7,12 +7,12 @@ from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from corral.api.bodies import DECODERS
+from corral.api.core.bodies import DECODERS
+from corral.api.core.http import Json, status_of
 from corral.api.dialects import dialect_of
-from corral.api.http import Json, status_of
+from corral.config.validation import first_problem
 from corral.errors import CorralError, InvalidRequest
-from corral.service.visit import VISIT
-from corral.validation import first_problem
+from corral.service.context import VISIT
 
 _RETRY = {"retry-after": "1"}
 _HEADERS = {

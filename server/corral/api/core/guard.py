@@ -7,15 +7,15 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from corral.api.access import Access, AccessTable
-from corral.api.bodies import read_body
-from corral.api.errors import error_response
-from corral.api.keys import Keys
-from corral.api.origins import Origins
+from corral.api.core.access import Access, AccessTable
+from corral.api.core.bodies import read_body
+from corral.api.core.errors import error_response
+from corral.api.core.keys import Keys
+from corral.api.core.origins import Origins
+from corral.config.settings import Settings
 from corral.errors import Busy, CorralError, Forbidden
+from corral.service.context import VISIT
 from corral.service.memory import Ledger
-from corral.service.visit import VISIT
-from corral.settings import Settings
 
 SPARE_REQUESTS = 256
 """A key may have this many open beyond `max_requests`, for other models and to see its queue."""

@@ -17,12 +17,12 @@ from starlette.types import Receive, Scope, Send
 from typing_extensions import TypedDict
 
 from corral import errors
+from corral.api.core.parsing import Shape, fail_fast, measure, parse
 from corral.api.openai.errors import error_body
-from corral.api.parsing import Shape, fail_fast, measure, parse
 from corral.errors import CorralError, InvalidRequest
-from corral.service.aside import LARGE_BYTES, aside, aside_if_large
+from corral.service.context import VISIT
 from corral.service.service import Service
-from corral.service.visit import VISIT
+from corral.service.threads import LARGE_BYTES, aside, aside_if_large
 
 KEEP_ALIVE_SECONDS = 4
 """Of silence in a stream. Proxies and clients give up on a silent one, httpx after five."""

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from starlette.datastructures import Headers
 
 from corral.errors import Unauthorized
-from corral.service.visit import Visit
+from corral.service.context import Visit
 
 _ADMIN = "admin"
 

@@ -7,9 +7,9 @@ from functools import lru_cache
 
 from starlette.datastructures import Headers
 
-from corral.access_settings import is_loopback
+from corral.config.access import is_loopback
+from corral.config.settings import Settings
 from corral.errors import Forbidden
-from corral.settings import Settings
 
 _PORT = re.compile(r":\d+$")
 _DEFAULT_PORT = re.compile(r"^(http://.*):80$|^(https://.*):443$")

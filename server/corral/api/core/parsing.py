@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 import msgspec
 
 from corral.errors import InvalidRequest, TooLarge
-from corral.service.visit import COPIES
+from corral.service.context import COPIES
 
 Json: TypeAlias = bytes | bytearray
 

@@ -11,13 +11,13 @@ from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 import msgspec
 from pydantic import Discriminator, Tag
 
-from corral.api.http import Body
-from corral.api.media import media_from
+from corral.api.core.http import Body
+from corral.api.core.media import media_from
 from corral.chat.conversation import Message, Role, ToolCall
 from corral.errors import InvalidRequest
 from corral.protocol import Media
+from corral.service.context import VISIT
 from corral.service.history import left_out, newest, note_for
-from corral.service.visit import VISIT
 
 KNOWN, OTHER = Tag("(known)"), Tag("(other)")
 

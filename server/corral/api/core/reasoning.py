@@ -5,9 +5,9 @@ from typing import Annotated, ClassVar, Literal, TypeAlias
 
 from pydantic import AliasChoices, BeforeValidator, Field
 
-from corral.api.http import Body, Unsupported
+from corral.api.core.http import Body, Unsupported
 from corral.chat.conversation import Effort, Message, Thinking
-from corral.sampling_options import INT32_MAX
+from corral.config.sampling import INT32_MAX
 
 Verbosity: TypeAlias = Literal["low", "medium", "high"]
 _INSTRUCTIONS: dict[Verbosity, str] = {

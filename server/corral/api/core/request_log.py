@@ -7,10 +7,10 @@ import secrets
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from corral.api.errors import error_response
+from corral.api.core.errors import error_response
 from corral.errors import CorralError
+from corral.service.context import VISIT, Visit
 from corral.service.metrics import request_ended
-from corral.service.visit import VISIT, Visit
 
 _CLIENT_LEFT = 499
 """nginx's code for it."""

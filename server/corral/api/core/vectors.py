@@ -7,9 +7,9 @@ import msgspec
 from fastapi import Response
 from pydantic import GetPydanticSchema
 
-from corral.api.http import Json
-from corral.service.aside import LARGE_BYTES, aside
+from corral.api.core.http import Json
 from corral.service.service import Embeddings
+from corral.service.threads import LARGE_BYTES, aside
 
 
 class Vector:

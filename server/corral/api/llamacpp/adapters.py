@@ -4,8 +4,8 @@ from fastapi import APIRouter, Response
 from pydantic import RootModel
 from typing_extensions import TypedDict
 
-from corral.api.access import Access
-from corral.api.http import Json, JsonRoute, TheService
+from corral.api.core.access import Access
+from corral.api.core.http import Json, JsonRoute, TheService
 from corral.api.openai.generation_request import AdapterScale
 
 router = APIRouter(route_class=JsonRoute, tags=["llama-server"])

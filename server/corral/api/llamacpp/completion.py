@@ -7,15 +7,15 @@ from typing import Any
 from fastapi import APIRouter, Response
 from pydantic import RootModel
 
-from corral.api.access import Access
-from corral.api.http import EventStream, JsonRoute, TheService, event, respond
+from corral.api.core.access import Access
+from corral.api.core.http import EventStream, JsonRoute, TheService, event, respond
 from corral.api.llamacpp.completion_reply import Continuation, PromptReply
 from corral.api.llamacpp.completion_request import ContinuationBody, InfillBody, Pieces, PromptBody
 from corral.errors import InvalidRequest
 from corral.protocol import Infill, Text, Tokenize
-from corral.service.aside import aside_if_large
+from corral.service.context import VISIT
 from corral.service.service import MOST_CHOICES, Service
-from corral.service.visit import VISIT
+from corral.service.threads import aside_if_large
 
 _MAY_STREAM: dict[int | str, dict[str, Any]] = {200: {"content": {EventStream.media_type: {}}}}
 

@@ -6,12 +6,12 @@ import msgspec
 from msgspec.structs import asdict
 from pydantic import AliasChoices, Field, field_validator, model_validator
 
-from corral.api.http import Body, Unsupported
+from corral.api.core.http import Body, Unsupported
+from corral.api.core.parsing import measure
 from corral.api.openai.generation_request import GenerationBody, TopLogprobs
 from corral.api.openai.inputs import MOST_TEXTS
-from corral.api.parsing import measure
+from corral.config.sampling import INT32_MAX, TokenId
 from corral.protocol import Infill, Sampling
-from corral.sampling_options import INT32_MAX, TokenId
 
 _CHOICE_BYTES = 2**12
 _RANDOM_SEED = 2**32 - 1

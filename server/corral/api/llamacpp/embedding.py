@@ -6,11 +6,11 @@ from fastapi import APIRouter, Response
 from pydantic import AliasChoices, Field, RootModel
 from typing_extensions import TypedDict
 
-from corral.api.access import Access
-from corral.api.http import JsonRoute, TheService
+from corral.api.core.access import Access
+from corral.api.core.http import JsonRoute, TheService
+from corral.api.core.vectors import FloatList, Vector, vectors_response
 from corral.api.openai.embeddings import EmbeddingBody
 from corral.api.openai.inputs import Texts
-from corral.api.vectors import FloatList, Vector, vectors_response
 
 router = APIRouter(route_class=JsonRoute, tags=["llama-server"])
 

@@ -5,11 +5,11 @@ from typing import Any, NotRequired
 from fastapi import APIRouter, Response
 from typing_extensions import TypedDict
 
-from corral.abilities import is_piper
-from corral.api.access import Access
-from corral.api.http import Json, TheService
+from corral.api.core.access import Access
+from corral.api.core.http import Json, TheService
 from corral.errors import InvalidRequest
-from corral.footprint import estimate
+from corral.modelinfo.abilities import is_piper
+from corral.modelinfo.footprint import estimate
 
 router = APIRouter(tags=["llama-server"])
 

@@ -6,10 +6,10 @@ from typing import Any
 from fastapi import APIRouter, Response
 from typing_extensions import TypedDict
 
-from corral.api.access import Access
-from corral.api.http import Json, TheService
+from corral.api.core.access import Access
+from corral.api.core.http import Json, TheService
 from corral.api.llamacpp.completion_request import ContinuationBody
-from corral.chat.habits import Habits
+from corral.chat.template.capabilities import Habits
 from corral.protocol import Ability
 
 _BUILD = f"corral-{version('corral')}"

@@ -6,8 +6,8 @@ from fastapi import APIRouter, Path, Response
 from pydantic import Field
 from typing_extensions import TypedDict
 
-from corral.api.access import Access
-from corral.api.http import Body, Json, JsonRoute, TheService
+from corral.api.core.access import Access
+from corral.api.core.http import Body, Json, JsonRoute, TheService
 from corral.errors import InvalidRequest
 from corral.protocol import ManageState
 

@@ -5,12 +5,12 @@ from typing import NotRequired
 from fastapi import APIRouter, Response
 from typing_extensions import TypedDict
 
-from corral.api.access import Access
-from corral.api.http import Json, JsonRoute, TheService, warnings_field
+from corral.api.core.access import Access
+from corral.api.core.http import Json, JsonRoute, TheService, warnings_field
 from corral.api.openai.chat_request import ChatBody
 from corral.api.openai.responses.shapes import InputTokens
-from corral.markers import unescape
-from corral.service.aside import aside_if_large
+from corral.service.threads import aside_if_large
+from corral.text.markers import unescape
 
 router = APIRouter(route_class=JsonRoute, tags=["llama-server"])
 

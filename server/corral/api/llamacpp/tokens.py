@@ -6,12 +6,12 @@ from fastapi import APIRouter, Response
 from pydantic import AliasChoices, Discriminator, Field, RootModel, Tag
 from typing_extensions import TypedDict
 
-from corral.api.access import Access
-from corral.api.http import Body, Json, JsonRoute, TheService
+from corral.api.core.access import Access
+from corral.api.core.http import Body, Json, JsonRoute, TheService
 from corral.api.openai.chat_request import ChatBody
+from corral.config.sampling import TokenId
 from corral.protocol import Detokenize, Tokenize
-from corral.sampling_options import TokenId
-from corral.service.aside import aside_if_large
+from corral.service.threads import aside_if_large
 
 router = APIRouter(route_class=JsonRoute, tags=["Tokens"])
 

@@ -6,16 +6,16 @@ from fastapi import APIRouter, Response
 from pydantic import Field
 from typing_extensions import TypedDict
 
-from corral.api.access import Access
-from corral.api.http import JsonRoute, TheService
+from corral.api.core.access import Access
+from corral.api.core.embedding_prompts import PromptedBody
+from corral.api.core.http import JsonRoute, TheService
+from corral.api.core.vectors import FloatList, Vector, vectors_response
 from corral.api.ollama.reply import waited_ns
 from corral.api.ollama.request import ModelBody
 from corral.api.openai.inputs import MOST_TEXTS, as_list
-from corral.api.prompted import PromptedBody
-from corral.api.vectors import FloatList, Vector, vectors_response
+from corral.config.sampling import INT32_MAX
 from corral.pool.models import Model
 from corral.protocol import Embed
-from corral.sampling_options import INT32_MAX
 from corral.service.service import Embeddings, Service
 
 router = APIRouter(route_class=JsonRoute)

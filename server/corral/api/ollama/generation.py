@@ -6,8 +6,8 @@ from typing import Any
 
 from fastapi import APIRouter, Response
 
-from corral.api.access import Access
-from corral.api.http import EventStream, JsonRoute, TheService, respond
+from corral.api.core.access import Access
+from corral.api.core.http import EventStream, JsonRoute, TheService, respond
 from corral.api.ollama.context import within_context
 from corral.api.ollama.reply import (
     ChatResponse,
@@ -21,9 +21,9 @@ from corral.api.ollama.reply import (
 )
 from corral.api.ollama.request import GenerateBody, OllamaChatBody, ReplyBody
 from corral.pool.models import Model
-from corral.service.aside import aside_if_large
 from corral.service.generation import GenerationRequest
 from corral.service.service import Service
+from corral.service.threads import aside_if_large
 
 router = APIRouter(route_class=JsonRoute)
 

@@ -9,17 +9,17 @@ from fastapi import APIRouter
 from pydantic import AliasChoices, Field
 from typing_extensions import TypedDict
 
-from corral.api.access import Access
-from corral.api.http import JsonRoute, TheService
+from corral.api.core.access import Access
+from corral.api.core.http import JsonRoute, TheService
 from corral.api.ollama.request import ModelBody
-from corral.chat.orders import TemplateSource
 from corral.errors import CorralError
+from corral.modelinfo.summary import Summary
 from corral.pool.models import Model
 from corral.protocol import Ability, Facts
-from corral.service.rendering import Template
+from corral.renderer.client import Template
+from corral.renderer.messages import TemplateSource
 from corral.service.service import Service
 from corral.store.sources import LATEST
-from corral.store.summary import Summary
 
 router = APIRouter(route_class=JsonRoute)
 

@@ -8,13 +8,13 @@ from typing import Any, Literal, NotRequired, TypeAlias
 import msgspec
 from typing_extensions import TypedDict
 
-from corral.api.http import status_of, warnings_field
+from corral.api.core.http import status_of, warnings_field
 from corral.api.ollama.errors import error_body
 from corral.api.openai.chat import TokenLogprob, token_logprobs
-from corral.chat.parser import Call, join_parts
+from corral.chat.parser.reply import Call, join_parts
 from corral.errors import CorralError
+from corral.service.context import VISIT
 from corral.service.generation import Generation, Update, worded
-from corral.service.visit import VISIT
 
 Fields: TypeAlias = dict[str, object]
 Wording: TypeAlias = Callable[[str, Fields], Fields]

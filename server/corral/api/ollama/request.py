@@ -4,22 +4,22 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, field_validator, model_validator
 
-from corral.api.http import Unsupported
+from corral.api.core.http import Unsupported
+from corral.api.core.parts import Part, Said, media_part, messages_from
+from corral.api.core.reasoning import ReasoningOptions
 from corral.api.ollama.tools import GivenTool, GoBody
 from corral.api.openai.chat_request import MOST_MESSAGES
 from corral.api.openai.generation_request import StopString, TopLogprobs
 from corral.api.openai.tools import MOST_TOOLS, EarlierCall, Schema
-from corral.api.parts import Part, Said, media_part, messages_from
-from corral.api.reasoning import ReasoningOptions
 from corral.chat.conversation import Conversation, Message, OutputFormat, Role
-from corral.durations import Duration
+from corral.config.durations import Duration
+from corral.config.overflow import OverflowOptions
+from corral.config.sampling import INT32_MAX, SamplingOptions
 from corral.errors import InvalidRequest
-from corral.overflow_options import OverflowOptions
 from corral.pool.models import Model
 from corral.protocol import Infill, Text
-from corral.sampling_options import INT32_MAX, SamplingOptions
+from corral.service.context import VISIT
 from corral.service.generation import GenerationRequest
-from corral.service.visit import VISIT
 
 Images = Annotated[list[str], Field(description="In base64. They go before the text.")]
 

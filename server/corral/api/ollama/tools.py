@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, model_validator
 
-from corral.api.http import Body
+from corral.api.core.http import Body
 from corral.api.openai import tools
 
 

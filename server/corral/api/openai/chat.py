@@ -9,8 +9,8 @@ from fastapi import APIRouter, Response
 from pydantic import GetPydanticSchema
 from typing_extensions import TypedDict
 
-from corral.api.access import Access
-from corral.api.http import EventStream, JsonRoute, TheService, respond
+from corral.api.core.access import Access
+from corral.api.core.http import EventStream, JsonRoute, TheService, respond
 from corral.api.openai.chat_request import ChatBody
 from corral.api.openai.generation_reply import (
     ChoiceFrame,
@@ -20,12 +20,12 @@ from corral.api.openai.generation_reply import (
     token_text,
 )
 from corral.api.openai.tools import CustomTool
-from corral.chat.freeform import FreeformText
-from corral.chat.parser import Call
+from corral.chat.parser.reply import Call
+from corral.chat.tools.freeform import FreeformText
 from corral.errors import InvalidRequest
 from corral.protocol import Candidate, ScoredToken
-from corral.service.aside import aside_if_large
 from corral.service.generation import Update
+from corral.service.threads import aside_if_large
 
 router = APIRouter(route_class=JsonRoute, tags=["Generate"])
 

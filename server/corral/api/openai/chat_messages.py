@@ -4,9 +4,8 @@ from typing import Annotated, Any, Literal, TypeAlias
 
 from pydantic import AliasChoices, Field, ValidationInfo, field_validator
 
-from corral.api.http import Body
-from corral.api.openai import tools
-from corral.api.parts import (
+from corral.api.core.http import Body
+from corral.api.core.parts import (
     KNOWN,
     OTHER,
     Other,
@@ -19,6 +18,7 @@ from corral.api.parts import (
     media_part,
     parts_or_text,
 )
+from corral.api.openai import tools
 from corral.chat.conversation import Role
 from corral.service.history import left_out
 

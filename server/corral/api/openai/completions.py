@@ -4,8 +4,8 @@ from fastapi import APIRouter, Response
 from pydantic import Field
 from typing_extensions import TypedDict
 
-from corral.api.access import Access
-from corral.api.http import EventStream, JsonRoute, TheService, respond
+from corral.api.core.access import Access
+from corral.api.core.http import EventStream, JsonRoute, TheService, respond
 from corral.api.openai.generation_reply import (
     ChoiceFrame,
     Reply,

@@ -6,12 +6,12 @@ from fastapi import APIRouter, Response
 from pydantic import AliasChoices, Field
 from typing_extensions import TypedDict
 
-from corral.api.access import Access
-from corral.api.http import Body, Json, JsonRoute, TheService, Unsupported
-from corral.api.media import media_from
+from corral.api.core.access import Access
+from corral.api.core.http import Body, Json, JsonRoute, TheService, Unsupported
+from corral.api.core.media import media_from
 from corral.chat.decisions.questions import Answer, Question
-from corral.service.aside import aside_if_large
 from corral.service.decisions import DecisionRequest, decide
+from corral.service.threads import aside_if_large
 
 MOST_QUESTIONS = 256
 

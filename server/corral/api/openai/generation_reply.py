@@ -7,7 +7,7 @@ from typing import Any, Literal, NotRequired
 
 from typing_extensions import TypedDict
 
-from corral.api.http import event, warnings_field
+from corral.api.core.http import event, warnings_field
 from corral.api.openai.generation_request import GenerationBody
 from corral.service.generation import Finish, Generation, Update, worded
 

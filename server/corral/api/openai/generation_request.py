@@ -5,14 +5,14 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AliasChoices, Field, model_validator
 
-from corral.api.http import Body, Unsupported
+from corral.api.core.http import Body, Unsupported
+from corral.api.core.parsing import measure, parse
 from corral.api.openai.tools import ResponseFormat, Schema
-from corral.api.parsing import measure, parse
 from corral.chat.conversation import Conversation, OutputFormat
+from corral.config.overflow import OverflowOptions
+from corral.config.sampling import INT32_MAX, SamplingOptions
 from corral.errors import InvalidRequest
-from corral.overflow_options import OverflowOptions
 from corral.protocol import Infill, Text
-from corral.sampling_options import INT32_MAX, SamplingOptions
 from corral.service.generation import GenerationRequest
 
 _LONGEST_PREDICTION = 2**18

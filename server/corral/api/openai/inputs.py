@@ -4,8 +4,8 @@ from typing import Annotated, TypeAlias, cast
 
 from pydantic import Field
 
+from corral.config.sampling import TokenId
 from corral.protocol import Text
-from corral.sampling_options import TokenId
 
 MOST_TEXTS = 2048
 

@@ -8,8 +8,8 @@ from fastapi import APIRouter, Response
 from pydantic import RootModel
 from typing_extensions import TypedDict
 
-from corral.api.access import Access
-from corral.api.http import Json, JsonRoute, TheService
+from corral.api.core.access import Access
+from corral.api.core.http import Json, JsonRoute, TheService
 from corral.api.openai.chat_request import ChatBody
 from corral.api.openai.completions import CompletionBody
 from corral.api.openai.responses.history import History
@@ -17,7 +17,7 @@ from corral.api.openai.responses.request import ResponseBody
 from corral.api.openai.responses.routes import TheStore, conversation_of
 from corral.errors import InvalidRequest
 from corral.protocol import Infill, Tokenize
-from corral.service.aside import aside_if_large
+from corral.service.threads import aside_if_large
 
 router = APIRouter(route_class=JsonRoute, tags=["Routers"])
 

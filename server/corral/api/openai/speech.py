@@ -8,8 +8,8 @@ from fastapi import APIRouter, Response
 from fastapi.responses import StreamingResponse
 from pydantic import AliasChoices, Field
 
-from corral.api.access import Access
-from corral.api.http import Body, EventStream, JsonRoute, TheService, Unsupported, event
+from corral.api.core.access import Access
+from corral.api.core.http import Body, EventStream, JsonRoute, TheService, Unsupported, event
 from corral.protocol import AudioFormat
 from corral.service.service import Service
 from corral.service.speech import Speech, SpeechRequest, speak

@@ -4,10 +4,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from corral.api.http import Body
-from corral.api.parts import earlier_call
+from corral.api.core.http import Body
+from corral.api.core.parts import earlier_call
 from corral.chat.conversation import OutputFormat, Tool, ToolCall, ToolChoice
-from corral.chat.freeform import freeform_call, freeform_tool
+from corral.chat.tools.freeform import freeform_call, freeform_tool
 from corral.errors import InvalidRequest
 
 MOST_TOOLS = 1024

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import llama_cpp
 
+from corral.backends.llama.context import DecoderContext
+from corral.backends.llama.runtime import declare, forget_errors, last_error
 from corral.errors import ModelError
-from corral.llama.context import DecoderContext
-from corral.llama.runtime import declare, forget_errors, last_error
 from corral.protocol import Adapters
 
 _set_adapters = declare(

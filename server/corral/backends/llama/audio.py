@@ -8,11 +8,11 @@ import llama_cpp
 import numpy as np
 from llama_cpp import mtmd_cpp
 
+from corral.backends.llama.batch import Floats
+from corral.backends.llama.context import DecoderContext
+from corral.backends.llama.projector import Projector
+from corral.backends.llama.runtime import forget_errors, last_error
 from corral.errors import CorralError, ModelError
-from corral.llama.batch import Floats
-from corral.llama.context import DecoderContext
-from corral.llama.projector import Projector
-from corral.llama.runtime import forget_errors, last_error
 
 _mtmd: Any = mtmd_cpp
 

@@ -9,8 +9,8 @@ import llama_cpp
 import numpy as np
 from numpy.typing import NDArray
 
-from corral.llama.batch import Floats
-from corral.llama.vocab import Vocab
+from corral.backends.llama.batch import Floats
+from corral.backends.llama.vocab import Vocab
 from corral.protocol import SamplerName, Sampling
 
 _Handle: TypeAlias = Any

@@ -9,10 +9,10 @@ from typing import Any, Literal, Self, TypeAlias
 import llama_cpp
 import numpy as np
 
+from corral.backends.llama.batch import Batch, Floats
+from corral.backends.llama.model import Model
+from corral.backends.llama.runtime import forget_errors, last_error, logged
 from corral.errors import CorralError, ModelError
-from corral.llama.batch import Batch, Floats
-from corral.llama.model import Model
-from corral.llama.runtime import forget_errors, last_error, logged
 
 MAX_SLOTS = 256
 PROBE = {"cells": 256, "slots": 1, "batch_size": 32, "threads": 1}

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_void_p
 from typing import Final
 
-from corral.llama.runtime import declare, start
+from corral.backends.llama.runtime import declare, start
 from corral.protocol import Device
 
 _KINDS: Final = ("cpu", "gpu", "igpu", "accel")

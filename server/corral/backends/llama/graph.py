@@ -6,7 +6,7 @@ from ctypes import c_char, c_char_p, c_int, c_int32, c_int64, c_size_t, c_void_p
 
 import llama_cpp
 
-from corral.llama.runtime import declare
+from corral.backends.llama.runtime import declare
 
 _WEIGHTS = 1
 

@@ -1,6 +1,6 @@
 """Which files have an MTP head that can draft."""
 
-from corral.gguf_header import Header
+from corral.modelinfo.header import Header
 
 _ARCHITECTURES = (
     "bailingmoe3 cohere2moe deepseek2 deepseek32 deepseek4 deepseek41 glm-dsa glm4moe glm5-next "

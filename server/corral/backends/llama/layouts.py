@@ -16,10 +16,10 @@ import llama_cpp
 import numpy as np
 from numpy.typing import NDArray
 
-from corral.llama.graph import Tensor, buffer_usage, multiplied_weights
-from corral.llama.model import Model
-from corral.llama.runtime import declare
-from corral.llama.tensors import Table, TensorFile
+from corral.backends.llama.graph import Tensor, buffer_usage, multiplied_weights
+from corral.backends.llama.model import Model
+from corral.backends.llama.runtime import declare
+from corral.backends.llama.tensors import Table, TensorFile
 
 _BF16 = 30
 _WITHOUT_KERNEL = (llama_cpp.GGML_TYPE_Q8_0, llama_cpp.GGML_TYPE_Q5_0, llama_cpp.GGML_TYPE_Q5_1)

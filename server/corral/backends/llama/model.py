@@ -10,11 +10,11 @@ from typing import Any
 
 import llama_cpp
 
+from corral.backends.llama.devices import device_handles
+from corral.backends.llama.runtime import declare, last_error, start
+from corral.backends.llama.settings import load_mode
+from corral.backends.llama.vocab import Vocab
 from corral.errors import ModelError
-from corral.llama.devices import device_handles
-from corral.llama.runtime import declare, last_error, start
-from corral.llama.settings import load_mode
-from corral.llama.vocab import Vocab
 from corral.protocol import Load
 
 _PROBE_TOKENS = 32

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from llama_cpp import llama_cpp, mtmd_cpp
 
+from corral.backends.llama.batch import Floats
+from corral.backends.llama.context import DecoderContext
+from corral.backends.llama.model import Model
+from corral.backends.llama.runtime import forget_errors, last_error, log_callback
 from corral.errors import CorralError, ModelError
-from corral.llama.batch import Floats
-from corral.llama.context import DecoderContext
-from corral.llama.model import Model
-from corral.llama.runtime import forget_errors, last_error, log_callback
 from corral.protocol import Load
 
 _mtmd: Any = mtmd_cpp

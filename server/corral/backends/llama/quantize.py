@@ -6,8 +6,8 @@ from pathlib import Path
 
 import llama_cpp
 
+from corral.backends.llama import runtime
 from corral.errors import ModelError
-from corral.llama import runtime
 
 _GGML_TYPE_F32 = 0
 _SCORING_HEAD = rb"^cls\."

@@ -14,7 +14,7 @@ from llama_cpp import llama_cpp as binding
 
 _ERROR_LEVEL = 4
 
-_log = logging.getLogger("corral.llama")
+_log = logging.getLogger("corral.backends.llama")
 _first_error = threading.local()
 """Its `line` is the first error of the call that this thread is making."""
 _listeners: list[list[str]] = []

@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from corral.backends.llama.batch import Floats
+from corral.backends.llama.runtime import declare, forget_errors, last_error
 from corral.errors import ModelError
-from corral.gguf_header import part_names
-from corral.llama.batch import Floats
-from corral.llama.runtime import declare, forget_errors, last_error
+from corral.modelinfo.header import part_names
 
 _F32 = 0
 _ALIGNMENT = 64

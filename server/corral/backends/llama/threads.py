@@ -6,7 +6,7 @@ from ctypes import c_bool, c_int, c_uint32, c_void_p
 
 import llama_cpp
 
-from corral.llama.runtime import declare, declare_for_cpu
+from corral.backends.llama.runtime import declare, declare_for_cpu
 
 MOST_CORES = 512
 

@@ -4,8 +4,8 @@ import re
 import unicodedata
 from collections.abc import Iterator
 
-from corral.speech import programs
-from corral.speech.sentences import CLAUSE_END, abbreviates
+from corral.engine.speech import programs
+from corral.engine.speech.sentences import CLAUSE_END, abbreviates
 
 _LANGUAGE_SWITCH = re.compile(r"\([^)]*\)")
 _PHONEME_INPUT = re.compile(r"\[(?=\[)")

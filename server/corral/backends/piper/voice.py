@@ -10,10 +10,11 @@ import msgspec
 import numpy as np
 import onnxruntime
 
+from corral.backends.llama.batch import Floats
+from corral.backends.piper import espeak
+from corral.engine.speech import programs
 from corral.errors import CorralError, ModelError
-from corral.llama.batch import Floats
 from corral.protocol import Speak
-from corral.speech import espeak, programs
 
 _START, _GAP, _END = "^", "_", "$"
 _MOST_PHONEMES = 400

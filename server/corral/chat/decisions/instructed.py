@@ -6,7 +6,7 @@ from typing import Any
 
 from corral.chat.conversation import Conversation, Message, Thinking
 from corral.chat.decisions.questions import Asking, Inquiry, Question
-from corral.chat.template import ChatTemplate
+from corral.chat.template.chat_template import ChatTemplate
 
 _WORDS = {"false": "No", "true": "Yes"}
 _OPENING = Message("assistant", "Answer:")

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from corral.chat.decisions import instructed, trained
 from corral.chat.decisions.questions import Asking, Inquiry
-from corral.chat.template import ChatTemplate
+from corral.chat.template.chat_template import ChatTemplate
 from corral.errors import InvalidRequest
 
 MOST_BYTES = 256 * 2**20

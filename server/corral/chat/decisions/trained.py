@@ -7,11 +7,11 @@ from functools import lru_cache
 from typing import Any
 
 from corral.chat.decisions.questions import Asking, Inquiry, Question
-from corral.chat.escaping import Escaper
-from corral.chat.sandbox import compile_template
+from corral.chat.template.escaping import Escaper
+from corral.chat.template.sandbox import compile_template
 from corral.errors import InvalidRequest
-from corral.markers import MEDIA_PLACE, Markers, media_place
 from corral.protocol import Media, Rendered
+from corral.text.markers import MEDIA_PLACE, Markers, media_place
 
 
 @dataclass(frozen=True, slots=True)

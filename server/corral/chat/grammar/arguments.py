@@ -4,14 +4,14 @@ from collections.abc import Callable
 from functools import partial
 
 from corral.chat.conversation import Tool
-from corral.chat.lark import ANY, ANY_SPACE, REST, SPACE, Lark, either, quoted
-from corral.chat.notation import ArgumentSyntax, Json, Keywords, Quoted, Tagged
-from corral.chat.pairs import Pair, Pairs
-from corral.chat.schemas import NULLS, Node, unenforceable_keywords
-from corral.chat.tagged import TaggedValue
-from corral.chat.value_grammar import COMMA, Spelling, ValueGrammar
+from corral.chat.grammar.lark import ANY, ANY_SPACE, REST, SPACE, Lark, either, quoted
+from corral.chat.grammar.values import COMMA, Spelling, ValueGrammar
+from corral.chat.tools.notation import ArgumentSyntax, Json, Keywords, Quoted, Tagged
+from corral.chat.tools.pairs import Pair, Pairs
+from corral.chat.tools.schemas import NULLS, Node, unenforceable_keywords
+from corral.chat.tools.tagged import TaggedValue
 from corral.errors import InvalidRequest
-from corral.schema_tree import places
+from corral.text.schema_tree import places
 
 _FREE_KEY = r"/[\w.-]{1,64}/"
 

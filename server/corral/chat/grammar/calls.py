@@ -5,12 +5,12 @@ from functools import cache
 from itertools import chain
 from typing import NamedTuple
 
-from corral.chat.argument_grammar import ArgumentGrammar
 from corral.chat.conversation import Tool
-from corral.chat.lark import SPACE, Lark, either, quoted
-from corral.chat.notation import ArgumentSyntax, CallSyntax, lead
-from corral.chat.syntax import Syntax
-from corral.chat.wire import crossed_heads
+from corral.chat.grammar.arguments import ArgumentGrammar
+from corral.chat.grammar.lark import SPACE, Lark, either, quoted
+from corral.chat.tools.notation import ArgumentSyntax, CallSyntax, lead
+from corral.chat.tools.syntax import Syntax
+from corral.chat.tools.wire import crossed_heads
 
 MOST_CALLS = 32
 """In one reply. A small model that has begun to repeat itself would otherwise never stop."""

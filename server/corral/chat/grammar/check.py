@@ -14,15 +14,15 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from llguidance.gbnf_to_lark import is_lark_syntax
 from msgspec.structs import replace
 
-from corral.chat.gbnf import gbnf_to_lark
-from corral.chat.grammar import Draft
-from corral.chat.lark import Subgrammar
+from corral.chat.grammar.gbnf import gbnf_to_lark
+from corral.chat.grammar.lark import Subgrammar
+from corral.chat.grammar.reply import Draft
+from corral.chat.grammar.values import JSON_SPACE
 from corral.chat.memo import Memo
-from corral.chat.schemas import MOST_CHARACTERS, excess
-from corral.chat.value_grammar import JSON_SPACE
-from corral.grammar_errors import one_line, unenforceable
+from corral.chat.tools.schemas import MOST_CHARACTERS, excess
 from corral.protocol import PARSER_LIMITS, Grammar, GrammarPart
-from corral.schema_tree import DEFINITIONS, follow, places, rewrite
+from corral.text.grammar_errors import one_line, unenforceable
+from corral.text.schema_tree import DEFINITIONS, follow, places, rewrite
 
 _MOST_FOR_ALL_TOOLS = 16 * MOST_CHARACTERS
 _LIMITS = LLParserLimits(**PARSER_LIMITS)  # type: ignore[arg-type]

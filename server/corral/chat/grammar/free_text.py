@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
-from corral.chat.call_grammar import FalseStarts
-from corral.chat.lark import Lark, either
+from corral.chat.grammar.calls import FalseStarts
+from corral.chat.grammar.lark import Lark, either
 
 
 class FreeText:

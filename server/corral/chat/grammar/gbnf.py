@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from graphlib import CycleError, TopologicalSorter
 
-from corral.chat.gbnf_syntax import (
+from corral.chat.grammar.gbnf_syntax import (
     Characters,
     Choice,
     Expression,

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 from typing import Any, Literal, NamedTuple
 
-from corral.chat.notation import GAP_PATTERNS, GAPS, SPACE_GAPS
-from corral.chat.wire import Wire
+from corral.chat.tools.notation import GAP_PATTERNS, GAPS, SPACE_GAPS
+from corral.chat.tools.wire import Wire
 
 ANY = "/(?s:.*)/"
 REST = r"(~/[^\s\S]/)"

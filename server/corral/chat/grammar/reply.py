@@ -4,16 +4,25 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from corral.chat import schemas
-from corral.chat.call_grammar import MOST_CALLS, CallGrammar
 from corral.chat.conversation import OutputFormat, Tool
-from corral.chat.formats import TAUGHT
-from corral.chat.free_text import FreeText
-from corral.chat.lark import ANY, REST, SPACE, Lark, Subgrammar, either, escape_regex, quoted
-from corral.chat.notation import CallSyntax
-from corral.chat.syntax import Syntax
-from corral.chat.value_grammar import Spelling, ValueGrammar
-from corral.chat.wire import Wire
+from corral.chat.grammar.calls import MOST_CALLS, CallGrammar
+from corral.chat.grammar.free_text import FreeText
+from corral.chat.grammar.lark import (
+    ANY,
+    REST,
+    SPACE,
+    Lark,
+    Subgrammar,
+    either,
+    escape_regex,
+    quoted,
+)
+from corral.chat.grammar.values import Spelling, ValueGrammar
+from corral.chat.tools import schemas
+from corral.chat.tools.formats import TAUGHT
+from corral.chat.tools.notation import CallSyntax
+from corral.chat.tools.syntax import Syntax
+from corral.chat.tools.wire import Wire
 
 _MOST_THOUGHTS = 4
 

@@ -10,11 +10,11 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from corral.chat import schemas
-from corral.chat.lark import FLAG_BITS, REST, Lark, Member, either, quoted
-from corral.chat.notation import BARE_CHARACTER
-from corral.chat.pairs import Pair, Pairs
-from corral.chat.schemas import Node, Text
+from corral.chat.grammar.lark import FLAG_BITS, REST, Lark, Member, either, quoted
+from corral.chat.tools import schemas
+from corral.chat.tools.notation import BARE_CHARACTER
+from corral.chat.tools.pairs import Pair, Pairs
+from corral.chat.tools.schemas import Node, Text
 
 BARE_KEY = re.compile(f"{BARE_CHARACTER}+")
 JSON_SPACE = r" |\n[ \t]{0,64}"

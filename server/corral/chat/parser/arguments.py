@@ -10,13 +10,13 @@ import warnings
 from collections.abc import Callable, Collection
 from contextlib import suppress
 
-from corral.chat.cursor import Cursor, Waiting
-from corral.chat.notation import BARE_CHARACTER, CallSyntax, Json, Keywords, Quoted, Tagged
-from corral.chat.pairs import Pairs
-from corral.chat.schemas import NULLS, Node, json_types
-from corral.chat.tagged import TaggedValue
-from corral.chat.wire import Wire, key_pattern
-from corral.markers import TAG
+from corral.chat.parser.cursor import Cursor, Waiting
+from corral.chat.tools.notation import BARE_CHARACTER, CallSyntax, Json, Keywords, Quoted, Tagged
+from corral.chat.tools.pairs import Pairs
+from corral.chat.tools.schemas import NULLS, Node, json_types
+from corral.chat.tools.tagged import TaggedValue
+from corral.chat.tools.wire import Wire, key_pattern
+from corral.text.markers import TAG
 
 _PUNCTUATION = {"{": "{", "}": "}", "[": "[", "]": "]", ",": ", ", ":": ": "}
 _DEPTHS = {"{": 1, "[": 1, "}": -1, "]": -1}

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Generator, Sequence
 from typing import TypeAlias, TypeVar
 
-from corral.holdback import certain_length, first_complete
+from corral.text.holdback import certain_length, first_complete
 
 T = TypeVar("T")
 Waiting: TypeAlias = Generator[None, None, T]

@@ -7,11 +7,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-from corral.chat.argument_reader import ArgumentReader
-from corral.chat.cursor import Cursor, EndOfText, Waiting
-from corral.chat.notation import CallSyntax
-from corral.chat.syntax import Syntax
-from corral.chat.wire import Phrases
+from corral.chat.parser.arguments import ArgumentReader
+from corral.chat.parser.cursor import Cursor, EndOfText, Waiting
+from corral.chat.tools.notation import CallSyntax
+from corral.chat.tools.syntax import Syntax
+from corral.chat.tools.wire import Phrases
 
 _PIECE = 1024
 

@@ -9,9 +9,9 @@ from dataclasses import replace
 from itertools import count, groupby
 
 from corral.chat.conversation import Message, ToolCall
-from corral.chat.habits import Habits
-from corral.chat.notation import fill
-from corral.chat.writer import write_calls, write_results
+from corral.chat.template.capabilities import Habits
+from corral.chat.tools.notation import fill
+from corral.chat.tools.writer import write_calls, write_results
 
 _GO_ON = Message("user", "Go on.")
 _NO_WORDS = Message("assistant", "...")

@@ -5,15 +5,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from corral.chat.conversation import Message, Tool, ToolCall
-from corral.chat.formats import CALL_FORMATS, TAUGHT
-from corral.chat.listing import Listing, probe_listing
-from corral.chat.notation import CallFormat, fill
-from corral.chat.parser import Call, ReplyParser
-from corral.chat.reasoning import ReasoningHabits, probe_reasoning, with_probe_thought
-from corral.chat.renderer import Renderer, plain_tool
-from corral.chat.schemas import Node
-from corral.chat.syntax import Syntax
-from corral.chat.wire import Wire
+from corral.chat.parser.reply import Call, ReplyParser
+from corral.chat.template.jinja import Renderer, plain_tool
+from corral.chat.template.listing import Listing, probe_listing
+from corral.chat.template.reasoning import ReasoningHabits, probe_reasoning, with_probe_thought
+from corral.chat.tools.formats import CALL_FORMATS, TAUGHT
+from corral.chat.tools.notation import CallFormat, fill
+from corral.chat.tools.schemas import Node
+from corral.chat.tools.syntax import Syntax
+from corral.chat.tools.wire import Wire
 from corral.errors import ModelError
 from corral.protocol import Marker
 

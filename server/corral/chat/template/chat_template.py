@@ -11,7 +11,6 @@ from typing import Any, TypeAlias
 
 import msgspec
 
-from corral.chat import schemas
 from corral.chat.conversation import (
     NAME_CHARACTER,
     Conversation,
@@ -20,23 +19,24 @@ from corral.chat.conversation import (
     Thinking,
     Tool,
 )
-from corral.chat.escaping import Escaper
-from corral.chat.freeform import enforced_parameters
-from corral.chat.grammar import Policy, reply_grammar
-from corral.chat.grammar_check import checked
-from corral.chat.habits import probe
+from corral.chat.grammar.check import checked
+from corral.chat.grammar.reply import Policy, reply_grammar
 from corral.chat.memo import Memo
-from corral.chat.notation import Reasoning
-from corral.chat.parser import ReplyParser
-from corral.chat.prompting import Prompter
-from corral.chat.reasoning import opened_tags
-from corral.chat.renderer import Renderer
-from corral.chat.syntax import Syntax
-from corral.chat.wire import Wire
+from corral.chat.parser.reply import ReplyParser
+from corral.chat.template.capabilities import probe
+from corral.chat.template.escaping import Escaper
+from corral.chat.template.jinja import Renderer
+from corral.chat.template.prompting import Prompter
+from corral.chat.template.reasoning import opened_tags
+from corral.chat.tools import schemas
+from corral.chat.tools.freeform import enforced_parameters
+from corral.chat.tools.notation import Reasoning
+from corral.chat.tools.syntax import Syntax
+from corral.chat.tools.wire import Wire
 from corral.errors import InvalidRequest
-from corral.markers import ESCAPE, MEDIA_PLACE, SEAL, Markers
 from corral.protocol import Grammar, Marker, ReasoningRules, Rendered
-from corral.text_limit import check_text
+from corral.text.limits import check_text
+from corral.text.markers import ESCAPE, MEDIA_PLACE, SEAL, Markers
 
 _CUT = f"{ESCAPE}cut{ESCAPE}here"
 """Escaped client text has no lone ESCAPE outside a marker, so it cannot spell this."""

@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from corral.chat.conversation import Message, Tool, ToolCall
-from corral.markers import Markers, media_place
 from corral.protocol import Media
+from corral.text.markers import Markers, media_place
 
 _MENTION = re.compile(r"""[`'" ]</[^>]+>[`'" .,]""")
 

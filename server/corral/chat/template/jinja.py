@@ -6,7 +6,7 @@ from typing import Any
 import jinja2
 
 from corral.chat.conversation import Message, Tool
-from corral.chat.sandbox import compile_template
+from corral.chat.template.sandbox import compile_template
 from corral.errors import InvalidRequest, ModelError
 
 _DEFAULTS = {"add_generation_prompt": True, "functions": "", "datetime": ""}

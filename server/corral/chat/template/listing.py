@@ -12,9 +12,9 @@ from itertools import count
 from typing import Any
 
 from corral.chat.conversation import Message, Schema, Tool
-from corral.chat.renderer import Renderer, plain_tool
-from corral.chat.schemas import Node, properties
-from corral.schema_tree import DEFINITIONS, places, rewrite
+from corral.chat.template.jinja import Renderer, plain_tool
+from corral.chat.tools.schemas import Node, properties
+from corral.text.schema_tree import DEFINITIONS, places, rewrite
 
 _VARIABLES = ("tools", "xml_tools")
 _KEYWORDS = (

@@ -7,12 +7,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from corral.chat.adapt import adapt
 from corral.chat.conversation import Message, Tool
-from corral.chat.habits import Habits
 from corral.chat.memo import Memo
-from corral.chat.renderer import Renderer, plain_tool
-from corral.chat.writer import write_tools
+from corral.chat.template.adapt import adapt
+from corral.chat.template.capabilities import Habits
+from corral.chat.template.jinja import Renderer, plain_tool
+from corral.chat.tools.writer import write_tools
 from corral.errors import InvalidRequest
 
 _WITNESS = re.compile(r" (witness\d+)\.")

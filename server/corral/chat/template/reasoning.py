@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from typing import Any, get_args
 
 from corral.chat.conversation import Effort, Message, Thinking
-from corral.chat.formats import REASONING
-from corral.chat.notation import Reasoning
-from corral.chat.renderer import Renderer
+from corral.chat.template.jinja import Renderer
+from corral.chat.tools.formats import REASONING
+from corral.chat.tools.notation import Reasoning
 from corral.protocol import Marker
 
 _THOUGHT, _UNKNOWN_EFFORT = "probe thought", "probeeffort"

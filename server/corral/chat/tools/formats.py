@@ -5,7 +5,7 @@ One row drives the parser, the grammar and the writer alike.
 
 from dataclasses import replace
 
-from corral.chat.notation import (
+from corral.chat.tools.notation import (
     CallFormat,
     CallSyntax,
     Keywords,

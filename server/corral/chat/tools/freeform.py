@@ -4,7 +4,7 @@ import json
 import re
 
 from corral.chat.conversation import InputGrammar, Schema, Tool, ToolCall
-from corral.chat.lark_pattern import lark_pattern
+from corral.chat.tools.lark_pattern import lark_pattern
 from corral.errors import InvalidRequest
 
 _KEY = "input"

@@ -9,7 +9,7 @@ import re
 from collections import deque
 from graphlib import CycleError, TopologicalSorter
 
-from corral.chat.lark import escape_regex
+from corral.chat.grammar.lark import escape_regex
 
 MOST_CHARACTERS = 2**19
 """Of all rules together, once each is written out where it is used."""

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from itertools import product
 
-from corral.chat import schemas
-from corral.chat.schemas import Node
-from corral.chat.tagged import TaggedValue
+from corral.chat.tools import schemas
+from corral.chat.tools.schemas import Node
+from corral.chat.tools.tagged import TaggedValue
 
 PLAIN_OBJECT = {"type", "properties", "required", "additionalProperties"}
 """The keywords of an object that a list of pairs can honour."""

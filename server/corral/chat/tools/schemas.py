@@ -8,9 +8,9 @@ from typing import Any
 from urllib.parse import quote, unquote
 
 from corral.chat.conversation import Schema
-from corral.chat.text_patterns import FORMATS, uuid_pattern, whole_match
-from corral.grammar_errors import unenforceable
-from corral.schema_tree import (
+from corral.chat.tools.text_patterns import FORMATS, uuid_pattern, whole_match
+from corral.text.grammar_errors import unenforceable
+from corral.text.schema_tree import (
     APPLICATORS,
     DEFINITIONS,
     endless_references,

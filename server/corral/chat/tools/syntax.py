@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
-from corral.chat.notation import CallSyntax
-from corral.chat.schemas import Node, properties
-from corral.chat.wire import Wire
+from corral.chat.tools.notation import CallSyntax
+from corral.chat.tools.schemas import Node, properties
+from corral.chat.tools.wire import Wire
 
 _MOST_WITH_VARIANTS = 1500
 """Parameters in all tools. Each syntax of arguments needs rules for them all, and llguidance takes

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from corral.chat import schemas
-from corral.chat.schemas import NULLS, Node, Text
+from corral.chat.tools import schemas
+from corral.chat.tools.schemas import NULLS, Node, Text
 
 _BRACKETS = {"array": "[", "object": "{"}
 _STARTS = _BRACKETS | {"boolean": "tfTF"} | dict.fromkeys(("integer", "number"), "-0123456789")

@@ -1,7 +1,7 @@
 """One model's formats, spelt with its vocabulary.
 
 A marker that has a token of its own counts only as that token. In a model's output such a token
-is tagged (`corral.markers.TAG`), which tells it from the same letters in ordinary tokens.
+is tagged (`corral.text.markers.TAG`), which tells it from the same letters in ordinary tokens.
 """
 
 import functools
@@ -11,9 +11,16 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from corral.chat.conversation import NAME_CHARACTER
-from corral.chat.notation import GAP_PATTERNS, GAPS, SPACE_GAPS, CallFormat, CallSyntax, Reasoning
-from corral.markers import TAG, Markers
+from corral.chat.tools.notation import (
+    GAP_PATTERNS,
+    GAPS,
+    SPACE_GAPS,
+    CallFormat,
+    CallSyntax,
+    Reasoning,
+)
 from corral.protocol import Marker
+from corral.text.markers import TAG, Markers
 
 _UNLISTED_KEY = rf'[^\s"<>=(){TAG}]+'
 

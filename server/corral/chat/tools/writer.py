@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from corral.chat.conversation import ToolCall
-from corral.chat.notation import CallSyntax, Json, Keywords, Quoted, Tagged, fill
-from corral.chat.schemas import json_types
-from corral.chat.value_grammar import BARE_KEY
+from corral.chat.grammar.values import BARE_KEY
+from corral.chat.tools.notation import CallSyntax, Json, Keywords, Quoted, Tagged, fill
+from corral.chat.tools.schemas import json_types
 
 _EXAMPLE = ToolCall("a1b2c3d4e", "tool_name", {"argument_name": "value"})
 

@@ -11,10 +11,10 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from corral.engine import state_file
-from corral.engine.disk_space import file_name, giving_way, stored_in
-from corral.engine.shelf import Saved, Shelf
-from corral.engine.state_file import Origin, StateFile, Unusable
+from corral.engine.cache import state_file
+from corral.engine.cache.disk_space import file_name, giving_way, stored_in
+from corral.engine.cache.state_file import Origin, StateFile, Unusable
+from corral.engine.cache.state_store import Saved, Shelf
 
 _MOST_PENDING = 2
 """For each key. A state that waits to be written is a copy in memory."""

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from corral.engine import state_file
+from corral.engine.cache import state_file
 
 _BLOCK_BYTES = 4096
 """A smaller file takes as much of the disk."""

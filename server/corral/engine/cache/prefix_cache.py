@@ -4,7 +4,7 @@ import uuid
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
-from corral.engine.radix import RadixTree, Tokens
+from corral.engine.cache.radix import RadixTree, Tokens
 from corral.engine.sequence import Sequence
 
 

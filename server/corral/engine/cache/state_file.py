@@ -14,7 +14,7 @@ from typing import BinaryIO, NamedTuple
 
 import msgspec
 
-from corral.engine.shelf import Saved
+from corral.engine.cache.state_store import Saved
 from corral.protocol import Adapters
 
 MAGIC = b"corralKV"

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from corral.engine.radix import Tokens, common_length
+from corral.engine.cache.radix import Tokens, common_length
 from corral.fair_cache import FairCache
 
 

@@ -1,9 +1,9 @@
 """Moving prefixes between the KV memory and the shelves."""
 
-from corral.engine.cache import Match, PrefixCache
-from corral.engine.disk import DiskShelf
+from corral.engine.cache.disk import DiskShelf
+from corral.engine.cache.prefix_cache import Match, PrefixCache
+from corral.engine.cache.state_store import HostShelf, Saved, Shelf
 from corral.engine.sequence import Sequence
-from corral.engine.shelf import HostShelf, Saved, Shelf
 
 WORTH_MOVING = 64
 """Tokens. Fewer are computed again about as fast."""

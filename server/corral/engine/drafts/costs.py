@@ -8,7 +8,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from corral.engine.draft import Draft
+from corral.engine.drafts.draft import Draft
 
 MOST_TOKENS = 32
 """In a call that holds drafts."""

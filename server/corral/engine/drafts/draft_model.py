@@ -13,11 +13,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from corral.engine.draft import HOPELESS, Draft, Odds
+from corral.backends.llama.batch import Floats
+from corral.backends.llama.context import DecoderContext
+from corral.engine.drafts.draft import HOPELESS, Draft, Odds
 from corral.engine.sequence import Sequence
 from corral.errors import CorralError
-from corral.llama.batch import Floats
-from corral.llama.context import DecoderContext
 
 SLOTS = 8
 WINDOW = 768

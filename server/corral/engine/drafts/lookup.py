@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 
-from corral.engine.draft import Draft, Odds
+from corral.engine.drafts.draft import Draft, Odds
 
 _MATCHES = (1, 2, 3, 4, 6, 8, 12, 16, 32)
 """The lengths of match that are searched for, and told apart."""

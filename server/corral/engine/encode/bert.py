@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from corral.llama.batch import Floats
-from corral.llama.context import PoolingName
-from corral.llama.model import Model
-from corral.llama.tensors import TensorFile
+from corral.backends.llama.batch import Floats
+from corral.backends.llama.context import PoolingName
+from corral.backends.llama.model import Model
+from corral.backends.llama.tensors import TensorFile
 
 # OpenVINO would import its model converter, whose import reports to Intel over the network.
 sys.modules["openvino.tools.ovc"] = None  # type: ignore[assignment]

@@ -13,10 +13,10 @@ from typing import Protocol
 
 import numpy as np
 
-from corral.engine.encoder_queue import EncoderQueue, Encoding, Input, Pack
+from corral.backends.llama.batch import Floats
+from corral.backends.llama.tensors import Table
+from corral.engine.encode.queue import EncoderQueue, Encoding, Input, Pack
 from corral.errors import CorralError
-from corral.llama.batch import Floats
-from corral.llama.tensors import Table
 from corral.protocol import Activity, AnyEvent, Failed, Status
 
 PACK_TOKENS = 256

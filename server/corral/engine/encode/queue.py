@@ -9,7 +9,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from corral.llama.batch import Floats
+from corral.backends.llama.batch import Floats
 from corral.protocol import AnyEvent
 
 Tokens: TypeAlias = NDArray[np.int32]

@@ -6,19 +6,19 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal
 
-from corral.engine.constraint import Constraint
-from corral.engine.draft import Draft
-from corral.engine.lookup import Lookup
-from corral.engine.prompt import Prompt
-from corral.engine.reasoning import ReasoningWatch
-from corral.engine.sampling import Sampler, log_probabilities
+from corral.backends.llama.batch import Floats
+from corral.backends.llama.vocab import Vocab
+from corral.engine.cache.state_store import Saved
+from corral.engine.drafts.draft import Draft
+from corral.engine.drafts.lookup import Lookup
+from corral.engine.generate.constraint import Constraint
+from corral.engine.generate.prompt import Prompt
+from corral.engine.generate.reasoning import ReasoningWatch
+from corral.engine.generate.sampling import Sampler, log_probabilities
+from corral.engine.generate.text import TextStream
 from corral.engine.sequence import Sequence
-from corral.engine.shelf import Saved
-from corral.engine.text import TextStream
-from corral.llama.batch import Floats
-from corral.llama.vocab import Vocab
-from corral.markers import TAG
 from corral.protocol import Activity, Candidate, Delta, Ending, Generate, ScoredToken, Totals
+from corral.text.markers import TAG
 
 _TAG = TAG.encode()
 _PADDING = 3

@@ -5,10 +5,10 @@ from collections.abc import Collection, Mapping
 import numpy as np
 from llguidance import LLMatcher
 
-from corral.engine.draft import HOPELESS, Draft
-from corral.engine.punctuation import AFTER_FORCED, Guess, Punctuation
+from corral.backends.llama.batch import Floats
+from corral.engine.drafts.draft import HOPELESS, Draft
+from corral.engine.drafts.punctuation import AFTER_FORCED, Guess, Punctuation
 from corral.errors import InvalidRequest
-from corral.llama.batch import Floats
 
 
 class Constraint:

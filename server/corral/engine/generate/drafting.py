@@ -1,17 +1,17 @@
 """Adding drafts to a step, from whichever source promises the most."""
 
-from corral.engine.cache import PrefixCache
-from corral.engine.choice import Choice
-from corral.engine.draft import Draft
-from corral.engine.draft_model import DEEPEST, SLOTS, DraftModel
-from corral.engine.sequence import Chunk, Sequence
-from corral.engine.speculation import (
+from corral.engine.cache.prefix_cache import PrefixCache
+from corral.engine.drafts.costs import (
     MOST_SEQUENCES,
     MOST_TOKENS,
     StepCosts,
     draft_lengths,
     guessing_depth,
 )
+from corral.engine.drafts.draft import Draft
+from corral.engine.drafts.draft_model import DEEPEST, SLOTS, DraftModel
+from corral.engine.generate.choice import Choice
+from corral.engine.sequence import Chunk, Sequence
 
 
 class Drafting:

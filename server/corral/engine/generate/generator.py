@@ -6,19 +6,19 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
-from corral.engine.cache import PrefixCache
-from corral.engine.choice import Choice
-from corral.engine.drafting import Drafting
-from corral.engine.generation_job import GenerationJob
-from corral.engine.named_states import NamedStates
-from corral.engine.prompt import Prompt
-from corral.engine.runner import Runner
-from corral.engine.scheduler import Scheduler
+from corral.backends.llama.batch import Floats
+from corral.engine.cache.prefix_cache import PrefixCache
+from corral.engine.cache.tiers import Tiers
+from corral.engine.generate.choice import Choice
+from corral.engine.generate.drafting import Drafting
+from corral.engine.generate.job import GenerationJob
+from corral.engine.generate.named_states import NamedStates
+from corral.engine.generate.prompt import Prompt
+from corral.engine.generate.runner import Runner
+from corral.engine.generate.scheduler import Scheduler
+from corral.engine.generate.shapes import split_calls
 from corral.engine.sequence import Chunk, Sequence
-from corral.engine.shapes import split_calls
-from corral.engine.tiers import Tiers
 from corral.errors import CorralError
-from corral.llama.batch import Floats
 from corral.protocol import AnyEvent, Delta, Failed, Status, Totals
 
 _LOGITS_PER_THREAD = 1_000_000

@@ -4,8 +4,8 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from corral.engine.choice import Choice
-from corral.engine.prompt import Prompt
+from corral.engine.generate.choice import Choice
+from corral.engine.generate.prompt import Prompt
 from corral.engine.sequence import Sequence
 from corral.protocol import Activity, AnyEvent, Generate
 

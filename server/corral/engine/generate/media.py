@@ -8,8 +8,8 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from corral.engine.shapes import STREAMING_SECONDS
-from corral.llama.projector import MediaChunk, Pixels, Projector
+from corral.backends.llama.projector import MediaChunk, Pixels, Projector
+from corral.engine.generate.shapes import STREAMING_SECONDS
 
 _SHARED_SECONDS = 0.1
 """Unlike a prompt's, an encoding's slices can be this short at no cost."""

@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-from corral.engine.cache import PrefixCache
-from corral.engine.choice import Choice
-from corral.engine.shelf import Saved
-from corral.engine.state_file import StateFile
-from corral.engine.tiers import Tiers
+from corral.engine.cache.prefix_cache import PrefixCache
+from corral.engine.cache.state_file import StateFile
+from corral.engine.cache.state_store import Saved
+from corral.engine.cache.tiers import Tiers
+from corral.engine.generate.choice import Choice
 from corral.errors import InvalidRequest
 from corral.fair_cache import FairCache
 from corral.protocol import Adapters, ManageState

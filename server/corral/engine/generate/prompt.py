@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from corral.engine.radix import Tokens
+from corral.engine.cache.radix import Tokens
 from corral.engine.sequence import Sequence, Span
 from corral.protocol import Generate
 

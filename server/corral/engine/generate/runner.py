@@ -5,16 +5,16 @@ from contextlib import AbstractContextManager
 
 import numpy as np
 
-from corral.engine.draft_model import DraftModel
-from corral.engine.media import MediaEncoder
+from corral.backends.llama.adapters import AdapterSwitch
+from corral.backends.llama.batch import Floats
+from corral.backends.llama.context import DecoderContext
+from corral.backends.llama.layouts import Layouts
+from corral.backends.llama.projector import Projector
+from corral.engine.drafts.costs import StepCosts
+from corral.engine.drafts.draft_model import DraftModel
+from corral.engine.generate.media import MediaEncoder
+from corral.engine.generate.shapes import PromptBudget
 from corral.engine.sequence import Chunk
-from corral.engine.shapes import PromptBudget
-from corral.engine.speculation import StepCosts
-from corral.llama.adapters import AdapterSwitch
-from corral.llama.batch import Floats
-from corral.llama.context import DecoderContext
-from corral.llama.layouts import Layouts
-from corral.llama.projector import Projector
 
 ADAPTER_SECONDS = 0.25
 """How long one set of adapters runs while another waits. A switch costs a few steps."""

@@ -10,10 +10,10 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import NDArray
 
+from corral.backends.llama.batch import Floats
+from corral.backends.llama.chain import Chain, DryStage
+from corral.backends.llama.vocab import Vocab
 from corral.errors import CorralError, InvalidRequest
-from corral.llama.batch import Floats
-from corral.llama.chain import Chain, DryStage
-from corral.llama.vocab import Vocab
 from corral.protocol import SamplerName, Sampling
 
 _COLUMNS = 1024

@@ -3,8 +3,8 @@
 import codecs
 from collections.abc import Sequence
 
-from corral.holdback import certain_length, first_complete
-from corral.markers import TAG
+from corral.text.holdback import certain_length, first_complete
+from corral.text.markers import TAG
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from corral.engine.sampling import Bias, Sampler
-from corral.llama.audio import AudioGenerator
-from corral.llama.batch import Floats
-from corral.llama.vocab import Vocab
-from corral.markers import ESCAPE, Markers
+from corral.backends.llama.audio import AudioGenerator
+from corral.backends.llama.batch import Floats
+from corral.backends.llama.vocab import Vocab
+from corral.engine.generate.sampling import Bias, Sampler
 from corral.protocol import Speak
+from corral.text.markers import ESCAPE, Markers
 
 _FEWEST_FRAMES = 2
 """Vocoders fail on less."""

@@ -7,10 +7,10 @@ from typing import Any, Protocol
 import numpy as np
 import soundfile
 
+from corral.backends.llama.batch import Floats
+from corral.engine.speech import programs
 from corral.errors import InvalidRequest
-from corral.llama.batch import Floats
 from corral.protocol import AudioFormat
-from corral.speech import programs
 
 RATE = 24_000
 """What OpenAI's clients take raw samples to have."""

@@ -5,7 +5,7 @@ Most models have no control of speed, and Piper's cannot make a phoneme shorter 
 
 import numpy as np
 
-from corral.llama.batch import Floats
+from corral.backends.llama.batch import Floats
 
 _HOP_SECONDS = 0.012
 _SLACK_SECONDS = 0.007

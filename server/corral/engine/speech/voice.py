@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Protocol
 
-from corral.llama.batch import Floats
+from corral.backends.llama.batch import Floats
 from corral.protocol import Speak
 
 

@@ -10,7 +10,7 @@ import msgspec
 from gguf import GGUFWriter, Keys
 
 from corral.errors import ModelError
-from corral.gguf_header import Header, read_header
+from corral.modelinfo.header import Header, read_header
 from corral.store.files import Files
 from corral.store.importer.checkpoint import Checkpoint, Json
 from corral.store.importer.decoders import LAYER_MODULES, interleave_halves

@@ -103,7 +103,9 @@ def _lossless_type(tensors: dict[str, Tensor]) -> str:
 
 
 def _quantize(source: Path, weight_type: str, title: str) -> Path:
-    from corral.llama.quantize import quantize  # Only these weight types need llama.cpp loaded.
+    from corral.backends.llama.quantize import (
+        quantize,  # Only these weight types need llama.cpp loaded.
+    )
 
     target = source.with_name("quantized.gguf")
     target.touch()

@@ -3,8 +3,8 @@
 import msgspec
 from gguf import GGUFWriter, PoolingType
 
-from corral.embedding_prompts import PROMPTS_KEY, EmbeddingPrompts
 from corral.errors import ModelError
+from corral.modelinfo.embedding_prompts import PROMPTS_KEY, EmbeddingPrompts
 from corral.store.importer.checkpoint import Checkpoint, Json, Unsupported
 
 _CONFIG = "config_sentence_transformers.json"

@@ -5,9 +5,9 @@ from itertools import islice, product
 from string import ascii_lowercase, ascii_uppercase
 
 from corral.errors import ModelError
-from corral.gguf_header import Header
+from corral.modelinfo.header import Header
 from corral.protocol.decisions import Deciding
-from corral.worker.tokenizer import Tokenizer
+from corral.worker.prepare.tokenizer import Tokenizer
 
 _WITH_HEADS = ("kev", "laya", "clef", "vllm-decision2", "lfm2-d1-omni", "openbmb-minicpm-ocr-jev")
 _CODES = (*ascii_uppercase, *map("".join, product(ascii_uppercase, repeat=2)))

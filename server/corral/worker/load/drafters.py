@@ -4,11 +4,11 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from corral.engine.draft_model import SLOTS, WINDOW, DraftModel
+from corral.backends.llama.context import DecoderContext
+from corral.backends.llama.model import Model
+from corral.engine.drafts.draft_model import SLOTS, WINDOW, DraftModel
 from corral.errors import ModelError
-from corral.llama.context import DecoderContext
-from corral.llama.model import Model
-from corral.worker.loaded import Loaded
+from corral.worker.load.loaded import Loaded
 
 _UNDO_STEPS = 3
 """A recurrent model keeps a whole state for each drafted token, in every slot."""

@@ -2,16 +2,16 @@
 
 from msgspec.structs import replace
 
-from corral.embedding_prompts import EmbeddingPrompts, read_prompts
-from corral.engine.encoder import Encoder, Segments
+from corral.backends.llama.context import PoolingName
+from corral.backends.llama.tensors import TensorFile
+from corral.engine.encode.encoder import Encoder, Segments
 from corral.errors import ModelError
-from corral.llama.context import PoolingName
-from corral.llama.tensors import TensorFile
-from corral.worker.encoding import ServedEncoder
-from corral.worker.lanes import make_lanes
-from corral.worker.loaded import Loaded
-from corral.worker.pairs import CrossEncoderPairs, TemplatePairs
-from corral.worker.sizing import Sizes
+from corral.modelinfo.embedding_prompts import EmbeddingPrompts, read_prompts
+from corral.worker.load.lanes import make_lanes
+from corral.worker.load.loaded import Loaded
+from corral.worker.load.sizing import Sizes
+from corral.worker.prepare.encoding import ServedEncoder
+from corral.worker.prepare.pairs import CrossEncoderPairs, TemplatePairs
 
 _TOKENS_PER_PASS = 512
 _INPUTS_PER_PACK = 64

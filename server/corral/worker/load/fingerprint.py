@@ -3,9 +3,9 @@
 import hashlib
 from pathlib import Path
 
-from corral.engine.state_file import Origin
-from corral.gguf_header import part_names
-from corral.llama import runtime
+from corral.backends.llama import runtime
+from corral.engine.cache.state_file import Origin
+from corral.modelinfo.header import part_names
 from corral.protocol import Load
 
 _SAMPLE_BYTES = 2**20

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from corral.engine.encoder import PACK_TOKENS, Lane
-from corral.llama.context import PROBE, EncoderContext, PoolingName
-from corral.llama.layouts import cpu_has
-from corral.worker.loaded import Loaded
+from corral.backends.llama.context import PROBE, EncoderContext, PoolingName
+from corral.backends.llama.layouts import cpu_has
+from corral.engine.encode.encoder import PACK_TOKENS, Lane
+from corral.worker.load.loaded import Loaded
 
 _LONGEST_BERT = 512
 """Longer ones stay with llama.cpp, whose attention needs no room for all pairs of tokens."""
@@ -19,7 +19,7 @@ def make_lanes(
 ) -> list[Lane]:
     """A lane for each batch size. The first one takes inputs of up to `size` tokens."""
     if size <= _LONGEST_BERT and _suits_openvino(loaded, pooling):
-        from corral.engine.bert import Bert, BertLane
+        from corral.engine.encode.bert import Bert, BertLane
 
         bert = Bert(loaded.model, loaded.header.metadata, pooling, len(batch_sizes), loaded.threads)
         return [BertLane(bert, batch_size, slots) for batch_size in batch_sizes]

@@ -9,21 +9,21 @@ from typing import Any
 
 import msgspec
 
-from corral import footprint
+from corral.backends.llama.context import DecoderContext, EncoderContext
+from corral.backends.llama.heads import has_usable_head
+from corral.backends.llama.layouts import Layouts
+from corral.backends.llama.model import Model
+from corral.backends.llama.settings import context_parameters
+from corral.backends.llama.threads import pin_threads
 from corral.errors import ModelError
-from corral.gguf_header import Header, read_header
-from corral.llama.context import DecoderContext, EncoderContext
-from corral.llama.heads import has_usable_head
-from corral.llama.layouts import Layouts
-from corral.llama.model import Model
-from corral.llama.settings import context_parameters
-from corral.llama.threads import pin_threads
+from corral.modelinfo import footprint
+from corral.modelinfo.header import Header, read_header
 from corral.protocol import Ability, Facts, Load, Sampling
 from corral.protocol.decisions import Deciding
-from corral.worker import host, sizing
-from corral.worker.deciding import deciding, refuse_special_head
-from corral.worker.placement import place
-from corral.worker.tokenizer import Tokenizer
+from corral.worker.load import host, sizing
+from corral.worker.load.decisions import deciding, refuse_special_head
+from corral.worker.load.placement import place
+from corral.worker.prepare.tokenizer import Tokenizer
 
 _SPARE_SHARE = 0.2
 _SAMPLING_KEYS = {

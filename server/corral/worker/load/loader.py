@@ -6,33 +6,33 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from corral.abilities import generator_abilities, is_piper, only_speaks, pooling_of
-from corral.engine import speculation
-from corral.engine.cache import PrefixCache
-from corral.engine.disk import DiskShelf
-from corral.engine.generator import Generator
-from corral.engine.runner import Runner
-from corral.engine.shapes import PromptBudget
-from corral.engine.shelf import HostShelf
-from corral.engine.tiers import Tiers
+from corral.backends.llama.adapters import AdapterSwitch
+from corral.backends.llama.context import PROBE, DecoderContext, PoolingName
+from corral.backends.llama.model import Model
+from corral.backends.llama.projector import Projector
+from corral.engine.cache.disk import DiskShelf
+from corral.engine.cache.prefix_cache import PrefixCache
+from corral.engine.cache.state_store import HostShelf
+from corral.engine.cache.tiers import Tiers
+from corral.engine.drafts import costs as speculation
+from corral.engine.generate.generator import Generator
+from corral.engine.generate.runner import Runner
+from corral.engine.generate.shapes import PromptBudget
 from corral.errors import ModelError
-from corral.llama.adapters import AdapterSwitch
-from corral.llama.context import PROBE, DecoderContext, PoolingName
-from corral.llama.model import Model
-from corral.llama.projector import Projector
-from corral.machine import free_memory
+from corral.modelinfo.abilities import generator_abilities, is_piper, only_speaks, pooling_of
 from corral.protocol import Ability, Load
+from corral.system import free_memory
 from corral.worker import host
-from corral.worker.drafters import load_drafter
-from corral.worker.encoder_loading import serve_encoder
-from corral.worker.fingerprint import origin_of
-from corral.worker.generation import ServedGenerator
-from corral.worker.grammars import Grammars
-from corral.worker.loaded import Loaded
-from corral.worker.media import MediaReader
-from corral.worker.prompts import PromptReader
+from corral.worker.load.drafters import load_drafter
+from corral.worker.load.encoder import serve_encoder
+from corral.worker.load.fingerprint import origin_of
+from corral.worker.load.loaded import Loaded
+from corral.worker.load.sizing import Sizes
+from corral.worker.prepare.generation import ServedGenerator
+from corral.worker.prepare.grammars import Grammars
+from corral.worker.prepare.media import MediaReader
+from corral.worker.prepare.prompts import PromptReader
 from corral.worker.served import Served
-from corral.worker.sizing import Sizes
 
 _PROMPT_TOKENS_PER_STEP = 512
 _WHOLE_PICTURE_TOKENS = 1280
@@ -42,13 +42,13 @@ _MOST_PARKED_BYTES = 4 * 2**30
 
 def load(spec: Load, progress: Callable[[float], None]) -> Served:
     if is_piper(Path(spec.path)):
-        from corral.worker.speaking import serve_piper  # It needs the speech extra.
+        from corral.worker.load.speech import serve_piper  # It needs the speech extra.
 
         return serve_piper(spec)
     with _turn_at_gpus(spec):
         loaded = Loaded(spec, progress)
         if only_speaks(loaded.projector_header, loaded.template):
-            from corral.worker.speaking import serve_backbone
+            from corral.worker.load.speech import serve_backbone
 
             return serve_backbone(loaded)
         if not (pooling := _pooling(loaded)):

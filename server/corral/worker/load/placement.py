@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from corral.errors import ModelError
-from corral.footprint import Footprint
+from corral.modelinfo.footprint import Footprint
 from corral.protocol import Device, Load
 
 _WORKING_BYTES = 2**30

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from corral.backends.llama.context import MAX_SLOTS, PROBE, DecoderContext
+from corral.backends.llama.model import Model
 from corral.errors import ModelError
-from corral.footprint import SMALLEST_KV
-from corral.llama.context import MAX_SLOTS, PROBE, DecoderContext
-from corral.llama.model import Model
+from corral.modelinfo.footprint import SMALLEST_KV
 from corral.protocol import Load
 
 _SPARE_SLOTS = 32

@@ -7,23 +7,23 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from corral.backends.llama.audio import AudioGenerator
+from corral.backends.llama.context import DecoderContext
+from corral.backends.llama.projector import Projector
 from corral.errors import InvalidRequest, ModelError
-from corral.llama.audio import AudioGenerator
-from corral.llama.context import DecoderContext
-from corral.llama.projector import Projector
-from corral.markers import Markers
 from corral.protocol import Accepted, Facts, Job, Load, Sampling, Speak
+from corral.text.markers import Markers
 from corral.worker import host
-from corral.worker.loaded import Loaded
+from corral.worker.load.loaded import Loaded
+from corral.worker.load.sizing import Sizes
+from corral.worker.prepare.tokenizer import Tokenizer
 from corral.worker.served import Prepared
-from corral.worker.sizing import Sizes
-from corral.worker.tokenizer import Tokenizer
 
 try:
-    from corral.speech.backbone import BackboneVoice
-    from corral.speech.engine import Reading, Speaker
-    from corral.speech.piper import PiperVoice
-    from corral.speech.voice import Voice
+    from corral.backends.piper.voice import PiperVoice
+    from corral.engine.speech.backbone import BackboneVoice
+    from corral.engine.speech.speaker import Reading, Speaker
+    from corral.engine.speech.voice import Voice
 except ModuleNotFoundError as error:
     raise ModelError(
         f"Speech needs corral's `speech` extra, and {error.name} is missing. Install it with "

@@ -6,16 +6,16 @@ from functools import partial
 
 import numpy as np
 
-from corral.embedding_prompts import EmbeddingPrompts
-from corral.engine.encoder import Encoder, normalize
-from corral.engine.encoder_queue import Encoding, Input
+from corral.backends.llama.batch import Floats
+from corral.engine.encode.encoder import Encoder, normalize
+from corral.engine.encode.queue import Encoding, Input
 from corral.errors import InvalidRequest
-from corral.llama.batch import Floats
+from corral.modelinfo.embedding_prompts import EmbeddingPrompts
 from corral.protocol import Accepted, Embed, Facts, Job, Rerank, Scores, Text, Vectors
-from corral.worker.excerpts import MOST_BYTES, Excerpt, excerpt
-from corral.worker.pairs import CrossEncoderPairs, TemplatePairs
+from corral.worker.prepare.excerpts import MOST_BYTES, Excerpt, excerpt
+from corral.worker.prepare.pairs import CrossEncoderPairs, TemplatePairs
+from corral.worker.prepare.tokenizer import Tokenizer
 from corral.worker.served import Prepared
-from corral.worker.tokenizer import Tokenizer
 
 MOST_TOKENS = 2**24
 """In one job. That is 2,048 inputs of 8,192 tokens, and takes 64 MiB."""

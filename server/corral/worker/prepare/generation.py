@@ -12,23 +12,23 @@ from itertools import chain, islice
 
 from msgspec.structs import replace
 
-from corral.engine.choice import Choice, Steering
-from corral.engine.disk import DiskShelf
-from corral.engine.generation_job import GenerationJob
-from corral.engine.generator import Generator
-from corral.engine.lookup import Lookup
-from corral.engine.prompt import Prompt
-from corral.engine.reasoning import ReasoningWatch
-from corral.engine.sampling import Bias, Sampler
+from corral.backends.llama.chain import DrySettings, DryStage
+from corral.engine.cache.disk import DiskShelf
+from corral.engine.drafts.lookup import Lookup
+from corral.engine.generate.choice import Choice, Steering
+from corral.engine.generate.generator import Generator
+from corral.engine.generate.job import GenerationJob
+from corral.engine.generate.prompt import Prompt
+from corral.engine.generate.reasoning import ReasoningWatch
+from corral.engine.generate.sampling import Bias, Sampler
 from corral.errors import InvalidRequest
 from corral.fair_cache import FairCache
-from corral.llama.chain import DrySettings, DryStage
 from corral.protocol import Accepted, Facts, Generate, Job, Sampling
-from corral.worker.grammars import Grammars
-from corral.worker.prompts import PromptReader
-from corral.worker.reasoning import closing_tokens
+from corral.worker.prepare.grammars import Grammars
+from corral.worker.prepare.prompts import PromptReader
+from corral.worker.prepare.reasoning import closing_tokens
+from corral.worker.prepare.tokenizer import Tokenizer
 from corral.worker.served import Prepared
-from corral.worker.tokenizer import Tokenizer
 
 _KEPT_DRY_STAGES = 32
 

@@ -6,13 +6,13 @@ from functools import partial
 import llguidance
 from llguidance import LLMatcher, LLParserLimits
 
-from corral.engine.constraint import Constraint
-from corral.engine.punctuation import Punctuation
+from corral.engine.drafts.punctuation import Punctuation
+from corral.engine.generate.constraint import Constraint
 from corral.errors import InvalidRequest
 from corral.fair_cache import FairCache
-from corral.grammar_errors import unenforceable
 from corral.protocol import PARSER_LIMITS, Generate, Grammar
-from corral.worker.tokenizer import Tokenizer
+from corral.text.grammar_errors import unenforceable
+from corral.worker.prepare.tokenizer import Tokenizer
 
 _LIMITS = LLParserLimits(**PARSER_LIMITS)  # type: ignore[arg-type]
 _MOST_CACHED_CHARACTERS = 2**23

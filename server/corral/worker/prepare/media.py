@@ -16,16 +16,16 @@ from weakref import WeakSet
 import numpy as np
 from PIL import Image, UnidentifiedImageError
 
-from corral.engine.media import Medium, Tile
-from corral.engine.radix import Tokens
+from corral.backends.llama.allocator import return_large_blocks
+from corral.backends.llama.projector import MediaChunk, Pixels, Projector, Split, sound_seconds
+from corral.engine.cache.radix import Tokens
+from corral.engine.generate.media import Medium, Tile
 from corral.engine.sequence import Span
 from corral.errors import CorralError, InvalidRequest
 from corral.fair_cache import FairCache
-from corral.llama.allocator import return_large_blocks
-from corral.llama.projector import MediaChunk, Pixels, Projector, Split, sound_seconds
 from corral.protocol import Media
 from corral.worker.intake import lower_priority, stop_if_cancelled, wait_until
-from corral.worker.pictures import FORMATS, MOST_PIXELS, open_picture, pixel_count
+from corral.worker.prepare.pictures import FORMATS, MOST_PIXELS, open_picture, pixel_count
 
 MOST_SECONDS = 1800
 """A small file can hold hours, and mtmd unpacks all of it at once."""

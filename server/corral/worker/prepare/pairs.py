@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from corral.llama.batch import Floats
-from corral.worker.tokenizer import Tokenizer
+from corral.backends.llama.batch import Floats
+from corral.worker.prepare.tokenizer import Tokenizer
 
 
 class Pair(NamedTuple):

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from corral.worker.intake import stop_if_cancelled
-from corral.worker.picture_metadata import PNG_START, bare_png, without_metadata
+from corral.worker.prepare.picture_metadata import PNG_START, bare_png, without_metadata
 
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 MOST_PIXELS = 64_000_000

@@ -7,16 +7,16 @@ from dataclasses import dataclass
 from functools import cache
 from itertools import chain
 
-from corral.engine.prompt import Prompt, Window
-from corral.engine.radix import Tokens, common_length
+from corral.engine.cache.radix import Tokens, common_length
+from corral.engine.generate.prompt import Prompt, Window
+from corral.engine.generate.text import TextStream
 from corral.engine.sequence import Span
-from corral.engine.text import TextStream
 from corral.errors import InvalidRequest
-from corral.markers import MEDIA_PLACE
 from corral.protocol import Generate, Infill, Rendered, Text
+from corral.text.markers import MEDIA_PLACE
 from corral.worker.intake import stop_if_cancelled
-from corral.worker.media import Cells, MediaReader
-from corral.worker.tokenizer import Tokenizer, check_token_count
+from corral.worker.prepare.media import Cells, MediaReader
+from corral.worker.prepare.tokenizer import Tokenizer, check_token_count
 
 _SHORTEST_CHECKPOINT = 32
 _LONGEST_MEAN_TOKEN = 64

@@ -1,7 +1,7 @@
 """The tokens that end a reply's reasoning once its budget is spent."""
 
 from corral.protocol import ReasoningRules
-from corral.worker.tokenizer import Tokenizer
+from corral.worker.prepare.tokenizer import Tokenizer
 
 
 def closing_tokens(tokenizer: Tokenizer, rules: ReasoningRules) -> list[int]:

@@ -8,12 +8,12 @@ from functools import partial
 from itertools import takewhile
 from typing import TypeVar
 
-from corral.engine.disk import DiskShelf
-from corral.engine.prompt import Prompt
-from corral.engine.state_file import StateFile, Unusable
+from corral.engine.cache.disk import DiskShelf
+from corral.engine.cache.state_file import StateFile, Unusable
+from corral.engine.generate.prompt import Prompt
 from corral.errors import InvalidRequest
 from corral.protocol import Generate, ManageState, Sampling, StateManaged
-from corral.worker.generation import ServedGenerator
+from corral.worker.prepare.generation import ServedGenerator
 
 T = TypeVar("T")
 

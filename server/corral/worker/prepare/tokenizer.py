@@ -6,13 +6,13 @@ from itertools import groupby
 
 import tokenizers
 
+from corral.backends.llama.model import Model
 from corral.errors import InvalidRequest
-from corral.llama.model import Model
-from corral.markers import ESCAPE, Markers, unescape
 from corral.protocol import Marker
-from corral.text_limit import MOST_CHARACTERS, check_text
+from corral.text.limits import MOST_CHARACTERS, check_text
+from corral.text.markers import ESCAPE, Markers, unescape
 from corral.worker.intake import stop_if_cancelled
-from corral.worker.text_pieces import tokenize_in_pieces
+from corral.worker.prepare.text_pieces import tokenize_in_pieces
 
 _WRITTEN_BY_CORRAL = "<think></think><tool_call></tool_call><tool_response></tool_response>"
 """corral writes or reads these where a template does not."""

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from corral.errors import Unavailable
-from corral.service.aside import FairThreads
+from corral.service.threads import FairThreads
 
 VERSION = 1
 

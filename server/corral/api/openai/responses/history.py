@@ -4,14 +4,14 @@ from collections.abc import Mapping, Sequence
 
 import msgspec
 
+from corral.api.core.parsing import measure
 from corral.api.openai.chat_request import MOST_MESSAGES
 from corral.api.openai.responses.forms import Object
 from corral.api.openai.responses.items import Item, Reference, read_item
 from corral.api.openai.responses.store import Chain, Entry, Store
-from corral.api.parsing import measure
 from corral.errors import InvalidRequest, NotFound
-from corral.service.aside import aside_if_large
-from corral.service.visit import COPIES, VISIT
+from corral.service.context import COPIES, VISIT
+from corral.service.threads import aside_if_large
 
 _WHY_GONE = "It was deleted, has expired, was not stored, or belongs to another API key."
 _MOST_LISTED = 2 * MOST_MESSAGES

@@ -3,6 +3,16 @@
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 
+from corral.api.core.parts import (
+    Other,
+    Part,
+    Said,
+    Unreadable,
+    as_text,
+    legible,
+    media_part,
+    messages_from,
+)
 from corral.api.openai.responses.items import (
     AudioPart,
     Content,
@@ -18,16 +28,6 @@ from corral.api.openai.responses.items import (
     ToolsItem,
 )
 from corral.api.openai.responses.tools import flat_name
-from corral.api.parts import (
-    Other,
-    Part,
-    Said,
-    Unreadable,
-    as_text,
-    legible,
-    media_part,
-    messages_from,
-)
 from corral.chat.conversation import Message, ToolCall
 
 _RESULT_FIELDS = ("output", "outputs", "result", "results", "error")

@@ -8,8 +8,8 @@ from corral.api.openai.chat import Logprobs, token_logprobs
 from corral.api.openai.responses.forms import Object
 from corral.api.openai.responses.items import new_id, pack_reasoning
 from corral.api.openai.responses.tools import Offer
-from corral.chat.freeform import FreeformText
-from corral.chat.parser import Call, Part, Thought, Words
+from corral.chat.parser.reply import Call, Part, Thought, Words
+from corral.chat.tools.freeform import FreeformText
 from corral.protocol import ScoredToken
 from corral.service.generation import Update
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import AsyncIterator, Iterable, Mapping
 from itertools import count
 
-from corral.api.http import named_event, status_of, warnings_field
+from corral.api.core.http import named_event, status_of, warnings_field
 from corral.api.openai.errors import error_body
 from corral.api.openai.responses.forms import Object
 from corral.api.openai.responses.history import History
@@ -15,8 +15,8 @@ from corral.api.openai.responses.request import ResponseBody
 from corral.api.openai.responses.shapes import Usage
 from corral.api.openai.responses.tools import Offer, Toolbox
 from corral.errors import CorralError, Unavailable
-from corral.service.aside import aside_if_large
 from corral.service.generation import Generation, Update
+from corral.service.threads import aside_if_large
 
 _FAILURE_CODES = {429: "rate_limit_exceeded", 400: "invalid_prompt"}
 

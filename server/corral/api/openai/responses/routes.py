@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 
 from fastapi import APIRouter, Depends, Query, Request, Response
 
-from corral.api.access import Access
-from corral.api.http import Caller, EventStream, Json, JsonRoute, TheService, respond
+from corral.api.core.access import Access
+from corral.api.core.http import Caller, EventStream, Json, JsonRoute, TheService, respond
 from corral.api.openai.responses import shapes
 from corral.api.openai.responses.database import Database
 from corral.api.openai.responses.history import History, no_response
@@ -17,9 +17,9 @@ from corral.api.openai.responses.tools import Toolbox
 from corral.api.openai.responses.truncation import shortened
 from corral.chat.conversation import Conversation
 from corral.errors import InvalidRequest
-from corral.service.aside import aside_if_large
 from corral.service.generation import Generation
 from corral.service.service import Service
+from corral.service.threads import aside_if_large
 
 router = APIRouter(prefix="/v1/responses", route_class=JsonRoute, tags=["Responses"])
 

@@ -11,7 +11,7 @@ import msgspec
 
 from corral.api.openai.responses.database import Database
 from corral.api.openai.responses.forms import Object
-from corral.service.aside import aside_if_large
+from corral.service.threads import aside_if_large
 
 _VISIBLE = "caller = :caller AND stored_at > :oldest"
 _ENTRY = "responses.id, position, length(items.body), items.id IS NULL"

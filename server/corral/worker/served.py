@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Protocol, TypeAlias
 
 from corral.protocol import Accepted, AnyEvent, Facts, Job, Status
-from corral.worker.tokenizer import Tokenizer
+from corral.worker.prepare.tokenizer import Tokenizer
 
 Prepared: TypeAlias = tuple[Accepted, Callable[[], None]]
 """A job that was found sound, and the call that hands it to the engine, on the engine's thread."""

@@ -11,7 +11,7 @@ from corral.errors import CorralError
 from corral.protocol import Generate, Grammar, Media, Rendered, Sampling, Tokenize
 from corral.worker import intake
 from corral.worker.intake import MEDIUM, SHORT, Intake, stop_if_cancelled, wait_until
-from corral.worker.job_size import job_size
+from corral.worker.prepare.job_size import job_size
 
 LONG = MEDIUM + 1
 

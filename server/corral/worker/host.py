@@ -13,10 +13,10 @@ from pathlib import Path
 import psutil
 from msgspec.structs import replace
 
+from corral.backends.llama.devices import list_devices
 from corral.errors import ModelError
-from corral.llama.devices import list_devices
-from corral.machine import core_count, free_memory
 from corral.protocol import Device, Load
+from corral.system import core_count, free_memory
 
 _PATIENCE_SECONDS = 1.0
 _FIRST_TURN_SECONDS = 0.1

@@ -1,0 +1,1 @@
+"""corral's own routes for operators: status, metrics, and loading and unloading models."""

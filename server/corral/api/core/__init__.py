@@ -1,0 +1,1 @@
+"""What every dialect shares: connections, keys, bodies, errors and streams."""

@@ -1,0 +1,1 @@
+"""All native code: llama.cpp and Piper, behind small typed classes."""

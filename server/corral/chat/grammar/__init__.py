@@ -1,0 +1,1 @@
+"""Building the grammar that keeps a reply to its tools and its format."""

@@ -1,0 +1,1 @@
+"""Speculative decoding: sources of draft tokens, and how many are worth verifying."""

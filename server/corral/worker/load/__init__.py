@@ -1,0 +1,1 @@
+"""From a `Load` command to a model that is ready to serve."""
