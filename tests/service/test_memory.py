@@ -8,7 +8,7 @@ import pytest
 
 from corral.errors import Busy, InvalidRequest, TooLarge
 from corral.service import memory
-from corral.service.context import VISIT, Visit
+from corral.service.context import VISIT, RequestContext
 from corral.service.threads import FairThreads
 
 MIB = 2**20
@@ -76,7 +76,7 @@ def test_keys_take_turns_at_a_thread():
     threads, order, begin = FairThreads(1, "test"), [], threading.Event()
 
     async def work(caller):
-        VISIT.set(Visit("test", caller=caller))
+        VISIT.set(RequestContext("test", caller=caller))
         await threads.run(lambda: begin.wait() and order.append(caller))
 
     async def flood():

@@ -14,7 +14,7 @@ class Worker:
 
     def __init__(self, folder):
         self.now = 0.0
-        self.turn = host.Turn(folder)
+        self.turn = host.ComputeLock(folder)
         self._rival = os.open(folder / "cores.lock", os.O_RDONLY)
         self._rivals_step = 0.0
 

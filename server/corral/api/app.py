@@ -15,7 +15,7 @@ from corral.api.core.access import Access, AccessTable
 from corral.api.core.errors import handle_error
 from corral.api.core.guard import Guard
 from corral.api.core.origins import origin_pattern
-from corral.api.core.request_log import Journal
+from corral.api.core.request_log import RequestLog
 from corral.api.dialects import DIALECTS
 from corral.api.openai.errors import Error
 from corral.config.settings import Settings
@@ -59,7 +59,7 @@ def create_app(service: Service, settings: Settings) -> FastAPI:
             allow_headers=["*"],
             expose_headers=["retry-after", "request-id", "x-request-id"],
         )
-    app.add_middleware(Journal)
+    app.add_middleware(RequestLog)
     for kind in (CorralError, RequestValidationError, HTTPException, RecursionError):
         app.add_exception_handler(kind, handle_error)
     return app

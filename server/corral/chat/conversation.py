@@ -119,7 +119,7 @@ class ToolChoice:
 
 
 @dataclass(frozen=True, slots=True)
-class Thinking:
+class ReasoningRequest:
     enabled: bool | None = None
     """None leaves it to the template."""
     effort: Effort | None = None
@@ -135,7 +135,7 @@ class Conversation:
     messages: Sequence[Message]
     tools: Sequence[Tool] = ()
     tool_choice: ToolChoice = ToolChoice()
-    thinking: Thinking = Thinking()
+    thinking: ReasoningRequest = ReasoningRequest()
     continue_last: bool = False
     """The reply goes on from the end of the last message, and opens no turn of its own."""
     add_generation_prompt: bool = True

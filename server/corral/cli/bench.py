@@ -15,8 +15,9 @@ from corral.cli.output import print_json, print_table
 from corral.cli.store import resolve
 from corral.config.settings import Settings
 from corral.errors import InvalidRequest
-from corral.pool.models import Model, Pool
-from corral.protocol import Accepted, Delta, Embed, Ending, Generate, Sampling, Vectors
+from corral.pool.model import ServedModel
+from corral.pool.models import Pool
+from corral.protocol import Accepted, Delta, Embed, Finish, Generate, Sampling, Vectors
 
 _TOKEN_IDS = range(256)
 """Every vocabulary has these."""
@@ -70,7 +71,7 @@ def _sized_for(name: str, largest: Trial, settings: Settings) -> Settings:
     return settings.model_copy(update={"cache_disk": 0}).only(name, own.model_copy(update=sizes))
 
 
-def _check_length(model: Model, trial: Trial, *, generates: bool) -> None:
+def _check_length(model: ServedModel, trial: Trial, *, generates: bool) -> None:
     length = trial.prompt_tokens + trial.output_tokens * generates
     if length > model.facts.ctx_size:
         raise InvalidRequest(
@@ -85,16 +86,16 @@ def _prompts(trial: Trial) -> list[list[int]]:
     return [[first, *random.choices(_TOKEN_IDS, k=rest)] for first in range(trial.batch)]
 
 
-async def _generate(model: Model, trial: Trial) -> Speeds:
+async def _generate(model: ServedModel, trial: Trial) -> Speeds:
     """The prompts are read first. Generating then starts from the cache, all sequences at once."""
     prompts, scope = _prompts(trial), uuid.uuid4().hex
 
-    async def run(most: int) -> list[Ending]:
+    async def run(most: int) -> list[Finish]:
         job = Generate([*prompts], _SAMPLING, max_tokens=most, cache_scope=scope)
-        replies, endings = await model.submit(job), list[Ending]()
+        replies, endings = await model.submit(job), list[Finish]()
         await replies.next(Accepted)
         while len(endings) < trial.batch:
-            if ending := (await replies.next(Delta)).ending:
+            if ending := (await replies.next(Delta)).finish:
                 endings.append(ending)
         return endings
 
@@ -107,14 +108,14 @@ async def _generate(model: Model, trial: Trial) -> Speeds:
     return Speeds(trial.batch * trial.prompt_tokens / read, steps / seconds)
 
 
-def _span(endings: list[Ending]) -> float:
+def _span(endings: list[Finish]) -> float:
     """The seconds from the first token of any sequence to the last token of all."""
     firsts = [each.queued_ms + each.prompt_ms for each in endings]
     lasts = [first + each.generation_ms for first, each in zip(firsts, endings, strict=True)]
     return (max(lasts) - min(firsts)) / 1e3
 
 
-async def _embed(model: Model, trial: Trial) -> Speeds:
+async def _embed(model: ServedModel, trial: Trial) -> Speeds:
     began = time.perf_counter()
     replies = await model.submit(Embed([*_prompts(trial)], truncate=True))
     accepted = await replies.next(Accepted)
@@ -127,7 +128,7 @@ def _median(runs: list[Speeds]) -> Speeds:
     return Speeds(median(run.prompt for run in runs), median(generating) if generating else None)
 
 
-def _report(model: Model, results: dict[Trial, Speeds], as_json: bool) -> None:
+def _report(model: ServedModel, results: dict[Trial, Speeds], as_json: bool) -> None:
     facts = model.facts
     if as_json:
         rows = [

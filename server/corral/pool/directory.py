@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from corral.errors import ConfigError, ModelError
 from corral.pool.files import ModelFiles
 from corral.pool.instance import Commons, Instance
-from corral.pool.model import Model
+from corral.pool.model import ServedModel
 from corral.store import names
 from corral.store.sources import LATEST, repository_key
 
@@ -16,18 +16,18 @@ _log = logging.getLogger(__name__)
 class Directory:
     def __init__(self, commons: Commons) -> None:
         self.configured = _configured_models(commons)
-        self.pulled: dict[str, Model] = {}
+        self.pulled: dict[str, ServedModel] = {}
         """As the store was when it was last read."""
         self.removed: list[Instance] = []
         """Those that have left the store, and may still be finishing their requests."""
         self._commons = commons
-        self._aliases: dict[str, Model] = {}
+        self._aliases: dict[str, ServedModel] = {}
         """The store's names for the files of configured models. They are not listed."""
-        self._by_repository: dict[str, Model] = {}
+        self._by_repository: dict[str, ServedModel] = {}
         self._revision: object = None
         self.read_store()
 
-    def find(self, name: str) -> Model | None:
+    def find(self, name: str) -> ServedModel | None:
         """As in Ollama, `name` and `name:latest` are the same, unless both exist."""
         if model := self.configured.get(name):
             return model
@@ -81,15 +81,17 @@ class Directory:
             _log.warning("The models of the store are not served. %s", error)
             return []
 
-    def _model_of(self, stored: names.Stored, known: Model | None) -> Model:
+    def _model_of(self, stored: names.Stored, known: ServedModel | None) -> ServedModel:
         files = ModelFiles(stored.path, stored.projector)
         settings = self._commons.settings.for_stored(stored.source)
-        model = known or Model(stored.name, Instance(stored.name, settings, self._commons, files))
+        model = known or ServedModel(
+            stored.name, Instance(stored.name, settings, self._commons, files)
+        )
         # An instance notices by itself that its worker has other files than these.
         model.instance.files, model.created = files, int(stored.modified)
         return model
 
-    def _spellings(self) -> Iterator[tuple[str, Model]]:
+    def _spellings(self) -> Iterator[tuple[str, ServedModel]]:
         """Whatever may be the name of a repository, the strongest claims first."""
         for models in (self.configured, self.pulled, self._aliases):
             yield from models.items()
@@ -97,12 +99,12 @@ class Directory:
             yield from ((model.settings.source, model) for model in self.configured.values())
 
 
-def _configured_models(commons: Commons) -> dict[str, Model]:
+def _configured_models(commons: Commons) -> dict[str, ServedModel]:
     instances = [Instance(name, each, commons) for name, each in commons.settings.models.items()]
-    models = {each.name: Model(each.name, each) for each in instances}
+    models = {each.name: ServedModel(each.name, each) for each in instances}
     for instance in instances:
         for name in dict.fromkeys(filter(None, (a.name for a in instance.settings.lora_list))):
             if name in models:
                 raise ConfigError(f"An adapter and another model are both named {name}.")
-            models[name] = Model(name, instance, adapter=name)
+            models[name] = ServedModel(name, instance, adapter=name)
     return models

@@ -20,8 +20,8 @@ from corral.pool.files import ModelFiles, Version, is_intact
 from corral.pool.headers import HeaderCache
 from corral.pool.replies import Replies
 from corral.pool.room import Abandoned, Newcomer, Room
-from corral.pool.usage import Usage
-from corral.pool.worker import LoadCheck, Worker, describe
+from corral.pool.usage import Leases
+from corral.pool.worker import LoadCheck, WorkerProcess, describe
 from corral.protocol import AnyJob, Facts
 
 _Start: TypeAlias = asyncio.Task[CorralError | None]
@@ -51,13 +51,13 @@ class Instance:
         self.files = files
         """None until they have been fetched."""
         self.state = State("unloaded" if files else "downloading")
-        self.running: Worker | None = None
+        self.running: WorkerProcess | None = None
         self.last_facts: Facts | None = None
         """They outlive the worker that gave them."""
         self._commons = commons
         own = settings.keep_alive
         self._keep_alive = commons.settings.keep_alive if own is None else own
-        self.usage = Usage(
+        self.usage = Leases(
             self._keep_alive, self._expire, commons.room.changes, pinned=settings.is_pinned
         )
         self._backoff = Backoff()
@@ -135,7 +135,7 @@ class Instance:
         except ModelError as error:
             raise ModelError(self._without_folders(error.message)) from error
 
-    async def worker(self) -> Worker:
+    async def worker(self) -> WorkerProcess:
         """Loads the model if need be. It then stays until this task submits a job, or ends."""
         self.here()
         if (task := _this_task()) not in self.usage:
@@ -267,7 +267,7 @@ class Instance:
         async with nullcontext() if self._replacing else commons.room.for_model(newcomer):
             began, self._open = time.monotonic(), self.here().version()
             spec = self.here().spec(self.settings, commons.settings, commons.turns_folder)
-            worker = Worker(self._progressed, self._died, partial(is_intact, self._open))
+            worker = WorkerProcess(self._progressed, self._died, partial(is_intact, self._open))
             await worker.start(spec, commons.settings.hang_timeout, commons.check_loaded)
             self.running, self.last_facts, self._last_loaded = worker, worker.facts, self._open
         self._backoff.loaded()
@@ -290,7 +290,7 @@ class Instance:
         self._starting = self._begin(self._replace(dead, unfinished))
         self._starting.add_done_callback(partial(self._hand_over, unfinished))
 
-    async def _replace(self, dead: Worker, unfinished: list[Replies]) -> CorralError | None:
+    async def _replace(self, dead: WorkerProcess, unfinished: list[Replies]) -> CorralError | None:
         """For the jobs that have given no output. With none, it is left to the next request."""
         message = f"The worker of model '{self.name}' {await dead.ending()}."
         death = self._failed(Unavailable(message, code="worker_stopped"))

@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from corral.errors import InvalidRequest, ModelError
 from corral.pool.instance import Instance
 from corral.pool.replies import Replies
-from corral.pool.worker import Worker
+from corral.pool.worker import WorkerProcess
 from corral.protocol import Ability, Adapters, AnyJob, Facts, Sampling
 
 
-class Model:
+class ServedModel:
     """What a client names: an instance, with the adapters that apply under this name."""
 
     def __init__(self, name: str, instance: Instance, adapter: str | None = None) -> None:
@@ -37,7 +37,7 @@ class Model:
         """The defaults for requests."""
         return self.settings.over(self.facts.sampling)
 
-    async def worker(self) -> Worker:
+    async def worker(self) -> WorkerProcess:
         return await self.instance.worker()
 
     async def submit(self, job: AnyJob) -> Replies:

@@ -12,13 +12,11 @@ from corral.pool.directory import Directory
 from corral.pool.feed import Change, StatusFeed
 from corral.pool.files import ModelFiles
 from corral.pool.instance import Commons, Instance
-from corral.pool.model import Model
+from corral.pool.model import ServedModel
 from corral.pool.room import Room
 from corral.pool.worker import LoadCheck
 from corral.protocol import Ability, Facts
 from corral.store.names import upgrade
-
-__all__ = ["Model", "Pool"]
 
 _JOBS: dict[Ability, str] = {"see": "see images", "hear": "hear audio"}
 _SECONDS_BETWEEN_RETRIES = 1
@@ -47,7 +45,7 @@ class Pool:
         self._recovery: asyncio.Task[None] | None = None
 
     @property
-    def models(self) -> dict[str, Model]:
+    def models(self) -> dict[str, ServedModel]:
         """Those that the settings name, then those last seen in the store."""
         return self._configured | self._directory.pulled
 
@@ -108,7 +106,7 @@ class Pool:
         await asyncio.gather(*(instance.close(error) for instance in instances))
         self._turns_folder.cleanup()
 
-    def listed(self) -> list[Model]:
+    def listed(self) -> list[ServedModel]:
         """The configured models, then the pulled ones whose files are there."""
         self._directory.refresh()
         pulled = self._directory.pulled.values()
@@ -121,10 +119,10 @@ class Pool:
 
         return self._commons.feed.follow(present)
 
-    def find(self, name: str) -> Model | None:
+    def find(self, name: str) -> ServedModel | None:
         return self._directory.find(name)
 
-    def named(self, name: str | None) -> Model:
+    def named(self, name: str | None) -> ServedModel:
         """The first model, if there is no name. It is not loaded."""
         if model := self.find(name) if name else next(iter(self._configured.values())):
             return model
@@ -135,7 +133,7 @@ class Pool:
             code="model_not_found",
         )
 
-    async def choose(self, name: str | None, *abilities: Ability) -> Model:
+    async def choose(self, name: str | None, *abilities: Ability) -> ServedModel:
         """The named model or, with no name, the first configured one that is able. It is loaded."""
         candidates = [self.named(name)] if name else list(self._configured.values())
         for model in candidates:

@@ -96,7 +96,7 @@ class Replies:
     def _keep(self, event: Event) -> None:
         self._events.append((event, size := _size_of(event)))
         self._arrived.set()
-        if isinstance(event, Delta) and event.ending:
+        if isinstance(event, Delta) and event.finish:
             self._open_choices -= 1
             self.when_choice_ends()
             if not self._open_choices:  # Now, so that a slow reader does not keep its model busy.

@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 from corral import system as machine
 from corral.errors import Unavailable
 from corral.pool.children import list_devices
-from corral.pool.usage import Changes, Usage
+from corral.pool.usage import Changes, Leases
 
 PATIENCE_SECONDS = 120
 """How long a model waits for a busy one to finish the requests that it has."""
@@ -21,7 +21,7 @@ class Resident(Protocol):
     """A model that has a worker."""
 
     name: str
-    usage: Usage
+    usage: Leases
 
     @property
     def memory(self) -> int:
@@ -41,7 +41,7 @@ class Newcomer(NamedTuple):
     """A model that is to be loaded."""
 
     name: str
-    usage: Usage
+    usage: Leases
     needed: int
     """In bytes."""
     libraries: str | None
@@ -57,13 +57,13 @@ class _LoadQueue:
 
     def __init__(self, changes: Changes) -> None:
         self._changes = changes
-        self._waiting: dict[Usage, Callable[[], bool]] = {}
+        self._waiting: dict[Leases, Callable[[], bool]] = {}
         self._taken = False
         self._loads = count(1)
         self._last_load: dict[str, int] = {}
 
     @asynccontextmanager
-    async def turn(self, usage: Usage, is_ready: Callable[[], bool]) -> AsyncIterator[None]:
+    async def turn(self, usage: Leases, is_ready: Callable[[], bool]) -> AsyncIterator[None]:
         self._waiting[usage] = is_ready
         try:
             await self._changes.until(lambda: not self._taken and self._next() is usage)
@@ -80,8 +80,8 @@ class _LoadQueue:
     def count_load(self, callers: Iterable[str]) -> None:
         self._last_load |= dict.fromkeys(callers, next(self._loads))
 
-    def _next(self) -> Usage | None:
-        def last_load(usage: Usage) -> int:
+    def _next(self) -> Leases | None:
+        def last_load(usage: Leases) -> int:
             return min((self._last_load.get(caller, 0) for caller in usage.callers), default=0)
 
         ready = (usage for usage, is_ready in self._waiting.items() if is_ready())
@@ -91,11 +91,11 @@ class _LoadQueue:
 class _Drain:
     """Keeps new requests from one busy model at a time, on behalf of a newcomer."""
 
-    def __init__(self, newcomer: Usage, changes: Changes) -> None:
+    def __init__(self, newcomer: Leases, changes: Changes) -> None:
         self.timed_out = False
         self._newcomer = newcomer
         self._changes = changes
-        self._busy: Usage | None = None
+        self._busy: Leases | None = None
         self._draining = ExitStack()
         self._timer: asyncio.TimerHandle | None = None
 
@@ -103,7 +103,7 @@ class _Drain:
     def is_over(self) -> bool:
         return self.timed_out or not (self._newcomer.callers and self._busy and self._busy.busy)
 
-    def move_to(self, busy: Usage) -> None:
+    def move_to(self, busy: Leases) -> None:
         if not self._timer:
             self._timer = asyncio.get_running_loop().call_later(PATIENCE_SECONDS, self._time_out)
         if busy is not self._busy:
@@ -197,7 +197,7 @@ class Room:
         return idle_on_gpu[0] if idle_on_gpu and needed > on_gpus else None
 
 
-def _order_of_leaving(usage: Usage, askers: frozenset[str]) -> tuple[bool, bool, float]:
+def _order_of_leaving(usage: Leases, askers: frozenset[str]) -> tuple[bool, bool, float]:
     if usage.busy:
         # A model whose request has run for long may never finish, so the others are drained first.
         return True, not usage.is_draining, usage.oldest_request_age

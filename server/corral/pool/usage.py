@@ -35,7 +35,7 @@ class _Hold(NamedTuple):
     since: float
 
 
-class Usage:
+class Leases:
     def __init__(
         self, keep_alive: float, expire: Callable[[], None], changes: Changes, *, pinned: bool
     ) -> None:

@@ -42,7 +42,7 @@ _log = logging.getLogger(__name__)
 _job_ids = count(1)
 
 
-class Worker(asyncio.Protocol):
+class WorkerProcess(asyncio.Protocol):
     _transport: asyncio.Transport
     _process: asyncio.subprocess.Process
     _watchdog: Watchdog

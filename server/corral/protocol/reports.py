@@ -77,7 +77,7 @@ class ScoredToken(Struct, array_like=True):
     alternatives: list[Candidate]
 
 
-class Ending(Struct, kw_only=True):
+class Finish(Struct, kw_only=True):
     """Why a choice ended, and what it cost."""
 
     reason: Literal["eos", "word", "limit", "context"]
@@ -99,7 +99,7 @@ class Delta(Event, omit_defaults=True):
     tokens: list[int] = []
     scored: list[ScoredToken] = []
     logits: list[float] = []
-    ending: Ending | None = None
+    finish: Finish | None = None
 
 
 class Vectors(Event):

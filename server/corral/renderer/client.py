@@ -13,14 +13,14 @@ import psutil
 
 from corral.chat.conversation import Conversation, OutputFormat
 from corral.chat.decisions.questions import Asking, Inquiry
-from corral.chat.template.capabilities import Habits
-from corral.chat.template.chat_template import Turn
+from corral.chat.template.capabilities import TemplateCapabilities
+from corral.chat.template.chat_template import RenderedChat
 from corral.errors import CorralError, InvalidRequest, ModelError, Unavailable
 from corral.pool.children import describe_exit, spawn
 from corral.protocol import Facts, Grammar
 from corral.renderer.messages import HEADER_SIZE, MOST_SECONDS, Order, TemplateSource, packed
-from corral.service.context import VISIT, Visit, current_caller
-from corral.service.threads import LARGE_BYTES, aside
+from corral.service.context import VISIT, RequestContext, current_caller
+from corral.service.threads import LARGE_BYTES, run_in_thread
 
 _AT_ONCE = 2
 """For each key, template and kind of order, so that slow requests never hold up quick ones."""
@@ -44,7 +44,7 @@ class _Child:
         assert orders
         assert answers
         large = VISIT.get().body_bytes > LARGE_BYTES
-        message = await aside(packed, order) if large else packed(order)
+        message = await run_in_thread(packed, order) if large else packed(order)
         try:
             if not orders.is_closing():
                 orders.write(message)
@@ -98,7 +98,7 @@ class Renderers:
         """
         if facts.chat_template is None:
             return
-        VISIT.set(Visit("load", caller=current_caller()))
+        VISIT.set(RequestContext("load", caller=current_caller()))
         try:
             await Template(self, TemplateSource.of(facts)).habits()
         except ModelError as error:
@@ -185,10 +185,10 @@ class Template:
         self._order = Order(hashlib.sha256(packed(source)).hexdigest(), source=source)
         self._renderers = renderers
         self._probing = asyncio.Lock()
-        self._habits: Habits | str | None = None
+        self._habits: TemplateCapabilities | str | None = None
         """Or why the template is of no use, so that nobody pays for finding that out again."""
 
-    async def habits(self) -> Habits:
+    async def habits(self) -> TemplateCapabilities:
         async with self._probing:
             try:
                 self._habits = self._habits or await self._renderers.ask(self._order)
@@ -199,10 +199,12 @@ class Template:
         assert self._habits
         return self._habits
 
-    async def turn(self, conversation: Conversation, output: OutputFormat | None = None) -> Turn:
+    async def turn(
+        self, conversation: Conversation, output: OutputFormat | None = None
+    ) -> RenderedChat:
         await self.habits()
         order = self._order._replace(conversation=conversation, output=output)
-        turn: Turn = await self._renderers.ask(order)
+        turn: RenderedChat = await self._renderers.ask(order)
         return turn
 
     async def askings(self, inquiry: Inquiry) -> list[list[Asking]]:

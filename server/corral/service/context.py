@@ -15,7 +15,7 @@ _KEYLESS = Ledger()
 
 
 @dataclass(slots=True, eq=False)
-class Visit:
+class RequestContext:
     id: str
     began: float = field(default_factory=time.perf_counter)
     caller: str = ""
@@ -52,7 +52,7 @@ class Visit:
         self.notes["error"] = error.code or type(error).__name__
 
 
-VISIT: ContextVar[Visit] = ContextVar("visit")
+VISIT: ContextVar[RequestContext] = ContextVar("visit")
 
 
 def current_caller() -> str:

@@ -9,7 +9,7 @@ from corral.chat.decisions.questions import Answer, Asking, Inquiry, Question
 from corral.config.overflow import OverflowOptions
 from corral.config.sampling import SamplingOptions
 from corral.errors import InvalidRequest
-from corral.pool.models import Model
+from corral.pool.model import ServedModel
 from corral.protocol import Ability, Media
 from corral.renderer.messages import Order
 from corral.service.context import COPIES, VISIT
@@ -47,7 +47,7 @@ async def decide(service: Service, request: DecisionRequest) -> Decision:
         return await _decide(service, model, request)
 
 
-async def _decide(service: Service, model: Model, request: DecisionRequest) -> Decision:
+async def _decide(service: Service, model: ServedModel, request: DecisionRequest) -> Decision:
     deciding, downloads = model.facts.deciding, Downloads(service.pool.settings.media_hosts)
     for image in request.images:
         await downloads.fill(image)
@@ -92,7 +92,7 @@ def _size_of_prompts(request: DecisionRequest) -> int:
     return len(request.questions) * (text + 2 * sum(len(image.data) for image in request.images))
 
 
-async def _askings(service: Service, model: Model, inquiry: Inquiry) -> list[list[Asking]]:
+async def _askings(service: Service, model: ServedModel, inquiry: Inquiry) -> list[list[Asking]]:
     if not inquiry.deciding.kind:
         return await service.template(model).askings(inquiry)
     askings: list[list[Asking]] = await service.renderers.ask(Order(inquiry=inquiry))

@@ -5,7 +5,7 @@ from typing import Literal, TypeAlias, TypeVar
 
 from corral.config.access import AccessSettings
 from corral.errors import Busy
-from corral.pool.models import Model
+from corral.pool.model import ServedModel
 from corral.pool.replies import Replies
 from corral.protocol import (
     Accepted,
@@ -20,7 +20,7 @@ from corral.protocol import (
     Tokenize,
 )
 from corral.service.admission import Admission, Permit
-from corral.service.context import VISIT, Visit
+from corral.service.context import VISIT, RequestContext
 from corral.service.metrics import metrics_of
 from corral.service.threads import LARGE_BYTES
 
@@ -43,7 +43,7 @@ _SHORT_QUERIES, _LONG_QUERIES = 4, 1
 class _Place:
     """A request's place among those of its key for one model. It may hold several."""
 
-    def __init__(self, requests: dict[Visit, int], visit: Visit) -> None:
+    def __init__(self, requests: dict[RequestContext, int], visit: RequestContext) -> None:
         self._requests, self._visit = requests, visit
         requests[visit] = requests.get(visit, 0) + 1
 
@@ -62,10 +62,10 @@ class Dispatcher:
         self._settings = settings
         self._admissions: dict[tuple[str, int], Admission[Activity]] = {}
         self._queries: dict[tuple[str, int], Admission[None]] = {}
-        self._requests: defaultdict[tuple[str, str], dict[Visit, int]] = defaultdict(dict)
+        self._requests: defaultdict[tuple[str, str], dict[RequestContext, int]] = defaultdict(dict)
         """By model and key. A request counts once, however many places it holds."""
 
-    def place(self, model: Model) -> _Place:
+    def place(self, model: ServedModel) -> _Place:
         """Counts the request toward `max_requests`, from before it is rendered."""
         visit = VISIT.get()
         visit.notes["model"] = model.name
@@ -78,7 +78,7 @@ class Dispatcher:
             )
         return _Place(requests, visit)
 
-    async def submit(self, model: Model, job: _Work) -> tuple[Replies, int]:
+    async def submit(self, model: ServedModel, job: _Work) -> tuple[Replies, int]:
         """Returns once the worker has accepted the job, with the number of its prompts' tokens."""
         visit, sequences = VISIT.get(), 1
         if isinstance(job, Generate):
@@ -96,7 +96,7 @@ class Dispatcher:
             visit.count("prompt_tokens", tokens)
         return replies, tokens
 
-    async def query(self, model: Model, job: _Query, answer: type[E]) -> E:
+    async def query(self, model: ServedModel, job: _Query, answer: type[E]) -> E:
         """Queries have permits of their own, and short ones do not wait for long ones."""
         visit = VISIT.get()
         at_once = _LONG_QUERIES if visit.body_bytes > LARGE_BYTES else _SHORT_QUERIES
@@ -106,11 +106,11 @@ class Dispatcher:
             permit = await self._queries[key].enter(visit.caller, 1, None)
             return await (await self._send(model, job, permit)).last(answer)
 
-    def waiting(self, model: Model) -> list[Activity]:
+    def waiting(self, model: ServedModel) -> list[Activity]:
         """The requests that the worker has not been told of yet."""
         return self._admission(model).waiting
 
-    async def _send(self, model: Model, job: _Work | _Query, permit: Permit) -> Replies:
+    async def _send(self, model: ServedModel, job: _Work | _Query, permit: Permit) -> Replies:
         visit = VISIT.get()
         job.caller = visit.caller
         try:
@@ -128,7 +128,7 @@ class Dispatcher:
             replies.close()
         return replies
 
-    def _admission(self, model: Model) -> Admission[Activity]:
+    def _admission(self, model: ServedModel) -> Admission[Activity]:
         parallel = model.facts.parallel
         if (key := (model.instance.name, parallel)) not in self._admissions:
             self._admissions[key] = Admission(parallel, several_keys=self._settings.several_keys)

@@ -7,16 +7,16 @@ from functools import cached_property
 from typing import Literal, TypeAlias, TypeVar
 
 from corral.chat.conversation import Conversation, OutputFormat
-from corral.chat.parser.reply import Call, Part, ReplyParser, Thought, Words, join_parts
+from corral.chat.parser.reply import Call, ContentText, Part, ReasoningText, ReplyParser, join_parts
 from corral.config.overflow import OverflowOptions
 from corral.config.sampling import SamplingOptions
 from corral.pool.replies import SCORE_BYTES, Replies, scores_in
-from corral.protocol import Delta, Ending, Infill, Rendered, ScoredToken, Text
+from corral.protocol import Delta, Finish, Infill, Rendered, ScoredToken, Text
 from corral.service.context import VISIT
 from corral.service.metrics import metrics_of
-from corral.service.threads import LARGE_BYTES, aside
+from corral.service.threads import LARGE_BYTES, run_in_thread
 
-Finish: TypeAlias = Literal["eos", "calls", "word", "limit", "context"]
+FinishCause: TypeAlias = Literal["eos", "calls", "word", "limit", "context"]
 """`calls` is an end of the model's own after tool calls, all of which are then whole."""
 
 _MOST_AT_ONCE = 128
@@ -60,7 +60,7 @@ class Update:
     parts: list[Part]
     tokens: list[int]
     scored: list[ScoredToken]
-    finish: Finish | None
+    finish: FinishCause | None
     stop_word: str | None
     dropped_tokens: int = 0
     """What a sliding context lost, known at the finish."""
@@ -69,11 +69,11 @@ class Update:
 
     @property
     def words(self) -> str:
-        return "".join([part.text for part in self.parts if type(part) is Words])
+        return "".join([part.text for part in self.parts if type(part) is ContentText])
 
     @property
     def thoughts(self) -> str:
-        return "".join([part.text for part in self.parts if type(part) is Thought])
+        return "".join([part.text for part in self.parts if type(part) is ReasoningText])
 
     @property
     def calls(self) -> list[Call]:
@@ -119,7 +119,7 @@ class Generation:
         self._hides_reasoning = hides_reasoning
         self._new_parser = parser
         self._parsers: list[ReplyParser] = []
-        self._endings: dict[int, Ending] = {}
+        self._endings: dict[int, Finish] = {}
         self._metrics, self._visit = metrics_of(model), VISIT.get()
         self._seconds_to_worker = self._visit.seconds
 
@@ -129,7 +129,7 @@ class Generation:
             # Each reads the message that is continued, which can be most of the request.
             parsers = (parser() for _ in range(self.choices))
             slow = self._visit.body_bytes * self.choices > LARGE_BYTES
-            self._parsers = await aside(list, parsers) if slow else list(parsers)
+            self._parsers = await run_in_thread(list, parsers) if slow else list(parsers)
         memory = self._visit.memory
         while not self.finished:
             updates = [self._update(await self._replies.next(Delta))]
@@ -212,12 +212,12 @@ class Generation:
             visit.count("cached_tokens", cached)
 
     def _update(self, delta: Delta) -> Update:
-        parser, ending = self._parsers[delta.choice] if self._parsers else None, delta.ending
-        parts: list[Part] = [Words(delta.text)] if delta.text else []
+        parser, ending = self._parsers[delta.choice] if self._parsers else None, delta.finish
+        parts: list[Part] = [ContentText(delta.text)] if delta.text else []
         if parser:
             parts = parser.feed(delta.text, last=ending is not None)
         if self._hides_reasoning:
-            parts = [part for part in parts if type(part) is not Thought]
+            parts = [part for part in parts if type(part) is not ReasoningText]
         update = Update(delta.choice, parts, delta.tokens, delta.scored, None, None)
         if ending:
             self._endings[delta.choice] = ending
@@ -239,4 +239,4 @@ def _size_kept(update: Update) -> int:
 async def worded(wording: Callable[[Update], T], updates: list[Update]) -> list[T]:
     """Each score has up to a hundred alternatives, so a long reply's can take seconds to word."""
     long = sum([scores_in(update.scored) for update in updates]) > _SCORES_WORDED_AT_ONCE
-    return await aside(list, map(wording, updates)) if long else list(map(wording, updates))
+    return await run_in_thread(list, map(wording, updates)) if long else list(map(wording, updates))

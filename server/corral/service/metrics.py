@@ -5,8 +5,8 @@ from functools import cache
 import prometheus_client
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 
-from corral.protocol import Ending
-from corral.service.context import Visit
+from corral.protocol import Finish
+from corral.service.context import RequestContext
 
 prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
 
@@ -51,13 +51,13 @@ class ModelMetrics:
         self._drafted = _DRAFTED.labels(model)
         self._accepted = _ACCEPTED.labels(model)
 
-    def output_began(self, visit: Visit) -> None:
+    def output_began(self, visit: RequestContext) -> None:
         """Only a request's first output counts."""
         if "first_token_ms" not in visit.notes:
             self.first_token.observe(seconds := visit.seconds)
             visit.notes["first_token_ms"] = round(seconds * 1e3)
 
-    def choice_ended(self, ending: Ending, seconds_to_worker: float) -> None:
+    def choice_ended(self, ending: Finish, seconds_to_worker: float) -> None:
         self._queue.observe(seconds_to_worker + ending.queued_ms / 1e3)
         if ending.completion_tokens > 1:
             self._inter_token.observe(ending.generation_ms / 1e3 / (ending.completion_tokens - 1))

@@ -6,9 +6,10 @@ from contextlib import suppress
 from typing import TypeVar
 
 from corral.chat.conversation import Conversation, OutputFormat
-from corral.chat.template.chat_template import Turn
+from corral.chat.template.chat_template import RenderedChat
 from corral.errors import InvalidRequest
-from corral.pool.models import Model, Pool
+from corral.pool.model import ServedModel
+from corral.pool.models import Pool
 from corral.protocol import Ability, Media
 from corral.renderer.client import Template
 from corral.service.context import VISIT
@@ -25,7 +26,7 @@ _MOST_DAMAGED = 16
 """The worker names one damaged file at a time, and each costs another rendering."""
 
 
-async def choose_for(pool: Pool, name: str | None, conversation: Conversation) -> Model:
+async def choose_for(pool: Pool, name: str | None, conversation: Conversation) -> ServedModel:
     """A model must take the newest media. With no name, one that takes them all is preferred."""
     new, earlier = media_in(conversation)
     if earlier and not name:
@@ -34,14 +35,14 @@ async def choose_for(pool: Pool, name: str | None, conversation: Conversation) -
     return await pool.choose(name, "chat", *_senses_for(new))
 
 
-async def within_senses(model: Model, conversation: Conversation) -> Conversation:
+async def within_senses(model: ServedModel, conversation: Conversation) -> Conversation:
     _, earlier = media_in(conversation)
     beyond = [each for each in earlier if _SENSES[each.kind] not in model.facts.abilities]
     return await _without(conversation, beyond, "this model cannot take one")
 
 
 async def with_usable_media(
-    model: Model,
+    model: ServedModel,
     conversation: Conversation,
     hosts: Collection[str],
     use: Callable[[Conversation], Awaitable[T]],
@@ -65,7 +66,7 @@ async def with_usable_media(
 
 async def rendered(
     template: Template, conversation: Conversation, output: OutputFormat | None = None, n: int = 1
-) -> Turn:
+) -> RenderedChat:
     """A prompt can be much longer than its request, and only rendering tells by how much."""
     # A range stands in for all of the texts, which joining would copy.
     check_text(range(sum([len(each.content) for each in conversation.messages])), "messages")
@@ -80,7 +81,7 @@ async def rendered(
     return await template.turn(conversation, output)
 
 
-def _size_of(turn: Turn, n: int) -> int:
+def _size_of(turn: RenderedChat, n: int) -> int:
     """Each choice has a parser, which reads the message that is continued."""
     grammar = (
         [turn.grammar.lark, *(part.text for part in turn.grammar.parts)] if turn.grammar else []

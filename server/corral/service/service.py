@@ -9,11 +9,12 @@ from weakref import WeakKeyDictionary
 
 from corral.chat.conversation import Conversation, OutputFormat
 from corral.chat.parser.reply import ReplyParser
-from corral.chat.template.chat_template import Turn
+from corral.chat.template.chat_template import RenderedChat
 from corral.config.overflow import OverflowOptions
 from corral.errors import InvalidRequest, Unavailable
 from corral.pool.children import DeviceList
-from corral.pool.models import Model, Pool
+from corral.pool.model import ServedModel
+from corral.pool.models import Pool
 from corral.pool.replies import SCORE_BYTES
 from corral.protocol import (
     Detokenize,
@@ -97,7 +98,7 @@ class Service:
         self.renderers = Renderers()
         self.dispatcher = Dispatcher(pool.settings)
         self._devices = DeviceList()
-        self._templates: WeakKeyDictionary[Model, Template] = WeakKeyDictionary()
+        self._templates: WeakKeyDictionary[ServedModel, Template] = WeakKeyDictionary()
 
     async def generate(self, request: GenerationRequest) -> Generation:
         """Returns once the request is known to be sound, before any token is generated."""
@@ -123,7 +124,7 @@ class Service:
 
     async def render(
         self, name: str | None, conversation: Conversation, output: OutputFormat | None = None
-    ) -> Turn:
+    ) -> RenderedChat:
         model = await self.pool.choose(name, "chat")
         with self.dispatcher.place(model):
             conversation = await within_senses(model, conversation)
@@ -179,7 +180,7 @@ class Service:
         job.owner = self._owner_of_states()
         return await self.dispatcher.query(model, job, StateManaged)
 
-    async def status(self, model: Model) -> Status:
+    async def status(self, model: ServedModel) -> Status:
         """Watching a model neither loads it nor keeps it loaded."""
         if worker := model.instance.running:
             with suppress(Unavailable):
@@ -199,19 +200,24 @@ class Service:
                 found |= {device.name: device for device in listed.devices}
         return list(found.values()) or await self._devices.recent()
 
-    def template(self, model: Model) -> Template:
+    def template(self, model: ServedModel) -> Template:
         source = TemplateSource.of(model.facts)  # The file may have changed between two loads.
         if model not in self._templates or self._templates[model].source != source:
             self._templates[model] = Template(self.renderers, source)
         return self._templates[model]
 
     async def _with_conversation(
-        self, model: Model, conversation: Conversation, use: Callable[[Conversation], Awaitable[T]]
+        self,
+        model: ServedModel,
+        conversation: Conversation,
+        use: Callable[[Conversation], Awaitable[T]],
     ) -> T:
         with self.dispatcher.place(model):
             return await with_usable_media(model, conversation, self.pool.settings.media_hosts, use)
 
-    def _job(self, model: Model, request: GenerationRequest, prompts: list[Prompt]) -> Generate:
+    def _job(
+        self, model: ServedModel, request: GenerationRequest, prompts: list[Prompt]
+    ) -> Generate:
         # Neither kind of prompt can slide, and clients should not have to undo a model's default.
         scored = request.echo and request.logprobs is not None
         fixed = scored or any(isinstance(each, Rendered) and each.media for each in prompts)
@@ -234,7 +240,7 @@ class Service:
 
     async def _start(
         self,
-        model: Model,
+        model: ServedModel,
         request: GenerationRequest,
         job: Generate,
         parser: Callable[[], ReplyParser] | None = None,

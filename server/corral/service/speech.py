@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
 from corral.errors import CorralError, InvalidRequest
-from corral.pool.models import Model
+from corral.pool.model import ServedModel
 from corral.pool.replies import Replies
 from corral.protocol import Audio, AudioFormat, Speak
 from corral.service.context import VISIT
@@ -57,7 +57,7 @@ async def speak(service: Service, request: SpeechRequest) -> Speech:
     return Speech(first, replies)
 
 
-def _voice(model: Model, name: str | None) -> str:
+def _voice(model: ServedModel, name: str | None) -> str:
     voices = model.facts.voices
     if name is None or (len(voices) == 1 and name in (*OPENAI_VOICES, model.name)):
         return voices[0]

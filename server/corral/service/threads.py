@@ -61,7 +61,7 @@ _THREADS = FairThreads(4, "aside")
 """Several, so that one key's short work runs beside another's long work and not after it."""
 
 
-async def aside(work: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
+async def run_in_thread(work: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
     return await _THREADS.run(partial(work, *arguments))
 
 
@@ -69,4 +69,4 @@ async def aside_if_large(work: Callable[[*Arguments], T], *arguments: *Arguments
     """For work whose time grows with the request or its reply."""
     visit = VISIT.get()
     large = visit.body_bytes + visit.memory.reply_bytes // 8 > LARGE_BYTES
-    return await aside(work, *arguments) if large else work(*arguments)
+    return await run_in_thread(work, *arguments) if large else work(*arguments)

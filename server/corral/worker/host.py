@@ -38,15 +38,15 @@ def thread_count(spec: Load) -> int:
     return spec.n_threads or len(spec.cpu_mask) or core_count()
 
 
-def cpu_turn(spec: Load) -> "Turn":
+def cpu_turn(spec: Load) -> "ComputeLock":
     """The worker's loop and its engine get the same one."""
     cores = hashlib.sha256(repr(spec.cpu_mask).encode()).hexdigest()[:8]
-    return _turn_in(Path(spec.turns_folder, cores)) if spec.turns_folder else Turn(None)
+    return _turn_in(Path(spec.turns_folder, cores)) if spec.turns_folder else ComputeLock(None)
 
 
 @cache
-def _turn_in(folder: Path) -> "Turn":
-    return Turn(folder)
+def _turn_in(folder: Path) -> "ComputeLock":
+    return ComputeLock(folder)
 
 
 def confine(cores: Collection[int]) -> None:
@@ -61,7 +61,7 @@ def confine(cores: Collection[int]) -> None:
         os.sched_setaffinity(thread.id, cores)
 
 
-class Turn:
+class ComputeLock:
     """Held while a worker computes on the CPU, by one worker of a server at a time.
 
     ggml's threads spin at barriers, so two workers on the same cores would each run slower than

@@ -9,9 +9,9 @@ from corral.api.ollama.request import GenerateBody, OllamaChatBody
 from corral.api.openai.chat_request import ChatBody
 from corral.api.openai.responses.items import read_item
 from corral.api.openai.responses.request import ResponseBody
-from corral.chat.conversation import Thinking
+from corral.chat.conversation import ReasoningRequest
 from corral.errors import InvalidRequest
-from corral.service.context import VISIT, Visit
+from corral.service.context import VISIT, RequestContext
 
 
 def user(content):
@@ -65,7 +65,7 @@ DIALECTS = [chat, anthropic, ollama, responses]
 
 @pytest.fixture(autouse=True)
 def visit():
-    token = VISIT.set(visit := Visit("test"))
+    token = VISIT.set(visit := RequestContext("test"))
     yield visit
     VISIT.reset(token)
 
@@ -227,15 +227,15 @@ def test_tools_come_and_go_in_a_history():
 @pytest.mark.parametrize(
     ("spelling", "meant"),
     [
-        ({"reasoning": {"effort": "low"}}, Thinking(effort="low")),
-        ({"reasoning_effort": "HIGH", "think": "low"}, Thinking(effort="high")),
-        ({"reasoning": {"enabled": True, "max_tokens": 9}}, Thinking(True, budget=9)),
-        ({"thinking": {"type": "disabled"}}, Thinking(False)),
-        ({"thinking": {"type": "enabled", "budget_tokens": 0}}, Thinking(True, budget=0)),
-        ({"thinking": True, "thinking_token_budget": 9}, Thinking(True, budget=9)),
-        ({"enable_thinking": True, "thinking_budget": 9}, Thinking(True, budget=9)),
-        ({"reasoning": False, "reasoning_effort": "default"}, Thinking(False)),
-        ({"think": True}, Thinking(True)),
+        ({"reasoning": {"effort": "low"}}, ReasoningRequest(effort="low")),
+        ({"reasoning_effort": "HIGH", "think": "low"}, ReasoningRequest(effort="high")),
+        ({"reasoning": {"enabled": True, "max_tokens": 9}}, ReasoningRequest(True, budget=9)),
+        ({"thinking": {"type": "disabled"}}, ReasoningRequest(False)),
+        ({"thinking": {"type": "enabled", "budget_tokens": 0}}, ReasoningRequest(True, budget=0)),
+        ({"thinking": True, "thinking_token_budget": 9}, ReasoningRequest(True, budget=9)),
+        ({"enable_thinking": True, "thinking_budget": 9}, ReasoningRequest(True, budget=9)),
+        ({"reasoning": False, "reasoning_effort": "default"}, ReasoningRequest(False)),
+        ({"think": True}, ReasoningRequest(True)),
     ],
     ids=str,
 )

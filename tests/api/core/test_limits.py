@@ -18,7 +18,8 @@ from corral.service import context as visit
 from corral.service import memory
 from corral.service.service import MOST_CHOICES, MOST_ECHOED, MOST_SCORES
 from corral.text.limits import MOST_CHARACTERS
-from corral.worker.prepare import intake, media, tokenizer
+from corral.worker import intake
+from corral.worker.prepare import media, tokenizer
 from tests.support import wait_for
 from tests.tiny_server import serve_tiny
 

@@ -14,7 +14,7 @@ from starlette.datastructures import Headers
 
 from corral.api.core import bodies, media, parsing
 from corral.errors import InvalidRequest, TooLarge, TooSlow, UnsupportedEncoding
-from corral.service.context import VISIT, Visit
+from corral.service.context import VISIT, RequestContext
 
 AWKWARD = st.text(st.sampled_from('a\\",[{:ué🧭'))
 VALUES = st.recursive(AWKWARD, lambda inner: st.lists(inner) | st.dictionaries(AWKWARD, inner))
@@ -81,7 +81,7 @@ def read(sent, encoding="", piece=999, pause=0):
         }
 
     async def in_a_request():
-        VISIT.set(visit := Visit("test"))
+        VISIT.set(visit := RequestContext("test"))
         try:
             return await bodies.read_body(Headers({"content-encoding": encoding}), receive)
         finally:

@@ -13,14 +13,14 @@ from corral.api.openai.responses.items import pack_reasoning, read_item
 from corral.api.openai.responses.messages import messages_of
 from corral.api.openai.responses.store import Store
 from corral.errors import Unavailable
-from corral.service.context import VISIT, Visit
+from corral.service.context import VISIT, RequestContext
 
 WRITTEN_BY_THE_FIRST_RELEASE = Path(__file__).with_name("responses-v1.sql")
 
 
 def run(work):
     async def in_a_request():
-        VISIT.set(Visit("test"))
+        VISIT.set(RequestContext("test"))
         return await work
 
     return asyncio.run(in_a_request())

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from corral.chat.parser.reply import Call, ReplyParser, Thought, Words, join_parts
+from corral.chat.parser.reply import Call, ContentText, ReasoningText, ReplyParser, join_parts
 from corral.chat.tools.formats import CALL_FORMATS, HERMES, REASONING
 from corral.chat.tools.freeform import FreeformText
 from corral.chat.tools.notation import GAPS, fill
@@ -31,24 +31,27 @@ def parts(text, calls=HERMES, reasoning=REASONING[-1], markers=None, opening="")
 @given(st.text("<tool_cal> \n/think"))
 def test_words_that_hold_no_whole_marker_come_out_unchanged(text):
     if "<tool_call>" not in text and "<think>" not in text:
-        assert parts(text) == [Words(text)] * bool(text)
+        assert parts(text) == [ContentText(text)] * bool(text)
 
 
 def test_a_marker_that_has_a_token_counts_only_as_that_token():
     text = '<think>a</think><tool_call>{"name": "f", "arguments": {}}</tool_call>'
     markers = {name: Marker(0, control=False) for name in ("<think>", "<tool_call>")}
-    assert parts(text, markers=markers) == [Words(text)]
+    assert parts(text, markers=markers) == [ContentText(text)]
 
 
 def test_the_prompt_can_open_the_reasoning_or_begin_the_words():
-    assert parts("hm</think>\n\nYes", opening="<think>") == [Thought("hm"), Words("Yes")]
-    assert parts("b>", opening="So: <") == [Words("b>")]
-    assert parts("two", opening="one ") == [Words("two")]
+    assert parts("hm</think>\n\nYes", opening="<think>") == [
+        ReasoningText("hm"),
+        ContentText("Yes"),
+    ]
+    assert parts("b>", opening="So: <") == [ContentText("b>")]
+    assert parts("two", opening="one ") == [ContentText("two")]
 
 
 def test_a_cut_call_gives_what_arrived():
     assert parts('<tool_call>{"name": "f", "arguments": {"k": "ab') == [("f", '{"k": "ab')]
-    assert parts('Hm. <tool_call>{"na') == [Words("Hm.")]
+    assert parts('Hm. <tool_call>{"na') == [ContentText("Hm.")]
 
 
 @pytest.mark.parametrize("head", FORMATS["harmony"].written.heads)
@@ -56,7 +59,7 @@ def test_harmonys_channels(head):
     turn = "<|end|><|start|>assistant"
     text = f"<|channel|>analysis<|message|>hm{turn}<|channel|>commentary<|message|>Wait{turn} "
     text += fill(head, name="f", type="code") + '{"k": "v"}'
-    expected = [Thought("hm"), Words("Wait"), ("f", '{"k": "v"}')]
+    expected = [ReasoningText("hm"), ContentText("Wait"), ("f", '{"k": "v"}')]
     assert parts(text, FORMATS["harmony"], REASONING[0]) == expected
 
 

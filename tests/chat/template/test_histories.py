@@ -5,7 +5,7 @@ from random import Random
 
 import pytest
 
-from corral.chat.conversation import Conversation, Message, Thinking, ToolCall
+from corral.chat.conversation import Conversation, Message, ReasoningRequest, ToolCall
 from corral.chat.memo import Memo
 from corral.chat.template.chat_template import ChatTemplate
 from corral.protocol import Media
@@ -133,7 +133,9 @@ def test_an_effort_becomes_the_nearest_that_the_template_knows(check, known, nea
         check.replace("KNOWN", repr(known.split())) + "{{ reasoning_effort }} " + templates.PLAIN
     )
     template, efforts = load(source), ["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-    turns = (Conversation([Message("user", "Hi")], thinking=Thinking(effort=e)) for e in efforts)
+    turns = (
+        Conversation([Message("user", "Hi")], thinking=ReasoningRequest(effort=e)) for e in efforts
+    )
     assert [template.turn(each).prompt.split()[0] for each in turns] == nearest.split()
 
 

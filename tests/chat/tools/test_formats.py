@@ -8,7 +8,7 @@ import pytest
 
 from corral.chat.conversation import OutputFormat, Tool, ToolCall
 from corral.chat.grammar.reply import Policy, reply_grammar
-from corral.chat.parser.reply import Call, ReplyParser, Thought, Words
+from corral.chat.parser.reply import Call, ContentText, ReasoningText, ReplyParser
 from corral.chat.tools import schemas
 from corral.chat.tools.formats import CALL_FORMATS, HERMES, REASONING
 from corral.chat.tools.syntax import Syntax
@@ -58,7 +58,7 @@ def test_a_written_call_is_allowed_and_read_back_however_it_is_cut(speaker, call
         assert speaker.allows(reply_grammar(syntax, tools), text), text
         parser = ReplyParser(syntax)
         parts = read(parser, wire.tag(text), random)
-        said = [part for part in (Thought(thought), Words(words)) if part.text]
+        said = [part for part in (ReasoningText(thought), ContentText(words)) if part.text]
         assert parts[: len(said)] == said, text
         assert [(part.index, part.name, json.loads(part.text)) for part in parts[len(said) :]] == [
             (index, call.name, call.arguments) for index, call in enumerate(made)

@@ -11,7 +11,7 @@ import pytest
 
 from corral.backends.llama import runtime
 from corral.engine.cache import state_file
-from corral.engine.cache.disk import DiskShelf
+from corral.engine.cache.disk import DiskStateStore
 from corral.engine.cache.state_file import Origin, StateFile
 from corral.engine.cache.state_store import Saved
 from corral.protocol import Load
@@ -98,7 +98,7 @@ def held(folder):
 
 
 def test_the_largest_holder_gives_way_and_keeps_its_tokens(tmp_path):
-    shelf = DiskShelf(tmp_path, 220_000, ORIGIN)
+    shelf = DiskStateStore(tmp_path, 220_000, ORIGIN)
     for token in range(4):
         shelf.save_named(f"s{token}", "ann", state(token))
     for token in range(2):
@@ -114,7 +114,7 @@ def test_the_largest_holder_gives_way_and_keeps_its_tokens(tmp_path):
 
 
 def test_a_flood_of_prompts_replaces_only_its_own_files(tmp_path):
-    shelf = DiskShelf(tmp_path, 270_000, ORIGIN)
+    shelf = DiskStateStore(tmp_path, 270_000, ORIGIN)
     shelf.save_named("operators", "", state(0))
     shelf.save_named("his", "bob", state(0, 20_000))
     for token, caller in enumerate(["bob", *["ann"] * 9]):

@@ -4,7 +4,7 @@ from array import array
 import pytest
 
 from corral.engine.cache import state_file
-from corral.engine.cache.disk import DiskShelf
+from corral.engine.cache.disk import DiskStateStore
 from corral.engine.cache.state_file import Origin, StateFile
 from corral.engine.cache.state_store import Saved
 from tests.engine.probing import assert_scores_as_alone, cached, complete, random_tokens
@@ -112,7 +112,7 @@ def shelve(shelf, *sizes):
 
 
 def test_the_least_recently_used_files_leave_and_named_ones_stay(tmp_path):
-    shelf = DiskShelf(tmp_path / "state", 35_000, ORIGIN)
+    shelf = DiskStateStore(tmp_path / "state", 35_000, ORIGIN)
     shelf.save_named("mine", "", StateFile(entry(9), bytearray(10_000)))
     assert shelve(shelf, 1, 2, 3) == [2, 3]
     assert sum(path.stat().st_size for path in tmp_path.glob("state/*/*")) < 35_000
@@ -122,7 +122,7 @@ def test_the_least_recently_used_files_leave_and_named_ones_stay(tmp_path):
 
 
 def test_a_prefix_goes_only_when_its_longer_state_has_been_written(tmp_path):
-    shelf = DiskShelf(tmp_path / "state", 25_000, ORIGIN)
+    shelf = DiskStateStore(tmp_path / "state", 25_000, ORIGIN)
     shelve(shelf, 1, 2)
     outgrown = shelf.entries()[1:]
     for size, left in [(24_900, [1, 2]), (10_000, [1, 3])]:
@@ -135,7 +135,7 @@ def test_a_full_disk_fails_nothing_and_leaves_nothing(tmp_path, monkeypatch):
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    shelf = DiskShelf(tmp_path / "state", 10**6, ORIGIN)
+    shelf = DiskStateStore(tmp_path / "state", 10**6, ORIGIN)
     monkeypatch.setattr(state_file.zlib, "crc32", full)  # with the draft open
     assert shelve(shelf, 1, 2, 3) == []
     assert not list(tmp_path.glob("state/*/*"))

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from corral.engine.cache.state_store import HostShelf, Saved
+from corral.engine.cache.state_store import RamStateStore, Saved
 from corral.engine.generate.scheduler import TURN
 from corral.engine.speech import speaker as speech
 from corral.protocol import Sampling, Speak
@@ -122,7 +122,7 @@ def test_a_flood_evicts_its_own_prefixes_first(length):
 
 
 def test_the_largest_holder_leaves_host_memory_first():
-    shelf = HostShelf(350)
+    shelf = RamStateStore(350)
     for token, caller in enumerate(["bob", *["ann"] * 9]):
         shelf.put(Saved("", array("i", [token]), caller), bytearray(100))
     assert [entry.tokens[0] for entry in shelf.entries()] == [0, 8, 9]

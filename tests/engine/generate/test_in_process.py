@@ -33,7 +33,7 @@ def test_a_job_without_a_cache_scope_leaves_nothing(tmp_path, kind):
     served = served_tiny(tmp_path, kind, kv_size=512, cache_ram=2**26)
     prompts = [random_tokens(200, seed) for seed in range(4)]
     events = list(events_of(served, Generate(prompts, GREEDY, 2, 3, cache_scope=None)))
-    assert sum(event.ending.cached_tokens for event in events if event.ending) == 4 * 199
+    assert sum(event.finish.cached_tokens for event in events if event.finish) == 4 * 199
     assert served.engine.status(0).cached_cells == 0
     assert not served.engine._tiers._host.entries()
 

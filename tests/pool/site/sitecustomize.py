@@ -20,9 +20,9 @@ def shrink_memory(total):
 
 def obey_faults(folder):
     """A file named for a worker's process says what its next turn does first."""
-    from corral.worker.host import Turn
+    from corral.worker.host import ComputeLock
 
-    enter, order = Turn.__enter__, folder / str(os.getpid())
+    enter, order = ComputeLock.__enter__, folder / str(os.getpid())
 
     def enter_with_fault(turn):
         enter(turn)
@@ -35,7 +35,7 @@ def obey_faults(folder):
             while time.monotonic() < until:
                 pass
 
-    Turn.__enter__ = enter_with_fault
+    ComputeLock.__enter__ = enter_with_fault
 
 
 if "serve" in sys.orig_argv and "TEST_MEMORY" in os.environ:

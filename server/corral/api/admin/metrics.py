@@ -12,7 +12,7 @@ from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
 from corral.api.core.access import Access
 from corral.api.core.http import TheService
 from corral.errors import CorralError
-from corral.pool.models import Model
+from corral.pool.model import ServedModel
 from corral.protocol import Facts, Status
 from corral.service.metrics import REGISTRY
 from corral.service.service import Service
@@ -49,7 +49,7 @@ async def metrics(service: TheService) -> Response:
         "corral_preemptions", "Sequences sent back to wait.", labels, registry=now
     )
 
-    async def report(model: Model) -> None:
+    async def report(model: ServedModel) -> None:
         with suppress(TimeoutError, CorralError):
             async with asyncio.timeout(_PATIENCE_SECONDS):
                 status = await service.status(model)
@@ -62,6 +62,6 @@ async def metrics(service: TheService) -> Response:
     return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
-def _one_for_each_worker(service: Service) -> list[Model]:
+def _one_for_each_worker(service: Service) -> list[ServedModel]:
     models = service.pool.models.values()
     return [model for model in models if model.loaded and model.name == model.instance.name]

@@ -14,7 +14,8 @@ from corral.api.openai.models import ModelMeta, card_of
 from corral.config.durations import Duration
 from corral.errors import Busy
 from corral.pool.feed import Phase, State
-from corral.pool.models import Model, Pool
+from corral.pool.model import ServedModel
+from corral.pool.models import Pool
 from corral.protocol import Ability
 from corral.service.context import VISIT
 
@@ -131,7 +132,7 @@ async def _events(pool: Pool) -> AsyncIterator[bytes]:
         yield event({"model": name, "event": "model_status", "data": data})
 
 
-async def _card(model: Model) -> dict[str, Any]:
+async def _card(model: ServedModel) -> dict[str, Any]:
     card = await card_of(model, None)
     state, usage = model.instance.state, model.instance.usage
     return {

@@ -11,7 +11,7 @@ from corral.api.core.access import Access
 from corral.api.core.http import TheService
 from corral.errors import Unavailable
 from corral.pool.instance import Instance
-from corral.pool.models import Model
+from corral.pool.model import ServedModel
 from corral.protocol import Activity, Status
 from corral.service.service import Service
 
@@ -115,7 +115,7 @@ async def slots(service: TheService, model: str | None = None) -> Slots:
     return await _slots(service, service.pool.named(model))
 
 
-async def _shared_report(service: Service, model: Model) -> Status:
+async def _shared_report(service: Service, model: ServedModel) -> Status:
     """A worker makes reports between its steps, so a flood of them would slow every reply."""
     if (instance := model.instance) not in _reports:
         _reports[instance] = asyncio.create_task(service.status(model))
@@ -123,7 +123,7 @@ async def _shared_report(service: Service, model: Model) -> Status:
     return await asyncio.shield(_reports[instance])
 
 
-async def _slots(service: Service, chosen: Model) -> Slots:
+async def _slots(service: Service, chosen: ServedModel) -> Slots:
     status = await _shared_report(service, chosen)
     facts = chosen.facts if chosen.loaded else None
     queued = sum(activity.state == "queued" for activity in status.activities)

@@ -10,16 +10,16 @@ from typing_extensions import TypedDict
 from corral.api.anthropic.signatures import sign
 from corral.api.core.http import named_event
 from corral.chat.conversation import ToolCall
-from corral.chat.parser.reply import Call, Part, Thought, Words
+from corral.chat.parser.reply import Call, ContentText, Part, ReasoningText
 from corral.service.context import VISIT
-from corral.service.generation import Finish, Generation, Update
+from corral.service.generation import FinishCause, Generation, Update
 
 Event: TypeAlias = dict[str, Any]
 StopReason = Literal[
     "end_turn", "tool_use", "stop_sequence", "max_tokens", "model_context_window_exceeded"
 ]
 
-_STOP_REASONS: dict[Finish | None, StopReason] = {
+_STOP_REASONS: dict[FinishCause | None, StopReason] = {
     "eos": "end_turn",
     "calls": "tool_use",
     "word": "stop_sequence",
@@ -111,7 +111,7 @@ class Reply:
 
     def _block(self, part: Part) -> dict[str, Any]:
         block = _empty_block(part)
-        if isinstance(part, Words):
+        if isinstance(part, ContentText):
             return block | {"text": part.text}
         if isinstance(part, Call):
             return block | {"input": _input(part)}
@@ -124,7 +124,7 @@ class Reply:
                 yield from self._close_block()
                 self._index, self._open = self._index + 1, type(part)
                 yield self._block_event("content_block_start", content_block=_empty_block(part))
-            if isinstance(part, Words):
+            if isinstance(part, ContentText):
                 yield self._delta(type="text_delta", text=part.text)
             elif isinstance(part, Call):
                 yield self._delta(type="input_json_delta", partial_json=part.text)
@@ -138,7 +138,7 @@ class Reply:
             yield {"type": "message_stop"}
 
     def _close_block(self) -> Iterator[Event]:
-        if self._open is Thought:
+        if self._open is ReasoningText:
             yield self._delta(type="signature_delta", signature=sign("".join(self._hidden)))
             self._hidden.clear()
         if self._open:
@@ -152,7 +152,7 @@ class Reply:
 
 
 def _empty_block(part: Part) -> dict[str, Any]:
-    if isinstance(part, Words):
+    if isinstance(part, ContentText):
         return {"type": "text", "text": ""}
     if isinstance(part, Call):
         return {"type": "tool_use", "id": part.id, "name": part.name, "input": {}}

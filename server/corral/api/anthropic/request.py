@@ -12,7 +12,7 @@ from corral.api.core.reasoning import ReasoningOptions
 from corral.api.openai.chat_request import MOST_MESSAGES
 from corral.api.openai.generation_request import CacheSalt, StopString
 from corral.api.openai.tools import MOST_TOOLS, Schema
-from corral.chat.conversation import Conversation, Message, OutputFormat, Thinking, Tool
+from corral.chat.conversation import Conversation, Message, OutputFormat, ReasoningRequest, Tool
 from corral.config.sampling import INT32_MAX, SamplingOptions
 from corral.errors import InvalidRequest
 from corral.service.generation import GenerationRequest
@@ -108,14 +108,14 @@ class PromptBody(ReasoningOptions):
             raise InvalidRequest(f"There are more than {MOST_TOOLS} tools in all.", param="tools")
         return [given.tool(param) for given, param in tools if given.name in offered]
 
-    def _thinking(self, last: Message) -> Thinking:
+    def _thinking(self, last: Message) -> ReasoningRequest:
         """Unless the request says anything of it, the model does not think."""
         effort = self.output_config.effort
         for turn in self.messages:
             if turn.role == "system":
                 effort = turn.output_config.effort or effort
         asked = self.asked_thinking(after_a_result=last.role == "tool", effort=effort)
-        return Thinking(enabled=False) if asked == Thinking() else asked
+        return ReasoningRequest(enabled=False) if asked == ReasoningRequest() else asked
 
 
 class MessageBody(PromptBody, SamplingOptions):

@@ -13,7 +13,7 @@ from starlette.types import Receive
 
 from corral.errors import InvalidRequest, TooLarge, TooSlow, UnsupportedEncoding
 from corral.service.context import COPIES, VISIT
-from corral.service.threads import aside
+from corral.service.threads import run_in_thread
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -106,7 +106,7 @@ async def _decoded(pieces: AsyncIterator[bytes], encoding: str) -> AsyncIterator
             more = bool(data)
             while more:
                 decoder = decoder or DECODERS[encoding](data)
-                yield (piece := await aside(decoder.decompress, data, _PIECE_BYTES))
+                yield (piece := await run_in_thread(decoder.decompress, data, _PIECE_BYTES))
                 if decoder.eof:  # Another stream may follow.
                     data, decoder = decoder.unused_data, None
                     more = bool(data)

@@ -7,7 +7,7 @@ from pydantic import Field
 from corral.api.core.http import Body
 from corral.errors import InvalidRequest
 from corral.modelinfo.embedding_prompts import NO_PROMPT
-from corral.pool.models import Model
+from corral.pool.model import ServedModel
 
 
 class PromptedBody(Body):
@@ -19,7 +19,7 @@ class PromptedBody(Body):
     )
     task: str | None = Field(None, description="Jina's `input_type`.")
 
-    async def prompt_for(self, model: Model) -> str | None:
+    async def prompt_for(self, model: ServedModel) -> str | None:
         """The name of the prompt that was asked for. None is the model's default."""
         param = "input_type" if self.input_type else "task"
         purpose = self.input_type or self.task

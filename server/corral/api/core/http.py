@@ -22,7 +22,7 @@ from corral.api.openai.errors import error_body
 from corral.errors import CorralError, InvalidRequest
 from corral.service.context import VISIT
 from corral.service.service import Service
-from corral.service.threads import LARGE_BYTES, aside, aside_if_large
+from corral.service.threads import LARGE_BYTES, aside_if_large, run_in_thread
 
 KEEP_ALIVE_SECONDS = 4
 """Of silence in a stream. Proxies and clients give up on a silent one, httpx after five."""
@@ -119,7 +119,9 @@ class JsonRoute(APIRoute):
         visit, shape = VISIT.get(), await aside_if_large(measure, body)
         await visit.memory.reserve("body", shape.memory)
         large, request.has_body = visit.body_bytes > LARGE_BYTES, True
-        request.parsed = await aside(self._validated, body, shape) if large else parse(body, shape)
+        request.parsed = (
+            await run_in_thread(self._validated, body, shape) if large else parse(body, shape)
+        )
 
     def _validated(self, body: bytearray, shape: Shape) -> object:
         """FastAPI would do this in the event loop. Given the finished model, it passes it on."""

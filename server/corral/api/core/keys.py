@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from starlette.datastructures import Headers
 
 from corral.errors import Unauthorized
-from corral.service.context import Visit
+from corral.service.context import RequestContext
 
 _ADMIN = "admin"
 
@@ -20,7 +20,7 @@ class Keys:
         if admin_key:
             self._labels[_digest(admin_key.encode())] = _ADMIN
 
-    def identify(self, headers: Headers, visit: Visit) -> None:
+    def identify(self, headers: Headers, visit: RequestContext) -> None:
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
         sent = (bearer.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
         digests = (_digest(key.encode("latin-1")) for key in sent if self._labels)

@@ -6,7 +6,7 @@ from typing import Annotated, ClassVar, Literal, TypeAlias
 from pydantic import AliasChoices, BeforeValidator, Field
 
 from corral.api.core.http import Body, Unsupported
-from corral.chat.conversation import Effort, Message, Thinking
+from corral.chat.conversation import Effort, Message, ReasoningRequest
 from corral.config.sampling import INT32_MAX
 
 Verbosity: TypeAlias = Literal["low", "medium", "high"]
@@ -114,7 +114,9 @@ class ReasoningOptions(Body):
     def displays_thinking(self) -> bool:
         return self.thinking is None or self.thinking.display == "summarized"
 
-    def asked_thinking(self, *, after_a_result: bool, effort: Effort | None = None) -> Thinking:
+    def asked_thinking(
+        self, *, after_a_result: bool, effort: Effort | None = None
+    ) -> ReasoningRequest:
         """Where several fields say the same thing, the first of those below counts."""
         reasoning, config, think = self.reasoning, self.thinking, self.think
         by_type = None
@@ -129,7 +131,7 @@ class ReasoningOptions(Body):
             config and config.budget_tokens,
             reasoning.max_tokens,
         )
-        return Thinking(
+        return ReasoningRequest(
             enabled=next((each for each in switches if isinstance(each, bool)), None),
             effort=next((each for each in efforts if isinstance(each, str)), None),
             budget=next((each for each in budgets if isinstance(each, int) and each >= 0), None),

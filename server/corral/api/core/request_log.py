@@ -9,7 +9,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from corral.api.core.errors import error_response
 from corral.errors import CorralError
-from corral.service.context import VISIT, Visit
+from corral.service.context import VISIT, RequestContext
 from corral.service.metrics import request_ended
 
 _CLIENT_LEFT = 499
@@ -20,13 +20,15 @@ _PLAIN_ID = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
 _log = logging.getLogger(__name__)
 
 
-class Journal:
+class RequestLog:
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         given = Headers(scope=scope).get("x-request-id", "")
-        visit = Visit(given if _PLAIN_ID.fullmatch(given) else f"req_{secrets.token_hex(12)}")
+        visit = RequestContext(
+            given if _PLAIN_ID.fullmatch(given) else f"req_{secrets.token_hex(12)}"
+        )
         VISIT.set(visit)
         status, finished = None, False
 
@@ -53,7 +55,7 @@ class Journal:
             _record(scope, visit, status if status and finished else _CLIENT_LEFT)
 
 
-def _record(scope: Scope, visit: Visit, status: int) -> None:
+def _record(scope: Scope, visit: RequestContext, status: int) -> None:
     route, seconds = _route(scope), visit.seconds
     request_ended(str(visit.notes.get("model", "")), route, status, seconds)
     level = logging.DEBUG if route in _PROBES and status < 400 else logging.INFO

@@ -9,7 +9,7 @@ from pydantic import GetPydanticSchema
 
 from corral.api.core.http import Json
 from corral.service.service import Embeddings
-from corral.service.threads import LARGE_BYTES, aside
+from corral.service.threads import LARGE_BYTES, run_in_thread
 
 
 class Vector:
@@ -30,5 +30,5 @@ async def vectors_response(reply: object, embeddings: Embeddings) -> Response:
     """Converts one `Vector` at a time, since Python's floats take eight times the memory."""
     encode = msgspec.json.Encoder(enc_hook=Vector.floats).encode
     large = sum(map(len, embeddings.vectors)) > LARGE_BYTES
-    content = await aside(encode, reply) if large else encode(reply)
+    content = await run_in_thread(encode, reply) if large else encode(reply)
     return Response(content, media_type=Json.media_type)

@@ -11,9 +11,9 @@ from corral.api.llamacpp.completion_request import ContinuationBody
 from corral.api.llamacpp.lines import LineLimits
 from corral.api.openai.chat import Logprobs, token_logprobs
 from corral.api.openai.generation_reply import StopType, Timings, timings
-from corral.service.generation import Finish, Generation, Update
+from corral.service.generation import FinishCause, Generation, Update
 
-_STOP_TYPES: dict[Finish | None, StopType] = {"eos": "eos", "word": "word"}
+_STOP_TYPES: dict[FinishCause | None, StopType] = {"eos": "eos", "word": "word"}
 
 
 class Chunk(TypedDict):
@@ -47,7 +47,7 @@ class _Choice:
     limits: LineLimits
     predicted: int = 0
     has_new_line: bool = False
-    finish: Finish | None = None
+    finish: FinishCause | None = None
     stop_word: str | None = None
     dropped_tokens: int = 0
     text: StringIO = field(default_factory=StringIO)

@@ -9,7 +9,7 @@ from typing_extensions import TypedDict
 from corral.api.core.access import Access
 from corral.api.core.http import Json, TheService
 from corral.api.llamacpp.completion_request import ContinuationBody
-from corral.chat.template.capabilities import Habits
+from corral.chat.template.capabilities import TemplateCapabilities
 from corral.protocol import Ability
 
 _BUILD = f"corral-{version('corral')}"
@@ -82,7 +82,7 @@ async def props(service: TheService, model: str | None = None) -> Response:
     return Json(reply)
 
 
-def _template_caps(habits: Habits) -> dict[str, bool]:
+def _template_caps(habits: TemplateCapabilities) -> dict[str, bool]:
     """What the template does by itself. corral makes up for whatever it lacks."""
     return {
         "supports_system_role": habits.knows_system,

@@ -14,7 +14,7 @@ from corral.api.ollama.reply import waited_ns
 from corral.api.ollama.request import ModelBody
 from corral.api.openai.inputs import MOST_TEXTS, as_list
 from corral.config.sampling import INT32_MAX
-from corral.pool.models import Model
+from corral.pool.model import ServedModel
 from corral.protocol import Embed
 from corral.service.service import Embeddings, Service
 
@@ -84,13 +84,15 @@ async def embed_prompt(body: PromptEmbeddingBody, service: TheService) -> Respon
     return await vectors_response(reply, result)
 
 
-async def _ready(service: Service, body: ModelBody) -> Model:
+async def _ready(service: Service, body: ModelBody) -> ServedModel:
     model = await service.pool.choose(body.model, "embed")
     body.keep(model)
     return model
 
 
-async def _embed(service: Service, model: Model, body: PromptedBody, job: Embed) -> Embeddings:
+async def _embed(
+    service: Service, model: ServedModel, body: PromptedBody, job: Embed
+) -> Embeddings:
     if not job.inputs:
         return Embeddings(model.name, [], 0, [])
     job.prompt_name = await body.prompt_for(model)

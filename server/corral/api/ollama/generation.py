@@ -20,7 +20,7 @@ from corral.api.ollama.reply import (
     error_line,
 )
 from corral.api.ollama.request import GenerateBody, OllamaChatBody, ReplyBody
-from corral.pool.models import Model
+from corral.pool.model import ServedModel
 from corral.service.generation import GenerationRequest
 from corral.service.service import Service
 from corral.service.threads import aside_if_large
@@ -69,7 +69,7 @@ async def generate(body: GenerateBody, service: TheService) -> Response:
     return await respond(begin, body.stream, LineStream)
 
 
-async def _load(model: Model, body: ReplyBody, wording: Wording) -> Loaded:
+async def _load(model: ServedModel, body: ReplyBody, wording: Wording) -> Loaded:
     """Or unload it, if it is to be kept for no time."""
     instance = model.instance
     leaves = body.keep_alive == 0 and body.keep(model)

@@ -14,7 +14,7 @@ from corral.api.core.http import JsonRoute, TheService
 from corral.api.ollama.request import ModelBody
 from corral.errors import CorralError
 from corral.modelinfo.summary import Summary
-from corral.pool.models import Model
+from corral.pool.model import ServedModel
 from corral.protocol import Ability, Facts
 from corral.renderer.client import Template
 from corral.renderer.messages import TemplateSource
@@ -149,7 +149,7 @@ async def api_version() -> Version:
     return {"version": API_VERSION}
 
 
-def _listed(model: Model, summary: Summary) -> Listed:
+def _listed(model: ServedModel, summary: Summary) -> Listed:
     name = _tagged(model.name)
     return {
         "name": name,
@@ -162,7 +162,7 @@ def _listed(model: Model, summary: Summary) -> Listed:
     }
 
 
-def _running(model: Model, summary: Summary) -> Running:
+def _running(model: ServedModel, summary: Summary) -> Running:
     facts, usage = model.facts, model.instance.usage
     expiry = usage.expires_at or min(time.time() + usage.keep_alive, _NEVER.timestamp())
     return {
@@ -184,7 +184,7 @@ def _details(summary: Summary) -> ModelDetails:
     }
 
 
-async def _capabilities(service: Service, model: Model, known: Facts | Summary) -> list[str]:
+async def _capabilities(service: Service, model: ServedModel, known: Facts | Summary) -> list[str]:
     capabilities = [name for ability, name in _CAPABILITIES.items() if ability in known.abilities]
     if "chat" not in known.abilities or not known.chat_template:
         return capabilities

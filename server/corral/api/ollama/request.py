@@ -16,7 +16,7 @@ from corral.config.durations import Duration
 from corral.config.overflow import OverflowOptions
 from corral.config.sampling import INT32_MAX, SamplingOptions
 from corral.errors import InvalidRequest
-from corral.pool.models import Model
+from corral.pool.model import ServedModel
 from corral.protocol import Infill, Text
 from corral.service.context import VISIT
 from corral.service.generation import GenerationRequest
@@ -84,7 +84,7 @@ class ModelBody(GoBody):
         None, description="How long the model stays once it is idle, unless it is pinned."
     )
 
-    def keep(self, model: Model) -> bool:
+    def keep(self, model: ServedModel) -> bool:
         """Whether `keep_alive` applied. Front ends send it unasked, so it is never refused."""
         usage = model.instance.usage
         if self.keep_alive is None or usage.pinned or not VISIT.get().admin:

@@ -9,12 +9,12 @@ from typing_extensions import TypedDict
 
 from corral.api.core.http import event, warnings_field
 from corral.api.openai.generation_request import GenerationBody
-from corral.service.generation import Finish, Generation, Update, worded
+from corral.service.generation import FinishCause, Generation, Update, worded
 
 FinishReason = Literal["stop", "length", "tool_calls", "function_call"]
 StopType = Literal["eos", "word", "limit"]
 
-_ENDINGS: dict[Finish, tuple[FinishReason, StopType]] = {
+_ENDINGS: dict[FinishCause, tuple[FinishReason, StopType]] = {
     "eos": ("stop", "eos"),
     "calls": ("tool_calls", "eos"),
     "word": ("stop", "word"),

@@ -11,7 +11,7 @@ from corral.api.core.access import Access
 from corral.api.core.http import TheService
 from corral.errors import CorralError
 from corral.pool.feed import Phase
-from corral.pool.models import Model
+from corral.pool.model import ServedModel
 from corral.protocol import Ability
 
 router = APIRouter(tags=["Inspect"])
@@ -86,7 +86,7 @@ async def retrieve_model(
     return await card_of(service.pool.named(model), anthropic_version)
 
 
-async def card_of(model: Model, anthropic_version: str | None) -> ModelCard:
+async def card_of(model: ServedModel, anthropic_version: str | None) -> ModelCard:
     card: ModelCard = {
         "id": model.name,
         "object": "model",

@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Iterator
 
-from corral.engine.speech import programs
+from corral.backends import programs
 from corral.engine.speech.sentences import CLAUSE_END, abbreviates
 
 _LANGUAGE_SWITCH = re.compile(r"\([^)]*\)")

@@ -10,9 +10,9 @@ import msgspec
 import numpy as np
 import onnxruntime
 
+from corral.backends import programs
 from corral.backends.llama.batch import Floats
 from corral.backends.piper import espeak
-from corral.engine.speech import programs
 from corral.errors import CorralError, ModelError
 from corral.protocol import Speak
 

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from corral.chat.conversation import Conversation, Message, Thinking
+from corral.chat.conversation import Conversation, Message, ReasoningRequest
 from corral.chat.decisions.questions import Asking, Inquiry, Question
 from corral.chat.template.chat_template import ChatTemplate
 
@@ -27,7 +27,9 @@ def askings(inquiry: Inquiry, template: ChatTemplate) -> Iterator[list[Asking]]:
         # The state comes first, so that all of the prompts begin alike.
         text = "\n".join([evidence, "", f"Question: {_text(question.instructions)}", *lines])
         messages = [Message.of("user", [*images, text]), _OPENING]
-        conversation = Conversation(messages, thinking=Thinking(enabled=False), continue_last=True)
+        conversation = Conversation(
+            messages, thinking=ReasoningRequest(enabled=False), continue_last=True
+        )
         yield [Asking(template.turn(conversation).rendered, labels)]
 
 

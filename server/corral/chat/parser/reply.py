@@ -17,12 +17,12 @@ _PIECE = 1024
 
 
 @dataclass(slots=True)
-class Thought:
+class ReasoningText:
     text: str
 
 
 @dataclass(slots=True)
-class Words:
+class ContentText:
     text: str
 
 
@@ -39,7 +39,7 @@ class Call:
     """Whether this is the call's first part."""
 
 
-Part: TypeAlias = Thought | Words | Call
+Part: TypeAlias = ReasoningText | ContentText | Call
 
 
 def join_parts(parts: Sequence[Part]) -> list[Part]:
@@ -82,7 +82,7 @@ class ReplyParser:
         self._not_ours = len(self._cursor.unread)
         """Text of the opening that is held back, and must not come out as part of the reply."""
         if self.thinking and syntax.reasoning_shown != "apart":
-            self._parts.append(Words(opening))
+            self._parts.append(ContentText(opening))
 
     def feed(self, text: str, *, last: bool = False) -> list[Part]:
         """`text` has its marker tokens tagged."""
@@ -125,14 +125,14 @@ class ReplyParser:
         inline = self._syntax.reasoning_shown != "apart"
         self.thinking = True
         if inline:
-            self._parts.append(Words(reasoning.open))
+            self._parts.append(ContentText(reasoning.open))
         else:
             yield from cursor.skip("\n")
         close, syntaxes = self._wire.tag(reasoning.close), self._syntax.calls_in_reasoning
         head = yield from self._text([close], syntaxes, self._think, trim=not inline)
         self.thinking = False
         if inline:
-            self._parts.append(Words(reasoning.close))
+            self._parts.append(ContentText(reasoning.close))
         if not head:
             cursor.unread = cursor.unread.lstrip().removeprefix(close)
             yield from cursor.skip("" if inline else "\n")
@@ -221,13 +221,13 @@ class ReplyParser:
     def _think(self, text: str) -> None:
         if text := self._ours(text):
             if self._syntax.reasoning_shown != "inline":
-                self._parts.append(Thought(text))
+                self._parts.append(ReasoningText(text))
             if self._syntax.reasoning_shown != "apart":
-                self._parts.append(Words(text))
+                self._parts.append(ContentText(text))
 
     def _say(self, text: str) -> None:
         if text := self._ours(text):
-            self._parts.append(Words(text))
+            self._parts.append(ContentText(text))
 
     def _ours(self, text: str) -> str:
         if self._not_ours:

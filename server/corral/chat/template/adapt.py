@@ -9,7 +9,7 @@ from dataclasses import replace
 from itertools import count, groupby
 
 from corral.chat.conversation import Message, ToolCall
-from corral.chat.template.capabilities import Habits
+from corral.chat.template.capabilities import TemplateCapabilities
 from corral.chat.tools.notation import fill
 from corral.chat.tools.writer import write_calls, write_results
 
@@ -19,7 +19,11 @@ _NO_RESULT = "No result yet."
 
 
 def adapt(
-    messages: Sequence[Message], habits: Habits, instructions: str = "", *, strictly: bool = False
+    messages: Sequence[Message],
+    habits: TemplateCapabilities,
+    instructions: str = "",
+    *,
+    strictly: bool = False,
 ) -> list[Message]:
     """`instructions` are added to the system message.
 
@@ -44,7 +48,9 @@ def _user_first(messages: Sequence[Message]) -> list[Message]:
     return [*messages[:at], *([] if has_user else [_GO_ON]), *messages[at:]]
 
 
-def _link_results(messages: Sequence[Message], habits: Habits, strictly: bool) -> Iterator[Message]:
+def _link_results(
+    messages: Sequence[Message], habits: TemplateCapabilities, strictly: bool
+) -> Iterator[Message]:
     """Give calls ids that every template takes, and each result its call's id and name.
 
     Results come in the order of their calls, since many templates show nothing else to go by.
@@ -134,7 +140,7 @@ def _one_call_a_turn(messages: Sequence[Message]) -> Iterator[Message]:
 
 
 def _write_what_the_template_cannot(
-    messages: Sequence[Message], habits: Habits
+    messages: Sequence[Message], habits: TemplateCapabilities
 ) -> Iterator[Message]:
     answers = (at for at, m in enumerate(messages) if m.role == "assistant" and not m.calls)
     last_answer = max(answers, default=-1)
@@ -150,7 +156,9 @@ def _write_what_the_template_cannot(
                 yield message
 
 
-def _calls_with_words(message: Message, habits: Habits, *, answered: bool) -> Iterator[Message]:
+def _calls_with_words(
+    message: Message, habits: TemplateCapabilities, *, answered: bool
+) -> Iterator[Message]:
     """`answered` says that a later message has the answer which these calls were made for."""
     keeps_words = habits.keeps_words_once_answered if answered else habits.keeps_words_beside_calls
     if not habits.writes_calls:
@@ -165,7 +173,9 @@ def _calls_with_words(message: Message, habits: Habits, *, answered: bool) -> It
         yield message
 
 
-def _place_instructions(messages: Sequence[Message], habits: Habits, more: str) -> list[Message]:
+def _place_instructions(
+    messages: Sequence[Message], habits: TemplateCapabilities, more: str
+) -> list[Message]:
     """Instructions that the template has no place for go with the user's next words."""
     placed: list[Message] = []
     pending: list[str] = []

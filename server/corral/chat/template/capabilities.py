@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 
 from corral.chat.conversation import Message, Tool, ToolCall
 from corral.chat.parser.reply import Call, ReplyParser
-from corral.chat.template.jinja import Renderer, plain_tool
+from corral.chat.template.jinja import JinjaTemplate, plain_tool
 from corral.chat.template.listing import Listing, probe_listing
-from corral.chat.template.reasoning import ReasoningHabits, probe_reasoning, with_probe_thought
+from corral.chat.template.reasoning import ReasoningSupport, probe_reasoning, with_probe_thought
 from corral.chat.tools.formats import CALL_FORMATS, TAUGHT
 from corral.chat.tools.notation import CallFormat, fill
 from corral.chat.tools.schemas import Node
@@ -33,9 +33,9 @@ _SILENCE = Message("assistant", "")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Habits:
+class TemplateCapabilities:
     wire: Wire
-    reasoning: ReasoningHabits
+    reasoning: ReasoningSupport
     listing: Listing | None
     """None if the template does not list tools, or lists them for a format that is not known."""
     knows_system: bool
@@ -63,7 +63,7 @@ class Habits:
         return self.wire.calls.name == TAUGHT.name
 
 
-def probe(renderer: Renderer, markers: Mapping[str, Marker]) -> Habits:
+def probe(renderer: JinjaTemplate, markers: Mapping[str, Marker]) -> TemplateCapabilities:
     """Raises `ModelError` for a template that does not show what a user says."""
     _settle_message_form(renderer)
     render, system = renderer.attempt, Message("system", _WORDS)
@@ -93,7 +93,7 @@ def probe(renderer: Renderer, markers: Mapping[str, Marker]) -> Habits:
     reasoning = probe_reasoning(renderer, markers, replay(calls, 1, with_probe_thought(_SILENCE)))
     bare_result = render(_USER, _REPLY, Message("tool", _RESULT, "probe_tool"))
     finished, opened = (render(_USER, add_generation_prompt=each) for each in (False, True))
-    return Habits(
+    return TemplateCapabilities(
         wire=Wire(calls, reasoning.tags, markers),
         reasoning=reasoning,
         listing=listing if known else None,
@@ -118,7 +118,7 @@ def probe(renderer: Renderer, markers: Mapping[str, Marker]) -> Habits:
     )
 
 
-def _settle_message_form(renderer: Renderer) -> None:
+def _settle_message_form(renderer: JinjaTemplate) -> None:
     if _ASKED not in renderer.attempt(_USER):
         renderer.wants_parts = True
     if _ASKED not in renderer.attempt(_USER):

@@ -16,7 +16,7 @@ from corral.chat.conversation import (
     Conversation,
     Message,
     OutputFormat,
-    Thinking,
+    ReasoningRequest,
     Tool,
 )
 from corral.chat.grammar.check import checked
@@ -25,12 +25,12 @@ from corral.chat.memo import Memo
 from corral.chat.parser.reply import ReplyParser
 from corral.chat.template.capabilities import probe
 from corral.chat.template.escaping import Escaper
-from corral.chat.template.jinja import Renderer
+from corral.chat.template.jinja import JinjaTemplate
 from corral.chat.template.prompting import Prompter
 from corral.chat.template.reasoning import opened_tags
 from corral.chat.tools import schemas
 from corral.chat.tools.freeform import enforced_parameters
-from corral.chat.tools.notation import Reasoning
+from corral.chat.tools.notation import ReasoningFormat
 from corral.chat.tools.syntax import Syntax
 from corral.chat.tools.wire import Wire
 from corral.errors import InvalidRequest
@@ -47,7 +47,7 @@ Render: TypeAlias = Callable[[Sequence[Message], dict[str, Any]], str]
 
 
 @dataclass(frozen=True)
-class Turn:
+class RenderedChat:
     """A rendered conversation, ready for its reply."""
 
     rendered: Rendered
@@ -77,7 +77,7 @@ class ChatTemplate:
         self, source: str, bos: str, eos: str, markers: Mapping[str, Marker], rewinds: bool = True
     ) -> None:
         """For a model that cannot rewind, prompts say where their parts end."""
-        renderer = Renderer(source, bos, eos)
+        renderer = JinjaTemplate(source, bos, eos)
         self.habits = probe(renderer, markers)
         self._prompter = Prompter(renderer, self.habits)
         self._rewinds = rewinds
@@ -91,7 +91,7 @@ class ChatTemplate:
         conversation: Conversation,
         output: OutputFormat | None = None,
         memo: Memo | None = None,
-    ) -> Turn:
+    ) -> RenderedChat:
         memo, thinking, tools = (
             memo or Memo(),
             _settled(conversation),
@@ -106,7 +106,7 @@ class ChatTemplate:
         syntax = Syntax(wire, parameters, output is not None, thinking.shown)
         rules = self._reasoning_rules(syntax, thinking, opening)
         if not (output or conversation.tools):
-            return Turn(rendered, syntax, opening, None, rules)
+            return RenderedChat(rendered, syntax, opening, None, rules)
         choice, taught = conversation.tool_choice, self.habits.is_taught
         policy = Policy(
             must_call=choice.mode == "required",
@@ -118,7 +118,7 @@ class ChatTemplate:
         build = partial(reply_grammar, syntax, tools, policy, output)
         grammar, warnings = checked(build, memo, id(self), wire.reasoning, tools, policy, output)
         grammar = msgspec.structs.replace(grammar, opening=opening)
-        return Turn(rendered, syntax, opening, grammar, rules, warnings)
+        return RenderedChat(rendered, syntax, opening, grammar, rules, warnings)
 
     def _wire_for(self, prompt: str, conversation: Conversation) -> Wire:
         wire, tags = self.habits.wire, None if conversation.continue_last else opened_tags(prompt)
@@ -127,7 +127,7 @@ class ChatTemplate:
         )
 
     def _reasoning_rules(
-        self, syntax: Syntax, thinking: Thinking, opening: str
+        self, syntax: Syntax, thinking: ReasoningRequest, opening: str
     ) -> ReasoningRules | None:
         wire, habits = syntax.wire, self.habits.reasoning
         if not (tags := wire.reasoning):
@@ -153,7 +153,9 @@ class ChatTemplate:
             closing=closing,
         )
 
-    def _rendered(self, conversation: Conversation, thinking: Thinking, memo: Memo) -> Rendered:
+    def _rendered(
+        self, conversation: Conversation, thinking: ReasoningRequest, memo: Memo
+    ) -> Rendered:
         escaper = partial(Escaper, self._markers, self._reply_markers)
         plain = self._escaped(conversation, thinking, first := escaper(seals=False), memo)
         if not first.met_open_edge:
@@ -164,7 +166,7 @@ class ChatTemplate:
         return plain if one == other else sealed
 
     def _escaped(
-        self, conversation: Conversation, thinking: Thinking, escape: Escaper, memo: Memo
+        self, conversation: Conversation, thinking: ReasoningRequest, escape: Escaper, memo: Memo
     ) -> Rendered:
         messages, media = list(map(escape.message, conversation.messages)), escape.media
         variables = self.habits.reasoning.variables(thinking)
@@ -200,7 +202,10 @@ class ChatTemplate:
 
 
 def _continued(
-    messages: Sequence[Message], variables: dict[str, Any], render: Render, tags: Reasoning | None
+    messages: Sequence[Message],
+    variables: dict[str, Any],
+    render: Render,
+    tags: ReasoningFormat | None,
 ) -> str:
     *earlier, last = messages
     if earlier and tags and last.content.startswith(tags.open) and tags.close not in last.content:
@@ -244,7 +249,7 @@ def _boundaries(
     return ends
 
 
-def _settled(conversation: Conversation) -> Thinking:
+def _settled(conversation: Conversation) -> ReasoningRequest:
     """Thinking, with whether it is on taken from wherever the request says so."""
     thinking = conversation.thinking
     by_effort = None if thinking.effort is None else thinking.effort != "none"

@@ -19,7 +19,7 @@ def plain_tool(tool: Tool) -> dict[str, Any]:
     return {"type": "function", "function": function}
 
 
-class Renderer:
+class JinjaTemplate:
     def __init__(self, source: str, bos: str, eos: str) -> None:
         try:
             self._template = compile_template(source)

@@ -12,7 +12,7 @@ from itertools import count
 from typing import Any
 
 from corral.chat.conversation import Message, Schema, Tool
-from corral.chat.template.jinja import Renderer, plain_tool
+from corral.chat.template.jinja import JinjaTemplate, plain_tool
 from corral.chat.tools.schemas import Node, properties
 from corral.text.schema_tree import DEFINITIONS, places, rewrite
 
@@ -83,7 +83,7 @@ class Listing:
         return tool
 
 
-def probe_listing(renderer: Renderer, user: Message) -> Listing | None:
+def probe_listing(renderer: JinjaTemplate, user: Message) -> Listing | None:
     def prompt(variable: str, parameters: Schema) -> str:
         tool = plain_tool(Tool("probe_tool", "probe_use", parameters))
         return renderer.attempt(user, **{variable: [tool]})

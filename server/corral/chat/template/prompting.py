@@ -10,8 +10,8 @@ from typing import Any
 from corral.chat.conversation import Message, Tool
 from corral.chat.memo import Memo
 from corral.chat.template.adapt import adapt
-from corral.chat.template.capabilities import Habits
-from corral.chat.template.jinja import Renderer, plain_tool
+from corral.chat.template.capabilities import TemplateCapabilities
+from corral.chat.template.jinja import JinjaTemplate, plain_tool
 from corral.chat.tools.writer import write_tools
 from corral.errors import InvalidRequest
 
@@ -22,7 +22,7 @@ _log = logging.getLogger(__name__)
 
 
 class Prompter:
-    def __init__(self, renderer: Renderer, habits: Habits) -> None:
+    def __init__(self, renderer: JinjaTemplate, habits: TemplateCapabilities) -> None:
         self._renderer = renderer
         self._habits = habits
         self._has_logged = False
@@ -67,7 +67,7 @@ class Prompter:
 
     def _render(
         self,
-        habits: Habits,
+        habits: TemplateCapabilities,
         strictly: bool,
         variables: Mapping[str, Any],
         may_call: bool,
@@ -82,7 +82,7 @@ class Prompter:
         adapted = adapt(messages, habits, instructions, strictly=strictly)
         return self._opened(self._renderer.render(adapted, given), given)
 
-    def _forms(self, *, has_tools: bool) -> Iterator[tuple[Habits, bool]]:
+    def _forms(self, *, has_tools: bool) -> Iterator[tuple[TemplateCapabilities, bool]]:
         habits = self._habits
         yield habits, False
         yield habits, True
@@ -99,7 +99,7 @@ class Prompter:
         forgot = variables.get("add_generation_prompt") and end.strip() and prompt.endswith(end)
         return prompt + opening if forgot and not opening.endswith(end) else prompt
 
-    def _log_once(self, used: Habits, refusals: Sequence[InvalidRequest]) -> None:
+    def _log_once(self, used: TemplateCapabilities, refusals: Sequence[InvalidRequest]) -> None:
         own = self._habits
         is_native = (used.listing, used.writes_calls) == (own.listing, own.writes_calls)
         if not (is_native or self._has_logged):

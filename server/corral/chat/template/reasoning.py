@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, get_args
 
-from corral.chat.conversation import Effort, Message, Thinking
-from corral.chat.template.jinja import Renderer
+from corral.chat.conversation import Effort, Message, ReasoningRequest
+from corral.chat.template.jinja import JinjaTemplate
 from corral.chat.tools.formats import REASONING
-from corral.chat.tools.notation import Reasoning
+from corral.chat.tools.notation import ReasoningFormat
 from corral.protocol import Marker
 
 _THOUGHT, _UNKNOWN_EFFORT = "probe thought", "probeeffort"
@@ -22,8 +22,8 @@ _EFFORT_BUDGETS = {"minimal": 256, "low": 1024, "medium": 4096}
 
 
 @dataclass(frozen=True)
-class ReasoningHabits:
-    tags: Reasoning | None
+class ReasoningSupport:
+    tags: ReasoningFormat | None
     in_template: bool
     """False if only the vocabulary has the tags, in which case the model may never reason."""
     padding: tuple[str, str]
@@ -31,7 +31,7 @@ class ReasoningHabits:
     efforts: tuple[Effort, ...]
     """Those that the template knows, from the lowest."""
 
-    def variables(self, thinking: Thinking) -> dict[str, Any]:
+    def variables(self, thinking: ReasoningRequest) -> dict[str, Any]:
         variables: dict[str, Any] = {}
         if thinking.enabled is not None:
             variables = dict.fromkeys(("enable_thinking", "thinking"), thinking.enabled)
@@ -39,7 +39,7 @@ class ReasoningHabits:
             variables |= dict.fromkeys(_EFFORT_VARIABLES, self._nearest(thinking.effort))
         return variables
 
-    def budget(self, thinking: Thinking) -> int | None:
+    def budget(self, thinking: ReasoningRequest) -> int | None:
         if thinking.enabled is False:  # Some templates have no switch, and think regardless.
             return 0
         if thinking.budget is None and not self.efforts:
@@ -59,15 +59,15 @@ def with_probe_thought(message: Message) -> Message:
     return replace(message, reasoning=_THOUGHT)
 
 
-def opened_tags(prompt: str) -> Reasoning | None:
+def opened_tags(prompt: str) -> ReasoningFormat | None:
     """The reasoning that a prompt ends by opening. Some templates have a tag for each effort."""
     found = re.search(rf"<({_TAG_NAME})>\s*\Z", prompt[-80:])
     return _pair(found[1]) if found and not found[1].startswith("|") else None
 
 
 def probe_reasoning(
-    renderer: Renderer, markers: Mapping[str, Marker], more: str
-) -> ReasoningHabits:
+    renderer: JinjaTemplate, markers: Mapping[str, Marker], more: str
+) -> ReasoningSupport:
     """`more` is the rendering of a call that has the probe's thought beside it."""
     on, off = ({"enable_thinking": each, "thinking": each} for each in (True, False))
     thinker = with_probe_thought(Message("assistant", "probe reply"))
@@ -79,10 +79,10 @@ def probe_reasoning(
     tags = _tags_in(renderer.source, replayed)
     known = tags or next((r for r in REASONING if r.open in markers and r.close in markers), None)
     padding = _padding(known, replayed, renderer.attempt(_USER, **off)) if known else ("", "")
-    return ReasoningHabits(known, tags is not None, padding, _efforts(renderer, on))
+    return ReasoningSupport(known, tags is not None, padding, _efforts(renderer, on))
 
 
-def _tags_in(source: str, replayed: str) -> Reasoning | None:
+def _tags_in(source: str, replayed: str) -> ReasoningFormat | None:
     if found := re.search(rf"<([^<>\s/]+)>\s*{_THOUGHT}\s*</\1>", replayed):
         return _pair(found[1])
     if row := next((each for each in REASONING if each.open in source + replayed), None):
@@ -92,11 +92,11 @@ def _tags_in(source: str, replayed: str) -> Reasoning | None:
     return _pair(found[1]) if found else None
 
 
-def _pair(name: str) -> Reasoning:
-    return Reasoning(f"<{name}>", f"</{name}>")
+def _pair(name: str) -> ReasoningFormat:
+    return ReasoningFormat(f"<{name}>", f"</{name}>")
 
 
-def _padding(tags: Reasoning, replayed: str, without_reasoning: str) -> tuple[str, str]:
+def _padding(tags: ReasoningFormat, replayed: str, without_reasoning: str) -> tuple[str, str]:
     """A model that is made to close its reasoning in another way may never begin its answer."""
     opening, close = map(re.escape, (tags.open, tags.close))
     found = re.search(rf"{_THOUGHT}(\n?){close}(\n*)", replayed) or re.search(
@@ -107,7 +107,7 @@ def _padding(tags: Reasoning, replayed: str, without_reasoning: str) -> tuple[st
     return ("\n", "\n\n") if tags.close.startswith("</") else ("", "")
 
 
-def _efforts(renderer: Renderer, variables: Mapping[str, Any]) -> tuple[Effort, ...]:
+def _efforts(renderer: JinjaTemplate, variables: Mapping[str, Any]) -> tuple[Effort, ...]:
     def prompt(effort: str) -> str:
         return renderer.attempt(_USER, **variables, **dict.fromkeys(_EFFORT_VARIABLES, effort))
 

@@ -10,22 +10,22 @@ from corral.chat.tools.notation import (
     CallSyntax,
     Keywords,
     Quoted,
-    Reasoning,
+    ReasoningFormat,
     Tagged,
     Wrapper,
 )
 
 REASONING = (
-    Reasoning("<|channel|>analysis<|message|>", "<|end|><|start|>assistant"),
-    Reasoning("<|channel>thought", "<channel|>"),
-    Reasoning("<|START_THINKING|>", "<|END_THINKING|>"),
-    Reasoning("<|open|>think<|sep|>", "<|close|>think<|sep|>"),
-    Reasoning("<|content_thinking|>", "<|end_message|><|message_model|>"),
-    Reasoning("<|think|>", "<|end|><|begin|>assistant"),
-    Reasoning("to=self<|message|>", "<|eom|><|start|>assistant"),
-    Reasoning("Here are my reasoning steps:", "[BEGIN FINAL RESPONSE]"),
-    Reasoning("[THINK]", "[/THINK]"),
-    Reasoning("<think>", "</think>"),
+    ReasoningFormat("<|channel|>analysis<|message|>", "<|end|><|start|>assistant"),
+    ReasoningFormat("<|channel>thought", "<channel|>"),
+    ReasoningFormat("<|START_THINKING|>", "<|END_THINKING|>"),
+    ReasoningFormat("<|open|>think<|sep|>", "<|close|>think<|sep|>"),
+    ReasoningFormat("<|content_thinking|>", "<|end_message|><|message_model|>"),
+    ReasoningFormat("<|think|>", "<|end|><|begin|>assistant"),
+    ReasoningFormat("to=self<|message|>", "<|eom|><|start|>assistant"),
+    ReasoningFormat("Here are my reasoning steps:", "[BEGIN FINAL RESPONSE]"),
+    ReasoningFormat("[THINK]", "[/THINK]"),
+    ReasoningFormat("<think>", "</think>"),
 )
 """A pair of tags such as `<x:think>` and `</x:think>` needs no row, since probing finds it."""
 

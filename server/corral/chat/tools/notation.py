@@ -39,7 +39,7 @@ def lead(description: str) -> str:
 
 
 @dataclass(frozen=True)
-class Reasoning:
+class ReasoningFormat:
     open: str
     close: str
 

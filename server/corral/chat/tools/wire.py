@@ -17,7 +17,7 @@ from corral.chat.tools.notation import (
     SPACE_GAPS,
     CallFormat,
     CallSyntax,
-    Reasoning,
+    ReasoningFormat,
 )
 from corral.protocol import Marker
 from corral.text.markers import TAG, Markers
@@ -48,7 +48,7 @@ def crossed_heads(syntax: CallSyntax) -> tuple[list[str], list[str]]:
 
 class Wire:
     def __init__(
-        self, calls: CallFormat, reasoning: Reasoning | None, markers: Mapping[str, Marker]
+        self, calls: CallFormat, reasoning: ReasoningFormat | None, markers: Mapping[str, Marker]
     ) -> None:
         self.calls = calls
         self.reasoning = reasoning

@@ -14,7 +14,7 @@ from filelock import FileLock
 from corral.engine.cache import state_file
 from corral.engine.cache.disk_space import file_name, giving_way, stored_in
 from corral.engine.cache.state_file import Origin, StateFile, Unusable
-from corral.engine.cache.state_store import Saved, Shelf
+from corral.engine.cache.state_store import Saved, StateStore
 
 _MOST_PENDING = 2
 """For each key. A state that waits to be written is a copy in memory."""
@@ -23,7 +23,7 @@ _ABANDONED_SECONDS = 3600
 _log = logging.getLogger(__name__)
 
 
-class DiskShelf(Shelf):
+class DiskStateStore(StateStore):
     """Files that it makes by itself leave when room is needed. Named ones stay."""
 
     def __init__(self, folder: Path, most_bytes: int, origin: Origin) -> None:

@@ -19,7 +19,7 @@ class Saved:
         return self.scope == other.scope and other.tokens[: len(self.tokens)] == self.tokens
 
 
-class Shelf(ABC):
+class StateStore(ABC):
     @abstractmethod
     def entries(self) -> list[Saved]: ...
 
@@ -50,7 +50,7 @@ class Shelf(ABC):
         return best
 
 
-class HostShelf(Shelf):
+class RamStateStore(StateStore):
     """In the host's memory."""
 
     def __init__(self, most_bytes: int) -> None:

@@ -1,8 +1,8 @@
 """Moving prefixes between the KV memory and the shelves."""
 
-from corral.engine.cache.disk import DiskShelf
+from corral.engine.cache.disk import DiskStateStore
 from corral.engine.cache.prefix_cache import Match, PrefixCache
-from corral.engine.cache.state_store import HostShelf, Saved, Shelf
+from corral.engine.cache.state_store import RamStateStore, Saved, StateStore
 from corral.engine.sequence import Sequence
 
 WORTH_MOVING = 64
@@ -12,12 +12,17 @@ WORTH_WRITING = 256
 
 class Tiers:
     def __init__(
-        self, cache: PrefixCache, host: HostShelf | None, disk: DiskShelf | None, *, crowded: bool
+        self,
+        cache: PrefixCache,
+        host: RamStateStore | None,
+        disk: DiskStateStore | None,
+        *,
+        crowded: bool,
     ) -> None:
         """`crowded` says that attention pays for every cell, the idle ones too."""
         self._crowded = crowded
         self.disk = disk
-        self._shelves: list[Shelf] = [shelf for shelf in (host, disk) if shelf]
+        self._shelves: list[StateStore] = [shelf for shelf in (host, disk) if shelf]
         self._cache = cache
         self._host = host
         self._rewinds = cache.memory.rewinds
@@ -84,7 +89,7 @@ class Tiers:
         elif self._cache.private_length(slot) >= least:
             self._shelve(self._host, slot, WORTH_MOVING)
 
-    def _shelve(self, shelf: Shelf, slot: int, least_gain: int) -> None:
+    def _shelve(self, shelf: StateStore, slot: int, least_gain: int) -> None:
         entry = Saved(*self._cache.contents(slot), self._cache.caller(slot))
         size = len(entry.tokens)
         held, holder = shelf.best(entry, size, rewinds=self._rewinds)

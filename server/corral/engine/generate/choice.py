@@ -17,7 +17,7 @@ from corral.engine.generate.reasoning import ReasoningWatch
 from corral.engine.generate.sampling import Sampler, log_probabilities
 from corral.engine.generate.text import TextStream
 from corral.engine.sequence import Sequence
-from corral.protocol import Activity, Candidate, Delta, Ending, Generate, ScoredToken, Totals
+from corral.protocol import Activity, Candidate, Delta, Finish, Generate, ScoredToken, Totals
 from corral.text.markers import TAG
 
 _TAG = TAG.encode()
@@ -120,7 +120,7 @@ class Choice:
         self._drafted += len(draft)
         deltas = [self._generate(rows[0])]
         for guess, logits in zip(draft, rows[1:], strict=True):
-            if deltas[-1].ending or deltas[-1].tokens != [guess]:
+            if deltas[-1].finish or deltas[-1].tokens != [guess]:
                 break
             self._accepted += 1
             deltas.append(self._generate(logits))
@@ -240,7 +240,7 @@ class Choice:
         if reason != "word":
             delta.scored += self._unsent
         queued_ms, prompt_ms, generation_ms = self._milliseconds()
-        delta.ending = Ending(
+        delta.finish = Finish(
             reason=reason,
             word=self._text.word,
             cached_tokens=self.sequence.reused or 0,

@@ -198,7 +198,7 @@ class Generator:
             prompt.release_media()
             if prompt.unscored_echo:
                 events.insert(0, Delta(last.job, last.choice, prompt.unscored_echo))
-        if last.ending:
+        if last.finish:
             if answer := self._jobs[last.job].answer:
                 events = [answer]
             self.states.label(choice)

@@ -7,8 +7,8 @@ from typing import Any, Protocol
 import numpy as np
 import soundfile
 
+from corral.backends import programs
 from corral.backends.llama.batch import Floats
-from corral.engine.speech import programs
 from corral.errors import InvalidRequest
 from corral.protocol import AudioFormat
 
@@ -30,11 +30,11 @@ _SNDFILE: dict[AudioFormat, dict[str, Any]] = {
 }
 
 
-class Encoder(Protocol):
+class AudioEncoder(Protocol):
     def encode(self, samples: Floats, *, last: bool) -> bytes: ...
 
 
-def encoder(name: AudioFormat) -> Encoder:
+def encoder(name: AudioFormat) -> AudioEncoder:
     if name in _SNDFILE:
         return _Compressed(_SNDFILE[name])
     if name == "aac":

@@ -8,7 +8,7 @@ from corral.backends.llama.context import DecoderContext
 from corral.backends.llama.model import Model
 from corral.engine.drafts.draft_model import SLOTS, WINDOW, DraftModel
 from corral.errors import ModelError
-from corral.worker.load.loaded import Loaded
+from corral.worker.load.loaded import LoadedModel
 
 _UNDO_STEPS = 3
 """A recurrent model keeps a whole state for each drafted token, in every slot."""
@@ -16,7 +16,7 @@ _MOST_PADDING = 128
 _COMPARED_TOKENS = 2000
 
 
-def load_drafter(loaded: Loaded) -> DraftModel | None:
+def load_drafter(loaded: LoadedModel) -> DraftModel | None:
     """It comes before the KV memory is sized, since it takes memory and makes slots larger."""
     spec, model = loaded.spec, loaded.model
     if not (spec.draft_path or model.has_head):
@@ -34,7 +34,7 @@ def load_drafter(loaded: Loaded) -> DraftModel | None:
     )
 
 
-def _small_model(loaded: Loaded, path: str) -> Model:
+def _small_model(loaded: LoadedModel, path: str) -> Model:
     gpus = loaded.placement.gpu_names
     small = Model(replace(loaded.spec, path=path), gpus, gpu_layers=-1 if gpus else 0)
     if small.recurrent or not small.autoregressive:

@@ -8,8 +8,8 @@ from corral.engine.encode.encoder import Encoder, Segments
 from corral.errors import ModelError
 from corral.modelinfo.embedding_prompts import EmbeddingPrompts, read_prompts
 from corral.worker.load.lanes import make_lanes
-from corral.worker.load.loaded import Loaded
-from corral.worker.load.sizing import Sizes
+from corral.worker.load.loaded import LoadedModel
+from corral.worker.load.sizing import ContextSizes
 from corral.worker.prepare.encoding import ServedEncoder
 from corral.worker.prepare.pairs import CrossEncoderPairs, TemplatePairs
 
@@ -22,7 +22,7 @@ _LONGEST_BESIDE_OTHERS = 1024
 """A longer input runs alone, so that only one lane ever holds the buffers for it."""
 
 
-def serve_encoder(loaded: Loaded, pooling: PoolingName) -> ServedEncoder:
+def serve_encoder(loaded: LoadedModel, pooling: PoolingName) -> ServedEncoder:
     spec, model = loaded.spec, loaded.model
     pairs = _pairs(loaded) if pooling == "rank" else None
     slots = 1 if model.recurrent and model.autoregressive else _INPUTS_PER_PACK
@@ -35,13 +35,13 @@ def serve_encoder(loaded: Loaded, pooling: PoolingName) -> ServedEncoder:
         helpers = min(loaded.threads, _MOST_LANES) - 1 if several else 0
         batch_sizes = [size] + [min(size, _LONGEST_BESIDE_OTHERS)] * helpers
     contexts = make_lanes(loaded, pooling, batch_sizes, size=size, slots=slots)
-    facts = loaded.facts(["rerank" if pairs else "embed"], Sizes(size, 0, slots, slots, 0))
+    facts = loaded.facts(["rerank" if pairs else "embed"], ContextSizes(size, 0, slots, slots, 0))
     engine = Encoder(contexts, loaded.threads, _segments(loaded) if pairs else None, loaded.turn)
     prompts = read_prompts(loaded.header) or EmbeddingPrompts()
     return ServedEncoder(facts, loaded.tokenizer, engine, pairs, prompts)
 
 
-def _pairs(loaded: Loaded) -> CrossEncoderPairs | TemplatePairs:
+def _pairs(loaded: LoadedModel) -> CrossEncoderPairs | TemplatePairs:
     """Refuses a reranker whose scores would not be the original model's."""
     model = loaded.model
     if model.autoregressive:
@@ -62,7 +62,7 @@ def _pairs(loaded: Loaded) -> CrossEncoderPairs | TemplatePairs:
     return CrossEncoderPairs(loaded.tokenizer)
 
 
-def _segments(loaded: Loaded) -> Segments | None:
+def _segments(loaded: LoadedModel) -> Segments | None:
     model = loaded.model
     if not model.vocab.word_pieces or "token_types.weight" not in loaded.header.tensors:
         return None

@@ -5,7 +5,7 @@ from typing import Any
 from corral.backends.llama.context import PROBE, EncoderContext, PoolingName
 from corral.backends.llama.layouts import cpu_has
 from corral.engine.encode.encoder import PACK_TOKENS, Lane
-from corral.worker.load.loaded import Loaded
+from corral.worker.load.loaded import LoadedModel
 
 _LONGEST_BERT = 512
 """Longer ones stay with llama.cpp, whose attention needs no room for all pairs of tokens."""
@@ -15,7 +15,7 @@ _LAYER_MODULES = (
 
 
 def make_lanes(
-    loaded: Loaded, pooling: PoolingName, batch_sizes: list[int], *, size: int, slots: int
+    loaded: LoadedModel, pooling: PoolingName, batch_sizes: list[int], *, size: int, slots: int
 ) -> list[Lane]:
     """A lane for each batch size. The first one takes inputs of up to `size` tokens."""
     if size <= _LONGEST_BERT and _suits_openvino(loaded, pooling):
@@ -39,7 +39,7 @@ def make_lanes(
     return list(contexts)
 
 
-def _suits_openvino(loaded: Loaded, pooling: PoolingName) -> bool:
+def _suits_openvino(loaded: LoadedModel, pooling: PoolingName) -> bool:
     """For plain BERT, unless the operator has asked for full precision or for little memory."""
     spec, model, header = loaded.spec, loaded.model, loaded.header
     if model.architecture != "bert" or header.weight_type == "F32" or not cpu_has("AVX512_BF16"):

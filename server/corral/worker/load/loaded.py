@@ -20,7 +20,8 @@ from corral.modelinfo import footprint
 from corral.modelinfo.header import Header, read_header
 from corral.protocol import Ability, Facts, Load, Sampling
 from corral.protocol.decisions import Deciding
-from corral.worker.load import host, sizing
+from corral.worker import host
+from corral.worker.load import sizing
 from corral.worker.load.decisions import deciding, refuse_special_head
 from corral.worker.load.placement import place
 from corral.worker.prepare.tokenizer import Tokenizer
@@ -35,7 +36,7 @@ _SAMPLING_KEYS = {
 """The `general.sampling` keys whose names differ from the setting's."""
 
 
-class Loaded:
+class LoadedModel:
     def __init__(self, spec: Load, progress: Callable[[float], None]) -> None:
         host.confine(spec.cpu_mask)
         self.spec = spec
@@ -52,7 +53,7 @@ class Loaded:
         self.decision_template = self.model.metadata("tokenizer.chat_template.systemone")
         self.tokenizer = Tokenizer(self.model, self.template or self.decision_template)
         self.parameters: dict[str, Any] = context_parameters(spec) | self.model.attention
-        self.turn = host.cpu_turn(spec) if placement.uses_host else host.Turn(None)
+        self.turn = host.cpu_turn(spec) if placement.uses_host else host.ComputeLock(None)
 
     @cached_property
     def projector_header(self) -> Header | None:
@@ -76,7 +77,7 @@ class Loaded:
         spare = self.placement.host.free_memory - self.placement.host_weights
         return math.inf if self.spec.batch_weights else spare * _SPARE_SHARE
 
-    def sizes(self, spec: Load) -> sizing.Sizes:
+    def sizes(self, spec: Load) -> sizing.ContextSizes:
         """For a model with a KV memory."""
         model, placement = self.model, self.placement
         with self.turn:
@@ -92,7 +93,9 @@ class Loaded:
         stretched = int(model.trained_ctx_size / min(spec.rope_freq_scale or 1, 1))
         return sizing.choose_sizes(spec, stretched, costs, policy, free)
 
-    def facts(self, abilities: list[Ability], sizes: sizing.Sizes, rewinds: bool = True) -> Facts:
+    def facts(
+        self, abilities: list[Ability], sizes: sizing.ContextSizes, rewinds: bool = True
+    ) -> Facts:
         model, tokenizer = self.model, self.tokenizer
         return Facts(
             abilities=abilities,

@@ -10,9 +10,9 @@ from corral.backends.llama.adapters import AdapterSwitch
 from corral.backends.llama.context import PROBE, DecoderContext, PoolingName
 from corral.backends.llama.model import Model
 from corral.backends.llama.projector import Projector
-from corral.engine.cache.disk import DiskShelf
+from corral.engine.cache.disk import DiskStateStore
 from corral.engine.cache.prefix_cache import PrefixCache
-from corral.engine.cache.state_store import HostShelf
+from corral.engine.cache.state_store import RamStateStore
 from corral.engine.cache.tiers import Tiers
 from corral.engine.drafts import costs as speculation
 from corral.engine.generate.generator import Generator
@@ -26,8 +26,8 @@ from corral.worker import host
 from corral.worker.load.drafters import load_drafter
 from corral.worker.load.encoder import serve_encoder
 from corral.worker.load.fingerprint import origin_of
-from corral.worker.load.loaded import Loaded
-from corral.worker.load.sizing import Sizes
+from corral.worker.load.loaded import LoadedModel
+from corral.worker.load.sizing import ContextSizes
 from corral.worker.prepare.generation import ServedGenerator
 from corral.worker.prepare.grammars import Grammars
 from corral.worker.prepare.media import MediaReader
@@ -46,7 +46,7 @@ def load(spec: Load, progress: Callable[[float], None]) -> Served:
 
         return serve_piper(spec)
     with _turn_at_gpus(spec):
-        loaded = Loaded(spec, progress)
+        loaded = LoadedModel(spec, progress)
         if only_speaks(loaded.projector_header, loaded.template):
             from corral.worker.load.speech import serve_backbone
 
@@ -61,11 +61,11 @@ def load(spec: Load, progress: Callable[[float], None]) -> Served:
 def _turn_at_gpus(spec: Load) -> AbstractContextManager[None]:
     """Models that loaded at once would each plan to fill the same free memory."""
     if spec.turns_folder and any(device.kind != "cpu" for device in host.devices()):
-        return host.Turn(Path(spec.turns_folder, "gpus"))
+        return host.ComputeLock(Path(spec.turns_folder, "gpus"))
     return nullcontext()
 
 
-def _pooling(loaded: Loaded) -> PoolingName | None:
+def _pooling(loaded: LoadedModel) -> PoolingName | None:
     model = loaded.model
     pooling = pooling_of(loaded.header, loaded.spec.pooling_type)
     if not pooling and not model.autoregressive:
@@ -76,7 +76,7 @@ def _pooling(loaded: Loaded) -> PoolingName | None:
     return pooling
 
 
-def _generator(loaded: Loaded) -> ServedGenerator:
+def _generator(loaded: LoadedModel) -> ServedGenerator:
     spec, model, threads = loaded.spec, loaded.model, loaded.threads
     on_gpu = bool(loaded.placement.gpus)
     projector = (
@@ -138,24 +138,24 @@ def _decode_a_token(model: Model, **parameters: Any) -> None:
     DecoderContext(model, **PROBE, **parameters).decode([(0, [0], 0, 1)])
 
 
-def _generator_abilities(loaded: Loaded) -> list[Ability]:
+def _generator_abilities(loaded: LoadedModel) -> list[Ability]:
     vocab, senses = loaded.model.vocab, loaded.projector_header
     infills = None not in (vocab.fim_prefix, vocab.fim_suffix, vocab.fim_middle)
     return generator_abilities(loaded.header, senses, loaded.template, infills=infills)
 
 
-def _host_shelf(spec: Load, sizes: Sizes, crowded: bool) -> HostShelf | None:
+def _host_shelf(spec: Load, sizes: ContextSizes, crowded: bool) -> RamStateStore | None:
     size = spec.cache_ram
     if size is None:
         wanted = sizes.kv_bytes if crowded else sizes.kv_bytes // 3
         size = min(wanted, free_memory() // 8, _MOST_PARKED_BYTES)
-    return HostShelf(size) if size else None
+    return RamStateStore(size) if size else None
 
 
-def _disk_shelf(spec: Load) -> DiskShelf | None:
+def _disk_shelf(spec: Load) -> DiskStateStore | None:
     if not spec.cache_disk:
         return None
     try:
-        return DiskShelf(Path(spec.state_folder), spec.cache_disk, origin_of(spec))
+        return DiskStateStore(Path(spec.state_folder), spec.cache_disk, origin_of(spec))
     except OSError as error:
         raise ModelError(f"cache_disk cannot use {error.filename}: {error.strerror}.") from error

@@ -34,7 +34,7 @@ class Costs(NamedTuple):
     per_slot: int
 
 
-class Sizes(NamedTuple):
+class ContextSizes(NamedTuple):
     ctx_size: int
     kv_size: int
     parallel: int
@@ -55,7 +55,7 @@ def measure_costs(model: Model, threads: int, parameters: Mapping[str, Any]) -> 
     return Costs(per_cell, (sizes[0] - per_cell) * states + logits_row)
 
 
-def choose_sizes(spec: Load, trained: int, costs: Costs, policy: Policy, free: int) -> Sizes:
+def choose_sizes(spec: Load, trained: int, costs: Costs, policy: Policy, free: int) -> ContextSizes:
     """Fill in the sizes that `spec` leaves open."""
     budget = int(free * policy.share)
 
@@ -76,4 +76,4 @@ def choose_sizes(spec: Load, trained: int, costs: Costs, policy: Policy, free: i
             f"{kv_size} tokens of KV memory in {parallel} slots need {needed / 2**30:.1f} GiB, but "
             f"{free / 2**30:.1f} GiB is free. Lower kv_size, ctx_size or parallel."
         )
-    return Sizes(min(ctx_size, kv_size), kv_size, parallel, slots, needed)
+    return ContextSizes(min(ctx_size, kv_size), kv_size, parallel, slots, needed)

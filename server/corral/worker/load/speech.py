@@ -14,8 +14,8 @@ from corral.errors import InvalidRequest, ModelError
 from corral.protocol import Accepted, Facts, Job, Load, Sampling, Speak
 from corral.text.markers import Markers
 from corral.worker import host
-from corral.worker.load.loaded import Loaded
-from corral.worker.load.sizing import Sizes
+from corral.worker.load.loaded import LoadedModel
+from corral.worker.load.sizing import ContextSizes
 from corral.worker.prepare.tokenizer import Tokenizer
 from corral.worker.served import Prepared
 
@@ -83,7 +83,7 @@ def serve_piper(spec: Load) -> ServedSpeaker:
     return _served(facts, voice, host.cpu_turn(spec))
 
 
-def serve_backbone(loaded: Loaded) -> ServedSpeaker:
+def serve_backbone(loaded: LoadedModel) -> ServedSpeaker:
     spec, model = loaded.spec, loaded.model
     if spec.adapters:
         raise ModelError("Adapters go with models that generate text, and this one speaks.")
@@ -99,7 +99,7 @@ def serve_backbone(loaded: Loaded) -> ServedSpeaker:
     )
     loaded.pin(context)
     generator = AudioGenerator(context, vocoder)
-    facts = loaded.facts(["speak"], Sizes(size, 0, _LISTENERS, 1, 0))
+    facts = loaded.facts(["speak"], ContextSizes(size, 0, _LISTENERS, 1, 0))
     if not model.metadata("general.sampling.penalty_repeat"):
         facts.sampling = replace(facts.sampling, repeat_penalty=_REPEAT_PENALTY)
     voice = BackboneVoice(generator, model.vocab, Markers(facts.markers), size)

@@ -13,7 +13,7 @@ from itertools import chain, islice
 from msgspec.structs import replace
 
 from corral.backends.llama.chain import DrySettings, DryStage
-from corral.engine.cache.disk import DiskShelf
+from corral.engine.cache.disk import DiskStateStore
 from corral.engine.drafts.lookup import Lookup
 from corral.engine.generate.choice import Choice, Steering
 from corral.engine.generate.generator import Generator
@@ -40,7 +40,7 @@ class ServedGenerator:
     engine: Generator
     prompts: PromptReader
     grammars: Grammars
-    disk: DiskShelf | None
+    disk: DiskStateStore | None
     has_adapters: bool
 
     def __post_init__(self) -> None:

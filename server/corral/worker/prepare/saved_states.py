@@ -8,7 +8,7 @@ from functools import partial
 from itertools import takewhile
 from typing import TypeVar
 
-from corral.engine.cache.disk import DiskShelf
+from corral.engine.cache.disk import DiskStateStore
 from corral.engine.cache.state_file import StateFile, Unusable
 from corral.engine.generate.prompt import Prompt
 from corral.errors import InvalidRequest
@@ -36,7 +36,7 @@ class SavedStates:
             raise _refusal(job, getattr(error, "strerror", None) or str(error)) from None
 
     @property
-    def _disk(self) -> DiskShelf:
+    def _disk(self) -> DiskStateStore:
         if not self.served.disk:
             raise InvalidRequest("States go to disk only when the server has --cache-disk.")
         return self.served.disk

@@ -8,7 +8,7 @@ from corral.api.openai.chat import Logprobs, token_logprobs
 from corral.api.openai.responses.forms import Object
 from corral.api.openai.responses.items import new_id, pack_reasoning
 from corral.api.openai.responses.tools import Offer
-from corral.chat.parser.reply import Call, Part, Thought, Words
+from corral.chat.parser.reply import Call, ContentText, Part, ReasoningText
 from corral.chat.tools.freeform import FreeformText
 from corral.protocol import ScoredToken
 from corral.service.generation import Update
@@ -203,9 +203,9 @@ class Output:
                 events.append(event)
         if update.parts:
             self._unplaced.clear()
-        if update.finish == "eos" and self._writing in (None, Thought):
+        if update.finish == "eos" and self._writing in (None, ReasoningText):
             # Clients look for a message in a completed response, even if the model said nothing.
-            events += self.close("completed") + self._open(Words(""))
+            events += self.close("completed") + self._open(ContentText(""))
         return events
 
     def close(self, status: ItemStatus) -> list[Object]:
@@ -222,7 +222,7 @@ class Output:
         if isinstance(part, Call):
             offer = self._offers[part.name]
             self._draft = (_CustomCall if offer.freeform else _FunctionCall)(index, part.id, offer)
-        elif isinstance(part, Thought):
+        elif isinstance(part, ReasoningText):
             self._draft = _Reasoning(index, self._summarized, self._packed)
         else:
             self._draft = _Message(index, self._unplaced)
