@@ -97,7 +97,8 @@ class ModelSettings(SamplingOptions, OverflowOptions, Sizes):
     cache_type_v: CacheType = "f16"
     flash_attn_type: Literal["auto", "on", "off"] = "auto"
     cache_ram: Annotated[CacheSize, PlainSerializer(int)] | None = None
-    swa_full: Annotated[bool, AfterValidator(_full_window_memory)] = True
+    swa_full: Annotated[bool, AfterValidator(_full_window_memory)] = Field(True, exclude=True)
+    """Accepted for those who bring it from llama-server. It has one value, so no worker is told."""
     n_batch: int | None = Field(None, ge=16, le=2**16)
     n_ubatch: int | None = Field(None, ge=16, le=2**16)
     use_mmap: bool | None = None
