@@ -6,21 +6,21 @@ import os
 import pickle
 import signal
 from collections import defaultdict
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import psutil
 
 from corral.chat.conversation import Conversation, OutputFormat
-from corral.chat.decisions.questions import Asking, Inquiry
+from corral.chat.decisions.questions import Inquiry, QuestionPrompt
 from corral.chat.template.capabilities import TemplateCapabilities
 from corral.chat.template.chat_template import RenderedChat
 from corral.errors import CorralError, InvalidRequest, ModelError, Unavailable
 from corral.pool.children import describe_exit, spawn
 from corral.protocol import Facts, Grammar
 from corral.renderer.messages import HEADER_SIZE, MOST_SECONDS, Order, TemplateSource, packed
-from corral.service.context import VISIT, RequestContext, current_caller
-from corral.service.threads import LARGE_BYTES, run_in_thread
 
 _AT_ONCE = 2
 """For each key, template and kind of order, so that slow requests never hold up quick ones."""
@@ -33,18 +33,29 @@ _MOST_IDLE = 2
 _TEMPLATE_FAILED = "template_failed"
 
 
+class Requester(NamedTuple):
+    """What rendering needs to know of the request that it serves."""
+
+    caller: str = ""
+    cache_scope: str | None = ""
+    """Work is reused only within this scope. With None, nothing is reused or kept."""
+    is_large: bool = False
+    run_in_thread: Callable[[Callable[[], bytes]], Awaitable[bytes]] = asyncio.to_thread
+    """Encodes a large request, which would otherwise hold up the event loop."""
+
+
 class _Child:
     def __init__(self, process: asyncio.subprocess.Process) -> None:
         self.process = process
         self.templates: set[str] = set()
         self.is_slow = False
 
-    async def ask(self, order: Order) -> Any:
+    async def ask(self, order: Order, requester: Requester) -> Any:
         orders, answers = self.process.stdin, self.process.stdout
         assert orders
         assert answers
-        large = VISIT.get().body_bytes > LARGE_BYTES
-        message = await run_in_thread(packed, order) if large else packed(order)
+        pack = partial(packed, order)
+        message = await requester.run_in_thread(pack) if requester.is_large else pack()
         try:
             if not orders.is_closing():
                 orders.write(message)
@@ -91,34 +102,39 @@ class Renderers:
     async def stop(self) -> None:
         await asyncio.gather(*map(self._retire, list(self._children)))
 
-    async def check_template(self, facts: Facts) -> None:
+    async def check_template(self, facts: Facts, caller: str = "") -> None:
         """Raises `ModelError` for a template that is broken or would give every chat one prompt.
 
         One that refuses the probe's messages may want others, and so fails only the chats.
         """
         if facts.chat_template is None:
             return
-        VISIT.set(RequestContext("load", caller=current_caller()))
         try:
-            await Template(self, TemplateSource.of(facts)).habits()
+            await Template(self, TemplateSource.of(facts)).capabilities(caller)
         except ModelError as error:
             if error.code != _TEMPLATE_FAILED:
                 raise ModelError(f"{error} Set chat_template to one that works.") from None
 
-    async def answer_grammar(self, output: OutputFormat) -> Grammar:
-        grammar: Grammar = await self.ask(Order(output=output))
+    async def answer_grammar(self, output: OutputFormat, requester: Requester) -> Grammar:
+        grammar: Grammar = await self.ask(Order(output=output), requester)
         return grammar
 
-    async def ask(self, order: Order) -> Any:
-        visit, conversation = VISIT.get(), order.conversation
+    async def question_prompts(
+        self, inquiry: Inquiry, requester: Requester
+    ) -> list[list[QuestionPrompt]]:
+        """For a decision model, which needs no chat template."""
+        prompts: list[list[QuestionPrompt]] = await self.ask(Order(inquiry=inquiry), requester)
+        return prompts
+
+    async def ask(self, order: Order, requester: Requester) -> Any:
+        conversation = order.conversation
         has_grammar = bool(order.output or (conversation and conversation.tools))
-        may_be_slow = has_grammar or visit.body_bytes > LARGE_BYTES
-        share = self._shares[visit.caller, order.template, may_be_slow]
+        may_be_slow = has_grammar or requester.is_large
+        share = self._shares[requester.caller, order.template, may_be_slow]
         await share.acquire()
         left = asyncio.Future[None]()
-        work = asyncio.create_task(
-            self._fulfil(order._replace(caller=visit.caller, cache_scope=visit.cache_scope), left)
-        )
+        order = order._replace(caller=requester.caller, cache_scope=requester.cache_scope)
+        work = asyncio.create_task(self._fulfil(order, requester, left))
         work.add_done_callback(lambda _: share.release())
         try:
             answer = await asyncio.shield(work)
@@ -128,11 +144,12 @@ class Renderers:
             raise answer
         return answer
 
-    async def _fulfil(self, order: Order, left: asyncio.Future[None]) -> Any:
+    async def _fulfil(self, order: Order, requester: Requester, left: asyncio.Future[None]) -> Any:
         """A quick order runs to its end even if its client has `left`, which keeps the process."""
         child = await self._take()
         known = order.template in child.templates
-        asking = asyncio.create_task(child.ask(order._replace(source=None) if known else order))
+        order = order._replace(source=None) if known else order
+        asking = asyncio.create_task(child.ask(order, requester))
         reusable = False
         try:
             if not await _ends_within(asking, _SPARE_AFTER_SECONDS):
@@ -188,10 +205,12 @@ class Template:
         self._habits: TemplateCapabilities | str | None = None
         """Or why the template is of no use, so that nobody pays for finding that out again."""
 
-    async def habits(self) -> TemplateCapabilities:
+    async def capabilities(self, caller: str = "") -> TemplateCapabilities:
         async with self._probing:
             try:
-                self._habits = self._habits or await self._renderers.ask(self._order)
+                self._habits = self._habits or await self._renderers.ask(
+                    self._order, Requester(caller)
+                )
             except InvalidRequest as error:
                 self._habits = f"The model's chat template fails on any message. {error}"
         if isinstance(self._habits, str):
@@ -199,18 +218,23 @@ class Template:
         assert self._habits
         return self._habits
 
-    async def turn(
-        self, conversation: Conversation, output: OutputFormat | None = None
+    habits = capabilities
+    """The former name, until `corral.api` has moved to the new one."""
+
+    async def render(
+        self, conversation: Conversation, output: OutputFormat | None, requester: Requester
     ) -> RenderedChat:
-        await self.habits()
+        await self.capabilities(requester.caller)
         order = self._order._replace(conversation=conversation, output=output)
-        turn: RenderedChat = await self._renderers.ask(order)
+        turn: RenderedChat = await self._renderers.ask(order, requester)
         return turn
 
-    async def askings(self, inquiry: Inquiry) -> list[list[Asking]]:
-        await self.habits()
+    async def question_prompts(
+        self, inquiry: Inquiry, requester: Requester
+    ) -> list[list[QuestionPrompt]]:
+        await self.capabilities(requester.caller)
         order = self._order._replace(inquiry=inquiry)
-        askings: list[list[Asking]] = await self._renderers.ask(order)
+        askings: list[list[QuestionPrompt]] = await self._renderers.ask(order, requester)
         return askings
 
 

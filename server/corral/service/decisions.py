@@ -5,16 +5,16 @@ from typing import Any
 
 import msgspec
 
-from corral.chat.decisions.questions import Answer, Asking, Inquiry, Question
+from corral.chat.decisions.questions import Answer, Inquiry, Question, QuestionPrompt
 from corral.config.overflow import OverflowOptions
 from corral.config.sampling import SamplingOptions
 from corral.errors import InvalidRequest
 from corral.pool.model import ServedModel
 from corral.protocol import Ability, Media
-from corral.renderer.messages import Order
 from corral.service.context import COPIES, VISIT
 from corral.service.generation import GenerationRequest, Usage
 from corral.service.media import Downloads
+from corral.service.prompts import requester
 from corral.service.service import Service
 from corral.service.threads import aside_if_large
 
@@ -74,7 +74,7 @@ async def _decide(service: Service, model: ServedModel, request: DecisionRequest
         raise
     updates = iter(await generation.fold())
 
-    def reading(asking: Asking) -> list[float]:
+    def reading(asking: QuestionPrompt) -> list[float]:
         logits = dict(zip(labels, next(updates).logits, strict=True))
         return [logits[label] / asking.temperature for label in asking.labels]
 
@@ -92,8 +92,8 @@ def _size_of_prompts(request: DecisionRequest) -> int:
     return len(request.questions) * (text + 2 * sum(len(image.data) for image in request.images))
 
 
-async def _askings(service: Service, model: ServedModel, inquiry: Inquiry) -> list[list[Asking]]:
-    if not inquiry.deciding.kind:
-        return await service.template(model).askings(inquiry)
-    askings: list[list[Asking]] = await service.renderers.ask(Order(inquiry=inquiry))
-    return askings
+async def _askings(
+    service: Service, model: ServedModel, inquiry: Inquiry
+) -> list[list[QuestionPrompt]]:
+    renderer = service.renderers if inquiry.deciding.kind else service.template(model)
+    return await renderer.question_prompts(inquiry, requester())

@@ -11,12 +11,12 @@ from corral.errors import InvalidRequest
 from corral.pool.model import ServedModel
 from corral.pool.models import Pool
 from corral.protocol import Ability, Media
-from corral.renderer.client import Template
+from corral.renderer.client import Requester, Template
 from corral.service.context import VISIT
 from corral.service.history import media_in, without
 from corral.service.media import Downloads
 from corral.service.memory import FREE_BYTES
-from corral.service.threads import aside_if_large
+from corral.service.threads import LARGE_BYTES, aside_if_large, run_in_thread
 from corral.text.limits import check_text
 
 T = TypeVar("T")
@@ -24,6 +24,11 @@ T = TypeVar("T")
 _SENSES: dict[str, Ability] = {"image": "see", "audio": "hear"}
 _MOST_DAMAGED = 16
 """The worker names one damaged file at a time, and each costs another rendering."""
+
+
+def requester() -> Requester:
+    visit = VISIT.get()
+    return Requester(visit.caller, visit.cache_scope, visit.body_bytes > LARGE_BYTES, run_in_thread)
 
 
 async def choose_for(pool: Pool, name: str | None, conversation: Conversation) -> ServedModel:
@@ -70,7 +75,7 @@ async def rendered(
     """A prompt can be much longer than its request, and only rendering tells by how much."""
     # A range stands in for all of the texts, which joining would copy.
     check_text(range(sum([len(each.content) for each in conversation.messages])), "messages")
-    memory, turn = VISIT.get().memory, await template.turn(conversation, output)
+    memory, turn = VISIT.get().memory, await template.render(conversation, output, requester())
     for warning in turn.warnings:
         VISIT.get().warn(warning)
     size = _size_of(turn, n)
@@ -78,7 +83,7 @@ async def rendered(
         return turn
     del turn  # A request that waits for memory must not be holding it.
     await memory.reserve("prompt", size)
-    return await template.turn(conversation, output)
+    return await template.render(conversation, output, requester())
 
 
 def _size_of(turn: RenderedChat, n: int) -> int:

@@ -43,7 +43,7 @@ from corral.service.context import VISIT
 from corral.service.dispatch import Dispatcher
 from corral.service.generation import Generation, GenerationRequest
 from corral.service.memory import MOST_REPLY_BYTES
-from corral.service.prompts import choose_for, rendered, with_usable_media, within_senses
+from corral.service.prompts import choose_for, rendered, requester, with_usable_media, within_senses
 
 T = TypeVar("T")
 
@@ -119,7 +119,9 @@ class Service:
         )
         with self.dispatcher.place(model):
             job = self._job(model, request, [*prompt] if isinstance(prompt, list) else [prompt])
-            job.grammar = await self.renderers.answer_grammar(output) if output else None
+            job.grammar = (
+                await self.renderers.answer_grammar(output, requester()) if output else None
+            )
             return await self._start(model, request, job)
 
     async def render(

@@ -1,11 +1,11 @@
-"""Asking an instruct model, through its chat template."""
+"""QuestionPrompt an instruct model, through its chat template."""
 
 import json
 from collections.abc import Iterator
 from typing import Any
 
 from corral.chat.conversation import Conversation, Message, ReasoningRequest
-from corral.chat.decisions.questions import Asking, Inquiry, Question
+from corral.chat.decisions.questions import Inquiry, Question, QuestionPrompt
 from corral.chat.template.chat_template import ChatTemplate
 
 _WORDS = {"false": "No", "true": "Yes"}
@@ -13,7 +13,7 @@ _OPENING = Message("assistant", "Answer:")
 """Begins the reply, so that the next token is the label and neither a preamble nor reasoning."""
 
 
-def askings(inquiry: Inquiry, template: ChatTemplate) -> Iterator[list[Asking]]:
+def askings(inquiry: Inquiry, template: ChatTemplate) -> Iterator[list[QuestionPrompt]]:
     state, images, questions, deciding, _ = inquiry
     codes = [label for label in deciding.labels if label not in _WORDS.values()]
     has_words = all(word in deciding.labels for word in _WORDS.values())
@@ -30,7 +30,7 @@ def askings(inquiry: Inquiry, template: ChatTemplate) -> Iterator[list[Asking]]:
         conversation = Conversation(
             messages, thinking=ReasoningRequest(enabled=False), continue_last=True
         )
-        yield [Asking(template.turn(conversation).rendered, labels)]
+        yield [QuestionPrompt(template.turn(conversation).rendered, labels)]
 
 
 def _yes_or_no(question: Question) -> list[str]:

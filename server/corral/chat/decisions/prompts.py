@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from corral.chat.decisions import instructed, trained
-from corral.chat.decisions.questions import Asking, Inquiry
+from corral.chat.decisions.questions import Inquiry, QuestionPrompt
 from corral.chat.template.chat_template import ChatTemplate
 from corral.errors import InvalidRequest
 
@@ -11,12 +11,12 @@ MOST_BYTES = 256 * 2**20
 """For all of the prompts together, each of which repeats the state and the images."""
 
 
-def askings(inquiry: Inquiry, template: ChatTemplate | None) -> list[list[Asking]]:
+def askings(inquiry: Inquiry, template: ChatTemplate | None) -> list[list[QuestionPrompt]]:
     """For each question. A decision model brings its own template, and is given none."""
     return _bounded(instructed.askings(inquiry, template) if template else trained.askings(inquiry))
 
 
-def _bounded(by_question: Iterator[list[Asking]]) -> list[list[Asking]]:
+def _bounded(by_question: Iterator[list[QuestionPrompt]]) -> list[list[QuestionPrompt]]:
     kept, size = [], 0
     for askings in by_question:
         kept.append(askings)

@@ -38,7 +38,7 @@ class Inquiry(NamedTuple):
     markers: Mapping[str, Marker]
 
 
-class Asking(NamedTuple):
+class QuestionPrompt(NamedTuple):
     """One prompt for a question."""
 
     prompt: Rendered

@@ -1,4 +1,4 @@
-"""Asking a decision model, through its `systemone` template and as it was trained."""
+"""QuestionPrompt a decision model, through its `systemone` template and as it was trained."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from corral.chat.decisions.questions import Asking, Inquiry, Question
+from corral.chat.decisions.questions import Inquiry, Question, QuestionPrompt
 from corral.chat.template.escaping import Escaper
 from corral.chat.template.sandbox import compile_template
 from corral.errors import InvalidRequest
@@ -42,7 +42,7 @@ _KINDS = {
 _compiled = lru_cache(maxsize=16)(compile_template)
 
 
-def askings(inquiry: Inquiry) -> Iterator[list[Asking]]:
+def askings(inquiry: Inquiry) -> Iterator[list[QuestionPrompt]]:
     state, images, questions, deciding, markers = inquiry
     if not (habits := _KINDS.get(deciding.kind or "")):
         raise InvalidRequest(
@@ -81,7 +81,7 @@ def askings(inquiry: Inquiry) -> Iterator[list[Asking]]:
         if question.type == "noul" and habits.noul_steps:
             labels = codes[: habits.noul_steps]
         yield [
-            Asking(
+            QuestionPrompt(
                 _render(deciding.template, shared | shown(question, reverse=reverse), images),
                 labels[:: -1 if reverse else 1],
                 _temperature(question, habits, deciding.temperatures, has_images=bool(images)),
