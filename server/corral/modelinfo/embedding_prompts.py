@@ -7,8 +7,8 @@ import msgspec
 from corral.errors import InvalidRequest, ModelError
 from corral.modelinfo.header import Header
 
-PROMPTS_KEY = "corral.modelinfo.embedding_prompts"
-"""Where an import keeps them, as JSON. GGUF has no key of its own for prompts."""
+PROMPTS_KEY = "corral.embedding_prompts"
+"""The GGUF key under which imported files store their prompts, as JSON. It must never change."""
 NO_PROMPT = ""
 """The name that turns a default prompt off."""
 
