@@ -44,7 +44,6 @@ class Load(Struct, tag=True):
     cache_type_k: CacheType = "f16"
     cache_type_v: CacheType = "f16"
     flash_attn_type: Literal["auto", "on", "off"] = "auto"
-    swa_full: bool = True
     n_batch: int | None = None
     n_ubatch: int | None = None
     use_mmap: bool | None = None

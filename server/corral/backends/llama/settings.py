@@ -25,7 +25,7 @@ def context_parameters(spec: Load) -> dict[str, Any]:
         "type_k": _CACHE_TYPES[spec.cache_type_k],
         "type_v": _CACHE_TYPES[spec.cache_type_v],
         "flash_attn_type": _FLASH_ATTENTION[spec.flash_attn_type],
-        "swa_full": spec.swa_full,
+        "swa_full": True,
         "rope_freq_base": spec.rope_freq_base or 0,
         "rope_freq_scale": spec.rope_freq_scale or 0,
     }

@@ -18,8 +18,8 @@ def origin_of(spec: Load) -> Origin:
     first = Path(spec.path)
     parts = map(first.with_name, part_names(first.name))
     files = [*parts, *map(Path, filter(None, [spec.projector, *spec.adapters]))]
-    settings = (
-        *(spec.cache_type_k, spec.cache_type_v, spec.flash_attn_type, spec.swa_full),
+    settings = (  # `True` was once a setting, and the fingerprints in state files include it.
+        *(spec.cache_type_k, spec.cache_type_v, spec.flash_attn_type, True),
         *(spec.rope_freq_base, spec.rope_freq_scale, spec.image_min_tokens, spec.image_max_tokens),
     )
     present, earliest = (
