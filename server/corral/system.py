@@ -1,16 +1,30 @@
-"""What this machine, or the container in it, has to give."""
+"""Everything that differs between operating systems: memory, cores, priorities, limits and locks.
 
+Every process imports this module, so it imports nothing heavy.
+"""
+
+import fcntl
 import math
 import os
+import resource
+import signal
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
+from corral.errors import ModelError
+
+CPU_LIMIT_STATUS = -signal.SIGPROF
+"""The exit status of a process that `limit_cpu_time` has ended."""
+
 _CGROUP = Path("/sys/fs/cgroup")
+_MACOS_OPEN_FILES = 10_240
 
 
 def free_memory() -> int:
+    """The bytes that are available on this machine, or in this container if that has fewer."""
     free: int = psutil.virtual_memory().available
     for group in _cgroups():
         with suppress(OSError, ValueError):  # A group without a limit has no file, or "max".
@@ -21,16 +35,83 @@ def free_memory() -> int:
     return free
 
 
+def private_memory(pid: int) -> int:
+    """A process's resident bytes, less (on Linux) its mapped files. It is 0 after its exit."""
+    with suppress(psutil.NoSuchProcess):
+        memory = psutil.Process(pid).memory_info()
+        return int(memory.rss - getattr(memory, "shared", 0))
+    return 0
+
+
 def core_count() -> int:
-    """Physical cores: a second thread on one only spins against the first."""
-    cores = psutil.cpu_count(logical=False) or 1
-    if hasattr(os, "sched_getaffinity"):
-        cores = min(cores, len(os.sched_getaffinity(0)))
+    """The usable physical cores. A second thread on a core would only spin against the first."""
+    cores = min(psutil.cpu_count(logical=False) or 1, len(allowed_cores()))
     for group in _cgroups():
         with suppress(OSError, ValueError):
             quota, period = map(int, (group / "cpu.max").read_text().split())
             cores = min(cores, math.ceil(quota / period))
     return cores
+
+
+def allowed_cores() -> Collection[int]:
+    return os.sched_getaffinity(0) if psutil.LINUX else range(os.cpu_count() or 1)
+
+
+def confine_to(cores: Collection[int]) -> None:
+    """Keep this process's threads, and those that they start, on `cores`."""
+    if not psutil.LINUX:
+        raise ModelError("cpu_mask needs Linux.")
+    if missing := set(cores).difference(allowed := allowed_cores()):
+        raise ModelError(f"cpu_mask names core {min(missing)}. The cores are {sorted(allowed)}.")
+    for thread in psutil.Process().threads():
+        os.sched_setaffinity(thread.id, cores)
+
+
+def lower_thread_priority(niceness: int) -> None:
+    """This does nothing outside Linux, where all threads of a process have one priority."""
+    if psutil.LINUX:
+        os.nice(niceness)
+
+
+def lower_process_priority(pid: int, niceness: int) -> None:
+    """The change is permanent, since only root can raise a priority."""
+    with suppress(psutil.Error, OSError):
+        threads = psutil.Process(pid).threads() if psutil.LINUX else []
+        for target in {pid, *(thread.id for thread in threads)}:
+            os.setpriority(os.PRIO_PROCESS, target, niceness)
+
+
+def limit_cpu_time(seconds: float) -> None:
+    """End this process after so much more CPU time. Each call replaces the earlier limit."""
+    signal.setitimer(signal.ITIMER_PROF, seconds)
+
+
+def limit_memory(size: int) -> None:
+    """Make allocations fail beyond `size` bytes (on Linux), without a core dump if that aborts."""
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    if psutil.LINUX:
+        with suppress(ValueError):  # The operator's own limit is lower.
+            resource.setrlimit(resource.RLIMIT_DATA, (size, size))
+
+
+def raise_open_file_limit() -> None:
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    soft = _MACOS_OPEN_FILES if hard == resource.RLIM_INFINITY else hard
+    resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+
+
+class KernelLock:
+    """A lock between processes, which the kernel hands over at once, even if its holder dies."""
+
+    def __init__(self, path: Path) -> None:
+        self._descriptor = os.open(path, os.O_CREAT, 0o600)
+
+    def acquire(self, *, blocking: bool) -> None:
+        """Raises `BlockingIOError` if it would have to wait and may not."""
+        fcntl.flock(self._descriptor, fcntl.LOCK_EX | (0 if blocking else fcntl.LOCK_NB))
+
+    def release(self) -> None:
+        fcntl.flock(self._descriptor, fcntl.LOCK_UN)
 
 
 def _cgroups() -> list[Path]:

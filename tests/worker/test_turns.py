@@ -63,14 +63,14 @@ def test_a_turn_lasts_as_long_as_the_wait_for_it_up_to_a_limit(worker, own, riva
 
 
 def test_a_worker_that_was_idle_has_one_longer_turn(worker):
-    worker.turn.rest()
+    worker.turn.note_idle()
     assert [worker.steps_in_a_turn(1 / 64, 1 / 64) for _ in range(3)] == [6, 1, 1]
 
 
 def test_no_turn_is_kept_while_idle_or_outside_a_step(worker):
-    worker.turn.rest()
+    worker.turn.note_idle()
     worker.step(0.001)
-    worker.turn.rest()
+    worker.turn.note_idle()
     assert worker.rival_takes(0.2)
     with worker.turn:
         assert not worker.rival_takes(0)

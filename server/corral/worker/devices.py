@@ -1,10 +1,10 @@
-"""`python -m corral.worker.devices` prints the devices as JSON, for one who has no worker."""
+"""`python -m corral.worker.devices` prints the devices as JSON, for a front without workers."""
 
 import sys
 
 import msgspec
 
-from corral.worker.host import devices
+from corral.backends.llama.devices import list_devices
 
 if __name__ == "__main__":
-    sys.stdout.buffer.write(msgspec.json.encode(devices()))
+    sys.stdout.buffer.write(msgspec.json.encode(list_devices()))

@@ -19,6 +19,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from corral.errors import CorralError, InvalidRequest
+from corral.system import lower_thread_priority
 
 SHORT = 2**14
 """The largest size, in characters or their equivalent, that takes a few milliseconds to prepare."""
@@ -180,10 +181,9 @@ def lower_priority() -> None:
     """Make this thread, and those that it starts, give way to the engine's.
 
     ggml's threads wait for each other after every operation, so one that loses its core holds up
-    them all. Only Linux has a niceness for each thread.
+    them all.
     """
-    if sys.platform == "linux":
-        os.nice(_NICENESS)
+    lower_thread_priority(_NICENESS)
 
 
 def stop_if_cancelled() -> None:

@@ -16,6 +16,7 @@ from typing import NoReturn
 
 import msgspec
 
+from corral.backends.llama.devices import list_devices
 from corral.errors import CorralError, ModelError
 from corral.protocol import (
     AnyJob,
@@ -42,7 +43,7 @@ from corral.protocol import (
     Unframer,
     frame,
 )
-from corral.worker.host import cpu_turn, devices
+from corral.worker.host import cpu_lock
 from corral.worker.intake import Intake
 from corral.worker.load.loader import load
 from corral.worker.prepare.generation import ServedGenerator
@@ -91,7 +92,7 @@ class Worker:
         self._channel = channel
         self._progress = 0.0
         self._served = load(spec, self._tell_progress)
-        self._turn = cpu_turn(spec)
+        self._cpu_lock = cpu_lock(spec)
         self._engine_tasks: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._intake = Intake(lambda: self._served.engine.busy)
 
@@ -100,13 +101,13 @@ class Worker:
         self._channel.send([Ready(self._served.facts)])
         while True:
             if not engine.busy:
-                self._turn.rest()
+                self._cpu_lock.note_idle()
                 tasks.get()()
             # Tasks that arrive meanwhile wait for the next round, so a flood cannot stop the steps.
             for _ in range(tasks.qsize()):
                 tasks.get()()
             if engine.busy:
-                with self._turn.step():
+                with self._cpu_lock.step():
                     events = engine.step()
                 self._channel.send(events)
 
@@ -154,7 +155,7 @@ class Worker:
                 if done := SavedStates(self._generator(), self._engine_tasks.put).manage(job):
                     send([done])
             case ListDevices():
-                send([Devices(job.id, devices())])
+                send([Devices(job.id, list_devices())])
             case ReportStatus():
                 self._engine_tasks.put(lambda: send([self._served.engine.status(job.id)]))
             case _:

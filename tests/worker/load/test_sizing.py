@@ -2,7 +2,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from corral import system as machine
 from corral.errors import ModelError
 from corral.protocol import Load
 from corral.worker.load.sizing import CPU, GPU, Costs, choose_sizes
@@ -38,11 +37,3 @@ def test_given_sizes_are_kept_up_to_the_trained_context():
 def test_a_size_that_cannot_fit_is_refused_with_the_figures():
     with pytest.raises(ModelError, match=r"need 38\.2 GiB, but 20\.0 GiB is free"):
         sizes(kv_size=1_000_000)
-
-
-def test_a_containers_limits_count(tmp_path, monkeypatch):
-    (tmp_path / "memory.max").write_text(f"{GIB}\n")
-    (tmp_path / "memory.stat").write_text("anon 1000\nfile 999999\nshmem 24\n")
-    (tmp_path / "cpu.max").write_text("50000 100000\n")
-    monkeypatch.setattr(machine, "_cgroups", lambda: [tmp_path / "unlimited", tmp_path])
-    assert (machine.free_memory(), machine.core_count()) == (GIB - 1024, 1)

@@ -6,6 +6,7 @@ from typing import Final
 
 from corral.backends.llama.runtime import declare, start
 from corral.protocol import Device
+from corral.system import free_memory
 
 _KINDS: Final = ("cpu", "gpu", "igpu", "accel")
 
@@ -36,7 +37,7 @@ def _describe(handle: int) -> Device:
         name=_name(handle).decode(),
         description=_description(handle).decode().strip(),
         backend=_backend_name(_backend(handle)).decode(),
-        kind=_KINDS[_kind(handle)],
+        kind=(kind := _KINDS[_kind(handle)]),
         total_memory=total.value,
-        free_memory=free.value,
+        free_memory=free_memory() if kind == "cpu" else free.value,  # ggml calls all RAM free.
     )

@@ -1,7 +1,6 @@
 """A model whose weights are on their devices, and what it takes to make contexts for it."""
 
 import math
-import os
 from collections.abc import Callable
 from functools import cached_property, partial
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any
 import msgspec
 
 from corral.backends.llama.context import DecoderContext, EncoderContext
+from corral.backends.llama.devices import list_devices
 from corral.backends.llama.heads import has_usable_head
 from corral.backends.llama.layouts import Layouts
 from corral.backends.llama.model import Model
@@ -20,6 +20,7 @@ from corral.modelinfo import footprint
 from corral.modelinfo.header import Header, read_header
 from corral.protocol import Ability, Facts, Load, Sampling
 from corral.protocol.decisions import Deciding
+from corral.system import allowed_cores, core_count
 from corral.worker import host
 from corral.worker.load import sizing
 from corral.worker.load.decisions import deciding, refuse_special_head
@@ -36,24 +37,27 @@ _SAMPLING_KEYS = {
 """The `general.sampling` keys whose names differ from the setting's."""
 
 
+def thread_count(spec: Load) -> int:
+    return spec.n_threads or len(spec.cpu_mask) or core_count()
+
+
 class LoadedModel:
     def __init__(self, spec: Load, progress: Callable[[float], None]) -> None:
-        host.confine(spec.cpu_mask)
         self.spec = spec
         self.header = read_header(Path(spec.path))
         refuse_special_head(self.header)
         estimate = footprint.estimate(self.header, spec.cache_type_k, spec.cache_type_v)
-        self.placement = placement = place(spec, host.devices(), estimate)
+        self.placement = placement = place(spec, list_devices(), estimate)
         wants_head = spec.speculative is not False and not spec.draft_path
         head, gpus = wants_head and has_usable_head(self.header), placement.gpu_names
         self.model = Model(spec, gpus, placement.gpu_layers, head=head, progress=progress)
         self.layouts = Layouts(self.model)
-        self.threads = host.thread_count(spec)
+        self.threads = thread_count(spec)
         self.template = spec.chat_template or self.model.metadata("tokenizer.chat_template")
         self.decision_template = self.model.metadata("tokenizer.chat_template.systemone")
         self.tokenizer = Tokenizer(self.model, self.template or self.decision_template)
         self.parameters: dict[str, Any] = context_parameters(spec) | self.model.attention
-        self.turn = host.cpu_turn(spec) if placement.uses_host else host.ComputeLock(None)
+        self.turn = host.cpu_lock(spec) if placement.uses_host else host.ComputeLock(None)
 
     @cached_property
     def projector_header(self) -> Header | None:
@@ -61,7 +65,7 @@ class LoadedModel:
 
     def pin(self, context: DecoderContext | EncoderContext) -> None:
         if self.spec.cpu_strict:
-            pin_threads(context.handle, self.spec.cpu_mask or os.sched_getaffinity(0), self.threads)
+            pin_threads(context.handle, self.spec.cpu_mask or allowed_cores(), self.threads)
 
     def add_layout(self, probe: Callable[..., object]) -> None:
         """`probe` makes a context with the parameters that it is given, and one call."""
@@ -82,7 +86,7 @@ class LoadedModel:
         model, placement = self.model, self.placement
         with self.turn:
             costs = sizing.measure_costs(model, self.threads, self.parameters)
-        now = {device.name: device.free_memory for device in host.devices()}
+        now = {device.name: device.free_memory for device in list_devices()}
         # Weights that are mapped from their file still count as free, and copied ones no longer.
         before = placement.host.free_memory - placement.host_weights - self.layouts.size
         on_host = max(min(before, now[placement.host.name]), 0)

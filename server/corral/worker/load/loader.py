@@ -8,6 +8,7 @@ from typing import Any
 
 from corral.backends.llama.adapters import AdapterSwitch
 from corral.backends.llama.context import PROBE, DecoderContext, PoolingName
+from corral.backends.llama.devices import list_devices
 from corral.backends.llama.model import Model
 from corral.backends.llama.projector import Projector
 from corral.engine.cache.disk import DiskStateStore
@@ -21,7 +22,7 @@ from corral.engine.generate.shapes import PromptBudget
 from corral.errors import ModelError
 from corral.modelinfo.abilities import generator_abilities, is_piper, only_speaks, pooling_of
 from corral.protocol import Ability, Load
-from corral.system import free_memory
+from corral.system import confine_to, free_memory
 from corral.worker import host
 from corral.worker.load.drafters import load_drafter
 from corral.worker.load.encoder import serve_encoder
@@ -41,6 +42,8 @@ _MOST_PARKED_BYTES = 4 * 2**30
 
 
 def load(spec: Load, progress: Callable[[float], None]) -> Served:
+    if spec.cpu_mask:
+        confine_to(spec.cpu_mask)
     if is_piper(Path(spec.path)):
         from corral.worker.load.speech import serve_piper  # It needs the speech extra.
 
@@ -60,7 +63,7 @@ def load(spec: Load, progress: Callable[[float], None]) -> Served:
 
 def _turn_at_gpus(spec: Load) -> AbstractContextManager[None]:
     """Models that loaded at once would each plan to fill the same free memory."""
-    if spec.turns_folder and any(device.kind != "cpu" for device in host.devices()):
+    if spec.turns_folder and any(device.kind != "cpu" for device in list_devices()):
         return host.ComputeLock(Path(spec.turns_folder, "gpus"))
     return nullcontext()
 

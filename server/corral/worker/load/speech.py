@@ -14,7 +14,7 @@ from corral.errors import InvalidRequest, ModelError
 from corral.protocol import Accepted, Facts, Job, Load, Sampling, Speak
 from corral.text.markers import Markers
 from corral.worker import host
-from corral.worker.load.loaded import LoadedModel
+from corral.worker.load.loaded import LoadedModel, thread_count
 from corral.worker.load.sizing import ContextSizes
 from corral.worker.prepare.tokenizer import Tokenizer
 from corral.worker.served import Prepared
@@ -56,9 +56,8 @@ class ServedSpeaker:
 def serve_piper(spec: Load) -> ServedSpeaker:
     if spec.adapters or spec.projector or spec.n_gpu_layers:
         raise ModelError("A Piper voice runs on the CPU, and takes no adapter or projector.")
-    host.confine(spec.cpu_mask)
     path = Path(spec.path)
-    voice = PiperVoice(path, host.thread_count(spec))
+    voice = PiperVoice(path, thread_count(spec))
     facts = Facts(
         abilities=["speak"],
         architecture="piper",
@@ -80,7 +79,7 @@ def serve_piper(spec: Load) -> ServedSpeaker:
         markers={},
         sampling=Sampling(),
     )
-    return _served(facts, voice, host.cpu_turn(spec))
+    return _served(facts, voice, host.cpu_lock(spec))
 
 
 def serve_backbone(loaded: LoadedModel) -> ServedSpeaker:
