@@ -5,8 +5,8 @@ import json
 import pytest
 
 from corral.api.anthropic.request import MessageBody
+from corral.api.core.requests.chat import ChatBody
 from corral.api.ollama.request import GenerateBody, OllamaChatBody
-from corral.api.openai.chat_request import ChatBody
 from corral.api.openai.responses.items import read_item
 from corral.api.openai.responses.request import ResponseBody
 from corral.chat.conversation import ReasoningRequest

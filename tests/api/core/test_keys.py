@@ -11,7 +11,7 @@ import ollama
 import openai
 import pytest
 
-from corral.api.core.http import KEEP_ALIVE_SECONDS
+from corral.api.core.replies import KEEP_ALIVE_SECONDS
 from corral.config.settings import load_settings
 from corral.errors import ConfigError
 from tests.support import wait_for

@@ -5,7 +5,7 @@ import time
 import gguf
 import pytest
 
-from corral.api.llamacpp.lines import LineLimits
+from corral.api.llamacpp.line_limits import LineLimits
 from tests.support import serve, wait_for
 from tests.tiny_models import WIDTH, write_adapter, write_model
 

@@ -10,7 +10,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, generate_latest
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
 
 from corral.api.core.access import Access
-from corral.api.core.http import TheService
+from corral.api.core.replies import TheService
 from corral.errors import CorralError
 from corral.pool.model import ServedModel
 from corral.protocol import Facts, Status

@@ -9,7 +9,15 @@ from pydantic import Field
 from typing_extensions import TypedDict
 
 from corral.api.core.access import Access
-from corral.api.core.http import Body, EventStream, Json, JsonRoute, TheService, Unsupported, event
+from corral.api.core.replies import (
+    Body,
+    EventStream,
+    Json,
+    JsonRoute,
+    TheService,
+    Unsupported,
+    event,
+)
 from corral.api.openai.models import ModelMeta, card_of
 from corral.config.durations import Duration
 from corral.errors import Busy

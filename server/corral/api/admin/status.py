@@ -8,7 +8,7 @@ from fastapi import APIRouter
 from typing_extensions import TypedDict
 
 from corral.api.core.access import Access
-from corral.api.core.http import TheService
+from corral.api.core.replies import TheService
 from corral.errors import Unavailable
 from corral.pool.instance import Instance
 from corral.pool.model import ServedModel

@@ -6,8 +6,8 @@ from typing import Annotated, Any, ClassVar, Literal, TypeAlias
 from pydantic import AliasChoices, Field, field_validator
 
 from corral.api.anthropic.tools import GivenTool
-from corral.api.core.http import Body, Unsupported
-from corral.api.core.parts import (
+from corral.api.core.replies import Body, Unsupported
+from corral.api.core.requests.parts import (
     KNOWN,
     OTHER,
     Other,

@@ -8,7 +8,7 @@ from pydantic_core import from_json
 from typing_extensions import TypedDict
 
 from corral.api.anthropic.signatures import sign
-from corral.api.core.http import named_event
+from corral.api.core.replies import named_event
 from corral.chat.conversation import ToolCall
 from corral.chat.parser.reply import Call, ContentText, Part, ReasoningText
 from corral.service.context import VISIT

@@ -5,13 +5,13 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field
 
 from corral.api.anthropic.content import Texts, ToolChangeBlock, ToolDefinition
+from corral.api.anthropic.messages import EffortConfig, Turn, messages_of, tool_changes
 from corral.api.anthropic.tools import GivenChoice, GivenTool, OpenChoice
-from corral.api.anthropic.turns import EffortConfig, Turn, messages_of, tool_changes
-from corral.api.core.http import Body, Unsupported
-from corral.api.core.reasoning import ReasoningOptions
-from corral.api.openai.chat_request import MOST_MESSAGES
-from corral.api.openai.generation_request import CacheSalt, StopString
-from corral.api.openai.tools import MOST_TOOLS, Schema
+from corral.api.core.replies import Body, Unsupported
+from corral.api.core.requests.chat import MOST_MESSAGES
+from corral.api.core.requests.generation import CacheSalt, StopString
+from corral.api.core.requests.reasoning import ReasoningOptions
+from corral.api.core.requests.tools import MOST_TOOLS, Schema
 from corral.chat.conversation import Conversation, Message, OutputFormat, ReasoningRequest, Tool
 from corral.config.sampling import INT32_MAX, SamplingOptions
 from corral.errors import InvalidRequest

@@ -9,7 +9,7 @@ from corral.api.anthropic.errors import error_body
 from corral.api.anthropic.reply import AnthropicMessage, Reply
 from corral.api.anthropic.request import MessageBody, PromptBody
 from corral.api.core.access import Access
-from corral.api.core.http import (
+from corral.api.core.replies import (
     EventStream,
     JsonRoute,
     TheService,

@@ -7,7 +7,7 @@ import msgspec
 from fastapi import Response
 from pydantic import GetPydanticSchema
 
-from corral.api.core.http import Json
+from corral.api.core.replies import Json
 from corral.service.service import Embeddings
 from corral.service.threads import LARGE_BYTES, run_in_thread
 

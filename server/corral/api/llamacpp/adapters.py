@@ -5,8 +5,8 @@ from pydantic import RootModel
 from typing_extensions import TypedDict
 
 from corral.api.core.access import Access
-from corral.api.core.http import Json, JsonRoute, TheService
-from corral.api.openai.generation_request import AdapterScale
+from corral.api.core.replies import Json, JsonRoute, TheService
+from corral.api.core.requests.generation import AdapterScale
 
 router = APIRouter(route_class=JsonRoute, tags=["llama-server"])
 

@@ -8,7 +8,7 @@ from fastapi import APIRouter, Response
 from pydantic import RootModel
 
 from corral.api.core.access import Access
-from corral.api.core.http import EventStream, JsonRoute, TheService, event, respond
+from corral.api.core.replies import EventStream, JsonRoute, TheService, event, respond
 from corral.api.llamacpp.completion_reply import Continuation, PromptReply
 from corral.api.llamacpp.completion_request import ContinuationBody, InfillBody, Pieces, PromptBody
 from corral.errors import InvalidRequest

@@ -8,7 +8,7 @@ from typing import Any, NotRequired
 from typing_extensions import TypedDict
 
 from corral.api.llamacpp.completion_request import ContinuationBody
-from corral.api.llamacpp.lines import LineLimits
+from corral.api.llamacpp.line_limits import LineLimits
 from corral.api.openai.chat import Logprobs, token_logprobs
 from corral.api.openai.generation_reply import StopType, Timings, timings
 from corral.service.generation import FinishCause, Generation, Update

@@ -6,10 +6,10 @@ import msgspec
 from msgspec.structs import asdict
 from pydantic import AliasChoices, Field, field_validator, model_validator
 
-from corral.api.core.http import Body, Unsupported
 from corral.api.core.parsing import measure
-from corral.api.openai.generation_request import GenerationBody, TopLogprobs
-from corral.api.openai.inputs import MOST_TEXTS
+from corral.api.core.replies import Body, Unsupported
+from corral.api.core.requests.generation import GenerationBody, TopLogprobs
+from corral.api.core.requests.texts import MOST_TEXTS
 from corral.config.sampling import INT32_MAX, TokenId
 from corral.protocol import Infill, Sampling
 

@@ -7,10 +7,10 @@ from pydantic import AliasChoices, Field, RootModel
 from typing_extensions import TypedDict
 
 from corral.api.core.access import Access
-from corral.api.core.http import JsonRoute, TheService
+from corral.api.core.replies import JsonRoute, TheService
+from corral.api.core.requests.texts import Texts
 from corral.api.core.vectors import FloatList, Vector, vectors_response
 from corral.api.openai.embeddings import EmbeddingBody
-from corral.api.openai.inputs import Texts
 
 router = APIRouter(route_class=JsonRoute, tags=["llama-server"])
 

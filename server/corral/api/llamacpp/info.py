@@ -6,7 +6,7 @@ from fastapi import APIRouter, Response
 from typing_extensions import TypedDict
 
 from corral.api.core.access import Access
-from corral.api.core.http import Json, TheService
+from corral.api.core.replies import Json, TheService
 from corral.errors import InvalidRequest
 from corral.modelinfo.abilities import is_piper
 from corral.modelinfo.footprint import estimate

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Response
 from typing_extensions import TypedDict
 
 from corral.api.core.access import Access
-from corral.api.core.http import Json, TheService
+from corral.api.core.replies import Json, TheService
 from corral.api.llamacpp.completion_request import ContinuationBody
 from corral.chat.template.capabilities import TemplateCapabilities
 from corral.protocol import Ability

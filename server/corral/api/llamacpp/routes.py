@@ -3,7 +3,7 @@
 from fastapi import APIRouter
 
 from corral.api.admin import status
-from corral.api.core.http import JsonRoute
+from corral.api.core.replies import JsonRoute
 from corral.api.llamacpp import adapters, completion, embedding, info, props, states, template
 from corral.api.openai import chat
 from corral.api.openai.responses import routes as responses

@@ -7,7 +7,7 @@ from pydantic import Field
 from typing_extensions import TypedDict
 
 from corral.api.core.access import Access
-from corral.api.core.http import Body, Json, JsonRoute, TheService
+from corral.api.core.replies import Body, Json, JsonRoute, TheService
 from corral.errors import InvalidRequest
 from corral.protocol import ManageState
 

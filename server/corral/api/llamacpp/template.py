@@ -6,8 +6,8 @@ from fastapi import APIRouter, Response
 from typing_extensions import TypedDict
 
 from corral.api.core.access import Access
-from corral.api.core.http import Json, JsonRoute, TheService, warnings_field
-from corral.api.openai.chat_request import ChatBody
+from corral.api.core.replies import Json, JsonRoute, TheService, warnings_field
+from corral.api.core.requests.chat import ChatBody
 from corral.api.openai.responses.shapes import InputTokens
 from corral.service.threads import aside_if_large
 from corral.text.markers import unescape

@@ -7,8 +7,8 @@ from pydantic import AliasChoices, Discriminator, Field, RootModel, Tag
 from typing_extensions import TypedDict
 
 from corral.api.core.access import Access
-from corral.api.core.http import Body, Json, JsonRoute, TheService
-from corral.api.openai.chat_request import ChatBody
+from corral.api.core.replies import Body, Json, JsonRoute, TheService
+from corral.api.core.requests.chat import ChatBody
 from corral.config.sampling import TokenId
 from corral.protocol import Detokenize, Tokenize
 from corral.service.threads import aside_if_large

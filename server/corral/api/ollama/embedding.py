@@ -7,12 +7,12 @@ from pydantic import Field
 from typing_extensions import TypedDict
 
 from corral.api.core.access import Access
-from corral.api.core.embedding_prompts import PromptedBody
-from corral.api.core.http import JsonRoute, TheService
+from corral.api.core.replies import JsonRoute, TheService
+from corral.api.core.requests.embedding import PromptedBody
+from corral.api.core.requests.texts import MOST_TEXTS, as_list
 from corral.api.core.vectors import FloatList, Vector, vectors_response
 from corral.api.ollama.reply import waited_ns
 from corral.api.ollama.request import ModelBody
-from corral.api.openai.inputs import MOST_TEXTS, as_list
 from corral.config.sampling import INT32_MAX
 from corral.pool.model import ServedModel
 from corral.protocol import Embed

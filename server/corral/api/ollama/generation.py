@@ -7,7 +7,7 @@ from typing import Any
 from fastapi import APIRouter, Response
 
 from corral.api.core.access import Access
-from corral.api.core.http import EventStream, JsonRoute, TheService, respond
+from corral.api.core.replies import EventStream, JsonRoute, TheService, respond
 from corral.api.ollama.context import within_context
 from corral.api.ollama.reply import (
     ChatResponse,

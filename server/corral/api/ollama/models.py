@@ -10,7 +10,7 @@ from pydantic import AliasChoices, Field
 from typing_extensions import TypedDict
 
 from corral.api.core.access import Access
-from corral.api.core.http import JsonRoute, TheService
+from corral.api.core.replies import JsonRoute, TheService
 from corral.api.ollama.request import ModelBody
 from corral.errors import CorralError
 from corral.modelinfo.summary import Summary

@@ -8,7 +8,7 @@ from typing import Any, Literal, NotRequired, TypeAlias
 import msgspec
 from typing_extensions import TypedDict
 
-from corral.api.core.http import status_of, warnings_field
+from corral.api.core.replies import status_of, warnings_field
 from corral.api.ollama.errors import error_body
 from corral.api.openai.chat import TokenLogprob, token_logprobs
 from corral.chat.parser.reply import Call, join_parts

@@ -4,13 +4,13 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, field_validator, model_validator
 
-from corral.api.core.http import Unsupported
-from corral.api.core.parts import Part, Said, media_part, messages_from
-from corral.api.core.reasoning import ReasoningOptions
+from corral.api.core.replies import Unsupported
+from corral.api.core.requests.chat import MOST_MESSAGES
+from corral.api.core.requests.generation import StopString, TopLogprobs
+from corral.api.core.requests.parts import Part, Said, media_part, messages_from
+from corral.api.core.requests.reasoning import ReasoningOptions
+from corral.api.core.requests.tools import MOST_TOOLS, EarlierCall, Schema
 from corral.api.ollama.tools import GivenTool, GoBody
-from corral.api.openai.chat_request import MOST_MESSAGES
-from corral.api.openai.generation_request import StopString, TopLogprobs
-from corral.api.openai.tools import MOST_TOOLS, EarlierCall, Schema
 from corral.chat.conversation import Conversation, Message, OutputFormat, Role
 from corral.config.durations import Duration
 from corral.config.overflow import OverflowOptions

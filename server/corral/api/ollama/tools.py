@@ -4,8 +4,8 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, model_validator
 
-from corral.api.core.http import Body
-from corral.api.openai import tools
+from corral.api.core.replies import Body
+from corral.api.core.requests import tools
 
 
 class GoBody(Body):

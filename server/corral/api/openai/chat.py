@@ -10,8 +10,9 @@ from pydantic import GetPydanticSchema
 from typing_extensions import TypedDict
 
 from corral.api.core.access import Access
-from corral.api.core.http import EventStream, JsonRoute, TheService, respond
-from corral.api.openai.chat_request import ChatBody
+from corral.api.core.replies import EventStream, JsonRoute, TheService, respond
+from corral.api.core.requests.chat import ChatBody
+from corral.api.core.requests.tools import CustomTool
 from corral.api.openai.generation_reply import (
     ChoiceFrame,
     Reply,
@@ -19,7 +20,6 @@ from corral.api.openai.generation_reply import (
     choice_frame,
     token_text,
 )
-from corral.api.openai.tools import CustomTool
 from corral.chat.parser.reply import Call
 from corral.chat.tools.freeform import FreeformText
 from corral.errors import InvalidRequest

@@ -5,7 +5,9 @@ from pydantic import Field
 from typing_extensions import TypedDict
 
 from corral.api.core.access import Access
-from corral.api.core.http import EventStream, JsonRoute, TheService, respond
+from corral.api.core.replies import EventStream, JsonRoute, TheService, respond
+from corral.api.core.requests.generation import GenerationBody, TopLogprobs
+from corral.api.core.requests.texts import Texts, as_list
 from corral.api.openai.generation_reply import (
     ChoiceFrame,
     Reply,
@@ -13,8 +15,6 @@ from corral.api.openai.generation_reply import (
     choice_frame,
     token_text,
 )
-from corral.api.openai.generation_request import GenerationBody, TopLogprobs
-from corral.api.openai.inputs import Texts, as_list
 from corral.errors import InvalidRequest
 from corral.protocol import Infill, ScoredToken, Text
 from corral.service.generation import Update

@@ -7,8 +7,8 @@ from pydantic import AliasChoices, Field
 from typing_extensions import TypedDict
 
 from corral.api.core.access import Access
-from corral.api.core.http import Body, Json, JsonRoute, TheService, Unsupported
-from corral.api.core.media import media_from
+from corral.api.core.replies import Body, Json, JsonRoute, TheService, Unsupported
+from corral.api.core.requests.media import media_from
 from corral.chat.decisions.questions import Answer, Question
 from corral.service.decisions import DecisionRequest, decide
 from corral.service.threads import aside_if_large

@@ -8,10 +8,10 @@ from pydantic import AliasChoices, Field
 from typing_extensions import TypedDict
 
 from corral.api.core.access import Access
-from corral.api.core.embedding_prompts import PromptedBody
-from corral.api.core.http import JsonRoute, TheService, Unsupported
+from corral.api.core.replies import JsonRoute, TheService, Unsupported
+from corral.api.core.requests.embedding import PromptedBody
+from corral.api.core.requests.texts import Texts, as_list
 from corral.api.core.vectors import FloatList, Vector, vectors_response
-from corral.api.openai.inputs import Texts, as_list
 from corral.config.sampling import INT32_MAX
 from corral.errors import InvalidRequest
 from corral.protocol import Embed

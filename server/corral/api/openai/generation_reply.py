@@ -7,8 +7,8 @@ from typing import Any, Literal, NotRequired
 
 from typing_extensions import TypedDict
 
-from corral.api.core.http import event, warnings_field
-from corral.api.openai.generation_request import GenerationBody
+from corral.api.core.replies import event, warnings_field
+from corral.api.core.requests.generation import GenerationBody
 from corral.service.generation import FinishCause, Generation, Update, worded
 
 FinishReason = Literal["stop", "length", "tool_calls", "function_call"]

@@ -8,7 +8,7 @@ from fastapi import APIRouter, Header
 from typing_extensions import TypedDict
 
 from corral.api.core.access import Access
-from corral.api.core.http import TheService
+from corral.api.core.replies import TheService
 from corral.errors import CorralError
 from corral.pool.feed import Phase
 from corral.pool.model import ServedModel

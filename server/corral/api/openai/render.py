@@ -9,8 +9,8 @@ from pydantic import RootModel
 from typing_extensions import TypedDict
 
 from corral.api.core.access import Access
-from corral.api.core.http import Json, JsonRoute, TheService
-from corral.api.openai.chat_request import ChatBody
+from corral.api.core.replies import Json, JsonRoute, TheService
+from corral.api.core.requests.chat import ChatBody
 from corral.api.openai.completions import CompletionBody
 from corral.api.openai.responses.history import History
 from corral.api.openai.responses.request import ResponseBody

@@ -8,7 +8,7 @@ from pydantic import AliasChoices, Field, RootModel
 from typing_extensions import TypedDict
 
 from corral.api.core.access import Access
-from corral.api.core.http import Body, Json, JsonRoute, TheService, Unsupported
+from corral.api.core.replies import Body, Json, JsonRoute, TheService, Unsupported
 from corral.api.openai.embeddings import InputUsage
 from corral.errors import InvalidRequest
 from corral.protocol import Rerank

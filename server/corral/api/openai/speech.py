@@ -9,7 +9,7 @@ from fastapi.responses import StreamingResponse
 from pydantic import AliasChoices, Field
 
 from corral.api.core.access import Access
-from corral.api.core.http import Body, EventStream, JsonRoute, TheService, Unsupported, event
+from corral.api.core.replies import Body, EventStream, JsonRoute, TheService, Unsupported, event
 from corral.protocol import AudioFormat
 from corral.service.service import Service
 from corral.service.speech import Speech, SpeechRequest, speak

@@ -5,8 +5,8 @@ from typing import Any
 
 from pydantic import Discriminator
 
-from corral.api.core.http import Body
-from corral.api.core.parts import Other
+from corral.api.core.replies import Body
+from corral.api.core.requests.parts import Other
 
 Object = dict[str, Any]
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import msgspec
 
 from corral.api.core.parsing import measure
-from corral.api.openai.chat_request import MOST_MESSAGES
+from corral.api.core.requests.chat import MOST_MESSAGES
 from corral.api.openai.responses.forms import Object
 from corral.api.openai.responses.items import Item, Reference, read_item
 from corral.api.openai.responses.store import Chain, Entry, Store

@@ -8,10 +8,17 @@ from typing import Annotated, Any, ClassVar, Literal, TypeAlias, get_args
 
 from pydantic import BeforeValidator, Field, TypeAdapter
 
-from corral.api.core.http import Body, Unsupported
-from corral.api.core.parts import KNOWN, OTHER, Other, as_text, known_or_other, parts_or_text
-from corral.api.core.reasoning import Verbosity
-from corral.api.openai.chat_messages import Sound
+from corral.api.core.replies import Body, Unsupported
+from corral.api.core.requests.chat_messages import Sound
+from corral.api.core.requests.parts import (
+    KNOWN,
+    OTHER,
+    Other,
+    as_text,
+    known_or_other,
+    parts_or_text,
+)
+from corral.api.core.requests.reasoning import Verbosity
 from corral.api.openai.responses.forms import Object, written
 from corral.api.openai.responses.tools import GivenTools, flat_name
 from corral.chat.conversation import Effort, ToolCall

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 
-from corral.api.core.parts import (
+from corral.api.core.requests.parts import (
     Other,
     Part,
     Said,

@@ -5,15 +5,15 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from corral.api.core.http import Body, Unsupported
-from corral.api.core.reasoning import ReasoningOptions, Verbosity, with_verbosity
-from corral.api.openai.chat_request import MOST_MESSAGES
-from corral.api.openai.generation_request import SPELLINGS, CacheSalt, GenerationBody, TopLogprobs
+from corral.api.core.replies import Body, Unsupported
+from corral.api.core.requests.chat import MOST_MESSAGES
+from corral.api.core.requests.generation import SPELLINGS, CacheSalt, GenerationBody, TopLogprobs
+from corral.api.core.requests.reasoning import ReasoningOptions, Verbosity, with_verbosity
+from corral.api.core.requests.tools import Schema
 from corral.api.openai.responses.forms import Object, written
 from corral.api.openai.responses.items import Item, MessageItem, SettingsItem, ToolsItem
 from corral.api.openai.responses.messages import messages_of
 from corral.api.openai.responses.tools import GivenChoice, GivenTools, HostedTool, Toolbox
-from corral.api.openai.tools import Schema
 from corral.chat.conversation import Conversation, Message, OutputFormat
 from corral.config.sampling import INT32_MAX, SamplingOptions
 from corral.errors import InvalidRequest

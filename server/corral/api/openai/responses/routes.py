@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Depends, Query, Request, Response
 
 from corral.api.core.access import Access
-from corral.api.core.http import Caller, EventStream, Json, JsonRoute, TheService, respond
+from corral.api.core.replies import Caller, EventStream, Json, JsonRoute, TheService, respond
 from corral.api.openai.responses import shapes
 from corral.api.openai.responses.database import Database
 from corral.api.openai.responses.history import History, no_response

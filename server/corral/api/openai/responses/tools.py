@@ -8,9 +8,9 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from pydantic import Field, Tag
 
-from corral.api.core.http import Body, Unsupported
+from corral.api.core.replies import Body, Unsupported
+from corral.api.core.requests.tools import MOST_TOOLS, CustomGrammar, Function, Named
 from corral.api.openai.responses.forms import Object, told_apart_by
-from corral.api.openai.tools import MOST_TOOLS, CustomGrammar, Function, Named
 from corral.chat.conversation import Tool, ToolChoice
 from corral.chat.tools.freeform import freeform_tool
 from corral.errors import InvalidRequest

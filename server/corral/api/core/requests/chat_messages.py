@@ -4,8 +4,9 @@ from typing import Annotated, Any, Literal, TypeAlias
 
 from pydantic import AliasChoices, Field, ValidationInfo, field_validator
 
-from corral.api.core.http import Body
-from corral.api.core.parts import (
+from corral.api.core.replies import Body
+from corral.api.core.requests import tools
+from corral.api.core.requests.parts import (
     KNOWN,
     OTHER,
     Other,
@@ -18,7 +19,6 @@ from corral.api.core.parts import (
     media_part,
     parts_or_text,
 )
-from corral.api.openai import tools
 from corral.chat.conversation import Role
 from corral.service.history import left_out
 

@@ -5,9 +5,9 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AliasChoices, Field, model_validator
 
-from corral.api.core.http import Body, Unsupported
 from corral.api.core.parsing import measure, parse
-from corral.api.openai.tools import ResponseFormat, Schema
+from corral.api.core.replies import Body, Unsupported
+from corral.api.core.requests.tools import ResponseFormat, Schema
 from corral.chat.conversation import Conversation, OutputFormat
 from corral.config.overflow import OverflowOptions
 from corral.config.sampling import INT32_MAX, SamplingOptions

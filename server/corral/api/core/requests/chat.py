@@ -5,11 +5,11 @@ from typing import Any, Literal
 
 from pydantic import AliasChoices, AliasPath, Field
 
-from corral.api.core.parts import messages_from
-from corral.api.core.reasoning import ReasoningOptions, Verbosity, with_verbosity
-from corral.api.openai import tools
-from corral.api.openai.chat_messages import ChatMessage
-from corral.api.openai.generation_request import GenerationBody, TopLogprobs
+from corral.api.core.requests import tools
+from corral.api.core.requests.chat_messages import ChatMessage
+from corral.api.core.requests.generation import GenerationBody, TopLogprobs
+from corral.api.core.requests.parts import messages_from
+from corral.api.core.requests.reasoning import ReasoningOptions, Verbosity, with_verbosity
 from corral.chat.conversation import Conversation, ToolChoice
 from corral.errors import InvalidRequest
 

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from corral.api.core.http import Body
+from corral.api.core.replies import Body
 from corral.errors import InvalidRequest
 from corral.modelinfo.embedding_prompts import NO_PROMPT
 from corral.pool.model import ServedModel

@@ -11,8 +11,8 @@ from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 import msgspec
 from pydantic import Discriminator, Tag
 
-from corral.api.core.http import Body
-from corral.api.core.media import media_from
+from corral.api.core.replies import Body
+from corral.api.core.requests.media import media_from
 from corral.chat.conversation import Message, Role, ToolCall
 from corral.errors import InvalidRequest
 from corral.protocol import Media

@@ -23,8 +23,15 @@ from corral.api.anthropic.content import (
     text_of,
 )
 from corral.api.anthropic.signatures import hidden_in
-from corral.api.core.http import Body, Unsupported
-from corral.api.core.parts import Said, Unreadable, as_text, earlier_call, legible, messages_from
+from corral.api.core.replies import Body, Unsupported
+from corral.api.core.requests.parts import (
+    Said,
+    Unreadable,
+    as_text,
+    earlier_call,
+    legible,
+    messages_from,
+)
 from corral.chat.conversation import Effort, Message, Role, ToolCall
 
 _BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
