@@ -109,7 +109,7 @@ class _Http(HttpToolsProtocol):
             self._serving.disconnected = True
             self._serving.message_event.set()
 
-    def data_received(self, data: bytes) -> None:
+    def data_received(self, data: bytes | memoryview) -> None:
         self._header_bytes += len(data)
         try:
             self._parse(data)
@@ -171,7 +171,7 @@ class _Http(HttpToolsProtocol):
         self._serving = cycle
         super()._start_asgi_task(cycle, app)
 
-    def _parse(self, data: bytes) -> None:
+    def _parse(self, data: bytes | memoryview) -> None:
         """A server may decline an upgrade, such as Java's and curl's offer of HTTP/2.
 
         The parser takes what follows the headers for the new protocol, so a fresh one is given the
