@@ -15,7 +15,7 @@ from starlette.responses import Response
 from corral.api.core.middleware import connection
 from tests.support import wait_for
 
-GET = b"GET / HTTP/1.1\r\n"
+GET = b"GET / HTTP/1.1\r\nhost: a\r\n"
 JAVA_CLIENT = """
 import java.net.URI;
 import java.net.http.*;
@@ -80,7 +80,8 @@ def test_a_silent_connection_is_closed(server, connect, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "start", [GET + b"slow: ", b"POST /refuse HTTP/1.1\r\ncontent-length: 999999\r\n\r\n"]
+    "start",
+    [GET + b"slow: ", b"POST /refuse HTTP/1.1\r\nhost: a\r\ncontent-length: 999999\r\n\r\n"],
 )
 def test_trickling_does_not_put_the_deadline_off(connect, monkeypatch, start):
     monkeypatch.setattr(connection, "HEADER_SECONDS", 0.3)
@@ -97,9 +98,10 @@ def test_trickling_does_not_put_the_deadline_off(connect, monkeypatch, start):
         (GET + b"a: b\r\n" * (connection.MOST_HEADERS + 2), b"128 headers"),
         (GET + b"transfer-encoding: chunked\r\n\r\n0\r\n" + b"a: b\r\n" * 200, b"128 headers"),
         ((GET + b"\r\n") * 500, b"16 requests"),
-        (b"CONNECT localhost:1 HTTP/1.1\r\n\r\n", b"not HTTP"),
+        (b"CONNECT localhost:1 HTTP/1.1\r\nhost: a\r\n\r\n", b"not HTTP"),
+        (b"GET / HTTP/1.1\r\n\r\n", b"Host header"),
     ],
-    ids=["endless", "long", "many", "trailers", "pipelined", "tunnel"],
+    ids=["endless", "long", "many", "trailers", "pipelined", "tunnel", "no host"],
 )
 def test_what_is_over_a_limit_is_refused(connect, sent, cause):
     (client := connect()).sendall(sent)
@@ -107,7 +109,7 @@ def test_what_is_over_a_limit_is_refused(connect, sent, cause):
 
 
 def test_a_request_learns_that_its_client_left_though_another_is_behind_it(server, connect):
-    (client := connect()).sendall(b"GET /wait HTTP/1.1\r\n\r\n" * 2)
+    (client := connect()).sendall(b"GET /wait HTTP/1.1\r\nhost: a\r\n\r\n" * 2)
     wait_for(lambda: server.server_state.tasks)
     client.close()
     wait_for(lambda: not server.server_state.tasks)
@@ -129,7 +131,9 @@ def test_the_oldest_idle_connection_makes_way(server, connect, monkeypatch):
 def test_a_client_that_reads_nothing_is_cut_off(server, connect, monkeypatch):
     monkeypatch.setattr(connection, "STALLED_SECONDS", 0.1)
     size = 2**25
-    (client := connect()).sendall(b"POST / HTTP/1.1\r\ncontent-length: %d\r\n\r\n" % size)
+    (client := connect()).sendall(
+        b"POST / HTTP/1.1\r\nhost: a\r\ncontent-length: %d\r\n\r\n" % size
+    )
     client.sendall(bytes(size))
     wait_for(lambda: not server.server_state.connections)
     assert 0 < len(all_that_comes(client)) < size

@@ -3,7 +3,7 @@
 import asyncio
 from typing import Any, ClassVar
 
-import httptools
+from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 MOST_HEADER_BYTES = 2**15
@@ -72,10 +72,6 @@ class _IdleConnections:
         self._total -= self._sizes.pop(transport, 0)
 
 
-class _Refused(Exception):
-    """Stops the parser. The message is for the client."""
-
-
 class _Http(HttpToolsProtocol):
     """uvicorn's own takes any number of headers, waits for them for ever, and drops the body of a
     request that offers an upgrade."""
@@ -113,9 +109,10 @@ class _Http(HttpToolsProtocol):
         self._header_bytes += len(data)
         try:
             self._parse(data)
-        except httptools.HttpParserError as error:
-            cause = error.__context__
-            self.send_400_response(str(cause) if type(cause) is _Refused else "This is not HTTP.")
+        except HttpParserError as error:
+            cause = error.__context__  # The parser wraps what one of the callbacks has raised.
+            is_refusal = isinstance(cause, HttpParserError)
+            self.send_400_response(str(cause) if is_refusal else "This is not HTTP.")
             return
         if self._header_bytes > MOST_HEADER_BYTES:
             self.send_400_response(f"The headers are over {MOST_HEADER_BYTES >> 10} KiB.")
@@ -126,7 +123,7 @@ class _Http(HttpToolsProtocol):
 
     def on_header(self, name: bytes, value: bytes) -> None:
         if len(self.headers) == MOST_HEADERS:
-            raise _Refused(f"There are over {MOST_HEADERS} headers.")
+            raise HttpParserError(f"There are over {MOST_HEADERS} headers.")
         super().on_header(name, value)
 
     def on_headers_complete(self) -> None:
@@ -134,9 +131,9 @@ class _Http(HttpToolsProtocol):
             return
         size = len(self.url) + sum([len(name) + len(value) for name, value in self.headers])
         if size > MOST_HEADER_BYTES:
-            raise _Refused(f"The headers are over {MOST_HEADER_BYTES >> 10} KiB.")
+            raise HttpParserError(f"The headers are over {MOST_HEADER_BYTES >> 10} KiB.")
         if len(self.pipeline) == MOST_PIPELINED:
-            raise _Refused(f"Over {MOST_PIPELINED} requests wait on this connection.")
+            raise HttpParserError(f"Over {MOST_PIPELINED} requests wait on this connection.")
         self._header_bytes, self._headers_are_due = 0, False
         self._unset_keepalive_if_required()
         self._idle.forget(self.transport)
@@ -181,14 +178,14 @@ class _Http(HttpToolsProtocol):
             try:
                 self.parser.feed_data(data)
                 return
-            except httptools.HttpParserUpgrade as upgrade:
+            except HttpParserUpgrade as upgrade:
                 if (method := self.parser.get_method()) == b"CONNECT":
-                    raise httptools.HttpParserError from upgrade
+                    raise HttpParserError from upgrade
                 version = self.parser.get_http_version().encode()
                 lines = [b"%b %b HTTP/%b" % (method, self.url, version)]
                 lines += [b"%b: %b" % header for header in self.headers if header[0] != b"upgrade"]
                 data = b"\r\n".join([*lines, b"", data[upgrade.args[0] :]])
-                self.parser = httptools.HttpRequestParser(self)
+                self.parser = HttpRequestParser(self)
                 self.parser.set_dangerous_leniencies(lenient_data_after_close=True)
 
     def _await_headers(self) -> None:
