@@ -13,8 +13,8 @@ import sys
 
 import pytest
 
+from corral.config.sources import Folder
 from corral.store.fetch import fetch
-from corral.store.sources import Folder
 from tests.store import tiny
 from tests.store.mock_hub import MockHub
 from tests.support import CORRAL, environment, serve, wait_for

@@ -8,7 +8,7 @@ import pytest
 
 from corral.config.settings import load_settings
 from corral.errors import Unavailable
-from corral.pool import room
+from corral.pool import load_queue
 from corral.pool.models import Pool
 from tests.tiny_models import write_model
 from tests.tiny_server import bearer, serve_tiny
@@ -139,7 +139,7 @@ def test_a_load_that_gets_no_place_in_time_lets_the_busy_model_go_on(pool_of, mo
     async def scenario():
         async with pool_of(1) as server:
             await server.serve("bob", "a")
-            monkeypatch.setattr(room, "PATIENCE_SECONDS", 0.1)
+            monkeypatch.setattr(load_queue, "PATIENCE_SECONDS", 0.1)
             with pytest.raises(Unavailable, match="needs the place of 'a', which was still busy"):
                 await server.pool.choose("b")
             await server.serve("bob", "a")

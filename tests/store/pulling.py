@@ -1,10 +1,10 @@
 """`corral pull` and `corral rm` on the store in a folder's `home`, without a process for each."""
 
+from corral.config.sources import parse_source
 from corral.store.catalog import locate_projector
 from corral.store.fetch import fetch
 from corral.store.names import register, stored_model
 from corral.store.removal import remove
-from corral.store.sources import parse_source
 
 
 def pull(folder, text):

@@ -5,10 +5,10 @@ import json
 import numpy as np
 import pytest
 
+from corral.config.sources import Folder, GgufFile
 from corral.errors import ModelError
 from corral.store.catalog import locate_adapter
 from corral.store.fetch import fetch, fetch_adapter
-from corral.store.sources import Folder, GgufFile
 from tests.store import tiny
 from tests.store.test_parity import REFERENCE
 from tests.support import serve

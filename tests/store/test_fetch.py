@@ -9,11 +9,11 @@ import sys
 import pytest
 from filelock import FileLock
 
+from corral.config.sources import Folder, GgufFile
 from corral.errors import ModelError
 from corral.store import catalog
 from corral.store.catalog import Entry, locate
 from corral.store.fetch import fetch
-from corral.store.sources import Folder, GgufFile
 from tests.store import tiny
 
 

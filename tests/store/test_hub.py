@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from corral.config.sources import Repository, parse_source
 from corral.store.catalog import locate, locate_adapter, locate_projector
-from corral.store.sources import Repository, parse_source
 from tests.store import tiny
 from tests.store.mock_hub import MockHub
 

@@ -7,11 +7,11 @@ import gguf
 import pytest
 from gguf import PoolingType
 
+from corral.config.sources import Folder
 from corral.errors import ModelError
 from corral.modelinfo.header import read_header
 from corral.store import weight_types
 from corral.store.fetch import fetch
-from corral.store.sources import Folder
 from tests.store import tiny
 from tests.store.tiny import BERT, LLAMA3, MISTRAL, QWEN2, QWEN3, modules
 from tests.store.tiny_tokenizers import BYTE_LEVEL, FIRST_ADDED

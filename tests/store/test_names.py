@@ -6,12 +6,12 @@ import json
 import pytest
 
 from corral.config.settings import load_settings
+from corral.config.sources import Folder, GgufFile, Repository
 from corral.errors import ModelError
 from corral.pool.models import Pool
 from corral.store import names
 from corral.store.catalog import Entry
 from corral.store.fetch import fetch
-from corral.store.sources import Folder, GgufFile, Repository
 from tests.store import tiny
 from tests.store.pulling import pull, rm
 

@@ -8,8 +8,8 @@ import llama_cpp
 import numpy as np
 import pytest
 
+from corral.config.sources import Folder, Repository
 from corral.store.fetch import fetch
-from corral.store.sources import Folder, Repository
 from tests.store import texts, tiny
 from tests.support import CHAT, EMBED, HOME, serve
 

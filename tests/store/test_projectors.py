@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 from llama_cpp import mtmd_cpp as mtmd
 
+from corral.config.sources import Folder, GgufFile
 from corral.modelinfo.header import read_header
 from corral.store import gguf_names
 from corral.store.catalog import locate, locate_projector
 from corral.store.fetch import fetch
-from corral.store.sources import Folder, GgufFile
 from tests.store import tiny
 from tests.store.test_parity import REFERENCE
 

@@ -12,13 +12,13 @@ from corral import system as machine
 from corral.cli.output import period, print_json, print_table, size
 from corral.config.model import ModelSettings
 from corral.config.settings import Settings
+from corral.config.sources import parse_source
 from corral.errors import ModelError
 from corral.modelinfo.summary import Summary, summarize
 from corral.pool.children import Fetcher, list_devices
 from corral.pool.files import ModelFiles
-from corral.pool.room import free_on_gpus
+from corral.pool.load_queue import free_on_gpus
 from corral.store.names import Stored, find_stored, register, stored_model, stored_models
-from corral.store.sources import parse_source
 
 
 async def pull(sources: Iterable[str], settings: Settings, as_json: bool) -> None:

@@ -23,6 +23,7 @@ from pydantic import (
 from corral.config.access import AccessSettings
 from corral.config.durations import Duration
 from corral.config.model import AdapterSettings, ModelSettings, Sizes
+from corral.config.sources import absolute_path, parse_source
 from corral.config.validation import first_problem
 from corral.config.values import (
     NOT_BOOLEAN,
@@ -32,7 +33,6 @@ from corral.config.values import (
     split_commas,
 )
 from corral.errors import ConfigError
-from corral.store.sources import absolute_path, parse_source
 
 STARTER_MODELS = {
     "chat": "HuggingFaceTB/SmolLM2-360M-Instruct",

@@ -5,8 +5,8 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BeforeValidator, ByteSize
 
+from corral.config.sources import absolute_path
 from corral.errors import ConfigError
-from corral.store.sources import absolute_path
 
 _SMALLEST_CACHE = 2**20
 _LARGEST_TEMPLATE = 2**20

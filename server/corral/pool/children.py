@@ -10,10 +10,10 @@ from typing import Any
 
 import msgspec
 
+from corral.config.sources import Source, parse_source
 from corral.errors import ModelError
 from corral.protocol import Device
 from corral.store.catalog import locate, locate_adapter, locate_projector
-from corral.store.sources import Source, parse_source
 
 _CLEARING_SECONDS = 5
 _DEVICES_KEPT_SECONDS = 60

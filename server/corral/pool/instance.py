@@ -18,9 +18,9 @@ from corral.pool.backoff import Backoff
 from corral.pool.feed import Phase, State, StatusFeed
 from corral.pool.files import ModelFiles, Version, is_intact
 from corral.pool.headers import HeaderCache
+from corral.pool.leases import Leases
+from corral.pool.load_queue import Abandoned, Newcomer, Room
 from corral.pool.replies import Replies
-from corral.pool.room import Abandoned, Newcomer, Room
-from corral.pool.usage import Leases
 from corral.pool.worker import LoadCheck, WorkerProcess, describe
 from corral.protocol import AnyJob, Facts
 

@@ -8,12 +8,12 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from corral.config.settings import Settings
 from corral.errors import CorralError, InvalidRequest, ModelError, NotFound, Unavailable
 from corral.pool.children import Fetcher
-from corral.pool.directory import Directory
 from corral.pool.feed import Change, StatusFeed
 from corral.pool.files import ModelFiles
 from corral.pool.instance import Commons, Instance
+from corral.pool.load_queue import Room
 from corral.pool.model import ServedModel
-from corral.pool.room import Room
+from corral.pool.registry import Directory
 from corral.pool.worker import LoadCheck
 from corral.protocol import Ability, Facts
 from corral.store.names import upgrade

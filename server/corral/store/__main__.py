@@ -7,10 +7,10 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
+from corral.config.sources import parse_source
 from corral.errors import ModelError
 from corral.store.fetch import fetch, fetch_adapter
 from corral.store.removal import remove
-from corral.store.sources import parse_source
 
 
 def main() -> int:

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import msgspec
 
+from corral.config.sources import Folder, GgufFile, Repository, Source
 from corral.errors import ModelError
 from corral.store import gguf_names, weight_types
 from corral.store.files import LocalFiles, ready_made, ready_made_adapter
 from corral.store.locking import replace_file
-from corral.store.sources import Folder, GgufFile, Repository, Source
 
 # Raise it when a record changes its shape or its meaning. In format 1, every entry was on offer.
 FORMAT_VERSION = 2

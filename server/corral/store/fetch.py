@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 
+from corral.config.sources import Folder, GgufFile, Repository, Source
 from corral.errors import ModelError
 from corral.store import gguf_names
 from corral.store.catalog import Entry, locate, locate_adapter
@@ -14,7 +15,6 @@ from corral.store.importer.adapter import convert_adapter
 from corral.store.importer.convert import convert
 from corral.store.locking import alone_in, move_durably
 from corral.store.names import upgrade
-from corral.store.sources import Folder, GgufFile, Repository, Source
 
 
 def fetch(source: Source, home: Path) -> Path:

@@ -12,11 +12,11 @@ from pathlib import Path
 import msgspec
 from filelock import FileLock
 
+from corral.config.sources import LATEST, Folder, Source, parse_source, repository_key
 from corral.errors import ModelError
 from corral.modelinfo.header import part_names
 from corral.store.catalog import RECORD, Entry, Record, model_records
 from corral.store.locking import alone_in, replace_file
-from corral.store.sources import LATEST, Folder, Source, parse_source, repository_key
 from corral.store.stamps import Stamp, stamp_of
 
 _FORMAT_VERSION = 1

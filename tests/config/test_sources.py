@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from corral.config.sources import Folder, GgufFile, Repository, parse_source
 from corral.errors import ModelError
-from corral.store.sources import Folder, GgufFile, Repository, parse_source
 
 
 @pytest.fixture
@@ -90,6 +90,6 @@ def test_mistakes(base, text, message):
 
 
 def test_the_front_process_imports_nothing_heavy():
-    script = "import sys, corral.store.sources, corral.store.catalog; print(*sys.modules)"
+    script = "import sys, corral.config.sources, corral.store.catalog; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert not {"numpy", "gguf", "huggingface_hub", "tokenizers", "llama_cpp"} & set(modules)

@@ -3,12 +3,12 @@
 import logging
 from collections.abc import Iterator
 
+from corral.config.sources import LATEST, repository_key
 from corral.errors import ConfigError, ModelError
 from corral.pool.files import ModelFiles
 from corral.pool.instance import Commons, Instance
 from corral.pool.model import ServedModel
 from corral.store import names
-from corral.store.sources import LATEST, repository_key
 
 _log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 from corral import system as machine
 from corral.errors import Unavailable
 from corral.pool.children import list_devices
-from corral.pool.usage import Changes, Leases
+from corral.pool.leases import Changes, Leases
 
 PATIENCE_SECONDS = 120
 """How long a model waits for a busy one to finish the requests that it has."""
