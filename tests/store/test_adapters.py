@@ -7,8 +7,8 @@ import pytest
 
 from corral.config.sources import Folder, GgufFile
 from corral.errors import ModelError
-from corral.store.catalog import locate_adapter
-from corral.store.fetch import fetch, fetch_adapter
+from corral.store.catalog import locate
+from corral.store.fetch import fetch
 from tests.store import tiny
 from tests.store.test_parity import REFERENCE
 from tests.support import serve
@@ -55,19 +55,19 @@ def test_an_adapter_gives_the_logprobs_of_merged_weights(tmp_path, home, name):
 def test_a_gguf_adapter_is_used_where_it_is(tmp_path, base, home):
     path = tmp_path / "lora.gguf"
     path.touch()
-    assert locate_adapter(GgufFile(path), base, home) == path
-    assert locate_adapter(Folder(tmp_path), base, home) == path
+    assert locate(GgufFile(path), home, base) == path
+    assert locate(Folder(tmp_path), home, base) == path
 
 
 def test_an_import_holds_until_the_adapter_or_its_base_changes(source, base, home):
-    assert locate_adapter(source, base, home) is None
-    assert fetch_adapter(source, base, home) == locate_adapter(source, base, home)
+    assert locate(source, home, base) is None
+    assert fetch(source, home, base) == locate(source, home, base)
 
     LORA.but(lora_alpha=16).write(source.path)
-    assert locate_adapter(source, base, home) is None
-    fetch_adapter(source, base, home)
+    assert locate(source, home, base) is None
+    fetch(source, home, base)
     base.write_bytes(base.read_bytes() + bytes(32))
-    assert locate_adapter(source, base, home) is None
+    assert locate(source, home, base) is None
 
 
 @pytest.mark.parametrize(
@@ -85,7 +85,7 @@ def test_an_import_holds_until_the_adapter_or_its_base_changes(source, base, hom
 def test_what_is_not_plain_lora_is_refused_by_name(source, base, home, key, value):
     LORA.but(**{key: value}).write(source.path)
     with pytest.raises(ModelError, match="merge_and_unload") as refusal:
-        fetch_adapter(source, base, home)
+        fetch(source, home, base)
     assert f"{key} = {json.dumps(value)}" in refusal.value.message
 
 
@@ -101,12 +101,12 @@ def test_what_is_not_plain_lora_is_refused_by_name(source, base, home, key, valu
 def test_a_base_that_does_not_fit_is_refused(tmp_path, source, home, other, message):
     base = fetch(Folder(other.write(tmp_path / "other")), home)
     with pytest.raises(ModelError, match=message):
-        fetch_adapter(source, base, home)
+        fetch(source, home, base)
 
 
 def test_another_architecture_is_sent_to_llama_cpps_converter(tmp_path, source, home):
     with pytest.raises(ModelError, match=r"'mamba'.*convert_lora_to_gguf"):
-        fetch_adapter(source, write_model(tmp_path, "mamba"), home)
+        fetch(source, home, write_model(tmp_path, "mamba"))
 
 
 def test_an_adapter_served_as_a_model_says_where_it_belongs(source, home):

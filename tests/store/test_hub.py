@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from corral.config.sources import Repository, parse_source
-from corral.store.catalog import locate, locate_adapter, locate_projector
+from corral.store.catalog import locate, locate_projector
 from tests.store import tiny
 from tests.store.mock_hub import MockHub
 
@@ -108,7 +108,7 @@ def test_an_adapter_is_downloaded_or_imported_and_then_needs_no_hub(machine):
     ]
 
     for name, path in paths.items():
-        assert locate_adapter(Repository(name), base, machine.root / "home") == path
+        assert locate(Repository(name), machine.root / "home", base) == path
         assert machine.locate(name) is None
 
 

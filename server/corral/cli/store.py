@@ -8,16 +8,15 @@ from typing import Any
 
 import msgspec
 
-from corral import system as machine
+from corral import system
 from corral.cli.output import period, print_json, print_table, size
 from corral.config.model import ModelSettings
 from corral.config.settings import Settings
 from corral.config.sources import parse_source
 from corral.errors import ModelError
 from corral.modelinfo.summary import Summary, summarize
-from corral.pool.children import Fetcher, list_devices
+from corral.pool.children import free_on_gpus, list_devices, run_store
 from corral.pool.files import ModelFiles
-from corral.pool.load_queue import free_on_gpus
 from corral.store.names import Stored, find_stored, register, stored_model, stored_models
 
 
@@ -26,7 +25,7 @@ async def pull(sources: Iterable[str], settings: Settings, as_json: bool) -> Non
     for text in sources:
         source = parse_source(text, Path.cwd())
         own = settings.for_stored(str(source))
-        files = await ModelFiles.fetch(own, Fetcher(settings.home))
+        files = await ModelFiles.fetch(own, settings.home)
         files.summary(own)  # A damaged file is refused here.
         model = register(source, files.path, files.projector, settings.home)
         pulled.append(_card(model, settings))
@@ -60,7 +59,7 @@ async def show(name: str, settings: Settings, as_json: bool) -> None:
     if not (files := ModelFiles.find(own, settings.home)):
         raise ModelError(f"{name} is not on this machine. Get it with: corral pull {own.source}")
     summary = files.summary(own)
-    free = machine.free_memory() + await free_on_gpus(own.lib_variant)
+    free = system.free_memory() + await free_on_gpus(own.lib_variant)
     fits = summary.least_memory <= free
     if as_json:
         where = {"name": name, "path": str(files.path)}
@@ -82,11 +81,11 @@ async def show(name: str, settings: Settings, as_json: bool) -> None:
 
 
 async def remove(names: Iterable[str], settings: Settings, as_json: bool) -> None:
-    # Every name is checked before anything goes.
+    # Every name is checked before anything is removed.
     models = {model.name: model for model in (stored_model(name, settings.home) for name in names)}
     removed = []
     for name, model in models.items():
-        freed = await Fetcher(settings.home).remove(model.folder)
+        freed = int(await run_store(str(model.folder), settings.home, "--remove"))
         kept = [str(path) for path in model.files if path.exists()]
         removed.append({"name": name, "freed": freed, "kept": kept})
         if not as_json:
@@ -110,11 +109,11 @@ async def devices(as_json: bool) -> None:
 
 
 def resolve(name: str, settings: Settings) -> ModelSettings:
-    """A model of the settings, one in the store, or else a source."""
+    """The settings for `name`: a configured model, a model in the store, or else a source."""
     if name in settings.models:
         return settings.models[name]
     if stored := find_stored(name, settings.home):
-        own = settings.for_stored(str(stored.path))  # What it was made from may have gone.
+        own = settings.for_stored(str(stored.path))  # Its source may have been deleted.
         return own.model_copy(
             update={"mmproj": str(stored.projector) if stored.projector else None}
         )

@@ -3,16 +3,15 @@
 import os
 import re
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import ClassVar
 from urllib.parse import unquote
 
 from corral.errors import ModelError
-from corral.modelinfo.header import part_names
-from corral.store import gguf_names
+from corral.modelinfo.header import SPLIT, part_names
 
 LATEST = ":latest"
-"""Ollama's clients add it to a name that has no tag."""
+"""The tag that Ollama's clients add to a name that has none."""
 
 _NAME = r"\w[\w.-]*"
 _REPOSITORY = re.compile(rf"(?P<id>{_NAME}/{_NAME})(?::(?P<tag>.+))?", re.ASCII)
@@ -31,7 +30,7 @@ class GgufFile:
 
     @property
     def default_name(self) -> str:
-        return gguf_names.stem(self.path.name)
+        return stem(self.path.name)
 
     def __str__(self) -> str:
         return str(self.path)
@@ -130,6 +129,11 @@ def absolute_path(text: str, base: Path) -> Path:
     # Links are not followed: in the Hugging Face cache they lead to files named by their hash.
     # Path.expanduser would raise on an unknown user, where "does not exist" says it better.
     return Path(os.path.normpath(base.absolute() / os.path.expanduser(text)))  # noqa: PTH111
+
+
+def stem(name: str) -> str:
+    """A GGUF file's name without its folder, part number and extension."""
+    return PurePosixPath(SPLIT.sub("", name)).stem
 
 
 def _tagged(location: str, tag: str | None) -> str:

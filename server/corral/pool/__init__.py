@@ -1,1 +1,6 @@
-"""The served models: from a name to a running worker."""
+"""From a model's name to a running worker: loading on demand, evicting and restarting.
+
+A `Pool` looks a name up in its `Registry` and gets a `ServedModel`, which is an `Instance` with a
+set of adapters. An instance has the model's files, the `Leases` that keep it loaded, and replicas.
+A `Replica` is the state machine of one `WorkerProcess`, which loads when the `LoadQueue` admits it.
+"""

@@ -1,38 +1,52 @@
-"""Pausing between the starts of a model that keeps failing."""
+"""Exponential back-off between the starts of a worker that keeps failing."""
 
+import math
 import time
 
-_FREE_FAILURES = 2
-_LONGEST_PAUSE = 30
-_FORGIVEN_AFTER = 60
-"""A start that lasted this many seconds was no part of a loop."""
+from corral.errors import Unavailable
+from corral.pool.files import Version
+
+_FAILURES_WITHOUT_PAUSE = 2
+_LONGEST_PAUSE_SECONDS = 30
+_HEALTHY_AFTER_SECONDS = 60
+"""A crash after this long a run is counted as the first failure again."""
 
 
 class Backoff:
-    def __init__(self) -> None:
-        self.failures = 0
+    def __init__(self, model: str) -> None:
         self.looping = False
-        """Whether the model has failed again and again, and has not loaded since."""
-        self._started = self._until = 0.0
+        """Whether the worker has failed again and again, and has not loaded since."""
+        self._model = model
+        self._failures = 0
+        self._version: Version = ()
+        self._loaded_at = self._paused_until = 0.0
 
-    @property
-    def seconds_left(self) -> float:
-        return max(self._until - time.monotonic(), 0)
-
-    def loaded(self) -> None:
-        self._started, self.looping = time.monotonic(), False
-
-    def crashed(self) -> None:
-        if time.monotonic() - self._started > _FORGIVEN_AFTER:
+    def refusal(self, version: Version, last_error: str | None) -> Unavailable | None:
+        """Why these files may not be loaded yet. Files that have changed are tried at once."""
+        if version != self._version:
+            self._version = version
             self.reset()
-        self.failed()
+        if (seconds := math.ceil(self._paused_until - time.monotonic())) <= 0:
+            return None
+        return Unavailable(
+            f"Model '{self._model}' has failed {self._failures} times in a row, and is not "
+            f"started again for {seconds} s. {last_error}",
+            code="model_backing_off",
+        )
 
-    def failed(self) -> None:
-        self.failures += 1
-        if self.failures > _FREE_FAILURES:
+    def record_load(self) -> None:
+        self._loaded_at, self.looping = time.monotonic(), False
+
+    def record_crash(self) -> None:
+        if time.monotonic() - self._loaded_at > _HEALTHY_AFTER_SECONDS:
+            self.reset()
+        self.record_failure()
+
+    def record_failure(self) -> None:
+        self._failures += 1
+        if (doublings := self._failures - _FAILURES_WITHOUT_PAUSE - 1) >= 0:
             self.looping = True
-            pause = min(2 ** (self.failures - _FREE_FAILURES - 1), _LONGEST_PAUSE)
-            self._until = time.monotonic() + pause
+            self._paused_until = time.monotonic() + min(2**doublings, _LONGEST_PAUSE_SECONDS)
 
     def reset(self) -> None:
-        self.failures, self._until = 0, 0.0
+        self._failures, self._paused_until = 0, 0.0

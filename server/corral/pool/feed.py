@@ -1,4 +1,4 @@
-"""Each model's state, and telling those who follow it of every change."""
+"""A model's status as clients see it, and the feed that publishes every change to it."""
 
 import asyncio
 from collections import deque
@@ -7,14 +7,14 @@ from typing import Literal, NamedTuple, TypeAlias
 
 Phase: TypeAlias = Literal["downloading", "loading", "loaded", "unloaded"]
 
-_MOST_UNREAD = 1024
-"""A follower that falls further behind loses the oldest changes."""
+_MOST_UNREAD_CHANGES = 1024
+"""A subscriber that falls further behind loses the oldest changes."""
 
 
 class State(NamedTuple):
     phase: Phase
     progress: float = 0.0
-    """Of loading, from 0 to 1."""
+    """How much of the model has loaded, from 0 to 1."""
     error: str | None = None
     """Why it is unloaded, if nobody asked for that."""
 
@@ -24,23 +24,23 @@ Change: TypeAlias = tuple[str, State]
 
 class StatusFeed:
     def __init__(self) -> None:
-        self._followers: dict[asyncio.Event, deque[Change]] = {}
+        self._subscribers: dict[asyncio.Event, deque[Change]] = {}
         self._closed = False
 
-    def tell(self, name: str, state: State) -> None:
-        for arrived, unread in self._followers.items():
+    def publish(self, name: str, state: State) -> None:
+        for arrived, unread in self._subscribers.items():
             unread.append((name, state))
             arrived.set()
 
     def close(self) -> None:
         self._closed = True
-        for arrived in self._followers:
+        for arrived in self._subscribers:
             arrived.set()
 
-    async def follow(self, present: Callable[[], Iterable[Change]]) -> AsyncIterator[Change]:
+    async def subscribe(self, present: Callable[[], Iterable[Change]]) -> AsyncIterator[Change]:
         """The present states, then each change until the server stops."""
-        arrived, unread = asyncio.Event(), deque(present(), _MOST_UNREAD)
-        self._followers[arrived] = unread
+        arrived, unread = asyncio.Event(), deque(present(), _MOST_UNREAD_CHANGES)
+        self._subscribers[arrived] = unread
         try:
             while not self._closed:
                 arrived.clear()
@@ -48,4 +48,4 @@ class StatusFeed:
                     yield unread.popleft()
                 await arrived.wait()
         finally:
-            del self._followers[arrived]
+            del self._subscribers[arrived]

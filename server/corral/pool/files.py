@@ -3,19 +3,22 @@
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TypeAlias
+from typing import Self, TypeAlias
 
 from corral.config.model import ModelSettings
 from corral.config.settings import Settings
+from corral.config.sources import Source, parse_source
+from corral.errors import Unavailable
 from corral.modelinfo.abilities import is_piper
 from corral.modelinfo.header import part_names, read_header
 from corral.modelinfo.summary import Summary, summarize
-from corral.pool.children import Fetcher
+from corral.pool.children import run_store
 from corral.protocol import Load
+from corral.store.catalog import locate, locate_projector
 from corral.store.stamps import Stamp, stamp_of
 
 Version: TypeAlias = tuple[Stamp, ...]
-"""Of all the files of a model."""
+"""One stamp for each file of a model, so that a change to any of them gives another version."""
 
 
 @dataclass(frozen=True)
@@ -26,27 +29,27 @@ class ModelFiles:
     draft: Path | None = None
 
     @classmethod
-    async def fetch(cls, settings: ModelSettings, fetcher: Fetcher) -> "ModelFiles":
-        path = await fetcher.model(settings.source)
+    async def fetch(cls, settings: ModelSettings, home: Path) -> Self:
+        """Download and import whatever is missing."""
+        path = await _fetch(settings.source, home)
         return cls(
             path,
-            _projector(settings, fetcher),
-            [await fetcher.adapter(each.source, path) for each in settings.lora_list],
-            await fetcher.model(settings.model_draft) if settings.model_draft else None,
+            _projector(settings, home),
+            [await _fetch(each.source, home, adapter_for=path) for each in settings.lora_list],
+            await _fetch(settings.model_draft, home) if settings.model_draft else None,
         )
 
     @classmethod
-    def find(cls, settings: ModelSettings, home: Path) -> "ModelFiles | None":
-        """If the model is here already, with as many of its other files as are."""
-        fetcher = Fetcher(home)
-        if not (path := fetcher.found(settings.source)):
+    def find(cls, settings: ModelSettings, home: Path) -> Self | None:
+        """The files that are on this machine already, or None if the model's own is not."""
+        if not (path := locate(_parsed(settings.source), home)):
             return None
-        adapters = (fetcher.found_adapter(each.source, path) for each in settings.lora_list)
-        draft = fetcher.found(settings.model_draft) if settings.model_draft else None
-        return cls(path, _projector(settings, fetcher), list(filter(None, adapters)), draft)
+        adapters = (locate(_parsed(each.source), home, path) for each in settings.lora_list)
+        draft = locate(_parsed(settings.model_draft), home) if settings.model_draft else None
+        return cls(path, _projector(settings, home), list(filter(None, adapters)), draft)
 
     def version(self) -> Version:
-        """What is on the disk now. It costs one `stat` for each file."""
+        """The version that is on the disk now. It costs one `stat` for each file."""
         return tuple(map(stamp_of, self._every_file))
 
     @cached_property
@@ -58,18 +61,18 @@ class ModelFiles:
     def summary(self, settings: ModelSettings) -> Summary:
         summary = summarize(self.path, self.projector, settings)
         headers = map(read_header, filter(None, [*self.adapters, self.draft]))
-        beside = sum(size for header in headers for size in header.tensors.values())
-        return replace(summary, least_memory=summary.least_memory + beside)
+        extra_bytes = sum(size for header in headers for size in header.tensors.values())
+        return replace(summary, least_memory=summary.least_memory + extra_bytes)
 
     def without_folders(self, text: str, settings: ModelSettings, server: Settings) -> str:
-        """Where files lie is for the operator, who has the log."""
+        """Word `text` for clients. Only the operator, who has the log, may see where files are."""
         paths = self.path, self.projector, *self.adapters, self.draft, settings.lib_variant
         folders = {str(Path(path).parent) for path in paths if path} | {str(server.home)}
         for folder in sorted(folders, key=len, reverse=True):
             text = text.replace(f"{folder}/", "")
         return text
 
-    def spec(self, settings: ModelSettings, server: Settings, turns_folder: str) -> Load:
+    def spec(self, settings: ModelSettings, server: Settings, cpu_lock_folder: str) -> Load:
         return Load(
             path=str(self.path),
             projector=str(self.projector) if self.projector else None,
@@ -77,7 +80,7 @@ class ModelFiles:
             draft_path=str(self.draft) if self.draft else None,
             cache_disk=int(server.cache_disk),
             state_folder=str(Path(server.home, "state")),
-            turns_folder=turns_folder,
+            turns_folder=cpu_lock_folder,
             **settings.model_dump(include=set(Load.__struct_fields__)),
         )
 
@@ -87,7 +90,22 @@ def is_intact(version: Version) -> bool:
     return not any(stamp_of(stamp.path).was_written_since(stamp) for stamp in version)
 
 
-def _projector(settings: ModelSettings, fetcher: Fetcher) -> Path | None:
+def files_changed(model: str) -> Unavailable:
+    message = f"The files of model '{model}' changed before the request was done."
+    return Unavailable(message, code="model_changed")
+
+
+async def _fetch(source: str, home: Path, adapter_for: Path | None = None) -> Path:
+    options = ("--adapter-for", adapter_for) if adapter_for else ()
+    found = locate(_parsed(source), home, adapter_for)
+    return found or Path(await run_store(source, home, *options))
+
+
+def _projector(settings: ModelSettings, home: Path) -> Path | None:
     if settings.mmproj is None:
-        return fetcher.projector(settings.source)
+        return locate_projector(_parsed(settings.source), home)
     return Path(settings.mmproj) if settings.mmproj else None
+
+
+def _parsed(source: str) -> Source:
+    return parse_source(source, Path.cwd())

@@ -31,7 +31,7 @@ class HeaderCache(Generic[T]):
         raise ModelError(result.message)
 
     def _attempt(self) -> T | ModelError:
-        """The failure is returned, since all who waited for it may have left."""
+        """The error is returned and not raised, as nobody may be left to catch it."""
         try:
             return self._read()
         except ModelError as error:

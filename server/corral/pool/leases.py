@@ -1,18 +1,18 @@
-"""Who is using a model, who must wait to, and how long it stays once nobody is."""
+"""Leases keep a model loaded. Once the last is released, its keep-alive time begins to run."""
 
 import asyncio
 import math
 import time
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from corral.errors import CorralError
 
 
-class Changes:
-    """Lets a task wait for a condition on the models of a pool."""
+class Notifier:
+    """Wakes the tasks that wait for a condition whenever a lease or a replica changes."""
 
     def __init__(self) -> None:
         self._event = asyncio.Event()
@@ -21,50 +21,53 @@ class Changes:
         self._event.set()
         self._event.clear()
 
-    async def until(self, condition: Callable[[], bool], seconds: float | None = None) -> None:
-        """Or until the time is up."""
+    async def wait_until(self, condition: Callable[[], bool], seconds: float | None = None) -> None:
+        """Return when the condition holds, or when `seconds` have passed."""
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 while not condition():
                     await self._event.wait()
 
 
-class _Hold(NamedTuple):
+class _Lease(NamedTuple):
     caller: str | None
-    """None for the pool's own work."""
+    """Who sent the request, or None if the holder is the model's own load."""
     since: float
 
 
 class Leases:
+    """The leases on one model. A holder is a task, or the `Replies` of a job."""
+
     def __init__(
-        self, keep_alive: float, expire: Callable[[], None], changes: Changes, *, pinned: bool
+        self, keep_alive: float, expire: Callable[[], None], notifier: Notifier, *, pinned: bool
     ) -> None:
         self.pinned = pinned
-        """A pinned model neither expires nor makes way for another."""
+        """A pinned model neither expires nor is evicted."""
         self.last_used = 0.0
         self.last_caller: str | None = None
         self.expires_at: float | None = None
-        """Seconds since the epoch, while it is idle and due to leave."""
+        """When the keep-alive time runs out, in seconds since the epoch, if it is running."""
         self._keep_alive = keep_alive
+        self._defaults = pinned, keep_alive
         self._expire = expire
-        self._changes = changes
-        self._holds: dict[Hashable, _Hold] = {}
-        self._dismissed: WeakKeyDictionary[Hashable, CorralError] = WeakKeyDictionary()
+        self._notifier = notifier
+        self._leases: dict[Hashable, _Lease] = {}
+        self._revoked: WeakKeyDictionary[Hashable, CorralError] = WeakKeyDictionary()
         self._drains: dict[asyncio.Event, frozenset[str]] = {}
         """For each drain, the event that ends it and the callers that it is for."""
         self._timer: asyncio.TimerHandle | None = None
 
     @property
     def busy(self) -> bool:
-        return bool(self._holds)
+        return bool(self._leases)
 
     @property
     def callers(self) -> frozenset[str]:
-        return frozenset(hold.caller for hold in self._holds.values() if hold.caller is not None)
+        return frozenset(each.caller for each in self._leases.values() if each.caller is not None)
 
     @property
-    def oldest_request_age(self) -> float:
-        oldest = next(iter(self._holds.values()), None)
+    def oldest_lease_age(self) -> float:
+        oldest = next(iter(self._leases.values()), None)
         return time.monotonic() - oldest.since if oldest else 0.0
 
     @property
@@ -75,38 +78,54 @@ class Leases:
     def keep_alive(self) -> float:
         return math.inf if self.pinned else self._keep_alive
 
-    def __contains__(self, user: Hashable) -> bool:
-        return user in self._holds
+    def __contains__(self, holder: Hashable) -> bool:
+        return holder in self._leases
 
     def keep_for(self, seconds: float) -> None:
         self._keep_alive = seconds
-        self._changed()
+        self._on_change()
 
     def pin(self, pinned: bool) -> None:
         self.pinned = pinned
-        self._changed()
+        self._on_change()
 
-    def hold(self, user: Hashable, caller: str | None) -> None:
-        self._holds[user] = _Hold(caller, time.monotonic())
-        self._changed()
+    def restore_defaults(self) -> None:
+        """Undo `pin` and `keep_for`, which last only until the model is unloaded."""
+        self.pinned, self._keep_alive = self._defaults
+        self._on_change()
 
-    def release(self, user: Hashable) -> None:
-        if hold := self._holds.pop(user, None):
+    def acquire(self, holder: Hashable, caller: str | None) -> None:
+        self._leases[holder] = _Lease(caller, time.monotonic())
+        self._on_change()
+
+    def release(self, holder: Hashable) -> None:
+        if lease := self._leases.pop(holder, None):
             self.last_used = time.monotonic()
-            if hold.caller is not None:
-                self.last_caller = hold.caller
-            self._changed()
+            if lease.caller is not None:
+                self.last_caller = lease.caller
+            self._on_change()
 
-    def dismiss(self, error: CorralError) -> None:
-        """The model is leaving under its present users, who must not bring it back."""
-        self._dismissed.update(dict.fromkeys(self._holds, error))
+    def acquire_for_task(self, task: asyncio.Task[Any], caller: str | None) -> None:
+        self.acquire(task, caller)
+        task.add_done_callback(self.release)
 
-    def dismissal_of(self, user: Hashable) -> CorralError | None:
-        return self._dismissed.get(user)
+    def release_task(self, task: asyncio.Task[Any]) -> None:
+        task.remove_done_callback(self.release)
+        self.release(task)
+
+    def revoke_all(self, error: CorralError) -> None:
+        """Give `error` to the present holders when they next ask for a worker.
+
+        Without this, a request that was waiting when the model was unloaded would load it again.
+        """
+        self._revoked.update(dict.fromkeys(self._leases, error))
+
+    def revocation_of(self, holder: Hashable) -> CorralError | None:
+        return self._revoked.get(holder)
 
     @contextmanager
     def draining(self, on_behalf_of: frozenset[str] = frozenset()) -> Iterator[None]:
-        """Make new requests wait, so that the model becomes idle."""
+        """Make new requests wait during the block, so that the model becomes idle."""
         self._drains[over := asyncio.Event()] = on_behalf_of
         try:
             yield
@@ -115,17 +134,14 @@ class Leases:
             over.set()
 
     async def wait_for_drains(self, caller: str) -> None:
-        """Only for those that have begun, so that a series of drains holds nobody for ever."""
+        """Wait only for drains that have begun, so that a series of them starves no request."""
         for over, on_behalf_of in list(self._drains.items()):
-            # A caller that keeps the model busy itself cannot make other callers wait for it.
+            # A caller that asks for a drain and keeps the model busy too holds up only itself.
             if caller in on_behalf_of or on_behalf_of.isdisjoint(self.callers):
                 await over.wait()
 
-    async def wait_idle(self, seconds: float) -> None:
-        await self._changes.until(lambda: not self.busy, seconds)
-
-    def _changed(self) -> None:
-        self._changes.notify()
+    def _on_change(self) -> None:
+        self._notifier.notify()
         if self._timer:
             self._timer.cancel()
         self._timer = self.expires_at = None

@@ -11,7 +11,7 @@ from corral.protocol import Ability, Adapters, AnyJob, Facts, Sampling
 
 
 class ServedModel:
-    """What a client names: an instance, with the adapters that apply under this name."""
+    """What a client names. A named adapter gives its base model's instance one more name."""
 
     def __init__(self, name: str, instance: Instance, adapter: str | None = None) -> None:
         self.name = name
@@ -20,7 +20,7 @@ class ServedModel:
         self.created = int(time.time())
         listed = enumerate(self.settings.lora_list)
         self.adapters = self.chosen((at, a.scale) for at, a in listed if a.name in (None, adapter))
-        """Those of a request that names none."""
+        """The adapters that apply to a request that names none."""
 
     @property
     def loaded(self) -> bool:
@@ -28,13 +28,13 @@ class ServedModel:
 
     @property
     def facts(self) -> Facts:
-        """Of a model that has been loaded, as one from `Pool.choose` has."""
+        """What its worker reported. The model must have been loaded, as `Pool.choose` does."""
         assert self.instance.last_facts
         return self.instance.last_facts
 
     @property
     def sampling(self) -> Sampling:
-        """The defaults for requests."""
+        """The defaults for requests: the model's settings over those in its file."""
         return self.settings.over(self.facts.sampling)
 
     async def worker(self) -> WorkerProcess:
@@ -44,7 +44,7 @@ class ServedModel:
         return await self.instance.submit(job)
 
     async def abilities(self) -> list[Ability]:
-        """Without loading it."""
+        """What it can do. The header answers if it has not been loaded."""
         return (self.instance.current_facts or await self.instance.summary()).abilities
 
     async def can(self, abilities: Iterable[Ability]) -> bool:

@@ -7,47 +7,46 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
 from corral.config.settings import Settings
 from corral.errors import CorralError, InvalidRequest, ModelError, NotFound, Unavailable
-from corral.pool.children import Fetcher
 from corral.pool.feed import Change, StatusFeed
 from corral.pool.files import ModelFiles
-from corral.pool.instance import Commons, Instance
-from corral.pool.load_queue import Room
+from corral.pool.instance import Instance, PoolContext
+from corral.pool.leases import Notifier
+from corral.pool.load_queue import LoadQueue
 from corral.pool.model import ServedModel
-from corral.pool.registry import Directory
+from corral.pool.registry import Registry
 from corral.pool.worker import LoadCheck
-from corral.protocol import Ability, Facts
+from corral.protocol import Ability
 from corral.store.names import upgrade
 
-_JOBS: dict[Ability, str] = {"see": "see images", "hear": "hear audio"}
+_WORDING: dict[Ability, str] = {"see": "see images", "hear": "hear audio"}
 _SECONDS_BETWEEN_RETRIES = 1
-
-
-async def _accept(facts: Facts) -> None:
-    """Passes every model."""
 
 
 class Pool:
     def __init__(
         self,
         settings: Settings,
-        check_loaded: LoadCheck = _accept,
+        check_loaded: LoadCheck | None = None,
         caller: Callable[[], str] = lambda: "",
     ) -> None:
-        """`caller` tells for which API key the present task works."""
+        """`caller` returns the caller of the request that the present task serves."""
         self.settings = settings
         self.ready = False
         """Whether the models that load at the start have done so."""
-        self._turns_folder = tempfile.TemporaryDirectory(prefix="corral-")
-        room, feed = Room(settings.max_loaded, self._residents), StatusFeed()
-        self._commons = Commons(settings, room, feed, self._turns_folder.name, check_loaded, caller)
-        self._directory = Directory(self._commons)
-        self._configured = self._directory.configured
+        self._cpu_locks = tempfile.TemporaryDirectory(prefix="corral-")
+        self._feed, notifier = StatusFeed(), Notifier()
+        loads = LoadQueue(settings.max_loaded, self._residents, notifier)
+        context = PoolContext(
+            settings, loads, notifier, self._feed, self._cpu_locks.name, check_loaded, caller
+        )
+        self._registry = Registry(context)
+        self._configured = self._registry.configured
         self._recovery: asyncio.Task[None] | None = None
 
     @property
     def models(self) -> dict[str, ServedModel]:
-        """Those that the settings name, then those last seen in the store."""
-        return self._configured | self._directory.pulled
+        """The models that the settings name, then those last seen in the store."""
+        return self._configured | self._registry.pulled
 
     @property
     def is_down(self) -> bool:
@@ -60,18 +59,16 @@ class Pool:
         return list(dict.fromkeys(model.instance for model in self.models.values()))
 
     async def start(self) -> None:
-        """Fetch the configured models and load those that are to be, or raise the first failure."""
+        """Fetch the configured models and load those with `load_on_startup`, or raise."""
         with suppress(OSError):  # A store that is read-only cannot change, so its names hold.
             upgrade(self.settings.home)
-        fetcher = Fetcher(self.settings.home)
-        for instance in self.instances:
-            if instance.name not in self._configured:
-                continue
+        for instance in dict.fromkeys(model.instance for model in self._configured.values()):
             try:
-                instance.fetched(await ModelFiles.fetch(instance.settings, fetcher))
+                instance.files = await ModelFiles.fetch(instance.settings, self.settings.home)
             except ModelError as error:
                 raise ModelError(f"{instance.name}: {error}") from error
-        self._directory.read_store()
+            instance.publish_status()
+        self._registry.read_store()
         wanted = [each for each in self.instances if each.settings.load_on_startup]
         try:
             async with asyncio.TaskGroup() as loads:
@@ -83,33 +80,32 @@ class Pool:
         self._recovery = asyncio.create_task(self._recover())
 
     async def _recover(self) -> None:
-        """Routers send nothing to a server that is down, so no request would start a model."""
+        """Keep trying models while the server is down, as load balancers then send no request."""
         async for _ in self.changes():
             while self.is_down:
                 await asyncio.sleep(_SECONDS_BETWEEN_RETRIES)
                 for model in self._configured.values():
                     if self.is_down:
-                        # A model stays in use until the task that asked for it has ended.
+                        # The attempt has its own task, because a lease lasts until its task ends.
                         with suppress(CorralError):
                             await asyncio.create_task(model.worker())
 
     def drain(self) -> None:
-        """The server is stopping, so end what would never end by itself."""
-        self._commons.feed.close()
+        """Prepare to stop, by ending the status streams and retries, which would never end."""
+        self._feed.close()
         if self._recovery:
             self._recovery.cancel()
 
     async def stop(self) -> None:
         self.drain()
         error = Unavailable("The server is shutting down.", code="shutting_down")
-        instances = [*self.instances, *self._directory.removed]
-        await asyncio.gather(*(instance.close(error) for instance in instances))
-        self._turns_folder.cleanup()
+        await asyncio.gather(*(instance.close(error) for instance in self._all_instances()))
+        self._cpu_locks.cleanup()
 
     def listed(self) -> list[ServedModel]:
         """The configured models, then the pulled ones whose files are there."""
-        self._directory.refresh()
-        pulled = self._directory.pulled.values()
+        self._registry.refresh()
+        pulled = self._registry.pulled.values()
         return [*self._configured.values(), *(m for m in pulled if m.instance.here().path.exists())]
 
     def changes(self) -> AsyncIterator[Change]:
@@ -117,13 +113,13 @@ class Pool:
             instances = dict.fromkeys(model.instance for model in self.listed())
             return [(instance.name, instance.state) for instance in instances]
 
-        return self._commons.feed.follow(present)
+        return self._feed.subscribe(present)
 
     def find(self, name: str) -> ServedModel | None:
-        return self._directory.find(name)
+        return self._registry.find(name)
 
     def named(self, name: str | None) -> ServedModel:
-        """The first model, if there is no name. It is not loaded."""
+        """The named model or, with no name, the first. This does not load it."""
         if model := self.find(name) if name else next(iter(self._configured.values())):
             return model
         raise NotFound(
@@ -134,10 +130,10 @@ class Pool:
         )
 
     async def choose(self, name: str | None, *abilities: Ability) -> ServedModel:
-        """The named model or, with no name, the first configured one that is able. It is loaded."""
+        """Load and lease the named model or, with no name, the first configured one that can."""
         candidates = [self.named(name)] if name else list(self._configured.values())
         for model in candidates:
-            # A header does not tell everything, so a model that was named gets to speak for itself.
+            # A header does not show every ability, so a named model is loaded before it is refused.
             if (name and not model.instance.current_facts) or await model.can(abilities):
                 await model.worker()
                 if set(abilities).issubset(model.facts.abilities):
@@ -145,19 +141,22 @@ class Pool:
         loaded = (model for model in self.models.values() if model.loaded)
         able = [model.name for model in loaded if set(abilities).issubset(model.facts.abilities)]
         has = await candidates[0].abilities() if name else []
-        job = " and ".join(_JOBS.get(each, each) for each in abilities if each not in has)
+        job = " and ".join(_WORDING.get(each, each) for each in abilities if each not in has)
         refusal = f"The model '{name}' cannot {job}" if name else f"No model can {job}"
         way_out = f"Use {' or '.join(able)}" if able else "Serve one that can"
         raise InvalidRequest(f"{refusal}. {way_out}.", param="model", code="model_not_supported")
 
     @asynccontextmanager
     async def letting_go(self) -> AsyncIterator[None]:
-        """The models that this task has chosen may leave during the block, and are back after."""
+        """Give up all of this task's leases during the block, and take them again after it."""
         async with AsyncExitStack() as stack:
-            for instance in (*self.instances, *self._directory.removed):
+            for instance in self._all_instances():
                 if asyncio.current_task() in instance.usage:
                     await stack.enter_async_context(instance.letting_go())
             yield
 
+    def _all_instances(self) -> list[Instance]:
+        return [*self.instances, *self._registry.removed]
+
     def _residents(self) -> list[Instance]:
-        return [each for each in (*self.instances, *self._directory.removed) if each.resident]
+        return [each for each in self._all_instances() if each.resident]

@@ -6,21 +6,21 @@ from collections.abc import Iterator
 from corral.config.sources import LATEST, repository_key
 from corral.errors import ConfigError, ModelError
 from corral.pool.files import ModelFiles
-from corral.pool.instance import Commons, Instance
+from corral.pool.instance import Instance, PoolContext
 from corral.pool.model import ServedModel
 from corral.store import names
 
 _log = logging.getLogger(__name__)
 
 
-class Directory:
-    def __init__(self, commons: Commons) -> None:
-        self.configured = _configured_models(commons)
+class Registry:
+    def __init__(self, context: PoolContext) -> None:
+        self.configured = _configured_models(context)
         self.pulled: dict[str, ServedModel] = {}
-        """As the store was when it was last read."""
+        """The store's pulled models, as of the last time that it was read."""
         self.removed: list[Instance] = []
-        """Those that have left the store, and may still be finishing their requests."""
-        self._commons = commons
+        """The models that have left the store, and may still be finishing their requests."""
+        self._context = context
         self._aliases: dict[str, ServedModel] = {}
         """The store's names for the files of configured models. They are not listed."""
         self._by_repository: dict[str, ServedModel] = {}
@@ -40,8 +40,8 @@ class Directory:
         return self._by_repository.get(repository_key(name) or "")
 
     def refresh(self) -> None:
-        """It costs two `stat` calls, unless a model has been pulled or removed."""
-        settings = self._commons.settings
+        """Read the store again if a model has been pulled or removed. Checking costs two stats."""
+        settings = self._context.settings
         if settings.serve_store and names.revision(settings.home) != self._revision:
             self.read_store()
 
@@ -63,7 +63,7 @@ class Directory:
             instance.usage.pin(False)
             instance.usage.keep_for(0)
             self.removed.append(instance)
-        self.removed = [instance for instance in self.removed if instance.in_use]
+        self.removed = [each for each in self.removed if each.resident or each.usage.busy]
         self._by_repository = {
             key: model
             for name, model in reversed(list(self._spellings()))
@@ -71,7 +71,7 @@ class Directory:
         }
 
     def _pulled_models(self) -> list[names.Stored]:
-        settings = self._commons.settings
+        settings = self._context.settings
         if not settings.serve_store:
             return []
         self._revision = names.revision(settings.home)
@@ -83,24 +83,24 @@ class Directory:
 
     def _model_of(self, stored: names.Stored, known: ServedModel | None) -> ServedModel:
         files = ModelFiles(stored.path, stored.projector)
-        settings = self._commons.settings.for_stored(stored.source)
+        settings = self._context.settings.for_stored(stored.source)
         model = known or ServedModel(
-            stored.name, Instance(stored.name, settings, self._commons, files)
+            stored.name, Instance(stored.name, settings, self._context, files)
         )
-        # An instance notices by itself that its worker has other files than these.
+        # If a worker has other files open than these, the next request replaces it.
         model.instance.files, model.created = files, int(stored.modified)
         return model
 
     def _spellings(self) -> Iterator[tuple[str, ServedModel]]:
-        """Whatever may be the name of a repository, the strongest claims first."""
+        """Each text that may name a repository, with its model. Earlier ones take precedence."""
         for models in (self.configured, self.pulled, self._aliases):
             yield from models.items()
-        if self._commons.settings.serve_store:
+        if self._context.settings.serve_store:
             yield from ((model.settings.source, model) for model in self.configured.values())
 
 
-def _configured_models(commons: Commons) -> dict[str, ServedModel]:
-    instances = [Instance(name, each, commons) for name, each in commons.settings.models.items()]
+def _configured_models(context: PoolContext) -> dict[str, ServedModel]:
+    instances = [Instance(name, each, context) for name, each in context.settings.models.items()]
     models = {each.name: ServedModel(each.name, each) for each in instances}
     for instance in instances:
         for name in dict.fromkeys(filter(None, (a.name for a in instance.settings.lora_list))):

@@ -3,13 +3,13 @@
 import asyncio
 from collections import deque
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from corral.errors import CorralError
 from corral.protocol import Accepted, AnyJob, Audio, Delta, Event, Failed, Generate, ScoredToken
 
 SCORE_BYTES = 320
-"""The memory of one log probability, as it is decoded, worded and sent."""
+"""The memory that one log probability takes while it is decoded, formatted and sent."""
 
 _EVENT_BYTES = 320
 
@@ -23,21 +23,19 @@ class Replies:
         self.job = job
         self.over = False
         self.abandoned = False
-        """Whether it is over though its worker does not know."""
+        """Whether the front ended the job, so that its worker must be told to cancel it."""
         self.when_over: list[Callable[[Replies], None]] = []
         self.when_choice_ends: Callable[[], None] = lambda: None
         self.count_unread: Callable[[int], None] = lambda _: None
-        """Is told of each change in the bytes that wait to be read."""
+        """A callback for each change in the number of bytes that wait to be read."""
         self._events: deque[tuple[Event, int]] = deque()
         self._error: CorralError | None = None
         self._arrived = asyncio.Event()
         self._accepted = False
-        self._may_start_over = True
+        self._may_retry = True
         self._open_choices = len(job.prompts) * job.n if isinstance(job, Generate) else 0
-        task = asyncio.current_task()
-        assert task is not None
-        self._task = task
-        task.add_done_callback(self._abandon)
+        self._task = this_task()
+        self._task.add_done_callback(self._abandon)
 
     @property
     def ready(self) -> bool:
@@ -71,11 +69,11 @@ class Replies:
         if isinstance(event, Failed):
             self.fail(event.error())
         elif not isinstance(event, Accepted):
-            self._may_start_over = False
-            self._keep(event)
-        elif not self._accepted:  # A job that starts over is accepted again.
+            self._may_retry = False
+            self._enqueue(event)
+        elif not self._accepted:  # A job that is retried is accepted again.
             self._accepted = True
-            self._keep(event)
+            self._enqueue(event)
 
     def fail(self, error: CorralError) -> None:
         self.close()
@@ -88,18 +86,19 @@ class Replies:
         self._events.clear()
         self.fail(error)
 
-    def start_over(self) -> bool:
-        """Whether another worker may have the job: once, since it may be what kills them."""
-        allowed, self._may_start_over = self._may_start_over, False
+    def claim_retry(self) -> bool:
+        """A job with no output yet is retried only once, since it may be what kills workers."""
+        allowed, self._may_retry = self._may_retry, False
         return allowed
 
-    def _keep(self, event: Event) -> None:
+    def _enqueue(self, event: Event) -> None:
         self._events.append((event, size := _size_of(event)))
         self._arrived.set()
         if isinstance(event, Delta) and event.finish:
             self._open_choices -= 1
             self.when_choice_ends()
-            if not self._open_choices:  # Now, so that a slow reader does not keep its model busy.
+            # The job closes before its events are read, so a slow reader holds no lease.
+            if not self._open_choices:
                 self.close()
         elif isinstance(event, Audio) and event.last:
             self.close()
@@ -110,12 +109,18 @@ class Replies:
         self.close()
 
 
+def this_task() -> asyncio.Task[Any]:
+    task = asyncio.current_task()
+    assert task
+    return task
+
+
 def scores_in(scored: list[ScoredToken]) -> int:
     return sum([1 + len(token.alternatives) for token in scored]) if scored else 0
 
 
 def _size_of(event: Event) -> int:
-    """Other results come whole, and their requests reserve memory for them ahead."""
+    """Only streamed events count. A request reserves memory for any other result beforehand."""
     if isinstance(event, Delta):
         return _EVENT_BYTES + 4 * len(event.text) + SCORE_BYTES * scores_in(event.scored)
     return len(event.data) if isinstance(event, Audio) else 0

@@ -8,9 +8,8 @@ import psutil
 
 _CHECKS_PER_TIMEOUT = 10
 _WORKING_SHARE = 0.02
-"""Of one core. A thread that only wakes now and then takes less."""
-_LONGEST_STEP = 20
-"""In timeouts."""
+"""The share of one core that counts as work. A thread that only wakes at times takes less."""
+_TIMEOUTS_PER_STEP = 20
 
 
 class Watchdog:
@@ -22,14 +21,9 @@ class Watchdog:
     """
 
     def __init__(
-        self,
-        pid: int,
-        timeout: float,
-        *,
-        ping: Callable[[], bool],
-        kill: Callable[[str], None],
+        self, pid: int, timeout: float, *, ping: Callable[[], bool], kill: Callable[[str], None]
     ) -> None:
-        """`ping` sends one, or returns False if the worker has no job that a hang would hold up."""
+        """`ping` pings the worker, or returns False if it has no job that a hang would hold up."""
         self._pid = pid
         self._timeout = timeout
         self._period = timeout / _CHECKS_PER_TIMEOUT
@@ -37,7 +31,7 @@ class Watchdog:
         self._kill = kill
         self._timer: asyncio.TimerHandle | None = None
         self._cpu_seconds = 0.0
-        self._answered = False  # Loading the model is the first thing that it is asked.
+        self._answered = False  # The command to load the model counts as the first ping.
         self._silent_checks = self._idle_checks = 0
 
     def watch(self) -> None:
@@ -67,8 +61,8 @@ class Watchdog:
         self._idle_checks = 0 if self._worked() else self._idle_checks + 1
         if self._idle_checks >= _CHECKS_PER_TIMEOUT:
             self._kill(f"did nothing for {self._timeout:g} s")
-        elif self._silent_checks >= _CHECKS_PER_TIMEOUT * _LONGEST_STEP:
-            self._kill(f"spent {self._timeout * _LONGEST_STEP:g} s on one step")
+        elif self._silent_checks >= _CHECKS_PER_TIMEOUT * _TIMEOUTS_PER_STEP:
+            self._kill(f"spent {self._timeout * _TIMEOUTS_PER_STEP:g} s on one step")
         else:
             self.watch()
 
@@ -76,9 +70,7 @@ class Watchdog:
         before = self._cpu_seconds
         with suppress(psutil.NoSuchProcess):
             process = psutil.Process(self._pid)
-            self._cpu_seconds = sum(
-                process.cpu_times()[:4]
-            )  # Its own, and its finished children's.
+            self._cpu_seconds = sum(process.cpu_times()[:4])  # This counts finished children too.
             if process.status() == psutil.STATUS_DISK_SLEEP:
                 return True
         return self._cpu_seconds - before > self._period * _WORKING_SHARE

@@ -36,7 +36,7 @@ from corral.protocol import (
 LoadCheck: TypeAlias = Callable[[Facts], Awaitable[None]]
 """Raises `ModelError` if a model that its worker has loaded must not be served."""
 
-_EXIT_SECONDS = 10
+_EXIT_TIMEOUT_SECONDS = 10
 
 _log = logging.getLogger(__name__)
 _job_ids = count(1)
@@ -51,39 +51,35 @@ class WorkerProcess(asyncio.Protocol):
     def __init__(
         self,
         on_progress: Callable[[float], None],
-        on_death: Callable[[list[Replies]], None],
+        on_death: Callable[["WorkerProcess", list[Replies]], None],
         files_intact: Callable[[], bool],
     ) -> None:
-        """`on_death` gets the unfinished jobs of a worker that loaded, and ended unasked."""
+        """`on_death` gets the unfinished jobs if the worker dies after it has loaded."""
         self._on_progress = on_progress
         self._on_death = on_death
         self._files_intact = files_intact
         self._jobs: dict[int, Replies] = {}
         self._unframer: Unframer[Report] = Unframer(msgspec.msgpack.Decoder(list[Report]))
-        self._greeting: asyncio.Future[Ready | LoadFailed | None] = asyncio.Future()
+        self._load_result: asyncio.Future[Ready | LoadFailed | None] = asyncio.Future()
         self._serving = False
         self._hang: str | None = None
 
-    async def start(self, spec: Load, hang_timeout: float, check_loaded: LoadCheck) -> None:
+    async def start(self, spec: Load, hang_timeout: float, check: LoadCheck | None) -> None:
         """Returns once the model is loaded and has passed the check."""
         if spec.lib_variant and not any(Path(spec.lib_variant).glob("libllama.*")):  # noqa: ASYNC240
             raise ModelError(f"lib_variant: {spec.lib_variant} holds no libllama.")
         ours, theirs = socket.socketpair()
         with theirs:
             level = logging.getLevelName(_log.getEffectiveLevel())
-            descriptor = theirs.fileno()
+            fd = theirs.fileno()
             self._process = await spawn(
-                "corral.worker",
-                descriptor,
-                level,
-                libraries=spec.lib_variant,
-                pass_fds=[descriptor],
+                "corral.worker", fd, level, libraries=spec.lib_variant, pass_fds=[fd]
             )
         self._watchdog = Watchdog(self._process.pid, hang_timeout, ping=self._ping, kill=self._hung)
         loop = asyncio.get_running_loop()
         self._transport, _ = await loop.create_unix_connection(lambda: self, sock=ours)
         try:
-            self.facts = await self._load(spec, check_loaded)
+            self.facts = await self._load(spec, check)
         except BaseException:
             self._kill()
             await self._process.wait()
@@ -113,22 +109,21 @@ class WorkerProcess(asyncio.Protocol):
         else:
             replies.fail(Unavailable("The model's worker has stopped.", code="worker_stopped"))
 
-    def stop(self, error: CorralError) -> Awaitable[None]:
-        """Its unfinished jobs end with `error` at once. The result waits for it to exit."""
+    def stop(self, error: CorralError) -> None:
+        """End its jobs with `error`, and close the socket, which tells the worker to exit."""
         self._serving = False
         self._transport.abort()
         for replies in list(self._jobs.values()):
             replies.fail(error)
-        return self._exit()
 
-    async def _exit(self) -> None:
-        try:  # It sees the socket close, completes its writes to disk, and exits.
-            await asyncio.wait_for(self._process.wait(), _EXIT_SECONDS)
+    async def wait_for_exit(self) -> None:
+        try:  # The worker gets time to complete its writes to disk.
+            await asyncio.wait_for(self._process.wait(), _EXIT_TIMEOUT_SECONDS)
         except TimeoutError:
             self._kill()
             await self._process.wait()
 
-    async def ending(self) -> str:
+    async def cause_of_death(self) -> str:
         """How it died, as the end of a sentence about it."""
         status = await self._process.wait()
         return f"{self._hang} and was killed" if self._hang else describe_exit(status)
@@ -148,29 +143,30 @@ class WorkerProcess(asyncio.Protocol):
                 case Loading(progress):
                     self._watchdog.progressed()
                     self._on_progress(progress)
-                case _ if not self._greeting.done():
+                case _ if not self._load_result.done():
                     self._watchdog.answered()
-                    self._greeting.set_result(report)
+                    self._load_result.set_result(report)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._watchdog.stop()
-        if not self._greeting.done():
-            self._greeting.set_result(None)
+        if not self._load_result.done():
+            self._load_result.set_result(None)
         if self._serving:
             self._serving = False
-            self._on_death(list(self._jobs.values()))
+            self._on_death(self, list(self._jobs.values()))
 
-    async def _load(self, spec: Load, check_loaded: LoadCheck) -> Facts:
+    async def _load(self, spec: Load, check: LoadCheck | None) -> Facts:
         self._send(spec)
         self._watchdog.watch()
-        match await self._greeting:
+        match await self._load_result:
             case Ready(facts):
-                await check_loaded(facts)
+                if check:
+                    await check(facts)
                 if not self._transport.is_closing():
                     return facts
             case LoadFailed(message):
                 raise ModelError(message)
-        raise ModelError(f"Its worker {await self.ending()} while loading.")
+        raise ModelError(f"Its worker {await self.cause_of_death()} while loading.")
 
     def _send(self, command: Command) -> None:
         if not self._transport.is_closing():
@@ -198,8 +194,8 @@ class WorkerProcess(asyncio.Protocol):
 
 def describe(facts: Facts) -> str:
     """What a worker has loaded, for the log."""
-    room = f"voices: {len(facts.voices)}" if facts.voices else f"{facts.ctx_size} tokens of context"
-    sizes = f"{facts.size / 2**20:,.0f} MiB of {facts.weight_type}, {room}"
+    span = f"voices: {len(facts.voices)}" if facts.voices else f"{facts.ctx_size} tokens of context"
+    sizes = f"{facts.size / 2**20:,.0f} MiB of {facts.weight_type}, {span}"
     if facts.kv_size:
         sizes += f", {facts.kv_size} of KV memory, {facts.parallel} slots"
     layers = f" ({facts.gpu_layers} layers offloaded)" if facts.gpu_layers else ""

@@ -1,5 +1,5 @@
 """From what the user names to a GGUF file on this machine.
 
-`sources`, `catalog` and `names` run in the front process and import nothing heavy. Downloads and
+`catalog` and `names` run in the front process and import nothing heavy. Downloads and
 imports run in a child, `python -m corral.store`.
 """

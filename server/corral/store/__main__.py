@@ -9,7 +9,7 @@ from pathlib import Path
 
 from corral.config.sources import parse_source
 from corral.errors import ModelError
-from corral.store.fetch import fetch, fetch_adapter
+from corral.store.fetch import fetch
 from corral.store.removal import remove
 
 
@@ -30,10 +30,8 @@ def main() -> int:
         source = parse_source(arguments.source, Path.cwd())
         if arguments.remove:
             print(remove(Path(arguments.source), arguments.home))
-        elif arguments.adapter_for:
-            print(fetch_adapter(source, arguments.adapter_for, arguments.home))
         else:
-            print(fetch(source, arguments.home))
+            print(fetch(source, arguments.home, arguments.adapter_for))
     except ModelError as error:
         return _fail(error.message)
     except OSError as error:
@@ -54,7 +52,7 @@ def _fail(message: str) -> int:
 
 
 if __name__ == "__main__":
-    # Being terminated unwinds as Ctrl-C does, which removes unfinished files.
+    # SIGTERM is made to unwind the stack as Ctrl-C does, which removes unfinished files.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         raise SystemExit(main())

@@ -14,25 +14,28 @@ from corral.store import gguf_names, weight_types
 from corral.store.files import LocalFiles, ready_made, ready_made_adapter
 from corral.store.locking import replace_file
 
-# Raise it when a record changes its shape or its meaning. In format 1, every entry was on offer.
+# Raise this when a record changes its shape or meaning. Format 1 served every entry, pulled or not.
 FORMAT_VERSION = 2
 RECORD = "record.json"
 
 _IMPORT_INPUTS = (".safetensors", ".json", ".jinja")
 
 
-def locate(source: Source, home: Path) -> Path | None:
-    """The GGUF to load (its first part, if split), or None if the source must be fetched."""
+def locate(source: Source, home: Path, base: Path | None = None) -> Path | None:
+    """The GGUF to load (its first part, if split), or None if the source must be fetched.
+
+    With `base`, the source is a LoRA adapter for that GGUF.
+    """
     if isinstance(source, GgufFile):
         return source.path if source.path.is_file() else None
     if isinstance(source, Folder):
         files = LocalFiles(source.path)
         try:
-            if parts := ready_made(files, source.tag):
+            if parts := (ready_made_adapter if base else ready_made)(files, source.tag):
                 return files.get(parts[0])
         except ModelError:
             return None  # Fetching it tells the user why.
-    return Entry(source, home).read()
+    return Entry(source, home, base).read()
 
 
 def locate_projector(source: Source, home: Path) -> Path | None:
@@ -47,20 +50,6 @@ def locate_projector(source: Source, home: Path) -> Path | None:
     return Entry(source, home).read_projector()
 
 
-def locate_adapter(source: Source, base: Path, home: Path) -> Path | None:
-    """The GGUF adapter to load onto the GGUF `base`, or None if the source must be fetched."""
-    if isinstance(source, GgufFile):
-        return locate(source, home)
-    if isinstance(source, Folder):
-        files = LocalFiles(source.path)
-        try:
-            if name := ready_made_adapter(files, source.tag):
-                return files.get(name)
-        except ModelError:
-            return None  # Fetching it tells the user why.
-    return Entry(source, home, base).read()
-
-
 class Record(msgspec.Struct):
     format: int
     source: str
@@ -68,7 +57,7 @@ class Record(msgspec.Struct):
     parts: list[str]
     projector: str | None = None
     downloads: list[str] = []
-    """The files that corral brought to the Hugging Face cache for it."""
+    """The files that corral downloaded to the Hugging Face cache for this entry."""
 
     def is_whole(self, folder: Path) -> bool:
         """Whether all of its files are still there."""
@@ -81,7 +70,7 @@ class Entry:
     def __init__(self, source: Source, home: Path, base: Path | None = None) -> None:
         """An adapter has an entry for each `base`, since its import depends on the model."""
         self._source = source
-        # Taken before any import, so that a folder which changes meanwhile is imported again.
+        # The fingerprint precedes the import, so a folder that changes meanwhile is imported again.
         self._fingerprint = _fingerprint(source, base)
         self.folder = home.absolute() / "models" / _folder_name(source, base)
         self.imported = self.folder / "model.gguf"
@@ -99,8 +88,9 @@ class Entry:
 
     def _current(self) -> Record | None:
         record = _read_record(self.folder)
-        current = record and record.fingerprint == self._fingerprint
-        return record if record and current and record.is_whole(self.folder) else None
+        if record and record.fingerprint == self._fingerprint and record.is_whole(self.folder):
+            return record
+        return None
 
     def write(
         self, parts: list[Path], projector: Path | None = None, downloads: Iterable[Path] = ()
@@ -123,7 +113,7 @@ class ModelRecord(NamedTuple):
 
 
 def model_records(home: Path) -> Iterator[ModelRecord]:
-    """Of every entry that holds a model rather than an adapter, in the order of their folders."""
+    """The record of each entry that holds a model and not an adapter, in the order of folders."""
     for folder in sorted(home.absolute().glob("models/*")):
         if (record := _read_record(folder)) and (source := _model_source(record, folder)):
             yield ModelRecord(folder, record, source)
@@ -138,7 +128,10 @@ def _read_record(folder: Path) -> Record | None:
 
 
 def _model_source(record: Record, folder: Path) -> Source | None:
-    """The reading of a record's source that gives its folder's name. An adapter's has none."""
+    """Parse a record's source without the disk, or return None if the entry is an adapter's.
+
+    A colon may start a tag or be part of a path. The right reading gives the folder's name.
+    """
     location, _, tag = record.source.rpartition(":")
     for place, its_tag in ((record.source, None), (location, tag)):
         repository = place.removeprefix("hf.co/")
@@ -159,7 +152,7 @@ def _folder_name(source: Source, base: Path | None) -> str:
 
 
 def _fingerprint(source: Source, base: Path | None) -> str:
-    """Changes when the same source would give another import."""
+    """A digest that changes whenever importing the same source would give another file."""
     inputs: list[object] = []
     if source.tag is None:
         inputs += [weight_types.GENERATOR_DEFAULT, weight_types.ENCODER_DEFAULT]

@@ -11,9 +11,9 @@ from corral.store.voices import voice_files
 
 class Files(Protocol):
     names: frozenset[str]
-    """Relative, with forward slashes."""
+    """The paths of the files, relative and with forward slashes."""
     downloads: list[Path]
-    """Those that `get` has had to download."""
+    """The files that `get` has had to download."""
 
     def get(self, name: str) -> Path:
         """The file on this machine, downloaded first if need be."""
@@ -21,7 +21,7 @@ class Files(Protocol):
 
 
 class LocalFiles:
-    """The files in a folder and its subfolders. No model nests deeper, and a wrong folder may."""
+    """The files in a folder and one level below: enough for a model, and quick in a huge tree."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -35,37 +35,37 @@ class LocalFiles:
         return self._folder / name
 
 
-def has_checkpoint(files: Files) -> bool:
+def _has_checkpoint(files: Files) -> bool:
     return "config.json" in files.names and any(
         name.endswith(".safetensors") for name in files.names
     )
 
 
-def has_peft_adapter(files: Files) -> bool:
+def _has_peft_adapter(files: Files) -> bool:
     return "adapter_config.json" in files.names
 
 
-def ready_made_adapter(files: Files, tag: str | None) -> str | None:
+def ready_made_adapter(files: Files, tag: str | None) -> list[str] | None:
     """The GGUF adapter that the tag picks, or None where a PEFT one must be imported."""
     # Beside a PEFT adapter, a GGUF file is as often the merged model, so it has to be asked for.
-    if has_peft_adapter(files) and not tag:
+    if _has_peft_adapter(files) and not tag:
         return None
     if not (candidates := gguf_names.adapters(files.names, tag)):
-        if has_peft_adapter(files):
+        if _has_peft_adapter(files):
             raise ModelError(f"A PEFT adapter is imported as it is. Leave out ':{tag}'.")
         raise ModelError("Found no GGUF adapter, and no adapter_config.json.")
-    return gguf_names.choose(candidates, tag)
+    return [gguf_names.choose(candidates, tag)]
 
 
 def ready_made(files: Files, tag: str | None) -> list[str] | None:
     """The GGUF's parts, or the voice, that the tag picks. None where safetensors need import."""
     candidates = gguf_names.models(files.names, tag)
     offered = gguf_names.matching(candidates, tag) if tag else candidates
-    if not offered and has_checkpoint(files):
+    if not offered and _has_checkpoint(files):
         return None
     if not candidates and (voice := voice_files(files.names, tag)):
         return voice
-    if not candidates and has_peft_adapter(files):
+    if not candidates and _has_peft_adapter(files):
         raise ModelError("This is a LoRA adapter. Serve its base model, with it in lora_list.")
     if not candidates:
         raise ModelError("Found no GGUF model, and no safetensors with a config.json.")

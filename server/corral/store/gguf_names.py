@@ -4,10 +4,11 @@ import re
 from collections.abc import Iterable
 from pathlib import PurePosixPath
 
+from corral.config.sources import stem
 from corral.errors import ModelError
 from corral.modelinfo.header import SPLIT, part_names
 
-# Four-bit files first: a repository of GGUF files is often of a model too large for anything else.
+# Four-bit files come first, since a model that is offered as GGUF is often too large for more bits.
 _PREFERRED = (
     *("Q4_K_M", "Q4_K", "Q4_K_XL", "Q4_K_S", "Q4_0", "IQ4_XS", "MXFP4"),
     *("Q5_K_M", "Q6_K", "Q8_0", "BF16", "F16", "F32"),
@@ -33,11 +34,6 @@ _QUANTISATION = re.compile(
     (?![A-Z0-9])""",
     re.VERBOSE,
 )
-
-
-def stem(name: str) -> str:
-    """The file's name without its folder, part number and extension."""
-    return PurePosixPath(SPLIT.sub("", name)).stem
 
 
 def models(names: Iterable[str], tag: str | None = None) -> list[str]:
@@ -92,7 +88,7 @@ def projector(names: Iterable[str], model: str) -> str | None:
     """The `mmproj` file that goes with a model, in the best precision on offer."""
     folder = PurePosixPath(model).parent
 
-    def misfit(name: str) -> tuple[bool, bool, int, str]:
+    def rank(name: str) -> tuple[bool, bool, int, str]:
         precisions = (*_PREFERRED_FOR_PROJECTORS, _quantisation(name))
         elsewhere = PurePosixPath(name).parent != folder
         return _family(name) != _family(model), elsewhere, precisions.index(precisions[-1]), name
@@ -103,15 +99,13 @@ def projector(names: Iterable[str], model: str) -> str | None:
         for name in files
         if "mmproj" in stem(name).lower() and PurePosixPath(name).parent in (folder, folder.parent)
     ]
-    # Among several models, one that is named after another is not this one's.
+    # Where there are several models, a projector that is named after another one is left out.
     others = {_family(name) for name in models(files)} - {_family(model), ""}
-    return min(
-        (name for name in candidates if _family(name) not in others), key=misfit, default=None
-    )
+    return min((name for name in candidates if _family(name) not in others), key=rank, default=None)
 
 
 def _weight_files(names: Iterable[str]) -> list[str]:
-    """The first part of each. One that is offered both whole and split counts once."""
+    """The first part of each GGUF. One that is offered both whole and split counts once."""
     found: dict[str, str] = {}
     for name in sorted(names, key=lambda name: (len(part_names(name)), name)):
         if _names_a_file(name) and not _NOT_A_MODEL.search(stem(name)):
@@ -128,7 +122,7 @@ def _side_file_signs(name: str) -> int:
 
 
 def _nearest_to_four_bits(candidates: list[str]) -> list[str]:
-    """All of them, unless they are quantisations of one model."""
+    """Pick among the quantisations of one model. Files of different models are all returned."""
     quantisations = [_quantisation(name) or "" for name in candidates]
     if len(set(map(_family, candidates))) > 1 or not all(quantisations):
         return candidates
@@ -146,7 +140,7 @@ def _family(name: str) -> str:
 
 
 def _quantisation(name: str) -> str | None:
-    # The last, since a model may be named after the type that it was made from.
+    # The last match counts, since a model may be named after the type that it was made from.
     found = _QUANTISATION.findall(name.upper())
     return _canonical(found[-1]) if found else None
 

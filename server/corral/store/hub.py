@@ -27,7 +27,7 @@ _UNREACHABLE = (
     errors.RevisionResolutionError,
 )
 _SIGN_IN = "set HF_TOKEN or run `hf auth login`"
-_SMALLEST_WITH_PROGRESS = 5_000_000
+_SMALLEST_BYTES_WITH_PROGRESS = 5_000_000
 
 
 @contextmanager
@@ -57,10 +57,10 @@ class _HubFiles:
         api = HfApi()
         self._repository = repository
         self.downloads: list[Path] = []
-        # Asked first because, unlike the other calls, it fails at once when there is no network.
+        # This call comes first because, unlike the others, it fails at once with no network.
         listing = api.model_info(repository, timeout=constants.HF_HUB_ETAG_TIMEOUT).siblings
         self.names = frozenset(file.rfilename for file in listing or ())
-        # Pinned, so that a push during the download cannot mix two versions.
+        # The revision is pinned, so that a push during the download cannot mix two versions.
         self._revision = api.resolve_revision(repository)
 
     def get(self, name: str) -> Path:
@@ -108,7 +108,7 @@ def _meter_class(title: str) -> type:
             self.total = total
             self._stack = ExitStack()
             self.update: Advance = _ignore
-            if total is None or total >= _SMALLEST_WITH_PROGRESS:
+            if total is None or total >= _SMALLEST_BYTES_WITH_PROGRESS:
                 self.update = self._stack.enter_context(progress(title, total))
 
         def close(self) -> None:

@@ -1,4 +1,4 @@
-"""Changing the store safely: one process at a time, and each file at once."""
+"""Changing the store safely: one process at a time, and each file atomically."""
 
 import os
 import sys
@@ -8,13 +8,13 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-_PRIVATE = 0o700
+_PRIVATE_MODE = 0o700
 
 
 @contextmanager
-def alone_in(folder: Path, home: Path) -> Iterator[None]:
+def lock_entry(folder: Path, home: Path) -> Iterator[None]:
     for each in (home, folder.parent, folder):
-        each.mkdir(_PRIVATE, parents=True, exist_ok=True)
+        each.mkdir(_PRIVATE_MODE, parents=True, exist_ok=True)
     lock = FileLock(folder / "lock")
     try:
         lock.acquire(blocking=False)
@@ -28,12 +28,12 @@ def alone_in(folder: Path, home: Path) -> Iterator[None]:
 
 
 def replace_file(path: Path, content: bytes) -> None:
-    draft = path.with_suffix(".draft")
+    temporary = path.with_suffix(".draft")
     try:
-        draft.write_bytes(content)
-        move_durably(draft, path)
+        temporary.write_bytes(content)
+        move_durably(temporary, path)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 def move_durably(path: Path, target: Path) -> Path:

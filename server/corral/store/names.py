@@ -16,7 +16,7 @@ from corral.config.sources import LATEST, Folder, Source, parse_source, reposito
 from corral.errors import ModelError
 from corral.modelinfo.header import part_names
 from corral.store.catalog import RECORD, Entry, Record, model_records
-from corral.store.locking import alone_in, replace_file
+from corral.store.locking import lock_entry, replace_file
 from corral.store.stamps import Stamp, stamp_of
 
 _FORMAT_VERSION = 1
@@ -34,7 +34,7 @@ class Stored:
     """A model in the store. It can be served even if the folder that it came from has gone."""
 
     name: str
-    """A model that was not pulled goes by its source."""
+    """The name that pulling gave it, or its source if it was not pulled."""
     pulled: bool
     source: str
     folder: Path
@@ -53,7 +53,7 @@ class Stored:
 
 
 def stored_models(home: Path) -> list[Stored]:
-    """In the order of their names. Those whose files have gone are among them."""
+    """The store's models, sorted by name. Those whose files have gone are among them."""
     names = {folder: name for name, folder in _read_names(home).items()}
     models = []
     for folder, record, _ in model_records(home):
@@ -63,12 +63,12 @@ def stored_models(home: Path) -> list[Stored]:
 
 
 def revision(home: Path) -> tuple[Stamp, Stamp]:
-    """Changes whenever a model is pulled or removed."""
+    """A value that changes whenever a model is pulled or removed."""
     return stamp_of(path := home / _NAMES), stamp_of(path.parent)
 
 
 def find_stored(name: str, home: Path) -> Stored | None:
-    """By its name, as Ollama's clients spell it too, or by its source."""
+    """Find a model by its name, with or without `:latest`, or by its source."""
     models, key = stored_models(home), repository_key(name)
     by_name = {model.source: model for model in models} | {model.name: model for model in models}
     if model := by_name.get(name) or by_name.get(name.removesuffix(LATEST)):
@@ -77,7 +77,7 @@ def find_stored(name: str, home: Path) -> Stored | None:
 
 
 def stored_model(name: str, home: Path) -> Stored:
-    """Like `find_stored`, and a source may also be a relative path."""
+    """Like `find_stored`, but it also takes a relative path, and raises if it finds nothing."""
     if model := find_stored(name, home):
         return model
     with suppress(ModelError):
@@ -89,7 +89,7 @@ def stored_model(name: str, home: Path) -> Stored:
 def register(source: Source, path: Path, projector: Path | None, home: Path) -> Stored:
     """Name a model that `locate` finds. Files that are served where they are stay there."""
     entry = Entry(source, home)
-    with alone_in(entry.folder, home), _changing_names(home) as folders:
+    with lock_entry(entry.folder, home), _editing_names(home) as folders:
         if (entry.read(), entry.read_projector()) != (path, projector):
             entry.write([path.with_name(name) for name in part_names(path.name)], projector)
         if entry.folder.name not in folders.values():
@@ -98,7 +98,7 @@ def register(source: Source, path: Path, projector: Path | None, home: Path) -> 
 
 
 def unregister(folder: Path, home: Path) -> None:
-    with _changing_names(home) as folders:
+    with _editing_names(home) as folders:
         for name in [name for name in folders if folders[name] == folder.name]:
             del folders[name]
 
@@ -106,12 +106,12 @@ def unregister(folder: Path, home: Path) -> None:
 def upgrade(home: Path) -> None:
     """Write down the names in a store of format 1, where each depended on the other entries."""
     if not (home / _NAMES).exists() and _names_in_format_1(home):
-        with _changing_names(home):
+        with _editing_names(home):
             pass
 
 
 @contextmanager
-def _changing_names(home: Path) -> Iterator[dict[str, str]]:
+def _editing_names(home: Path) -> Iterator[dict[str, str]]:
     path = home / _NAMES
     with FileLock(path.with_suffix(".lock")):
         # An entry that was deleted by hand gives up its name.
@@ -138,9 +138,9 @@ def _read_names(home: Path) -> dict[str, str]:
 
 
 def _names_in_format_1(home: Path) -> dict[str, str]:
-    """That format did not note what was pulled, so each of its entries stays on offer."""
+    """Format 1 did not note what was pulled, so each of its entries gets a name and is served."""
     folders: dict[str, str] = {}
-    # It gave the plain name to the first entry that had all of its files.
+    # Format 1 gave the name without a suffix to the first entry that had all of its files.
     entries = sorted(model_records(home), key=lambda each: not each.record.is_whole(each.folder))
     for folder, record, source in entries:
         if record.format == 1:

@@ -11,7 +11,7 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeR
 from rich.table import Column
 
 Advance = Callable[[int], None]
-"""Counts more bytes as done."""
+"""A function that counts more bytes as done."""
 
 _SECONDS_BETWEEN_LINES = 5.0
 
@@ -22,7 +22,7 @@ def progress(title: str, total_bytes: int | None) -> AbstractContextManager[Adva
 
 @contextmanager
 def _bar(title: str, total_bytes: int | None) -> Iterator[Advance]:
-    # The title is what gives way in a narrow terminal.
+    # In a narrow terminal the title is cut, and the other columns stay whole.
     label = TextColumn(
         "{task.description}", markup=False, table_column=Column(no_wrap=True, ratio=1)
     )

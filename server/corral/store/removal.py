@@ -6,7 +6,7 @@ from pathlib import Path
 from huggingface_hub import CacheNotFound, scan_cache_dir
 
 from corral.errors import ModelError
-from corral.store.locking import alone_in
+from corral.store.locking import lock_entry
 from corral.store.names import stored_models, unregister
 
 
@@ -15,7 +15,7 @@ def remove(folder: Path, home: Path) -> int:
     models = {each.folder: each for each in stored_models(home)}
     if not (model := models.pop(folder, None)):
         raise ModelError(f"{folder} holds no model of the store.")
-    with alone_in(folder, home):
+    with lock_entry(folder, home):
         unregister(folder, home)
         needed = {path for each in models.values() for path in each.files}
         freed = _delete_downloads(set(model.downloads) - needed)
@@ -25,14 +25,14 @@ def remove(folder: Path, home: Path) -> int:
 
 
 def _delete_downloads(paths: set[Path]) -> int:
-    """Through the hub's library, which knows what else in its cache shares their contents."""
+    """The hub's library deletes them, since it knows which cached files share their contents."""
     if not paths:
         return 0
     try:
         cache = scan_cache_dir()
     except CacheNotFound:
         return 0
-    real = {path.parent.resolve() / path.name for path in paths}  # As the scan spells them.
+    real = {path.parent.resolve() / path.name for path in paths}  # The scan resolves folders.
     cached = (file for repo in cache.repos for each in repo.revisions for file in each.files)
     deletion = cache.delete_files(*(file for file in cached if file.file_path in real))
     deletion.execute()

@@ -7,7 +7,7 @@ from typing import NamedTuple
 class Stamp(NamedTuple):
     path: Path
     inode: tuple[int, int] | None = None
-    """With its device. None if the path leads to no file."""
+    """The numbers of the device and the inode, or None if the path leads to no file."""
     size: int = 0
     modified: int = 0
     changed: int = 0

@@ -6,7 +6,7 @@ from pathlib import PurePosixPath
 
 from corral.errors import ModelError
 
-_MOST_NAMED = 8
+_MOST_OFFERED = 8
 
 
 def voice_files(names: Collection[str], tag: str | None) -> list[str] | None:
@@ -19,6 +19,6 @@ def voice_files(names: Collection[str], tag: str | None) -> list[str] | None:
     found = [path for name, path in voices.items() if wanted in ("", name.lower())]
     if len(found) == 1:
         return [found[0], f"{found[0]}.json"]
-    offered = get_close_matches(tag or "", voices, _MOST_NAMED) or list(voices)[:_MOST_NAMED]
+    offered = get_close_matches(tag or "", voices, _MOST_OFFERED) or list(voices)[:_MOST_OFFERED]
     problem = f"There is no voice {tag}" if tag else f"There are {len(voices)} voices"
     raise ModelError(f"{problem}. Name one after a colon, such as: {', '.join(offered)}.")

@@ -1,0 +1,233 @@
+"""One place for a worker of a model, as a state machine.
+
+From      To        When
+Stopped   Starting  A request needs a worker, and the replica is not backing off after failures.
+Starting  Running   The load queue has admitted the model, and the new worker has loaded it.
+Starting  Stopped   The load failed, was refused, was abandoned in the queue, or `stop` was called.
+Running   Stopping  `stop` was called, or the worker died after the model's files had changed.
+Running   Crashed   The worker died, or was killed because it hung.
+Crashed   Stopped   The cause of death is known. If any job can be retried, Starting follows.
+Stopping  Stopped   The worker has exited.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Coroutine
+from contextlib import nullcontext
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+from corral.errors import CorralError, ModelError, Unavailable
+from corral.pool.backoff import Backoff
+from corral.pool.feed import State
+from corral.pool.files import Version, files_changed, is_intact
+from corral.pool.load_queue import Abandoned
+from corral.pool.replies import Replies
+from corral.pool.worker import WorkerProcess, describe
+
+if TYPE_CHECKING:
+    from corral.pool.instance import Instance
+
+Transition: TypeAlias = asyncio.Task[CorralError | None]
+"""The task that ends a passing state. It returns its failure, as nobody may be left to catch it."""
+
+_log = logging.getLogger(__name__)
+
+
+class Stopped(NamedTuple):
+    error: str | None = None
+    """The failure that led here, worded for clients."""
+
+
+class Starting(NamedTuple):
+    task: Transition
+    retries: list[Replies]
+    """The jobs that the new worker takes over from one that crashed."""
+    version: Version = ()
+    """The files that the worker is reading. It is empty until the load has been admitted."""
+    progress: float = 0
+
+
+class Running(NamedTuple):
+    worker: WorkerProcess
+    version: Version
+
+
+class Crashed(NamedTuple):
+    task: Transition
+    unfinished: list[Replies]
+
+
+class Stopping(NamedTuple):
+    task: Transition
+    error: str | None = None
+
+
+_ReplicaState: TypeAlias = Stopped | Starting | Running | Crashed | Stopping
+
+
+class Replica:
+    def __init__(self, model: "Instance") -> None:
+        self.backoff = Backoff(model.name)
+        self._model = model
+        self._state: _ReplicaState = Stopped()
+
+    @property
+    def worker(self) -> WorkerProcess | None:
+        return self._state.worker if isinstance(self._state, Running) else None
+
+    @property
+    def version(self) -> Version:
+        """The version of the files that its worker has open, or an empty one."""
+        return self._state.version if isinstance(self._state, Starting | Running) else ()
+
+    @property
+    def transition(self) -> Transition | None:
+        return None if isinstance(self._state, Stopped | Running) else self._state.task
+
+    @property
+    def resident(self) -> bool:
+        """Whether it counts against memory and `max_loaded`. A restart keeps the old place."""
+        if isinstance(self._state, Starting):
+            return bool(self._state.retries)
+        return not isinstance(self._state, Stopped)
+
+    @property
+    def status(self) -> State:
+        match self._state:
+            case Starting(progress=progress):
+                return State("loading", progress)
+            case Running() | Crashed():  # Clients are told of a crash together with its cause.
+                return State("loaded")
+            case Stopped(error=error) | Stopping(error=error):
+                return State("unloaded", error=error)
+
+    async def advance(self) -> CorralError | None:
+        """Wait for the next state on the way to Running. Returns the reason if a start fails."""
+        if isinstance(self._state, Stopped) and (refusal := self._start(retries=[])):
+            return refusal
+        task = self.transition
+        assert task
+        await asyncio.wait([task])  # Unlike `await task`, this lets it go on if the client leaves.
+        return None if task.cancelled() else task.result()
+
+    def stop(self, error: CorralError, *, report: bool = False) -> None:
+        """End its jobs with `error` and begin to stop. `report` puts the error in its status."""
+        match self._state:
+            case Running(worker):
+                worker.stop(error)
+                task = self._begin(self._await_exit(worker))
+                self._enter(Stopping(task, error.message if report else None))
+            case Starting(task, jobs) | Crashed(task, jobs):
+                task.cancel()
+                _fail_all(jobs, error)
+
+    def _start(self, retries: list[Replies]) -> CorralError | None:
+        if refusal := self.backoff.refusal(self._model.here().version(), self.status.error):
+            _fail_all(retries, refusal)
+            return refusal
+        task = self._begin(self._load(retries))
+        # The load has a lease of its own, so that the keep-alive time counts from its end.
+        self._model.usage.acquire_for_task(task, caller=None)
+        self._enter(Starting(task, retries))
+        return None
+
+    async def _load(self, retries: list[Replies]) -> CorralError | None:
+        try:
+            request = await self._model.load_request()
+            async with nullcontext() if retries else self._model.context.loads.admit(request):
+                await self._run_worker(retries)
+        except Abandoned:
+            return None
+        except (ModelError, OSError) as error:
+            self.backoff.record_failure()
+            message = f"Model '{self._model.name}' could not be loaded. {error}"
+            failure = self._fail(Unavailable(message, code="model_load_failed"))
+        except Unavailable as error:
+            # A lack of memory counts only in a crash loop, where it keeps the pool's retries apart.
+            if self.backoff.looping:
+                self.backoff.record_failure()
+            failure = self._fail(error)
+        else:
+            return None
+        _fail_all(retries, failure)
+        return failure
+
+    async def _run_worker(self, retries: list[Replies]) -> None:
+        model, context = self._model, self._model.context
+        began, version = time.monotonic(), model.here().version()
+        self._update_start(version=version)
+        spec = model.here().spec(model.settings, context.settings, context.cpu_lock_folder)
+        worker = WorkerProcess(
+            on_progress=lambda progress: self._update_start(progress=progress),
+            on_death=self._on_death,
+            files_intact=partial(is_intact, version),
+        )
+        await worker.start(spec, context.settings.hang_timeout, context.check_loaded)
+        model.record_load(worker.facts, version)
+        self.backoff.record_load()
+        self._enter(Running(worker, version))
+        _log.info("%s: %s (%.1f s)", model.name, describe(worker.facts), time.monotonic() - began)
+        for job in retries:
+            if not job.over:
+                worker.adopt(job)
+
+    def _update_start(self, **fields: Any) -> None:
+        if isinstance(self._state, Starting):
+            self._enter(self._state._replace(**fields))
+
+    def _on_death(self, worker: WorkerProcess, unfinished: list[Replies]) -> None:
+        if self.version == self._model.here().version():
+            self.backoff.record_crash()
+            self._enter(Crashed(self._begin(self._recover(worker, unfinished)), unfinished))
+        else:
+            # The requests were prepared for the old files, so a new worker cannot take them over.
+            error = files_changed(self._model.name)
+            _log.warning("%s", error.message)
+            self.stop(error, report=True)
+            self._model.usage.revoke_all(error)
+
+    async def _recover(self, dead: WorkerProcess, unfinished: list[Replies]) -> None:
+        message = f"The worker of model '{self._model.name}' {await dead.cause_of_death()}."
+        error = self._fail(Unavailable(message, code="worker_stopped"))
+        _fail_all([job for job in unfinished if not job.claim_retry()], error)
+        # If there is no job to retry, the next request to arrive starts the new worker.
+        if retries := [job for job in unfinished if not job.over]:
+            self._start(retries)
+
+    async def _await_exit(self, worker: WorkerProcess) -> None:
+        await worker.wait_for_exit()
+        level = logging.DEBUG if self._model.closed_with else logging.INFO
+        _log.log(level, "%s: unloaded", self._model.name)
+
+    def _fail(self, error: CorralError) -> CorralError:
+        """Enter Stopped, and return the error that the waiting requests get."""
+        for_clients = self._model.without_folders(error.message)
+        self._enter(Stopped(for_clients))
+        if self._model.settings.load_on_startup and not self._model.last_facts:
+            return error  # A failure at startup ends the server, and only the operator reads it.
+        _log.warning("%s", error.message)
+        return Unavailable(for_clients, code=error.code)
+
+    def _begin(self, work: Coroutine[Any, Any, CorralError | None]) -> Transition:
+        """Run a transition. It leads to Stopped unless it enters another state itself."""
+
+        def finish(task: Transition) -> None:
+            if self.transition is task:
+                self._enter(Stopped(self.status.error))
+
+        task = asyncio.create_task(work)
+        task.add_done_callback(finish)
+        return task
+
+    def _enter(self, state: _ReplicaState) -> None:
+        self._state = state
+        self._model.publish_status()
+        self._model.context.notifier.notify()
+
+
+def _fail_all(jobs: list[Replies], error: CorralError) -> None:
+    for job in jobs:
+        if not job.over:
+            job.fail(error)
