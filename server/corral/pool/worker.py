@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import TypeAlias
 
 import msgspec
-import psutil
 
+from corral import system
 from corral.errors import CorralError, ModelError, Unavailable
 from corral.pool.children import describe_exit, spawn
 from corral.pool.replies import Replies
@@ -69,15 +69,14 @@ class WorkerProcess(asyncio.Protocol):
         if spec.lib_variant and not any(Path(spec.lib_variant).glob("libllama.*")):  # noqa: ASYNC240
             raise ModelError(f"lib_variant: {spec.lib_variant} holds no libllama.")
         ours, theirs = socket.socketpair()
-        with theirs:
-            level = logging.getLevelName(_log.getEffectiveLevel())
-            fd = theirs.fileno()
+        with ours, theirs:  # Both are closed even if the load is cancelled here.
+            level, fd = logging.getLevelName(_log.getEffectiveLevel()), theirs.fileno()
             self._process = await spawn(
                 "corral.worker", fd, level, libraries=spec.lib_variant, pass_fds=[fd]
             )
-        self._watchdog = Watchdog(self._process.pid, hang_timeout, ping=self._ping, kill=self._hung)
-        loop = asyncio.get_running_loop()
-        self._transport, _ = await loop.create_unix_connection(lambda: self, sock=ours)
+            pid, loop = self._process.pid, asyncio.get_running_loop()
+            self._watchdog = Watchdog(pid, hang_timeout, ping=self._ping, kill=self._hung)
+            self._transport, _ = await loop.create_unix_connection(lambda: self, sock=ours.dup())
         try:
             self.facts = await self._load(spec, check)
         except BaseException:
@@ -88,11 +87,7 @@ class WorkerProcess(asyncio.Protocol):
 
     @property
     def private_memory(self) -> int:
-        """Its resident bytes, less the files that it has mapped."""
-        with suppress(psutil.NoSuchProcess):
-            memory = psutil.Process(self._process.pid).memory_info()
-            return int(memory.rss - getattr(memory, "shared", 0))
-        return 0
+        return system.private_memory(self._process.pid)
 
     def submit(self, job: AnyJob) -> Replies:
         job.id = next(_job_ids)
