@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+from fnmatch import fnmatch
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,8 @@ from corral.config.settings import Settings
 from corral.protocol import Sampling
 from corral.store import weight_types
 from corral.store.importer.recipes import RECIPES
+from tests.support import CORRAL, environment
+from tests.tiny_server import serve_tiny
 
 DOCS = Path(__file__).parents[1] / "docs"
 
@@ -75,18 +78,21 @@ def test_the_sampling_table_has_every_field_and_its_default():
 
 
 def test_every_tool_format_is_listed_by_its_arguments():
-    _, *table = rows(section("tools", "Tools"))
-    listed = {name: row[0] for row in table for name in names(row[2])}
+    def plain(name):
+        return re.sub(r"\W", "", name.lower())
+
+    _, _, *table = rows(re.sub(r" \(.*?\)", "", section("tools", "Tool call formats")))
+    listed = {plain(name): row[0] for row in table for name in row[1].split(", ")}
     kinds = {"Json": "JSON", "Tagged": "Tags", "Keywords": "Python", "Quoted": "Gemma's own syntax"}
     assert listed == {
-        each.name: kinds[type(each.written.arguments).__name__] for each in CALL_FORMATS
+        plain(each.name): kinds[type(each.written.arguments).__name__] for each in CALL_FORMATS
     }
 
 
 def test_every_import_is_listed():
-    _, *table = rows(section("models", "What imports"))
+    _, *table = rows(section("models", "Supported architectures"))
     assert {name for row in table for name in names(row[0])} == RECIPES.keys()
-    *_, direct, quantized = rows(section("models", "Weight types"))
+    *_, direct, quantized = rows(section("models", "Quantization"))
     assert tuple(direct[1].split(", ")) == weight_types.WRITTEN_DIRECTLY
     assert tuple(quantized[1].split(", ")) == weight_types.QUANTIZED_BY_LLAMA
 
@@ -96,3 +102,22 @@ def test_switchers_are_sent_to_settings_that_exist():
     settings = {n.lstrip("-").replace("-", "_") for n in advice if re.fullmatch(r"[a-z_-]+", n)}
     assert len(settings) > 30
     assert settings - Settings.model_fields.keys() - ModelSettings.model_fields.keys() == set()
+
+
+def test_every_file_in_the_home_folder_is_listed_and_private(tmp_path):
+    home = tmp_path / "home"
+    with serve_tiny(tmp_path, "--cache-disk", "16MiB", ctx_size=512) as server:
+        (model,) = (tmp_path / "chat").glob("*.gguf")
+        subprocess.run([CORRAL, "pull", model], env=environment(CORRAL_HOME=str(home)), check=True)
+        server.post("/v1/responses", input="Hi", max_output_tokens=16)
+        server.post("/completion", prompt=[9] * 300, n_predict=1)
+        server.post("/slots/0?action=save", filename="document")
+
+    listed = [name for row in rows(page("storage")) for name in names(row[0])]
+    patterns = [name.replace("NAME-HASH", "*") + "*" for name in listed]
+    files = [path.relative_to(home) for path in home.rglob("*") if path.is_file()]
+    assert {file.parts[0] for file in files} >= {"models", "responses.sqlite3", "state"}
+    for file in files:
+        assert any(fnmatch(str(file), pattern) for pattern in patterns), file
+        # A private folder hides its files, but the home folder itself may be the user's own.
+        assert not (home / file.parts[0]).stat().st_mode & 0o077, file

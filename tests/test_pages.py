@@ -1,5 +1,6 @@
 """The manual against the code, and against itself."""
 
+import ast
 import re
 from pathlib import Path
 
@@ -40,3 +41,19 @@ def test_the_settings_in_the_manual_are_those_that_exist():
     assert settings - named("configuration.md") <= set(
         re.findall(r"\w+", (ROOT / "docs/api.md").read_text())
     )
+
+
+def test_troubleshooting_quotes_messages_and_codes_that_exist():
+    trees = (ast.parse(path.read_text()) for path in ROOT.glob("server/**/*.py"))
+    nodes = (node for tree in trees for node in ast.walk(tree))
+    literals = "\n".join(str(node.value) for node in nodes if isinstance(node, ast.Constant))
+
+    text = (ROOT / "docs/troubleshooting.md").read_text()
+    symptoms = re.findall(r"^\| (.*?) \|", text, re.MULTILINE)
+    quoted = [
+        part for each in re.findall(r'"(.*?)"', "".join(symptoms)) for part in each.split("…")
+    ]
+    codes = re.findall(r"`(\w+)`", "".join(each for each in symptoms if re.match(r"\d{3} ", each)))
+    assert quoted
+    assert codes
+    assert [each for each in quoted + codes if each.strip() not in literals] == []
