@@ -33,10 +33,11 @@ RUN echo 'set(LLAMA_BUILD_COMMON OFF)' > /lean.cmake \
         --requirement /llama.txt --wheel-dir /wheels
 
 FROM llama AS build
-COPY pyproject.toml README.md LICENSE /src/
+COPY pyproject.toml constraints.txt README.md LICENSE /src/
 COPY server /src/server
 ARG EXTRAS=""
-RUN /opt/corral/bin/pip install --no-cache-dir /wheels/*.whl "/src${EXTRAS:+[$EXTRAS]}"
+RUN /opt/corral/bin/pip install --no-cache-dir --constraint /src/constraints.txt \
+    /wheels/*.whl "/src${EXTRAS:+[$EXTRAS]}"
 
 FROM ${BACKEND}-runtime
 ARG EXTRAS=""
