@@ -11,8 +11,8 @@ from typing import Any
 import llama_cpp
 
 from corral.backends.llama.devices import device_handles
+from corral.backends.llama.options import load_mode
 from corral.backends.llama.runtime import declare, last_error, start
-from corral.backends.llama.settings import load_mode
 from corral.backends.llama.vocab import Vocab
 from corral.errors import ModelError
 from corral.protocol import Load

@@ -13,7 +13,7 @@ from corral.backends.llama.devices import list_devices
 from corral.backends.llama.heads import has_usable_head
 from corral.backends.llama.layouts import Layouts
 from corral.backends.llama.model import Model
-from corral.backends.llama.settings import context_parameters
+from corral.backends.llama.options import context_parameters
 from corral.backends.llama.threads import pin_threads
 from corral.errors import ModelError
 from corral.modelinfo import footprint
