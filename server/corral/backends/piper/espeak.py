@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Iterator
 
 from corral.backends import programs
-from corral.engine.speech.sentences import CLAUSE_END, abbreviates
+from corral.text.clauses import CLAUSE_END, abbreviates
 
 _LANGUAGE_SWITCH = re.compile(r"\([^)]*\)")
 _PHONEME_INPUT = re.compile(r"\[(?=\[)")
@@ -13,7 +13,7 @@ _PHONEME_INPUT = re.compile(r"\[(?=\[)")
 
 
 def phonemes(text: str, language: str) -> str:
-    """IPA, with the punctuation that Piper's voices were trained to pause at."""
+    """The text in IPA, with the punctuation that Piper's voices were trained to pause at."""
     # The program drops punctuation, so it gets a clause at a time.
     spoken = [(_ipa(clause, language), mark) for clause, mark in _clauses(text)]
     return unicodedata.normalize("NFD", " ".join(ipa + mark for ipa, mark in spoken if ipa))

@@ -18,9 +18,9 @@ from corral.protocol import Speak
 
 _START, _GAP, _END = "^", "_", "$"
 _MOST_PHONEMES = 400
-"""In one pass. Digits spell out to many times their length, and memory grows as the square."""
-_PAUSES = {",": 0.05, ";": 0.1, ":": 0.1, ".": 0.2, "!": 0.2, "?": 0.2}
-"""Seconds after a piece that ends so. The network leaves next to none."""
+"""The limit for one pass, whose memory grows as the square. Digits make many phonemes each."""
+_PAUSE_SECONDS = {",": 0.05, ";": 0.1, ":": 0.1, ".": 0.2, "!": 0.2, "?": 0.2}
+"""The silence after a piece, by its last mark. The network itself leaves next to none."""
 
 
 class _Audio(msgspec.Struct):
@@ -57,7 +57,7 @@ class PiperVoice:
         options.add_session_config_entry("session.force_spinning_stop", "1")
         try:
             self._session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
-        except Exception as error:  # onnxruntime's own have no common base.
+        except Exception as error:  # onnxruntime's exceptions have no common base.
             raise ModelError(f"{path} cannot be loaded: {error}") from error
         self._has_speakers = any(each.name == "sid" for each in self._session.get_inputs())
         speakers = sorted(config.speaker_id_map, key=config.speaker_id_map.__getitem__)
@@ -75,7 +75,7 @@ class PiperVoice:
             if len(parts) > 1:
                 yield None
             parts.append(self._run(run, config.speaker_id_map.get(job.voice, 0)))
-        pause = np.zeros(int(_PAUSES.get(phonemes[-1:], 0) * self.rate), np.float32)
+        pause = np.zeros(int(_PAUSE_SECONDS.get(phonemes[-1:], 0) * self.rate), np.float32)
         yield np.concatenate([*parts, pause])
 
     def _run(self, phonemes: str, speaker: int) -> Floats:

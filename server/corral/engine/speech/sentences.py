@@ -3,21 +3,18 @@
 import re
 from collections.abc import Iterator
 
+from corral.text.clauses import CLAUSE_END, CLOSERS, abbreviates
+
 LONGEST = 200
 """Characters. A voice's cost grows faster than its text, and others wait for each piece."""
 LONGEST_FIRST = 80
 """The listener waits for all of the first piece."""
 
-_CLOSERS = "\"'\u201d\u2019\u00bb)\\]\u300d"
 _SENTENCE_END = re.compile(
-    rf"(?<![.!?\u2026])[.!?\u2026]++[{_CLOSERS}]*+(?=\s)"
-    rf"|[\u3002\uff01\uff1f\u0964\u061f]++[{_CLOSERS}]*+"
+    rf"(?<![.!?\u2026])[.!?\u2026]++[{CLOSERS}]*+(?=\s)"
+    rf"|[\u3002\uff01\uff1f\u0964\u061f]++[{CLOSERS}]*+"
     r"|\n[^\S\n]*+\n|\n(?=[^\S\n]*+(?:[-*#\u2022]|\d++[.)]\s))"
 )
-_ABBREVIATION = re.compile(
-    r"(?:\b(?:[^\W\dI]|Mrs?|Ms|Dr|Prof|St|Mt|Jr|Sr|No|Fig|vs|cf)|^\s*\d{1,2})\.\Z"
-)
-CLAUSE_END = re.compile(rf"([,;:.!?])[{_CLOSERS}]*+(?=\s|$)|[\u2014\u3001\uff0c\uff1b\uff1a]")
 _PHRASE_START = re.compile(
     r" (?=(?:and|but|or|because|while|when|which|that|who|if|so|as|before|after|with|for|from) )"
 )
@@ -35,11 +32,6 @@ def pieces(text: str) -> list[str]:
             if any(map(str.isalnum, piece)):
                 found.append(piece)
     return found
-
-
-def abbreviates(text: str) -> bool:
-    """Whether the full stop that `text` ends in belongs to its last word."""
-    return bool(_ABBREVIATION.search(text[-16:]))
 
 
 def _sentences(text: str) -> Iterator[str]:
