@@ -10,7 +10,8 @@ import pytest
 
 from corral.errors import ModelError
 from corral.modelinfo.footprint import estimate
-from corral.modelinfo.header import TENSOR_TYPES, Header, read_header
+from corral.modelinfo.ggml_types import TENSOR_TYPES
+from corral.modelinfo.header import Header, read_header
 from tests import tiny_models
 from tests.tiny_models import HEADS, HIDDEN, LAYERS, WIDTH, write_model
 
@@ -152,7 +153,7 @@ def test_windowed_layers_may_have_narrower_heads_and_later_layers_may_share():
     metadata = {f"gemma4.{key}": value for key, value in settings.items()}
     tensors = {f"blk.{layer}.attn_output.weight": 1 for layer in range(4)}
     layers = estimate(Header(metadata | {"general.architecture": "gemma4"}, tensors)).layers
-    assert [layer.per_cell for layer in layers] == [2 * (128 + 64) * 2, (512 + 512) * 2, 0, 0]
+    assert [layer.state.per_cell for layer in layers] == [2 * (128 + 64) * 2, (512 + 512) * 2, 0, 0]
 
 
 def test_weights_are_told_apart_by_where_they_can_be_placed(tmp_path):

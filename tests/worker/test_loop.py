@@ -18,7 +18,8 @@ def test_a_job_whose_preparation_panics_is_answered(monkeypatch):
     def prepare(job):
         raise Panic
 
-    monkeypatch.setattr(loop, "load", lambda spec, progress: SimpleNamespace(prepare=prepare))
+    served = SimpleNamespace(prepare=prepare, engine=None)
+    monkeypatch.setattr(loop, "load", lambda spec, progress: served)
     monkeypatch.setattr("sys.setswitchinterval", lambda seconds: None)
     sent = SimpleQueue()
     loop.Worker(SimpleNamespace(send=sent.put), Load("")).take(Embed(["text"], id=7))

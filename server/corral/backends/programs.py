@@ -5,11 +5,11 @@ import subprocess
 
 from corral.errors import CorralError
 
-_SECONDS = 30
+_TIMEOUT_SECONDS = 30
 
 
 def missing(program: str) -> str | None:
-    """What to do about a program that is not installed."""
+    """If the program is not installed, words that say so and can follow "needs"."""
     if shutil.which(program):
         return None
     return (
@@ -18,9 +18,9 @@ def missing(program: str) -> str | None:
     )
 
 
-def run(command: list[str], given: bytes) -> bytes:
+def run(command: list[str], stdin: bytes) -> bytes:
     try:
-        done = subprocess.run(command, input=given, capture_output=True, timeout=_SECONDS)
+        done = subprocess.run(command, input=stdin, capture_output=True, timeout=_TIMEOUT_SECONDS)
     except (OSError, subprocess.TimeoutExpired) as error:
         raise CorralError(f"{command[0]} could not be run: {error}") from error
     if done.returncode:

@@ -1,65 +1,75 @@
-"""What a model can do, read from its files. The front and a worker must agree on it."""
+"""What a model can do, read from its files, so that the front and a worker agree on it."""
 
+from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
-from corral.modelinfo.header import Header
-from corral.protocol import Ability, Pooling
+from corral.modelinfo.footprint import Footprint, estimate
+from corral.modelinfo.header import Header, read_header
+from corral.protocol import Ability, Load, Pooling
 
-_POOLINGS: dict[object, Pooling | Literal["rank"]] = {1: "mean", 2: "cls", 3: "last", 4: "rank"}
-"""By `pooling_type`."""
+_POOLING_TYPES: dict[int, Pooling | Literal["rank"]] = {1: "mean", 2: "cls", 3: "last", 4: "rank"}
 _CLASSIFIERS = {"cls.weight", "cls.output.weight"}
 _SUFFIX_KEYS = {"tokenizer.ggml.fim_suf_token_id", "tokenizer.ggml.suffix_token_id"}
 _SUFFIX_TOKENS = (
-    *(
-        "<|fim_suffix|>",
-        "<fim-suffix>",
-        "<fim_suffix>",
-        "<\uff5cfim▁hole\uff5c>",
-        "<SUF>",
-        "▁<SUF>",
-    ),
-    *("<|code_suffix|>", "<|suffix|>", "<|plamo:fim_suffix|>"),
+    "<|fim_suffix|> <fim-suffix> <fim_suffix> <\uff5cfim▁hole\uff5c> <SUF> ▁<SUF> "
+    "<|code_suffix|> <|suffix|> <|plamo:fim_suffix|>"
 )
-"""Those that llama.cpp looks for in a file that has neither key."""
+"""The tokens that llama.cpp looks for in a file that has neither key."""
 
 
 def is_piper(path: Path) -> bool:
     return path.suffix == ".onnx"
 
 
-def only_speaks(projector: Header | None, chat_template: str | None) -> bool:
-    """One that has a chat template as well as a vocoder is served for chat."""
-    vocoder = projector and projector.metadata.get("clip.has_gen_audio_encoder")
-    return bool(vocoder) and not chat_template
+class ModelFile:
+    """A model's file as its settings make it appear. Each header is read when first needed."""
 
+    def __init__(self, spec: Load) -> None:
+        self.spec = spec
+        self.path = Path(spec.path)
 
-def is_causal(header: Header) -> bool:
-    return header.own("attention.causal") is not False
+    @cached_property
+    def header(self) -> Header:
+        return read_header(self.path)
 
+    @cached_property
+    def projector(self) -> Header:
+        """The projector's header, which is empty for a model without one."""
+        return read_header(Path(self.spec.projector)) if self.spec.projector else Header({}, {})
 
-def pooling_of(header: Header, asked: Pooling | None) -> Pooling | Literal["rank"] | None:
-    """How an encoder's tokens become one vector. None for a generator."""
-    if not is_causal(header) and header.tensors.keys() & _CLASSIFIERS:
-        return "rank"
-    stated = header.own("pooling_type")
-    return asked or (_POOLINGS.get(stated) if isinstance(stated, int) else None)
+    @cached_property
+    def footprint(self) -> Footprint:
+        return estimate(self.header, self.spec.cache_type_k, self.spec.cache_type_v)
 
+    @property
+    def chat_template(self) -> str | None:
+        return self.spec.chat_template or self.header.chat_template()
 
-def marks_infill(header: Header) -> bool:
-    return bool(header.metadata.keys() & _SUFFIX_KEYS) or any(map(header.has_token, _SUFFIX_TOKENS))
+    @property
+    def pooling(self) -> Pooling | Literal["rank"] | None:
+        """How an encoder's tokens become one vector. It is None for a generator."""
+        if not self.header.causal and self.header.tensors.keys() & _CLASSIFIERS:
+            return "rank"
+        return self.spec.pooling_type or _POOLING_TYPES.get(self.header.number("pooling_type"))
 
+    def only_speaks(self) -> bool:
+        """A model that has a chat template as well as a vocoder is served for chat."""
+        vocoder = self.projector.metadata.get("clip.has_gen_audio_encoder")
+        return not self.chat_template and bool(vocoder)
 
-def generator_abilities(
-    header: Header, projector: Header | None, template: str | None, *, infills: bool
-) -> list[Ability]:
-    senses = projector.metadata if projector else {}
-    able: dict[Ability, object] = {
-        "chat": template,
-        "complete": True,
-        "infill": infills,
-        "see": senses.get("clip.has_vision_encoder"),
-        "hear": senses.get("clip.has_audio_encoder"),
-        "decide": template or header.metadata.get("tokenizer.chat_template.systemone"),
-    }
-    return [ability for ability in able if able[ability]]
+    def generator_abilities(self, infills: bool | None = None) -> list[Ability]:
+        """A worker passes `infills`, since it knows which tokens llama.cpp has really found."""
+        header = self.header
+        if infills is None:
+            has_key = not _SUFFIX_KEYS.isdisjoint(header.metadata)
+            infills = has_key or any(map(header.has_token, _SUFFIX_TOKENS.split()))
+        able: dict[Ability, object] = {
+            "chat": self.chat_template,
+            "complete": True,
+            "infill": infills,
+            "see": self.projector.metadata.get("clip.has_vision_encoder"),
+            "hear": self.projector.metadata.get("clip.has_audio_encoder"),
+            "decide": self.chat_template or header.chat_template("systemone"),
+        }
+        return [ability for ability in able if able[ability]]

@@ -34,14 +34,14 @@ class EmbeddingPrompts(msgspec.Struct):
     default_prompt_name: str | None = None
 
     def text(self, name: str | None, param: str = "prompt_name") -> str:
-        """The prompt of that name, or the default one for None."""
+        """The text of the prompt that has this name. None names the default prompt."""
         name = self.default_prompt_name if name is None else name
         if name and name not in self.prompts:
             raise self._unknown(name, param)
         return self.prompts[name] if name else ""
 
     def name_for(self, purpose: str, param: str) -> str | None:
-        """The prompt for Cohere's `input_type` or Jina's `task`. None is the default one."""
+        """The prompt's name for Cohere's `input_type` or Jina's `task`. None is the default."""
         if self.prompts.get(purpose):
             return purpose
         spellings = next((row for row in _PURPOSES if _plain(purpose) in map(_plain, row)), ())
@@ -62,7 +62,7 @@ class EmbeddingPrompts(msgspec.Struct):
 
 
 def read_prompts(header: Header) -> EmbeddingPrompts | None:
-    """None if the file does not say whether its model has prompts."""
+    """Returns None if the file does not say whether its model has prompts."""
     if PROMPTS_KEY not in header.metadata:
         return None
     try:

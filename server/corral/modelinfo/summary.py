@@ -1,26 +1,18 @@
-"""What a model is and can do, as far as its header tells without loading it."""
+"""What a model is and can do, as far as its files tell without loading it."""
 
 import math
 from dataclasses import dataclass
 from pathlib import Path
 
-from corral.config.model import ModelSettings
 from corral.errors import ModelError
-from corral.modelinfo.abilities import (
-    generator_abilities,
-    is_causal,
-    is_piper,
-    marks_infill,
-    only_speaks,
-    pooling_of,
-)
+from corral.modelinfo.abilities import ModelFile
 from corral.modelinfo.embedding_prompts import EmbeddingPrompts, read_prompts
-from corral.modelinfo.footprint import SMALLEST_KV, Footprint, estimate
-from corral.modelinfo.header import Header, read_header
-from corral.protocol import Ability
+from corral.modelinfo.footprint import SMALLEST_KV
+from corral.modelinfo.kinds import Kind, kind_of
+from corral.protocol import Ability, Load
 
-_PIPER_MEMORY = 4
-"""Times the file's size, for onnxruntime's copy of the weights and its buffers."""
+_MEMORY_PER_FILE_BYTE = 4
+"""A runtime other than llama.cpp copies the weights, and has buffers that nothing predicts."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,14 +20,14 @@ class Summary:
     abilities: list[Ability]
     architecture: str
     weight_type: str
-    parameters: int
     size: int
-    """Of the weights, in bytes."""
-    trained_ctx_size: int
-    dimensions: int
-    chat_template: str | None
+    """The bytes of the weights."""
     least_memory: int
-    """The bytes that it needs, with the smallest sizes that its settings allow."""
+    """The bytes that the model needs with the smallest sizes that its settings allow."""
+    parameters: int = 0
+    trained_ctx_size: int = 0
+    dimensions: int = 0
+    chat_template: str | None = None
     prompts: EmbeddingPrompts | None = None
 
     @property
@@ -44,66 +36,44 @@ class Summary:
         return f"{millions:.2f}M" if millions < 1000 else f"{millions / 1000:.1f}B"
 
 
-def summarize(path: Path, projector: Path | None, settings: ModelSettings) -> Summary:
-    if is_piper(path):
-        return _of_piper(path)
-    header, senses = read_header(path), read_header(projector) if projector else None
-    footprint = estimate(header, settings.cache_type_k, settings.cache_type_v)
-    template = (
-        settings.chat_template or str(header.metadata.get("tokenizer.chat_template", "")) or None
-    )
-    trained = _number(header, "context_length")
-    beside = sum(senses.tensors.values()) if senses else 0
+def summarize(path: Path, projector: Path | None, settings: object) -> Summary:
+    """`settings` has the operator's choices as attributes, under the names that `Load` has."""
+    stated = {name: value for name, value in vars(settings).items() if hasattr(Load, name)}
+    file = ModelFile(Load(str(path), str(projector) if projector else None, **stated))
+    kind = kind_of(file)
+    return _of_gguf(file, kind) if kind.gguf else _of_other_format(file, kind)
+
+
+def _of_gguf(file: ModelFile, kind: Kind) -> Summary:
+    spec, header, footprint = file.spec, file.header, file.footprint
+    trained = header.number("context_length")
+    cells = spec.kv_size or min(spec.ctx_size or SMALLEST_KV, trained)
+    memory = footprint.total(cells, spec.parallel or 1) + sum(file.projector.tensors.values())
+    # Whoever asks for mapped weights may mean them to be paged in as they are needed.
+    paged = footprint.weights if spec.use_mmap and not spec.use_mlock else 0
     return Summary(
-        abilities=_abilities(header, senses, template, settings),
+        abilities=kind.abilities(file),
         architecture=header.architecture,
         weight_type=header.weight_type,
-        parameters=sum(map(math.prod, header.shapes.values())),
         size=footprint.weights,
+        least_memory=memory - paged,
+        parameters=sum(map(math.prod, header.shapes.values())),
         trained_ctx_size=trained,
-        dimensions=_number(header, "embedding_length"),
-        chat_template=template,
-        least_memory=_least_memory(footprint, trained, settings) + beside,
+        dimensions=header.number("embedding_length"),
+        chat_template=file.chat_template,
         prompts=read_prompts(header),
     )
 
 
-def _of_piper(path: Path) -> Summary:
+def _of_other_format(file: ModelFile, kind: Kind) -> Summary:
     try:
-        size = path.stat().st_size
+        size = file.path.stat().st_size
     except OSError as error:
-        raise ModelError(f"Cannot read {path}: {error.strerror}.") from error
+        raise ModelError(f"Cannot read {file.path}: {error.strerror}.") from error
     return Summary(
-        abilities=["speak"],
-        architecture="piper",
-        weight_type="ONNX",
-        parameters=0,
+        abilities=kind.abilities(file),
+        architecture=kind.name,
+        weight_type=file.path.suffix.lstrip(".").upper(),
         size=size,
-        trained_ctx_size=0,
-        dimensions=0,
-        chat_template=None,
-        least_memory=_PIPER_MEMORY * size,
+        least_memory=_MEMORY_PER_FILE_BYTE * size,
     )
-
-
-def _number(header: Header, key: str) -> int:
-    value = header.own(key)
-    return value if isinstance(value, int) else 0
-
-
-def _abilities(
-    header: Header, projector: Header | None, template: str | None, settings: ModelSettings
-) -> list[Ability]:
-    if only_speaks(projector, template):
-        return ["speak"]
-    pooling = pooling_of(header, settings.pooling_type)
-    if pooling or not is_causal(header):
-        return ["rerank" if pooling == "rank" else "embed"]
-    return generator_abilities(header, projector, template, infills=marks_infill(header))
-
-
-def _least_memory(footprint: Footprint, trained: int, settings: ModelSettings) -> int:
-    cells = settings.kv_size or min(settings.ctx_size or SMALLEST_KV, trained)
-    # Whoever asks for mapped weights may mean them to be paged in as they are needed.
-    paged = footprint.weights if settings.use_mmap and not settings.use_mlock else 0
-    return footprint.total(cells, settings.parallel or 1) - paged

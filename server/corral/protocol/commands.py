@@ -1,6 +1,6 @@
-"""From the front to a worker."""
+"""The messages from the front to a worker."""
 
-from typing import Literal, TypeAlias
+from typing import Literal
 
 from msgspec import Struct
 
@@ -8,6 +8,7 @@ from corral.protocol.values import (
     Adapters,
     AudioFormat,
     CacheType,
+    FlashAttention,
     Grammar,
     Pooling,
     Prompt,
@@ -20,7 +21,7 @@ from corral.protocol.values import (
 
 
 class Load(Struct, tag=True):
-    """Which model to serve, and how (`corral.config.model`). None is for the worker to choose."""
+    """Which model to serve, with its settings (`config.model`). None lets the worker choose."""
 
     path: str
     projector: str | None = None
@@ -43,7 +44,7 @@ class Load(Struct, tag=True):
     cpu_strict: bool = False
     cache_type_k: CacheType = "f16"
     cache_type_v: CacheType = "f16"
-    flash_attn_type: Literal["auto", "on", "off"] = "auto"
+    flash_attn_type: FlashAttention = "auto"
     n_batch: int | None = None
     n_ubatch: int | None = None
     use_mmap: bool | None = None
@@ -56,14 +57,14 @@ class Load(Struct, tag=True):
     cache_disk: int = 0
     state_folder: str = ""
     turns_folder: str | None = None
-    """Where the workers of one server keep the locks by which they share the CPU."""
+    """The folder of the locks by which the workers of one server take turns at the CPU."""
 
 
 class Job(Struct, tag=True, kw_only=True):
     id: int = 0
-    """Set when the job is submitted."""
+    """The front sets it when it submits the job."""
     caller: str = ""
-    """Stands for the API key. A worker shares its threads, turns and caches fairly by it."""
+    """It stands for the API key. A worker shares its threads, time and caches fairly by caller."""
 
 
 class Generate(Job):
@@ -92,7 +93,7 @@ class Generate(Job):
     slot: int = 0
     """The label under which `ManageState` finds the finished sequence."""
     owner: str = ""
-    """Of the label."""
+    """Whose labels `slot` is among, as for `ManageState`."""
 
 
 class Embed(Job):
@@ -100,7 +101,7 @@ class Embed(Job):
     dimensions: int | None = None
     normalize: int = 2
     truncate: bool = False
-    """Cut an input that is too long, instead of refusing it."""
+    """Whether to cut an input that is too long, instead of refusing it."""
     prompt_name: str | None = None
     """Which of the model's own prompts goes before each text. None is the model's default."""
 
@@ -110,7 +111,7 @@ class Rerank(Job):
     documents: list[str]
     max_document_tokens: int | None = None
     truncate: bool = True
-    """Cut a pair that is too long, instead of refusing it."""
+    """Whether to cut a pair that is too long, instead of refusing it."""
 
 
 class Speak(Job):
@@ -136,9 +137,9 @@ class ManageState(Job):
     action: Literal["save", "restore", "erase"]
     slot: int
     name: str
-    """Of the file. To erase with none is to forget the slot's own state."""
+    """The name of the state's file. Erasing without a name forgets the labelled sequence."""
     owner: str = ""
-    """Each has slots and names of its own."""
+    """Each owner has labels and file names of its own."""
 
 
 class ListDevices(Job):
@@ -154,18 +155,4 @@ class Cancel(Struct, tag=True):
 
 
 class Ping(Struct, tag=True):
-    """Answered by `Pong` once it has passed through both of a worker's threads."""
-
-
-AnyJob: TypeAlias = (
-    Generate
-    | Embed
-    | Rerank
-    | Speak
-    | Tokenize
-    | Detokenize
-    | ManageState
-    | ListDevices
-    | ReportStatus
-)
-Command: TypeAlias = Load | Cancel | Ping | AnyJob
+    """A worker answers with `Pong` once this has passed its command thread and its engine's."""

@@ -5,8 +5,8 @@ from msgspec import Struct
 
 class Deciding(Struct, kw_only=True):
     labels: dict[str, int] = {}
-    """The token of each answer that the model can give in one, such as `A`, in order."""
+    """Each answer that is a single token, such as `A`, with that token, in order."""
     kind: str | None = None
-    """The file's `decision.type`. None for a model that was not trained to decide."""
+    """The file's `decision.type`. It is None for a model that was not trained to decide."""
     template: str = ""
     temperatures: dict[str, float] = {}

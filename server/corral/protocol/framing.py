@@ -1,12 +1,23 @@
-"""Framing: a four-byte length, then a MessagePack list of messages."""
+"""A frame is a four-byte length, and then a MessagePack list of messages."""
 
 from collections.abc import Sequence
-from typing import Generic, TypeVar
+from functools import reduce
+from operator import or_
+from typing import TYPE_CHECKING, Generic, TypeAlias, TypeVar
 
 import msgspec
 
-from corral.protocol.commands import Command
-from corral.protocol.reports import Report
+from corral.protocol.commands import Cancel, Job, Load, Ping
+from corral.protocol.reports import Event, LoadFailed, Loading, Pong, Ready
+
+if TYPE_CHECKING:
+    AnyJob: TypeAlias = Job
+    AnyEvent: TypeAlias = Event
+else:  # msgspec decodes only the classes that a union names, so these name every subclass.
+    AnyJob, AnyEvent = (reduce(or_, base.__subclasses__()) for base in (Job, Event))
+
+Command: TypeAlias = Load | Cancel | Ping | AnyJob
+Report: TypeAlias = Loading | Ready | LoadFailed | Pong | AnyEvent
 
 HEADER_SIZE = 4
 

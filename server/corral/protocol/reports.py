@@ -1,6 +1,6 @@
-"""From a worker to the front."""
+"""The messages from a worker to the front."""
 
-from typing import Literal, TypeAlias
+from typing import Literal
 
 from msgspec import Struct, field
 
@@ -10,35 +10,34 @@ from corral.protocol.values import Ability, Marker, Sampling
 
 
 class Facts(Struct, kw_only=True):
-    """What a loaded model is and can do."""
+    """What a loaded model is and can do. The fields with defaults are those of a GGUF model."""
 
     abilities: list[Ability]
     architecture: str
     weight_type: str
-    parameters: int
     size: int
     devices: list[str]
-    gpu_layers: int
-    rewinds: bool
-    """Whether its memory can resume anywhere. If not, prompts should say their boundaries."""
-    recurrent: bool
-    trained_ctx_size: int
-    ctx_size: int
-    kv_size: int
     parallel: int
-    dimensions: int
-    chat_template: str | None
-    bos_token: str
-    eos_token: str
-    markers: dict[str, Marker]
-    sampling: Sampling
+    parameters: int = 0
+    gpu_layers: int = 0
+    rewinds: bool = True
+    """Whether a sequence can resume at any position. If not, prompts must give their boundaries."""
+    trained_ctx_size: int = 0
+    ctx_size: int = 0
+    kv_size: int = 0
+    dimensions: int = 0
+    chat_template: str | None = None
+    bos_token: str = ""
+    eos_token: str = ""
+    markers: dict[str, Marker] = {}
+    sampling: Sampling = field(default_factory=Sampling)
     deciding: Deciding = field(default_factory=Deciding)
     voices: list[str] = []
 
 
 class Loading(Struct, tag=True):
     progress: float
-    """From 0 to 1."""
+    """The share of the weights that has been read, from 0 to 1."""
 
 
 class Pong(Struct, tag=True):
@@ -73,7 +72,7 @@ class ScoredToken(Struct, array_like=True):
     offset: int
     """Where the token starts in its choice's text, in characters."""
     logprob: float | None
-    """None for the first token of a prompt, which nothing predicts."""
+    """It is None for the first token of a prompt, which nothing predicts."""
     alternatives: list[Candidate]
 
 
@@ -104,7 +103,7 @@ class Delta(Event, omit_defaults=True):
 
 class Vectors(Event):
     rows: list[bytes]
-    """Little-endian float32."""
+    """Each input's vector, in little-endian float32."""
     truncated: list[int] = []
     """The inputs that were cut."""
 
@@ -165,7 +164,7 @@ class Totals(Struct):
     generated_tokens: int = 0
     prompt_tokens: int = 0
     cached_tokens: int = 0
-    """Of the prompts' tokens, those that were found computed."""
+    """The prompt tokens that were found in the cache."""
     first_tokens: int = 0
     first_token_seconds: float = 0.0
 
@@ -176,7 +175,7 @@ class Status(Event):
     cached_cells: int = 0
     preemptions: int = 0
     shared_cells: int = 0
-    """Of the live cells, those that several running sequences hold."""
+    """The live cells that several running sequences hold."""
     totals: Totals = field(default_factory=Totals)
 
 
@@ -193,19 +192,3 @@ class Failed(Event):
     def error(self) -> CorralError:
         kind = InvalidRequest if self.clients_fault else CorralError
         return kind(self.message, param=self.param, code=self.code)
-
-
-AnyEvent: TypeAlias = (
-    Accepted
-    | Delta
-    | Vectors
-    | Scores
-    | Audio
-    | Tokenized
-    | Detokenized
-    | StateManaged
-    | Devices
-    | Status
-    | Failed
-)
-Report: TypeAlias = Loading | Ready | LoadFailed | Pong | AnyEvent

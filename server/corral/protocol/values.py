@@ -1,7 +1,7 @@
 """What messages in both directions are made of."""
 
 import json
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, get_args
 
 from msgspec import Struct
 
@@ -14,12 +14,14 @@ AudioFormat: TypeAlias = Literal["mp3", "opus", "aac", "flac", "wav", "pcm"]
 CacheType: TypeAlias = Literal[
     "f32", "f16", "bf16", "q8_0", "q4_0", "q4_1", "iq4_nl", "q5_0", "q5_1"
 ]
+FlashAttention: TypeAlias = Literal["auto", "on", "off"]
 Pooling: TypeAlias = Literal["mean", "cls", "last"]
 SamplerName: TypeAlias = Literal[
     "penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"
 ]
+"""They stand in their default order."""
 Text: TypeAlias = str | list[int]
-"""Words, or token ids that the client made itself."""
+"""A text, or token ids that the client made itself."""
 
 
 class Sampling(Struct, frozen=True, omit_defaults=True):
@@ -49,21 +51,11 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     logit_bias: tuple[tuple[int | str, float], ...] = ()
     ignore_eos: bool = False
     speculative: bool = True
-    samplers: tuple[SamplerName, ...] = (
-        "penalties",
-        "dry",
-        "top_n_sigma",
-        "top_k",
-        "typ_p",
-        "top_p",
-        "min_p",
-        "xtc",
-        "temperature",
-    )
+    samplers: tuple[SamplerName, ...] = get_args(SamplerName)
 
     @property
     def repeatable(self) -> bool:
-        """Whether the client counts on the very same draws again. A call's shape rounds logits."""
+        """Whether the client has set a seed in order to get the same random draws again."""
         return self.seed != -1 and not self.greedy
 
     @property
@@ -80,7 +72,7 @@ class Media(Struct):
     param: str
     """The request field to blame."""
     url: str = ""
-    """Where the front is to get the data from."""
+    """The address from which the front has yet to download `data`."""
 
 
 class Rendered(Struct, tag=True):
@@ -94,14 +86,14 @@ class Rendered(Struct, tag=True):
 
 
 class Sliding(Struct):
-    """Go on past the context by dropping old tokens, all but the first `keep`."""
+    """Generate past the context's end by dropping the oldest tokens after the first `keep`."""
 
     window: int
-    """The most tokens to hold. 0 is the context."""
+    """The most tokens to hold. 0 stands for the context's size."""
     keep: int
-    """-1 is the whole prompt."""
+    """How many tokens at the start are never dropped. -1 stands for the whole prompt."""
     discard: int
-    """How many go at a time. 0 leaves it to the worker."""
+    """How many tokens are dropped at a time. With 0 the worker chooses."""
 
 
 class Infill(Struct, tag=True):
@@ -110,14 +102,14 @@ class Infill(Struct, tag=True):
     prefix: str
     suffix: str
     files: list[tuple[str, str]] = []
-    """Each a name and a text."""
+    """The name and the text of each file."""
 
 
 Prompt: TypeAlias = Rendered | Infill | Text
 
 
 PARSER_LIMITS = {"verbose_errors": False, "max_items_in_row": 20_000, "step_max_items": 500_000}
-"""llguidance's, for both the check of a grammar and its use."""
+"""llguidance's limits, which must be the same when a grammar is checked and when it is used."""
 
 
 class GrammarPart(Struct, frozen=True):
@@ -129,18 +121,18 @@ class GrammarPart(Struct, frozen=True):
 
 class Grammar(Struct, frozen=True):
     lark: str
-    """In llguidance's dialect. `@g0` is the first of the parts."""
+    """The grammar in llguidance's dialect of Lark, where `@g0` refers to the first part."""
     parts: tuple[GrammarPart, ...]
     param: str
     """The request field to blame."""
     key: bytes = b""
-    """Equal only for equal grammars, so that a worker need not compile one again."""
+    """A digest of the grammar, by which a worker finds it already compiled."""
     opening: str = ""
     """What the prompt already holds of the text that the grammar describes."""
 
     @property
     def definition(self) -> str:
-        """The whole, in llguidance's JSON form."""
+        """The grammar with all its parts, in llguidance's JSON form."""
         start = json.dumps({"lark_grammar": self.lark})
         return f'{{"grammars": [{", ".join([start, *(part.definition for part in self.parts)])}]}}'
 
@@ -159,7 +151,7 @@ class ReasoningRules(Struct, kw_only=True):
     """Whether the prompt ends inside the reasoning."""
     budget: int | None
     closing_words: str
-    """The client's, for when the budget is spent."""
+    """The text that the client wants appended to the reasoning when the budget is spent."""
     closing: str
     """What the model itself would write to end its reasoning, white space included."""
 
@@ -169,4 +161,4 @@ class Marker(Struct, frozen=True, array_like=True):
 
     token: int
     control: bool
-    """False for one that a vocabulary also offers as text, as Qwen's does `<think>`."""
+    """It is false for a token that the vocabulary treats as text, such as Qwen's `<think>`."""

@@ -1,7 +1,7 @@
-"""The threads that prepare jobs beside the engine, shared fairly by API key.
+"""The threads that prepare jobs beside the engine, shared fairly among callers.
 
 Jobs are sorted by their size into three pools, so a job never waits for a thread behind one that
-is far larger. In each pool the keys take turns, and no key can hold all of the threads.
+is far larger. In each pool the callers take turns, and none can hold all of the threads.
 """
 
 import heapq
@@ -33,15 +33,15 @@ _NICENESS = 10
 _STACK_BYTES = 16 * 2**20
 """llama.cpp's regular expressions recurse for each character, and need 6 MiB for one piece."""
 _SWITCH_SECONDS = 0.0002
-"""The engine waits this long for a busy thread after each of its many native calls."""
+"""The interpreter's switch interval. The engine may wait this long after every native call."""
 _POLL_SECONDS = 0.02
 _GRACE_SECONDS = 0.1
 """The CPU time for which a job never pauses, which is enough for an agent's long history."""
-_REST = 7
-"""A job that is in another key's way pauses for this many times as long as it has worked."""
-_LONGEST_REST_SECONDS = 0.5
-_RIVAL_SECONDS = 60
-"""A key counts as a rival for this long after it has sent a job."""
+_PAUSE_RATIO = 7
+"""A job that delays another caller pauses for this many times as long as it has worked."""
+_LONGEST_PAUSE_SECONDS = 0.5
+_ACTIVE_SECONDS = 60
+"""A caller counts as active for this long after it has sent a job."""
 
 _log = logging.getLogger(__name__)
 
@@ -49,12 +49,12 @@ _log = logging.getLogger(__name__)
 @dataclass(eq=False, slots=True)
 class _Preparation:
     work: Callable[[], None] | None
-    in_the_way: Callable[[], bool]
+    delays_others: Callable[[], bool]
     done: Future[None] = field(default_factory=Future)
     cancelled: bool = False
     deadline: float = 0.0
     """The CPU time of its thread at which it is refused."""
-    rested_at: float = 0.0
+    paused_at: float = 0.0
     """The CPU time of its thread up to which it owes no pause."""
 
 
@@ -67,7 +67,7 @@ class _Waiting(NamedTuple):
 
 @dataclass(slots=True)
 class _Queue:
-    """One key's jobs. The smallest goes first, unless a larger one has been passed for long."""
+    """One caller's jobs. The smallest goes first, but a large one gains rank as others pass it."""
 
     heap: list[_Waiting] = field(default_factory=list)
     taken: int = 0
@@ -78,15 +78,16 @@ _CURRENT: ContextVar[_Preparation | None] = ContextVar("preparation", default=No
 
 
 class _Pool:
-    def __init__(self, name: str, *, threads: int, threads_per_key: int, yields: bool) -> None:
-        """`yields` gives the threads a lower priority than the engine's."""
-        self._threads_per_key = threads_per_key
+    def __init__(self, name: str, *, threads: int, per_caller: int, low_priority: bool) -> None:
+        self._per_caller = per_caller
         self._changed = threading.Condition()
         self._queues: dict[str, _Queue] = {}
-        """The key whose turn is next comes first."""
+        """The caller whose turn is next comes first."""
         self._running = Counter[str]()
         for _ in range(threads):
-            threading.Thread(target=self._serve, args=[yields], name=name, daemon=True).start()
+            threading.Thread(
+                target=self._serve, args=[low_priority], name=name, daemon=True
+            ).start()
 
     def add(self, job: int, caller: str, size: int, preparation: _Preparation) -> None:
         with self._changed:
@@ -94,8 +95,8 @@ class _Pool:
             heapq.heappush(queue.heap, _Waiting(queue.taken + size, job, size, preparation))
             self._changed.notify()
 
-    def _serve(self, yields: bool) -> None:
-        if yields:
+    def _serve(self, low_priority: bool) -> None:
+        if low_priority:
             lower_priority()
         while True:
             with self._next() as preparation:
@@ -117,14 +118,14 @@ class _Pool:
             self._changed.notify()
 
     def _eligible(self) -> list[str]:
-        return [key for key in self._queues if self._running[key] < self._threads_per_key]
+        return [caller for caller in self._queues if self._running[caller] < self._per_caller]
 
 
 def _run(preparation: _Preparation) -> None:
     work, preparation.work = preparation.work, None
     if not preparation.done.set_running_or_notify_cancel():
         return
-    preparation.rested_at = time.thread_time() + _GRACE_SECONDS
+    preparation.paused_at = time.thread_time() + _GRACE_SECONDS
     preparation.deadline = time.thread_time() + MOST_SECONDS
     _CURRENT.set(preparation)
     try:
@@ -137,31 +138,31 @@ def _run(preparation: _Preparation) -> None:
 
 
 class Intake:
-    """One thread calls these methods."""
+    """Only the thread that reads commands may call these methods."""
 
     def __init__(self, engine_is_busy: Callable[[], bool]) -> None:
         sys.setswitchinterval(_SWITCH_SECONDS)
         # All threads start now, since a burst is the worst time to find no memory for a stack.
         usual = threading.stack_size(_STACK_BYTES)
-        self._short = _Pool("short", threads=3, threads_per_key=1, yields=False)
-        self._medium = _Pool("medium", threads=5, threads_per_key=2, yields=True)
-        self._long = _Pool("long", threads=5, threads_per_key=2, yields=True)
+        self._short = _Pool("short", threads=3, per_caller=1, low_priority=False)
+        self._medium = _Pool("medium", threads=5, per_caller=2, low_priority=True)
+        self._long = _Pool("long", threads=5, per_caller=2, low_priority=True)
         threading.stack_size(usual)
         self._preparing: dict[int, _Preparation] = {}
         self._engine_is_busy = engine_is_busy
         self._latest_jobs: dict[str, float] = {}
-        """When each key last sent one."""
+        """When each caller last sent a job."""
 
     def prepare(self, job: int, caller: str, size: int, work: Callable[[], None]) -> None:
         """`work` reports its own failures."""
         self._latest_jobs[caller] = time.monotonic()
 
-        def in_the_way() -> bool:
-            since = time.monotonic() - _RIVAL_SECONDS
-            keys = {key for key, sent in self._latest_jobs.copy().items() if sent > since}
-            return bool(keys - {caller}) and self._engine_is_busy()
+        def delays_others() -> bool:
+            since = time.monotonic() - _ACTIVE_SECONDS
+            active = {each for each, sent in self._latest_jobs.copy().items() if sent > since}
+            return bool(active - {caller}) and self._engine_is_busy()
 
-        preparation = self._preparing[job] = _Preparation(work, in_the_way)
+        preparation = self._preparing[job] = _Preparation(work, delays_others)
         preparation.done.add_done_callback(lambda _: self._preparing.pop(job))
         pool = self._short if size <= SHORT else self._medium if size <= MEDIUM else self._long
         pool.add(job, caller, size, preparation)
@@ -190,7 +191,7 @@ def stop_if_cancelled() -> None:
     """Slow preparation calls this between its steps. It also enforces the deadline.
 
     A low priority is not enough to keep a job out of the engine's way, since they share the
-    interpreter. So where other keys would pay for that, the job pauses here.
+    interpreter. So the job pauses here if it would delay other callers.
     """
     if not (preparation := _CURRENT.get()):
         return
@@ -202,10 +203,10 @@ def stop_if_cancelled() -> None:
             "Send them in several requests.",
             code="preparation_too_slow",
         )
-    if (worked := time.thread_time() - preparation.rested_at) > _SWITCH_SECONDS:
-        preparation.rested_at += worked
-        if preparation.in_the_way():
-            time.sleep(min(_REST * worked, _LONGEST_REST_SECONDS))
+    if (worked := time.thread_time() - preparation.paused_at) > _SWITCH_SECONDS:
+        preparation.paused_at += worked
+        if preparation.delays_others():
+            time.sleep(min(_PAUSE_RATIO * worked, _LONGEST_PAUSE_SECONDS))
 
 
 def wait_until(condition: Callable[[], bool]) -> None:

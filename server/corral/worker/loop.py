@@ -1,7 +1,7 @@
-"""A worker's threads.
+"""A worker's loop and its threads.
 
-One reads commands, and intake does their slow preparation, tokenizing above all. The main thread
-steps the engine, and is the only one that changes it.
+One thread reads commands, and the intake's threads prepare them, which is mostly tokenizing. The
+main thread steps the engine, and is the only one that changes it.
 """
 
 import logging
@@ -19,7 +19,6 @@ import msgspec
 from corral.backends.llama.devices import list_devices
 from corral.errors import CorralError, ModelError
 from corral.protocol import (
-    AnyJob,
     Cancel,
     Command,
     Delta,
@@ -27,6 +26,7 @@ from corral.protocol import (
     Detokenized,
     Devices,
     Failed,
+    Job,
     ListDevices,
     Load,
     LoadFailed,
@@ -64,11 +64,9 @@ class Channel:
 
     def receive(self) -> Iterator[Command]:
         unframer = Unframer(msgspec.msgpack.Decoder(list[Command]))
-        try:
+        with suppress(ConnectionError):
             while data := self._socket.recv(1 << 18):
                 yield from unframer.feed(data)
-        except ConnectionError:
-            pass
 
     def send(self, reports: Sequence[Report]) -> None:
         for batch in _batches(reports):
@@ -78,7 +76,7 @@ class Channel:
 
 
 def _batches(reports: Sequence[Report]) -> Iterator[Sequence[Report]]:
-    """Choices share the text that they echo, but one frame would hold a copy for each of them."""
+    """Split large reports up, since one frame would hold a copy of an echo for every choice."""
     start = size = 0
     for end, report in enumerate(reports, 1):
         size += len(report.text) if isinstance(report, Delta) else 0
@@ -91,7 +89,7 @@ class Worker:
     def __init__(self, channel: Channel, spec: Load) -> None:
         self._channel = channel
         self._progress = 0.0
-        self._served = load(spec, self._tell_progress)
+        self._served = load(spec, self._report_progress)
         self._cpu_lock = cpu_lock(spec)
         self._engine_tasks: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._intake = Intake(lambda: self._served.engine.busy)
@@ -114,20 +112,20 @@ class Worker:
     def finish(self) -> None:
         self._served.engine.finish()
 
-    def take(self, command: Cancel | Ping | AnyJob) -> None:
+    def take(self, command: Cancel | Ping | Job) -> None:
+        engine = self._served.engine
         if isinstance(command, Ping):
             self._engine_tasks.put(lambda: self._channel.send([Pong()]))
-            return
-        if isinstance(command, Cancel):
-            cancel = partial(self._served.engine.cancel, command.job)
+        elif isinstance(command, Cancel):
+            cancel = partial(engine.cancel, command.job)
             self._intake.cancel(command.job, partial(self._engine_tasks.put, cancel))
         elif isinstance(command, ReportStatus):
-            self._prepare(command)
+            self._engine_tasks.put(lambda: self._channel.send([engine.status(command.id)]))
         else:
             work = partial(self._prepare, command)
             self._intake.prepare(command.id, command.caller, job_size(command), work)
 
-    def _prepare(self, command: AnyJob) -> None:
+    def _prepare(self, command: Job) -> None:
         try:
             self._start(command)
         except CorralError as error:
@@ -137,7 +135,7 @@ class Worker:
             message = "The request could not be prepared. The server's log says why."
             self._channel.send([Failed(command.id, message, clients_fault=False)])
 
-    def _start(self, job: AnyJob) -> None:
+    def _start(self, job: Job) -> None:
         send = self._channel.send
         match job:
             case Tokenize():
@@ -156,14 +154,12 @@ class Worker:
                     send([done])
             case ListDevices():
                 send([Devices(job.id, list_devices())])
-            case ReportStatus():
-                self._engine_tasks.put(lambda: send([self._served.engine.status(job.id)]))
             case _:
                 accepted, enqueue = self._served.prepare(job)
                 send([accepted])
                 self._engine_tasks.put(enqueue)
 
-    def _tell_progress(self, share: float) -> None:
+    def _report_progress(self, share: float) -> None:
         if (rounded := round(share, 2)) > self._progress:  # llama.cpp calls for every tensor.
             self._progress = rounded
             self._channel.send([Loading(rounded)])

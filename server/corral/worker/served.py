@@ -7,7 +7,7 @@ from corral.protocol import Accepted, AnyEvent, Facts, Job, Status
 from corral.worker.prepare.tokenizer import Tokenizer
 
 Prepared: TypeAlias = tuple[Accepted, Callable[[], None]]
-"""A job that was found sound, and the call that hands it to the engine, on the engine's thread."""
+"""The answer to a valid job, and the call by which the engine's thread adds it to the engine."""
 
 
 class Engine(Protocol):

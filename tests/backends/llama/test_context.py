@@ -6,6 +6,7 @@ import pytest
 from corral.backends.llama import runtime
 from corral.backends.llama.context import DecoderContext, EncoderContext
 from corral.backends.llama.model import Model
+from corral.backends.llama.options import ContextOptions
 from corral.errors import CorralError, ModelError
 from corral.protocol import Load
 from tests import tiny_models
@@ -36,7 +37,7 @@ def test_a_shift_moves_keys_as_if_the_dropped_tokens_had_never_been_there(tmp_pa
 
 def test_a_recurrent_slot_that_was_taken_back_forks_from_where_it_now_is(tmp_path):
     model = load_tiny(tmp_path, "qwen35")
-    context = DecoderContext(model, cells=256, slots=3, batch_size=32, threads=1, n_rs_seq=3)
+    context = DecoderContext(model, ContextOptions(undo_limit=3), slots=3)
     context.decode([(0, [300, 301, 302], 0, 1), (2, [300, 301, 302], 0, 1)])
     context.decode([(0, [303, 310, 311, 312], 3, 4)])
     context.truncate(0, 4)

@@ -5,9 +5,10 @@ from functools import partial
 import numpy as np
 import pytest
 
-from corral.backends.llama.context import PROBE, DecoderContext
+from corral.backends.llama.context import DecoderContext
 from corral.backends.llama.layouts import Layouts, cpu_has
 from corral.backends.llama.model import Model
+from corral.backends.llama.options import ContextOptions
 from corral.backends.llama.quantize import quantize
 from corral.protocol import Load
 from tests import tiny_models
@@ -16,8 +17,8 @@ from tests.engine.probing import random_tokens
 pytestmark = pytest.mark.skipif(not cpu_has("AVX512_BF16"), reason="there is no second layout")
 
 
-def probe(model, **parameters):
-    DecoderContext(model, **PROBE, **parameters).decode([(0, [0], 0, 1)])
+def probe(model, cb_eval):
+    DecoderContext(model, ContextOptions(cb_eval=cb_eval)).decode([(0, [0], 0, 1)])
 
 
 def quantized(folder, architecture, kind):

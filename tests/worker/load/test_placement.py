@@ -7,7 +7,7 @@ import pytest
 
 from corral.config.settings import load_settings
 from corral.errors import ConfigError, ModelError
-from corral.modelinfo.footprint import Footprint, Layer
+from corral.modelinfo.footprint import Footprint, Layer, StateCosts
 from corral.protocol import Device, Load
 from corral.worker.load.placement import place
 from tests.engine.probing import assert_scores_as_alone, complete, random_tokens
@@ -15,7 +15,7 @@ from tests.support import serve_config
 from tests.tiny_models import write_model
 
 GIB = 2**30
-LAYER = Layer(weights=GIB, experts=GIB // 2, per_cell=GIB // 4 // 8192, per_slot=0)
+LAYER = Layer(weights=GIB, experts=GIB // 2, state=StateCosts(GIB // 4 // 8192, per_slot=0))
 MODEL = Footprint([LAYER] * 10, output=GIB, weights=11 * GIB, activations=0, logits=0)
 
 

@@ -3,11 +3,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from corral.errors import ModelError
+from corral.modelinfo.footprint import StateCosts
 from corral.protocol import Load
-from corral.worker.load.sizing import CPU, GPU, Costs, choose_sizes
+from corral.worker.load.sizing import CPU, GPU, choose_sizes
 
 GIB = 2**30
-SMALL = Costs(per_cell=40_960, per_slot=200_000)
+SMALL = StateCosts(per_cell=40_960, per_slot=200_000)
 
 
 def sizes(trained=8192, costs=SMALL, free=20 * GIB, **given):
@@ -16,7 +17,7 @@ def sizes(trained=8192, costs=SMALL, free=20 * GIB, **given):
 
 @given(
     st.integers(512, 2**20),
-    st.builds(Costs, st.integers(0, 500_000), st.integers(10**5, 10**8)),
+    st.builds(StateCosts, st.integers(0, 500_000), st.integers(10**5, 10**8)),
     st.sampled_from([CPU, GPU]),
     st.integers(2 * GIB, 200 * GIB),
 )

@@ -8,6 +8,7 @@ import pytest
 
 from corral.backends.llama.context import EncoderContext
 from corral.backends.llama.model import Model
+from corral.backends.llama.options import ContextOptions
 from corral.errors import InvalidRequest
 from corral.protocol import Embed, Load, Rerank
 from corral.worker.load.loader import load
@@ -16,8 +17,6 @@ from corral.worker.prepare.excerpts import MOST_BYTES, excerpt
 from tests import tiny_models
 from tests.engine.probing import random_tokens
 from tests.tiny_models import WIDTH, write_model
-
-NON_CAUSAL = {"attention_type": 1}
 
 
 def served(path, **settings):
@@ -32,9 +31,9 @@ def vectors(model, inputs):
     return np.array([np.frombuffer(row, "<f4") for row in events[0].rows])
 
 
-def in_one_pass(path, pooling, inputs, **parameters):
+def in_one_pass(path, pooling, inputs, **options):
     sizes = {"cells": 1024, "slots": 1, "batch_size": 1024, "threads": 1}
-    context = EncoderContext(Model(Load(str(path))), pooling, **sizes, **parameters)
+    context = EncoderContext(Model(Load(str(path))), pooling, ContextOptions(**options), **sizes)
     return np.vstack([context.encode([tokens]) for tokens in inputs])
 
 
@@ -69,7 +68,7 @@ def test_a_bidirectional_model_reads_a_long_input_in_one_pass(
     path = write_as(tmp_path, architecture, like, monkeypatch, extend=extend)
     model = served(path, pooling_type="mean")
     inputs = started(model, 900, 30, 40)
-    expected = in_one_pass(path, "mean", inputs, **NON_CAUSAL)
+    expected = in_one_pass(path, "mean", inputs, bidirectional=True)
     assert vectors(model, inputs) == pytest.approx(expected, abs=2e-3)
 
 

@@ -1,1 +1,1 @@
-"""llama.cpp as small typed classes that own their handles. The only code that uses ctypes."""
+"""llama.cpp as small typed classes that own their handles."""

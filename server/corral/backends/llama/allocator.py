@@ -9,7 +9,7 @@ _LARGE_BYTES = 2 * 2**20
 
 
 def return_large_blocks() -> None:
-    """glibc would keep the freed pixels in a heap for each thread, where no other can use them."""
+    """glibc would keep freed pixels in each thread's own heap, where no other could use them."""
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, _LARGE_BYTES)

@@ -50,7 +50,7 @@ class Batch:
         return int(np.count_nonzero(self._outputs[: self.size]))
 
     def struct(self, rows: Floats | None = None, *, with_tokens: bool = True) -> Any:
-        """The C view. The model reads `rows` beside the tokens, or in place of their embeddings."""
+        """The `llama_batch`. The model reads `rows` beside the tokens, or as their embeddings."""
         self._struct.n_tokens = self.size
         self._struct.token = self._token_pointer if with_tokens else None
         self._struct.embd = None if rows is None else _pointer(rows, ctypes.c_float)

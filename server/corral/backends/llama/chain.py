@@ -2,7 +2,6 @@
 
 import ctypes
 import weakref
-from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeAlias, cast
 
 import llama_cpp
@@ -64,14 +63,20 @@ class Chain:
         dry: DryStage | None = None,
     ) -> None:
         """`longest` is the most tokens that it will choose. `dry` saves making that stage anew."""
-        self._handle = llama_cpp.llama_sampler_chain_init(
-            llama_cpp.llama_sampler_chain_default_params()
-        )
+        params = llama_cpp.llama_sampler_chain_default_params()
+        self._handle = llama_cpp.llama_sampler_chain_init(params)
         weakref.finalize(self, llama_cpp.llama_sampler_free, self._handle)
+        samplers = []
         for name in stages:
-            for sampler in _samplers(name, vocab, sampling, seed, longest, dry):
-                llama_cpp.llama_sampler_chain_add(self._handle, sampler)
-        llama_cpp.llama_sampler_chain_add(self._handle, _selector(vocab, sampling, seed))
+            if name == "penalties":
+                samplers += _penalties(vocab, sampling, longest)
+            elif name == "dry":
+                dry = dry or DryStage(vocab, DrySettings.of(sampling, longest))
+                samplers.append(llama_cpp.llama_sampler_clone(dry.handle))
+            else:
+                samplers.append(_stage(name, vocab, sampling, seed))
+        for sampler in (*samplers, _selector(vocab, sampling, seed)):
+            llama_cpp.llama_sampler_chain_add(self._handle, sampler)
 
     def choose(self, tokens: NDArray[np.intp], logits: Floats) -> int:
         """Pick one of at least one candidate, and remember it."""
@@ -91,49 +96,34 @@ def _window(last_n: int, longest: int) -> int:
     return longest if last_n < 0 else min(last_n, longest)
 
 
-def _samplers(
-    name: SamplerName,
-    vocab: Vocab,
-    sampling: Sampling,
-    seed: int,
-    longest: int,
-    dry: DryStage | None,
-) -> Iterator[_Handle]:
-    def window(last_n: int | None, default: int = _REPEAT_WINDOW) -> int:
-        return _window(default if last_n is None else last_n, longest)
+def _penalties(vocab: Vocab, sampling: Sampling, longest: int) -> list[_Handle]:
+    """Unless a window is given, OpenAI's two penalties count the whole reply, as they do there."""
+    last_n, new = sampling.repeat_last_n, llama_cpp.llama_sampler_init_penalties
+    windows = (_REPEAT_WINDOW, longest) if last_n is None else (last_n, last_n)
+    recent, whole = (_window(window, longest) for window in windows)
+    return [
+        new(vocab.size, recent, sampling.repeat_penalty, 0, 0),
+        new(vocab.size, whole, 1, sampling.frequency_penalty, sampling.presence_penalty),
+    ]
 
+
+def _stage(name: SamplerName, vocab: Vocab, sampling: Sampling, seed: int) -> _Handle:
     match name:
-        case "penalties":
-            # Unless a window is given, OpenAI's two penalties count the whole reply, as it does.
-            yield llama_cpp.llama_sampler_init_penalties(
-                vocab.size, window(sampling.repeat_last_n), sampling.repeat_penalty, 0, 0
-            )
-            yield llama_cpp.llama_sampler_init_penalties(
-                vocab.size,
-                window(sampling.repeat_last_n, default=longest),
-                1,
-                sampling.frequency_penalty,
-                sampling.presence_penalty,
-            )
-        case "dry":
-            dry = dry or DryStage(vocab, DrySettings.of(sampling, longest))
-            yield llama_cpp.llama_sampler_clone(dry.handle)
         case "top_n_sigma":
-            yield llama_cpp.llama_sampler_init_top_n_sigma(sampling.top_n_sigma)
+            return llama_cpp.llama_sampler_init_top_n_sigma(sampling.top_n_sigma)
         case "top_k":
-            yield llama_cpp.llama_sampler_init_top_k(min(sampling.top_k, vocab.size))
+            return llama_cpp.llama_sampler_init_top_k(min(sampling.top_k, vocab.size))
         case "typ_p":
-            yield llama_cpp.llama_sampler_init_typical(sampling.typical_p, 1)
+            return llama_cpp.llama_sampler_init_typical(sampling.typical_p, 1)
         case "top_p":
-            yield llama_cpp.llama_sampler_init_top_p(sampling.top_p, 1)
+            return llama_cpp.llama_sampler_init_top_p(sampling.top_p, 1)
         case "min_p":
-            yield llama_cpp.llama_sampler_init_min_p(sampling.min_p, 1)
+            return llama_cpp.llama_sampler_init_min_p(sampling.min_p, 1)
         case "xtc":
-            yield llama_cpp.llama_sampler_init_xtc(
-                sampling.xtc_probability, sampling.xtc_threshold, 1, seed
-            )
-        case "temperature":
-            yield llama_cpp.llama_sampler_init_temp(sampling.temperature)
+            probability, threshold = sampling.xtc_probability, sampling.xtc_threshold
+            return llama_cpp.llama_sampler_init_xtc(probability, threshold, 1, seed)
+        case _:
+            return llama_cpp.llama_sampler_init_temp(sampling.temperature)
 
 
 def _selector(vocab: Vocab, sampling: Sampling, seed: int) -> _Handle:

@@ -3,51 +3,42 @@
 import ctypes
 import weakref
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
-from typing import Any, Literal, Self, TypeAlias
+from typing import Any
 
 import llama_cpp
 import numpy as np
 
 from corral.backends.llama.batch import Batch, Floats
 from corral.backends.llama.model import Model
-from corral.backends.llama.runtime import forget_errors, last_error, logged
-from corral.errors import CorralError, ModelError
+from corral.backends.llama.options import DEFAULT_OPTIONS, ContextOptions
+from corral.backends.llama.options import PoolingName as PoolingName
+from corral.backends.llama.runtime import call, create, logged
+from corral.modelinfo.footprint import StateCosts
 
 MAX_SLOTS = 256
-PROBE = {"cells": 256, "slots": 1, "batch_size": 32, "threads": 1}
-"""The sizes of a context that is made only to learn something from a token or two."""
+CALL_FAILED = "llama.cpp failed with status {}"
 
 _ALL, _RECURRENT_PART = 0, llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
 
-PoolingName: TypeAlias = Literal["mean", "cls", "last", "rank"]
-POOLING_TYPES: dict[PoolingName, int] = {
-    "mean": llama_cpp.LLAMA_POOLING_TYPE_MEAN,
-    "cls": llama_cpp.LLAMA_POOLING_TYPE_CLS,
-    "last": llama_cpp.LLAMA_POOLING_TYPE_LAST,
-    "rank": llama_cpp.LLAMA_POOLING_TYPE_RANK,
-}
 
-
-class _Context:
+class Context:
     def __init__(
-        self, model: Model, *, cells: int, slots: int, batch_size: int, threads: int, **more: Any
+        self,
+        model: Model,
+        options: ContextOptions = DEFAULT_OPTIONS,
+        *,
+        cells: int = 256,
+        slots: int = 1,
+        batch_size: int = 32,
+        threads: int = 1,
     ) -> None:
-        """`more` are further fields of `llama_context_params`."""
-        params = llama_cpp.llama_context_default_params()
-        # llama.cpp cuts the batch size down to the cells, and aborts if the slots exceed it.
-        params.n_batch = params.n_ubatch = max(batch_size, slots)
-        params.n_ctx = max(cells, params.n_batch)
-        params.n_seq_max = slots
-        params.n_threads = params.n_threads_batch = threads
-        params.kv_unified = True
-        for name, value in more.items():
-            setattr(params, name, value)
-        forget_errors()
+        """The default sizes suit a probe, which learns something from a token or two."""
+        params = options.parameters(cells, slots, batch_size, threads)
+        failure = f"No context of {cells} tokens could be made"
         with logged() as lines:
-            handle = llama_cpp.llama_init_from_model(model.handle, params)
-        if not handle:
-            raise ModelError(f"No context of {cells} tokens could be made: {last_error()}")
+            handle = create(failure, llama_cpp.llama_init_from_model, model.handle, params)
         weakref.finalize(self, llama_cpp.llama_free, handle)
 
         self.model = model
@@ -57,29 +48,17 @@ class _Context:
         self.batch_size: int = llama_cpp.llama_n_batch(handle)
         self.skips_idle_cells = any("K/V rows enabled" in line for line in lines)
         """Whether attention reads only the cells of a call's own sequences."""
-        self._exact_keys = params.type_k in (llama_cpp.GGML_TYPE_F32, llama_cpp.GGML_TYPE_F16)
+        self._exact_keys = options.cache_type_k in ("f32", "f16")
         self._memory: Any = llama_cpp.llama_get_memory(handle)
         self._batch = Batch(self.batch_size, slots)
 
-    @staticmethod
-    def check(status: int) -> None:
-        if status:
-            raise CorralError(f"llama.cpp failed with status {status}: {last_error()}")
 
-
-class DecoderContext(_Context):
+class DecoderContext(Context):
     """Computes next-token logits for many slots, which share one KV memory."""
-
-    @classmethod
-    def of_head(cls, model: Model, **sizes: Any) -> Self:
-        """Runs the model's MTP head, which predicts from a token and the state before it."""
-        context = cls(model, ctx_type=llama_cpp.LLAMA_CONTEXT_TYPE_MTP, **sizes)
-        context.keep_states()
-        return context
 
     @cached_property
     def _undone(self) -> set[int]:
-        """Recurrent slots that llama.cpp takes back only as it next reads them."""
+        """The truncated recurrent slots. llama.cpp rolls one back only when it next reads it."""
         return set()
 
     @property
@@ -89,13 +68,13 @@ class DecoderContext(_Context):
 
     @property
     def shifts(self) -> bool:
-        # A shift rewrites every key in the memory, which would round others' quantised ones again.
+        # A shift rewrites all keys, so other sequences' quantised keys would be rounded again.
         simple = self.rewinds and self._exact_keys and self.model.positions_are_linear
         return simple and bool(llama_cpp.llama_memory_can_shift(self._memory))
 
     @property
     def undo_limit(self) -> int | None:
-        """How many tokens of the latest call can be taken back. None for any number."""
+        """How many tokens of the latest call can be taken back. None stands for any number."""
         return llama_cpp.llama_n_rs_seq(self.handle) if self.model.recurrent else None
 
     def keep_states(self) -> None:
@@ -109,21 +88,20 @@ class DecoderContext(_Context):
     def decode(
         self, runs: Sequence[tuple[int, Sequence[int], int, int]], states: Floats | None = None
     ) -> Floats:
-        """Run `Batch.add`'s arguments. The rows of logits last until the next call."""
+        """Each run has the arguments of `Batch.add`. The logits are valid until the next call."""
         self._batch.clear()
         for run in runs:
             self._batch.add(*run)
             self._undone.discard(run[0])
-        forget_errors()
-        self.check(llama_cpp.llama_decode(self.handle, self._batch.struct(states)))
+        call(CALL_FAILED, llama_cpp.llama_decode, self.handle, self._batch.struct(states))
         shape = (self._batch.output_count, self.model.vocab.size)
         if not shape[0]:
-            llama_cpp.llama_synchronize(self.handle)  # or a GPU's step would seem to cost nothing
+            llama_cpp.llama_synchronize(self.handle)  # A GPU's step would seem to take no time.
             return np.empty(shape, np.float32)
         return np.ctypeslib.as_array(llama_cpp.llama_get_logits(self.handle), shape)
 
     def can_resume(self, slot: int, position: int, beyond: int) -> bool:
-        """Whether `slot`, with `beyond` more cells, holds all that `position` looks back on."""
+        """Whether `slot`, which has `beyond` cells after `position`, can continue from there."""
         if self.model.recurrent:
             return not beyond
         if not self.model.window:
@@ -154,12 +132,25 @@ class DecoderContext(_Context):
                 self._undone.add(slot)
 
     def shift(self, slot: int, keep: int, discard: int) -> None:
-        """The slot must share no cell."""
+        """Drop `discard` cells after the first `keep`. No other slot may share the cells."""
         llama_cpp.llama_memory_seq_rm(self._memory, slot, keep, keep + discard)
         llama_cpp.llama_memory_seq_add(self._memory, slot, keep + discard, -1, -discard)
 
     def state_size(self, slot: int, part: int = _ALL) -> int:
         return int(llama_cpp.llama_state_seq_get_size_ext(self.handle, slot, part))
+
+    def measure_costs(self) -> StateCosts:
+        """Run two tokens in an unused context, and see how its state grows.
+
+        Unlike the estimate from a header, this holds for architectures that corral does not know.
+        """
+        sizes = []
+        for position in range(2):
+            self.decode([(0, [0], position, 1)])
+            sizes.append(self.state_size(0))
+        per_cell, copies = sizes[1] - sizes[0], 1 + (self.undo_limit or 0)
+        logits_row = 4 * self.model.vocab.size
+        return StateCosts(per_cell, (sizes[0] - per_cell) * copies + logits_row)
 
     def save(self, slot: int, part: int = _ALL) -> bytearray:
         state = bytearray(self.state_size(slot, part))
@@ -180,11 +171,17 @@ def _view(state: bytearray) -> Any:
     return (ctypes.c_uint8 * len(state)).from_buffer(state)
 
 
-class EncoderContext(_Context):
+class EncoderContext(Context):
     """Pools each of several inputs into one vector, or into one score."""
 
-    def __init__(self, model: Model, pooling: PoolingName, **sizes: Any) -> None:
-        super().__init__(model, embeddings=True, pooling_type=POOLING_TYPES[pooling], **sizes)
+    def __init__(
+        self,
+        model: Model,
+        pooling: PoolingName,
+        options: ContextOptions = DEFAULT_OPTIONS,
+        **sizes: int,
+    ) -> None:
+        super().__init__(model, replace(options, embeddings=True, pooling=pooling), **sizes)
         self._pooling = pooling
         self._width = model.label_count if pooling == "rank" else model.dimensions
 
@@ -217,7 +214,6 @@ class EncoderContext(_Context):
         for slot, tokens in enumerate(inputs):
             self._batch.add(slot, tokens, position, len(tokens))
         run = llama_cpp.llama_decode if self._memory else llama_cpp.llama_encode
-        forget_errors()
-        self.check(run(self.handle, self._batch.struct(rows, with_tokens=rows is None)))
+        call(CALL_FAILED, run, self.handle, self._batch.struct(rows, with_tokens=rows is None))
         pooled = (llama_cpp.llama_get_embeddings_seq(self.handle, s) for s in range(len(inputs)))
         return np.stack([np.ctypeslib.as_array(row, (self._width,)) for row in pooled])

@@ -6,8 +6,7 @@ _ARCHITECTURES = (
     "bailingmoe3 cohere2moe deepseek2 deepseek32 deepseek4 deepseek41 glm-dsa glm4moe glm5-next "
     "hy_v3 mellum mimo2 nemotron_h_moe qwen35 qwen35moe qwen4exp step35 xing4_0"
 )
-"""Others may have a head too, but llama.cpp has no graph for it or, as with qwen3next, cannot take
-a draft back."""
+"""For the heads of others, llama.cpp has no graph or (for qwen3next) cannot take a draft back."""
 
 
 def has_usable_head(header: Header) -> bool:

@@ -1,4 +1,4 @@
-"""A model's weights and metadata."""
+"""A model's weights, loaded onto their devices."""
 
 import ctypes
 import os
@@ -11,10 +11,10 @@ from typing import Any
 import llama_cpp
 
 from corral.backends.llama.devices import device_handles
-from corral.backends.llama.options import load_mode
-from corral.backends.llama.runtime import declare, last_error, start
+from corral.backends.llama.runtime import create, declare, start
 from corral.backends.llama.vocab import Vocab
-from corral.errors import ModelError
+from corral.modelinfo.footprint import EXPERT_TENSORS
+from corral.modelinfo.header import Header, read_header
 from corral.protocol import Load
 
 _PROBE_TOKENS = 32
@@ -26,9 +26,18 @@ class _Override(ctypes.Structure):
 
 def _experts_on_cpu(layers: int) -> list[_Override]:
     numbers = "|".join(map(str, range(layers)))
-    pattern = rf"^blk\.({numbers})\.ffn_(up|down|gate|gate_up)_(ch)?exps".encode()
+    pattern = rf"^blk\.({numbers})\.{EXPERT_TENSORS}".encode()
     on_cpu = declare("ggml_backend_cpu_buffer_type", ctypes.c_void_p)()
     return [_Override(pattern, on_cpu)] if layers else []
+
+
+def _load_mode(spec: Load) -> int:
+    if spec.use_mlock:
+        mapped = spec.use_mmap is not False
+        return llama_cpp.LLAMA_LOAD_MODE_MMAP_MLOCK if mapped else llama_cpp.LLAMA_LOAD_MODE_MLOCK
+    if spec.use_mmap is None:
+        return llama_cpp.LLAMA_LOAD_MODE_AUTO
+    return llama_cpp.LLAMA_LOAD_MODE_MMAP if spec.use_mmap else llama_cpp.LLAMA_LOAD_MODE_NONE
 
 
 class Model:
@@ -38,10 +47,11 @@ class Model:
         gpus: Sequence[str] = (),
         gpu_layers: int = 0,
         *,
-        head: bool = False,
+        header: Header | None = None,
+        mtp_head: bool = False,
         progress: Callable[[float], None] = lambda _: None,
     ) -> None:
-        """`head` loads the file's MTP head too. `progress` is told the share of weights read."""
+        """`header` saves reading it again. `progress` is told the share of the weights read."""
         start()
         path = Path(spec.path)
         params: Any = llama_cpp.llama_model_default_params()
@@ -51,25 +61,25 @@ class Model:
         params.devices = ctypes.addressof(self._devices)
         params.tensor_buft_overrides = ctypes.addressof(self._overrides)
         params.n_gpu_layers = gpu_layers
-        params.load_mode = load_mode(spec)
+        params.load_mode = _load_mode(spec)
         params.use_extra_bufts = not spec.no_extra_bufts
-        params.load_mtp = head
+        params.load_mtp = mtp_head
 
-        def go_on(share: float, _: object) -> bool:
+        def on_progress(share: float, _: object) -> bool:
             progress(share)
             return True
 
-        params.progress_callback = llama_cpp.llama_progress_callback(go_on)
-        handle = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
-        if not handle:
-            raise ModelError(f"{path} cannot be loaded: {last_error()}")
+        params.progress_callback = llama_cpp.llama_progress_callback(on_progress)
+        load = llama_cpp.llama_model_load_from_file
+        handle = create(f"{path} cannot be loaded", load, os.fsencode(path), params)
         weakref.finalize(self, llama_cpp.llama_model_free, handle)
 
         self.path = path
         self.handle = handle
-        self.has_head = head
+        self.header = header or read_header(path)
+        self.has_mtp_head = mtp_head
         self.vocab = Vocab(handle, owner=self)
-        self.architecture = self.metadata("general.architecture") or ""
+        self.architecture = self.header.architecture
         self.parameters: int = llama_cpp.llama_model_n_params(handle)
         self.size: int = llama_cpp.llama_model_size(handle)
         self.trained_ctx_size: int = llama_cpp.llama_model_n_ctx_train(handle)
@@ -77,15 +87,10 @@ class Model:
         self.label_count: int = llama_cpp.llama_model_n_cls_out(handle)
         self.window: int = llama_cpp.llama_model_n_swa(handle)
         """How far back sliding-window layers look, or 0 without them."""
-        self.recurrent: bool = llama_cpp.llama_model_is_recurrent(
-            handle
-        ) or llama_cpp.llama_model_is_hybrid(handle)
         self.attends = not llama_cpp.llama_model_is_recurrent(handle)
-        rope = llama_cpp.llama_model_rope_type(handle)
-        self.positions_are_linear = rope in (
-            llama_cpp.LLAMA_ROPE_TYPE_NORM,
-            llama_cpp.LLAMA_ROPE_TYPE_NEOX,
-        )
+        self.recurrent: bool = not self.attends or llama_cpp.llama_model_is_hybrid(handle)
+        linear = llama_cpp.LLAMA_ROPE_TYPE_NORM, llama_cpp.LLAMA_ROPE_TYPE_NEOX
+        self.positions_are_linear = llama_cpp.llama_model_rope_type(handle) in linear
         """Whether moving a token is one rotation of its key."""
 
     @cached_property
@@ -100,26 +105,9 @@ class Model:
             return False
         params = llama_cpp.llama_context_default_params()
         params.n_ctx = params.n_batch = params.n_ubatch = _PROBE_TOKENS
-        if not (context := llama_cpp.llama_init_from_model(self.handle, params)):
-            raise ModelError(f"{self.path} cannot be run: {last_error()}")
+        failure = f"{self.path} cannot be run"
+        context = create(failure, llama_cpp.llama_init_from_model, self.handle, params)
         remembers = bool(llama_cpp.llama_get_memory(context))
         causal: bool = llama_cpp.llama_get_causal_attn(context)
         llama_cpp.llama_free(context)
         return remembers and causal
-
-    @property
-    def attention(self) -> dict[str, int]:
-        """The context parameter that lets a bidirectional model's tokens see later ones."""
-        bidirectional = {"attention_type": llama_cpp.LLAMA_ATTENTION_TYPE_NON_CAUSAL}
-        return {} if self.autoregressive else bidirectional
-
-    def metadata(self, key: str) -> str | None:
-        """A scalar from the GGUF header, as llama.cpp prints it."""
-
-        def read(size: int) -> tuple[int, bytes]:
-            buffer = ctypes.create_string_buffer(size + 1)
-            length = llama_cpp.llama_model_meta_val_str(self.handle, key.encode(), buffer, size + 1)
-            return length, buffer.value
-
-        length, _ = read(0)
-        return None if length < 0 else read(length)[1].decode(errors="replace")

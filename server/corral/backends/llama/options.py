@@ -1,40 +1,74 @@
-"""A model's settings as llama.cpp's parameters."""
+"""The options of a context. Every context that computes gets llama.cpp's parameters from here."""
 
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal, Self, TypeAlias
 
 import llama_cpp
 
-from corral.protocol import Load
+from corral.modelinfo.ggml_types import TYPE_NUMBERS
+from corral.protocol import CacheType, FlashAttention, Load, Pooling
+
+PoolingName: TypeAlias = Pooling | Literal["rank"]
 
 _FLASH_ATTENTION = {"auto": -1, "off": 0, "on": 1}
-_CACHE_TYPES = {
-    "f32": 0,
-    "f16": 1,
-    "q4_0": 2,
-    "q4_1": 3,
-    "q5_0": 6,
-    "q5_1": 7,
-    "q8_0": 8,
-    "iq4_nl": 20,
-    "bf16": 30,
-}
 
 
-def context_parameters(spec: Load) -> dict[str, Any]:
-    return {
-        "type_k": _CACHE_TYPES[spec.cache_type_k],
-        "type_v": _CACHE_TYPES[spec.cache_type_v],
-        "flash_attn_type": _FLASH_ATTENTION[spec.flash_attn_type],
-        "swa_full": True,
-        "rope_freq_base": spec.rope_freq_base or 0,
-        "rope_freq_scale": spec.rope_freq_scale or 0,
-    }
+@dataclass(frozen=True, kw_only=True)
+class ContextOptions:
+    cache_type_k: CacheType = "f16"
+    cache_type_v: CacheType = "f16"
+    flash_attn_type: FlashAttention = "auto"
+    rope_freq_base: float | None = None
+    rope_freq_scale: float | None = None
+    n_ubatch: int | None = None
+    """The most tokens in one pass through the model. By default a whole batch is one pass."""
+    undo_limit: int = 0
+    """How many tokens of its latest call a recurrent model can take back."""
+    bidirectional: bool = False
+    embeddings: bool = False
+    pooling: PoolingName | None = None
+    mtp_head: bool = False
+    """Whether to run the model's MTP head instead of the model."""
+    cb_eval: Any = None
+    """A `ggml_backend_sched_eval_callback`, which ggml calls for each operation."""
+
+    @classmethod
+    def of(cls, spec: Load, *, bidirectional: bool) -> Self:
+        return cls(
+            cache_type_k=spec.cache_type_k,
+            cache_type_v=spec.cache_type_v,
+            flash_attn_type=spec.flash_attn_type,
+            rope_freq_base=spec.rope_freq_base,
+            rope_freq_scale=spec.rope_freq_scale,
+            bidirectional=bidirectional,
+        )
+
+    def parameters(self, cells: int, slots: int, batch_size: int, threads: int) -> Any:
+        params: Any = llama_cpp.llama_context_default_params()
+        # llama.cpp cuts the batch size down to the cells, and aborts if the slots exceed it.
+        params.n_batch = max(batch_size, slots)
+        params.n_ubatch = self.n_ubatch or params.n_batch
+        params.n_ctx = max(cells, params.n_batch)
+        params.n_seq_max = slots
+        params.n_threads = params.n_threads_batch = threads
+        # Sequences can share cells only in one memory, whose window layers keep every cell.
+        params.kv_unified = params.swa_full = True
+        params.type_k = TYPE_NUMBERS[self.cache_type_k]
+        params.type_v = TYPE_NUMBERS[self.cache_type_v]
+        params.flash_attn_type = _FLASH_ATTENTION[self.flash_attn_type]
+        params.rope_freq_base = self.rope_freq_base or 0
+        params.rope_freq_scale = self.rope_freq_scale or 0
+        params.n_rs_seq = self.undo_limit
+        params.embeddings = self.embeddings
+        if self.bidirectional:
+            params.attention_type = llama_cpp.LLAMA_ATTENTION_TYPE_NON_CAUSAL
+        if self.pooling:
+            params.pooling_type = getattr(llama_cpp, f"LLAMA_POOLING_TYPE_{self.pooling.upper()}")
+        if self.mtp_head:
+            params.ctx_type = llama_cpp.LLAMA_CONTEXT_TYPE_MTP
+        if self.cb_eval:
+            params.cb_eval = self.cb_eval
+        return params
 
 
-def load_mode(spec: Load) -> int:
-    if spec.use_mlock:
-        mapped = spec.use_mmap is not False
-        return llama_cpp.LLAMA_LOAD_MODE_MMAP_MLOCK if mapped else llama_cpp.LLAMA_LOAD_MODE_MLOCK
-    if spec.use_mmap is None:
-        return llama_cpp.LLAMA_LOAD_MODE_AUTO
-    return llama_cpp.LLAMA_LOAD_MODE_MMAP if spec.use_mmap else llama_cpp.LLAMA_LOAD_MODE_NONE
+DEFAULT_OPTIONS = ContextOptions()

@@ -10,10 +10,9 @@ import numpy as np
 from llama_cpp import llama_cpp, mtmd_cpp
 
 from corral.backends.llama.batch import Floats
-from corral.backends.llama.context import DecoderContext
+from corral.backends.llama.context import CALL_FAILED, DecoderContext
 from corral.backends.llama.model import Model
-from corral.backends.llama.runtime import forget_errors, last_error, log_callback
-from corral.errors import CorralError, ModelError
+from corral.backends.llama.runtime import call, create, forget_errors, last_error, log_callback
 from corral.protocol import Load
 
 _mtmd: Any = mtmd_cpp
@@ -26,7 +25,7 @@ def _pointer(data: bytes) -> Any:
 
 
 def sound_seconds(file: bytes) -> float:
-    """What the header says, and 0 if it cannot be read. `file` is as for `split_sound`."""
+    """The length that the header states, or 0 if it has none. `file` is as for `split_sound`."""
     facts, options = _mtmd.mtmd_helper_media_meta(), _mtmd.mtmd_helper_init_opt_default()
     _mtmd.mtmd_helper_get_media_meta(_pointer(file), len(file), options, ctypes.pointer(facts))
     return max(float(facts.duration), 0)
@@ -57,14 +56,14 @@ class Split(NamedTuple):
     parts: list[list[int] | MediaChunk]
     """The tokens and chunks that stand for a picture or a sound in a prompt."""
     pixels: list[Pixels]
-    """One for each chunk."""
+    """The encoder's input for each chunk among the parts."""
 
 
 class Projector:
     def __init__(
         self, model: Model, spec: Load, threads: int, *, on_gpu: bool, pauses: bool = False
     ) -> None:
-        """`pauses` lets `encode` stop between operations, where that is the CPU's work."""
+        """With `pauses`, an encoding on the CPU can stop between two operations."""
         assert spec.projector is not None
         _mtmd.mtmd_helper_log_set(log_callback, None)
         params = _mtmd.mtmd_context_params_default()
@@ -77,48 +76,37 @@ class Projector:
         self._callback = llama_cpp.ggml_backend_sched_eval_callback(self._on_operation)
         if pauses and not on_gpu:
             params.cb_eval = self._callback
-        forget_errors()
-        self.handle = _mtmd.mtmd_init_from_file(os.fsencode(spec.projector), model.handle, params)
-        if not self.handle:
-            raise ModelError(f"The projector {spec.projector} cannot be loaded: {last_error()}")
+        failure = f"The projector {spec.projector} cannot be loaded"
+        path = os.fsencode(spec.projector)
+        self.handle = create(failure, _mtmd.mtmd_init_from_file, path, model.handle, params)
         self.width: int = llama_cpp.llama_model_n_embd_inp(model.handle)
-        self._owner = model
+        self._model = model  # mtmd uses the model, which must not be freed before it.
         self.sees_whole: bool = _mtmd.mtmd_decode_use_non_causal(self.handle, None)
 
     def split_picture(self, width: int, height: int, rgb: bytes) -> Split:
         forget_errors()
-        bitmap = _mtmd.mtmd_bitmap_init(width, height, _pointer(rgb))
-        return self._split(bitmap)
+        return self._split(_mtmd.mtmd_bitmap_init(width, height, _pointer(rgb)))
 
     def split_sound(self, file: bytes) -> Split:
         """`file` must begin as WAV, MP3 or FLAC: mtmd would hand anything else to ffmpeg."""
         forget_errors()
-        data = _pointer(file)
-        return self._split(
-            _mtmd.mtmd_helper_bitmap_init_from_buf(self.handle, data, len(file), False)
-        )
+        read = _mtmd.mtmd_helper_bitmap_init_from_buf
+        return self._split(read(self.handle, _pointer(file), len(file), False))
 
     def encode(self, chunk: MediaChunk, pixels: Pixels, pause: Callable[[], None]) -> None:
         """`pause` is called now and then, and the encoding waits until it returns."""
         self._pause, self._operations = pause, 0
-        forget_errors()
-        if _mtmd.mtmd_encode_chunk(self.handle, pixels.handle):
-            raise CorralError(f"The picture or sound could not be encoded: {last_error()}")
+        failure = "The picture or sound could not be encoded"
+        call(failure, _mtmd.mtmd_encode_chunk, self.handle, pixels.handle)
         rows = _mtmd.mtmd_get_output_embd(self.handle)
         chunk.rows = np.ctypeslib.as_array(rows, (chunk.cells, self.width)).copy()
 
     def decode(self, context: DecoderContext, chunk: MediaChunk, slot: int, position: int) -> None:
         assert chunk.rows is not None
-        forget_errors()
-        status = _mtmd.mtmd_helper_decode_image_chunk(
-            *(self.handle, context.handle, chunk.shape),
-            chunk.rows.ctypes.data_as(ctypes.POINTER(ctypes.c_float)),
-            *(position, slot, context.batch_size),
-            ctypes.pointer(llama_cpp.llama_pos()),
-            _NO_CALLBACK,
-            None,
-        )
-        context.check(status)
+        rows = chunk.rows.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
+        inputs = self.handle, context.handle, chunk.shape, rows, position, slot, context.batch_size
+        decode, end = _mtmd.mtmd_helper_decode_image_chunk, ctypes.pointer(llama_cpp.llama_pos())
+        call(CALL_FAILED, decode, *inputs, end, _NO_CALLBACK, None)
 
     def _on_operation(self, _tensor: object, asking: bool, _data: object) -> bool:
         """ggml asks whether to stop after an operation, and calls again when it has got there."""

@@ -1,4 +1,4 @@
-"""Starting llama.cpp, hearing its log, and reaching the calls that the binding leaves out."""
+"""Starting llama.cpp, reading errors from its log, and making the calls that the binding lacks."""
 
 import ctypes
 import functools
@@ -12,6 +12,8 @@ from typing import Any
 import llama_cpp
 from llama_cpp import llama_cpp as binding
 
+from corral.errors import CorralError, ModelError
+
 _ERROR_LEVEL = 4
 
 _log = logging.getLogger("corral.backends.llama")
@@ -20,14 +22,9 @@ _first_error = threading.local()
 _listeners: list[list[str]] = []
 
 
-def start() -> None:
-    """Every use of a model file begins with this."""
-    _start_once()
-    forget_errors()
-
-
 @functools.cache
-def _start_once() -> None:
+def start() -> None:
+    """Every use of llama.cpp begins with this."""
     llama_cpp.llama_log_set(log_callback, ctypes.c_void_p())
     # A build that picks its instruction set at run time has its back ends as separate libraries.
     # llama.cpp would look for those beside Python and in the current folder, not beside itself.
@@ -43,12 +40,27 @@ def version() -> str:
 
 @contextmanager
 def logged() -> Iterator[list[str]]:
-    """The lines that llama.cpp logs meanwhile. It says some things in no other way."""
+    """Collect the lines that llama.cpp logs meanwhile. It reports some facts in no other way."""
     _listeners.append(lines := list[str]())
     try:
         yield lines
     finally:
         _listeners.pop()
+
+
+def create(failure: str, function: Callable[..., Any], *args: object) -> Any:
+    """Call a function that returns a handle. For NULL, raise `failure` with the logged cause."""
+    forget_errors()
+    if not (handle := function(*args)):
+        raise ModelError(f"{failure}: {last_error()}")
+    return handle
+
+
+def call(failure: str, function: Callable[..., Any], *args: object) -> None:
+    """Call a function that returns 0 or a status, which `{}` in `failure` stands for."""
+    forget_errors()
+    if status := function(*args):
+        raise CorralError(f"{failure.format(status)}: {last_error()}")
 
 
 def forget_errors() -> None:

@@ -8,12 +8,12 @@ import llama_cpp
 
 from corral.backends.llama.runtime import declare, declare_for_cpu
 
-MOST_CORES = 512
+_MOST_CORES = 512
 
 
 class _Parameters(ctypes.Structure):
     _fields_ = (
-        ("cpumask", c_bool * MOST_CORES),
+        ("cpumask", c_bool * _MOST_CORES),
         ("n_threads", c_int),
         ("prio", c_int),
         ("poll", c_uint32),
@@ -23,8 +23,8 @@ class _Parameters(ctypes.Structure):
 
 
 def pin_threads(context: llama_cpp.llama_context_p, cores: Collection[int], threads: int) -> None:
-    """The pool lasts as long as the process."""
-    mask = (c_bool * MOST_CORES)(*(core in cores for core in range(MOST_CORES)))
+    """The pool of threads that this makes is never freed."""
+    mask = (c_bool * _MOST_CORES)(*(core in cores for core in range(_MOST_CORES)))
     parameters = _Parameters(mask, threads, prio=0, poll=50, strict_cpu=True, paused=False)
     new_pool = declare_for_cpu("ggml_threadpool_new", c_void_p, ctypes.POINTER(_Parameters))
     attach = declare("llama_attach_threadpool", None, c_void_p, c_void_p, c_void_p)

@@ -29,9 +29,7 @@ class Vocab:
         self.fim_project = _optional(llama_cpp.llama_vocab_fim_rep(handle))
         self.fim_file = _optional(llama_cpp.llama_vocab_fim_sep(handle))
         self.adds_bos: bool = llama_cpp.llama_vocab_get_add_bos(handle)
-        self.word_pieces: bool = (
-            llama_cpp.llama_vocab_type(handle) == llama_cpp.LLAMA_VOCAB_TYPE_WPM
-        )
+        self.word_pieces = llama_cpp.llama_vocab_type(handle) == llama_cpp.LLAMA_VOCAB_TYPE_WPM
 
         self.control: set[int] = set()
         self.unknown: set[int] = set()
@@ -46,8 +44,8 @@ class Vocab:
     @functools.cached_property
     def endings(self) -> frozenset[int]:
         """Every token that ends generation."""
-        is_ending = functools.partial(llama_cpp.llama_vocab_is_eog, self.handle)
-        return frozenset(filter(is_ending, range(self.size)))
+        ends_generation = functools.partial(llama_cpp.llama_vocab_is_eog, self.handle)
+        return frozenset(filter(ends_generation, range(self.size)))
 
     @functools.cached_property
     def suppressed(self) -> list[int]:

@@ -22,27 +22,27 @@ def refuse_special_head(header: Header) -> None:
         )
 
 
-def deciding(header: Header, tokenizer: Tokenizer) -> Deciding:
+def read_deciding(header: Header, tokenizer: Tokenizer) -> Deciding:
     kind = header.own("decision.type")
 
     def spellings(label: str) -> list[list[int]]:
         if kind:
             return [tokenizer.encode(label, parse_special=False)]
-        # An instruct model's label follows a colon.
+        # An instruct model's label follows a colon, so it is likeliest to begin with a space.
         return [tokenizer.encode_exactly(text.encode()) for text in (f" {label}", label)]
 
-    def single(labels: Iterable[str]) -> dict[str, int]:
+    def single_tokens(labels: Iterable[str]) -> dict[str, int]:
         found = ((label, [s for s in spellings(label) if len(s) == 1]) for label in labels)
         return dict(islice(((label, s[0][0]) for label, s in found if s), _MOST_CODES))
 
     if not kind:
-        return Deciding(labels=single(_CODES) | single(("Yes", "No")))
-    if not (template := header.metadata.get("tokenizer.chat_template.systemone")):
+        return Deciding(labels=single_tokens(_CODES) | single_tokens(("Yes", "No")))
+    if not (template := header.chat_template("systemone")):
         raise ModelError(f"This decision model of type {kind} lacks its `systemone` template.")
     return Deciding(
-        labels=single(ascii_uppercase + ascii_lowercase if kind == "openjev" else _CODES),
+        labels=single_tokens(ascii_uppercase + ascii_lowercase if kind == "openjev" else _CODES),
         kind=str(kind),
-        template=str(template),
+        template=template,
         temperatures=_temperatures(header),
     )
 

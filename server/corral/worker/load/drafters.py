@@ -1,36 +1,36 @@
 """Choosing and loading the model that drafts for a generator, if it has one."""
 
-from typing import Any
-
 from msgspec.structs import replace
 
 from corral.backends.llama.context import DecoderContext
 from corral.backends.llama.model import Model
+from corral.backends.llama.options import ContextOptions
 from corral.engine.drafts.draft_model import SLOTS, WINDOW, DraftModel
 from corral.errors import ModelError
 from corral.worker.load.loaded import LoadedModel
 
-_UNDO_STEPS = 3
-"""A recurrent model keeps a whole state for each drafted token, in every slot."""
 _MOST_PADDING = 128
+"""Models of one family pad the same vocabulary to sizes that differ by up to this."""
 _COMPARED_TOKENS = 2000
 
 
 def load_drafter(loaded: LoadedModel) -> DraftModel | None:
-    """It comes before the KV memory is sized, since it takes memory and makes slots larger."""
-    spec, model = loaded.spec, loaded.model
-    if not (spec.draft_path or model.has_head):
+    path, model = loaded.spec.draft_path, loaded.model
+    if not (path or model.has_mtp_head):
         return None
-    sizes: dict[str, Any] = {"cells": SLOTS * WINDOW, "slots": SLOTS, "threads": loaded.threads}
-    sizes |= {"batch_size": SLOTS * WINDOW // 2, "n_ubatch": WINDOW // 2}
-    if model.recurrent:
-        loaded.parameters["n_rs_seq"] = _UNDO_STEPS
-    if spec.draft_path:
-        context = DecoderContext(_small_model(loaded, spec.draft_path), **sizes)
-        return DraftModel(context, model.vocab.size, loaded.turn, reads_states=False)
-    context = DecoderContext.of_head(model, **sizes)
+    context = DecoderContext(
+        _small_model(loaded, path) if path else model,
+        ContextOptions(n_ubatch=WINDOW // 2, mtp_head=not path),
+        cells=SLOTS * WINDOW,
+        slots=SLOTS,
+        batch_size=SLOTS * WINDOW // 2,
+        threads=loaded.threads,
+    )
+    if path:
+        return DraftModel(context, model.vocab.size, loaded.lock, reads_states=False)
+    context.keep_states()  # An MTP head predicts from a token and the hidden state before it.
     return DraftModel(
-        context, model.vocab.size, loaded.turn, reads_states=True, before_call=loaded.layouts.fit
+        context, model.vocab.size, loaded.lock, reads_states=True, before_call=loaded.layouts.fit
     )
 
 

@@ -2,53 +2,54 @@
 
 from msgspec.structs import replace
 
-from corral.backends.llama.context import PoolingName
 from corral.backends.llama.tensors import TensorFile
 from corral.engine.encode.encoder import Encoder, Segments
 from corral.errors import ModelError
 from corral.modelinfo.embedding_prompts import EmbeddingPrompts, read_prompts
 from corral.worker.load.lanes import make_lanes
 from corral.worker.load.loaded import LoadedModel
-from corral.worker.load.sizing import ContextSizes
 from corral.worker.prepare.encoding import ServedEncoder
-from corral.worker.prepare.pairs import CrossEncoderPairs, TemplatePairs
+from corral.worker.prepare.pairs import CrossEncoderPairs, Pairs, TemplatePairs
 
 _TOKENS_PER_PASS = 512
 _INPUTS_PER_PACK = 64
 _MOST_LANES = 4
 _LONGEST_SINGLE_PASS = 8192
-"""Unless `ctx_size` says more: a bidirectional model's memory grows as an input's square."""
+"""The default `ctx_size` of a bidirectional model, whose memory grows as an input's square."""
 _LONGEST_BESIDE_OTHERS = 1024
 """A longer input runs alone, so that only one lane ever holds the buffers for it."""
 
 
-def serve_encoder(loaded: LoadedModel, pooling: PoolingName) -> ServedEncoder:
+def serve(loaded: LoadedModel) -> ServedEncoder:
     spec, model = loaded.spec, loaded.model
+    if not (pooling := loaded.file.pooling):
+        raise loaded.no_pooling()
+    if spec.adapters:
+        raise ModelError("Adapters go with models that generate, and this one encodes.")
     pairs = _pairs(loaded) if pooling == "rank" else None
     slots = 1 if model.recurrent and model.autoregressive else _INPUTS_PER_PACK
     if model.autoregressive:  # It has a KV memory, and so can take an input in several passes.
-        size = loaded.sizes(replace(spec, kv_size=None, parallel=1)).ctx_size
+        size = loaded.sizes(replace(spec, kv_size=None, parallel=1), loaded.options).ctx_size
         batch_sizes = [min(size, _TOKENS_PER_PASS)]
     else:
         size = min(spec.ctx_size or _LONGEST_SINGLE_PASS, model.trained_ctx_size)
         several = not (loaded.placement.gpus or spec.cpu_strict)
-        helpers = min(loaded.threads, _MOST_LANES) - 1 if several else 0
-        batch_sizes = [size] + [min(size, _LONGEST_BESIDE_OTHERS)] * helpers
-    contexts = make_lanes(loaded, pooling, batch_sizes, size=size, slots=slots)
-    facts = loaded.facts(["rerank" if pairs else "embed"], ContextSizes(size, 0, slots, slots, 0))
-    engine = Encoder(contexts, loaded.threads, _segments(loaded) if pairs else None, loaded.turn)
+        more_lanes = min(loaded.threads, _MOST_LANES) - 1 if several else 0
+        batch_sizes = [size] + [min(size, _LONGEST_BESIDE_OTHERS)] * more_lanes
+    lanes = make_lanes(loaded, pooling, batch_sizes, size=size, slots=slots)
+    facts = loaded.facts(["rerank" if pairs else "embed"], size, slots)
+    engine = Encoder(lanes, loaded.threads, _segments(loaded) if pairs else None, loaded.lock)
     prompts = read_prompts(loaded.header) or EmbeddingPrompts()
     return ServedEncoder(facts, loaded.tokenizer, engine, pairs, prompts)
 
 
-def _pairs(loaded: LoadedModel) -> CrossEncoderPairs | TemplatePairs:
+def _pairs(loaded: LoadedModel) -> Pairs:
     """Refuses a reranker whose scores would not be the original model's."""
     model = loaded.model
     if model.autoregressive:
-        template = model.metadata("tokenizer.chat_template.rerank") or ""
-        if model.label_count != 2 or not 0 <= template.find("{query}") < template.find(
-            "{document}"
-        ):
+        template = loaded.header.chat_template("rerank") or ""
+        has_places = 0 <= template.find("{query}") < template.find("{document}")
+        if model.label_count != 2 or not has_places:
             raise ModelError("This reranker lacks its `rerank` template or its yes and no outputs.")
         return TemplatePairs(loaded.tokenizer, template)
     if model.label_count != 1:

@@ -10,7 +10,7 @@ from corral.protocol import Load
 
 _SAMPLE_BYTES = 2**20
 _FIRST_VERSION = "0.3.38 1.0.0-dev"
-"""The llama.cpp of the corral whose state files have a fingerprint but do not name their model."""
+"""The llama.cpp of corral's first state files, which identify a model only by the fingerprint."""
 
 
 def origin_of(spec: Load) -> Origin:

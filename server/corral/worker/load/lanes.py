@@ -1,8 +1,6 @@
 """Choosing what runs an encoder's packs: llama.cpp's contexts, or OpenVINO where that is faster."""
 
-from typing import Any
-
-from corral.backends.llama.context import PROBE, EncoderContext, PoolingName
+from corral.backends.llama.context import EncoderContext, PoolingName
 from corral.backends.llama.layouts import cpu_has
 from corral.engine.encode.encoder import PACK_TOKENS, Lane
 from corral.worker.load.loaded import LoadedModel
@@ -24,16 +22,14 @@ def make_lanes(
         bert = Bert(loaded.model, loaded.header.metadata, pooling, len(batch_sizes), loaded.threads)
         return [BertLane(bert, batch_size, slots) for batch_size in batch_sizes]
 
-    def probe(**parameters: Any) -> None:
-        EncoderContext(loaded.model, pooling, **PROBE, **parameters).encode([[0]])
-
-    loaded.add_layout(probe)
+    model, options, threads = loaded.model, loaded.options, loaded.threads
+    loaded.add_layout(lambda probing: EncoderContext(model, pooling, probing).encode([[0]]))
     loaded.layouts.fit(PACK_TOKENS)
-    shared = {"slots": slots, "threads": loaded.threads, **loaded.parameters}
-    cells = [size, *batch_sizes[1:]]
     contexts = [
-        EncoderContext(loaded.model, pooling, cells=held, batch_size=batch_size, **shared)
-        for held, batch_size in zip(cells, batch_sizes, strict=True)
+        EncoderContext(
+            model, pooling, options, cells=cells, slots=slots, batch_size=batch, threads=threads
+        )
+        for cells, batch in zip([size, *batch_sizes[1:]], batch_sizes, strict=True)
     ]
     loaded.pin(contexts[0])
     return list(contexts)
@@ -44,7 +40,7 @@ def _suits_openvino(loaded: LoadedModel, pooling: PoolingName) -> bool:
     spec, model, header = loaded.spec, loaded.model, loaded.header
     if model.architecture != "bert" or header.weight_type == "F32" or not cpu_has("AVX512_BF16"):
         return False
-    layers = range(int(model.metadata("bert.block_count") or 0))
+    layers = range(header.number("block_count"))
     modules = [f"blk.{layer}.{name}" for layer in layers for name in _LAYER_MODULES.split()]
     modules += ["token_embd_norm", *(("cls", "cls.output") if pooling == "rank" else ())]
     expected = {f"{module}.{part}" for module in modules for part in ("weight", "bias")}

@@ -9,9 +9,9 @@ from corral.modelinfo.footprint import Footprint
 from corral.protocol import Device, Load
 
 _WORKING_BYTES = 2**30
-"""Left on each GPU for compute buffers and the driver."""
-_CELLS_TO_FIT = 8192
-"""The KV memory that the layers on a GPU must leave room for, unless the settings say."""
+"""The memory that is left free on each GPU for compute buffers and the driver."""
+_CELLS_TO_FIT, _SLOTS_TO_FIT = 8192, 4
+"""The KV memory that the layers on a GPU must leave room for, unless the settings give sizes."""
 
 
 @dataclass(frozen=True)
@@ -19,11 +19,11 @@ class Placement:
     host: Device
     gpus: list[Device]
     gpu_layers: int
-    """As llama.cpp counts: the output layer first, then the others from the last."""
+    """How many layers go on GPUs. llama.cpp takes the output layer first, then the last ones."""
     host_weights: int
-    """Bytes."""
+    """The bytes of the weights that stay in the host's memory."""
     gpu_share: float
-    """Of the KV memory, which lies with its layers."""
+    """The share of the KV memory that is on GPUs. Each layer's part lies with its weights."""
     uses_host: bool
 
     @property
@@ -34,17 +34,28 @@ class Placement:
     def device_names(self) -> list[str]:
         return self.gpu_names + [self.host.name] * self.uses_host
 
+    @property
+    def host_room(self) -> int:
+        return self.host.free_memory - self.host_weights
+
+    def state_room(self, devices: Sequence[Device], copied_weights: int) -> int:
+        """The bytes of the largest KV memory that fits on `devices`, once the weights are there."""
+        free = {device.name: device.free_memory for device in devices}
+        # The system counts weights that are mapped from their file as free memory.
+        on_host = max(min(self.host_room - copied_weights, free[self.host.name]), 0)
+        on_gpus = sum(free[name] for name in self.gpu_names)
+        shares = ((on_host, 1 - self.gpu_share), (on_gpus, self.gpu_share))
+        return int(min(room / share for room, share in shares if share))
+
 
 def place(spec: Load, devices: Sequence[Device], footprint: Footprint) -> Placement:
     host = next(device for device in devices if device.kind == "cpu")
     gpus = _chosen(spec.devices, devices)
     layers = list(enumerate(footprint.layers))[::-1]
-    cells = spec.kv_size or spec.ctx_size or _CELLS_TO_FIT
+    cells, slots = spec.kv_size or spec.ctx_size or _CELLS_TO_FIT, spec.parallel or _SLOTS_TO_FIT
     weights = [footprint.output]
     weights += [layer.weights - layer.experts * (at < spec.n_cpu_moe) for at, layer in layers]
-    states = [0] + [
-        layer.per_cell * cells + layer.per_slot * (spec.parallel or 4) for _, layer in layers
-    ]
+    states = [0] + [layer.state.total(cells, slots) for _, layer in layers]
 
     count = spec.n_gpu_layers
     if count is None:
@@ -63,7 +74,7 @@ def place(spec: Load, devices: Sequence[Device], footprint: Footprint) -> Placem
 
 
 def _chosen(names: Sequence[str], devices: Sequence[Device]) -> list[Device]:
-    if not names:  # As llama.cpp does: the discrete GPUs or, with none, the integrated ones.
+    if not names:  # Like llama.cpp, this takes integrated GPUs only if there is no discrete one.
         discrete = [device for device in devices if device.kind == "gpu"]
         return discrete or [device for device in devices if device.kind == "igpu"]
     chosen: dict[str, Device] = {}

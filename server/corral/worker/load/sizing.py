@@ -1,13 +1,12 @@
-"""Choosing a generator's context length, KV size and slot count from the memory that is free."""
+"""Choosing the sizes that the settings leave open: threads, context length, cells and slots."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from corral.backends.llama.context import MAX_SLOTS, PROBE, DecoderContext
-from corral.backends.llama.model import Model
+from corral.backends.llama.context import MAX_SLOTS
 from corral.errors import ModelError
-from corral.modelinfo.footprint import SMALLEST_KV
+from corral.modelinfo.footprint import SMALLEST_KV, StateCosts
 from corral.protocol import Load
+from corral.system import core_count
 
 _SPARE_SLOTS = 32
 """The fewest finished sequences that the cache should have slots for."""
@@ -15,7 +14,7 @@ _SPARE_SLOTS = 32
 
 class Policy(NamedTuple):
     share: float
-    """Of the free memory, once the weights are loaded."""
+    """The share of the memory that is free after the weights that the KV memory may take."""
     most_cells: int
     contexts: int
     """How many sequences of full length are worth having room for."""
@@ -27,13 +26,6 @@ CPU = Policy(share=0.4, most_cells=65_536, contexts=2, parallel=64)
 GPU = Policy(share=0.7, most_cells=1_048_576, contexts=32, parallel=128)
 
 
-class Costs(NamedTuple):
-    """In bytes."""
-
-    per_cell: int
-    per_slot: int
-
-
 class ContextSizes(NamedTuple):
     ctx_size: int
     kv_size: int
@@ -42,21 +34,13 @@ class ContextSizes(NamedTuple):
     kv_bytes: int
 
 
-def measure_costs(model: Model, threads: int, parameters: Mapping[str, Any]) -> Costs:
-    """Run two tokens and weigh the state, which holds for any architecture's memory."""
-    probe = DecoderContext(model, **PROBE | {"threads": threads}, **parameters)
-    sizes = []
-    for position in range(2):
-        probe.decode([(0, [0], position, 1)])
-        sizes.append(probe.state_size(0))
-    per_cell = sizes[1] - sizes[0]
-    logits_row = 4 * model.vocab.size
-    states = 1 + (probe.undo_limit or 0)
-    return Costs(per_cell, (sizes[0] - per_cell) * states + logits_row)
+def thread_count(spec: Load) -> int:
+    return spec.n_threads or len(spec.cpu_mask) or core_count()
 
 
-def choose_sizes(spec: Load, trained: int, costs: Costs, policy: Policy, free: int) -> ContextSizes:
-    """Fill in the sizes that `spec` leaves open."""
+def choose_sizes(
+    spec: Load, trained: int, costs: StateCosts, policy: Policy, free: int
+) -> ContextSizes:
     budget = int(free * policy.share)
 
     affordable_slots = max(2, budget // 2 // costs.per_slot)
@@ -70,7 +54,7 @@ def choose_sizes(spec: Load, trained: int, costs: Costs, policy: Policy, free: i
     least = ctx_size if spec.ctx_size else min(ctx_size, SMALLEST_KV)
     kv_size = spec.kv_size or max(least, min(wanted_cells, affordable_cells // 256 * 256))
 
-    needed = kv_size * costs.per_cell + slots * costs.per_slot
+    needed = costs.total(kv_size, slots)
     if needed > free and (spec.kv_size or spec.ctx_size or spec.parallel):
         raise ModelError(
             f"{kv_size} tokens of KV memory in {parallel} slots need {needed / 2**30:.1f} GiB, but "

@@ -13,12 +13,12 @@ from corral.errors import InvalidRequest
 from corral.modelinfo.embedding_prompts import EmbeddingPrompts
 from corral.protocol import Accepted, Embed, Facts, Job, Rerank, Scores, Text, Vectors
 from corral.worker.prepare.excerpts import MOST_BYTES, Excerpt, excerpt
-from corral.worker.prepare.pairs import CrossEncoderPairs, TemplatePairs
+from corral.worker.prepare.pairs import Pairs
 from corral.worker.prepare.tokenizer import Tokenizer
 from corral.worker.served import Prepared
 
 MOST_TOKENS = 2**24
-"""In one job. That is 2,048 inputs of 8,192 tokens, and takes 64 MiB."""
+"""The limit for one job. It allows 2,048 inputs of 8,192 tokens, which take 64 MiB."""
 _COUNTED_TOKENS = 2**14
 """How far past the context an input is counted, so that its refusal can give its length."""
 
@@ -28,7 +28,7 @@ class ServedEncoder:
     facts: Facts
     tokenizer: Tokenizer
     engine: Encoder
-    pairs: CrossEncoderPairs | TemplatePairs | None
+    pairs: Pairs | None
     prompts: EmbeddingPrompts
 
     def prepare(self, job: Job) -> Prepared:
@@ -102,9 +102,7 @@ class ServedEncoder:
 
         return Encoding(job_id, job.caller, "rerank", inputs, result)
 
-    def _pairs(
-        self, job: Rerank, pairs: CrossEncoderPairs | TemplatePairs, truncated: list[int]
-    ) -> Iterator[Input]:
+    def _pairs(self, job: Rerank, pairs: Pairs, truncated: list[int]) -> Iterator[Input]:
         limit = self.facts.ctx_size
         most_tokens = min(job.max_document_tokens or limit, limit)
         query = self._plain(job.query, limit)

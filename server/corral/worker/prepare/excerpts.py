@@ -10,8 +10,8 @@ MOST_BYTES = 2**20
 """What lies beyond this in a text is never read, however few tokens came before it."""
 _FEWEST_BYTES = 2**14
 _BYTES_PER_TOKEN = 6
-"""A first guess, which is generous for prose."""
-_MARGIN = 128
+"""The first estimate of how much text to read, which is generous for prose."""
+_MARGIN_TOKENS = 128
 """This many tokens before a cut may differ from the whole text's. WordPiece's reach is 100."""
 
 
@@ -28,7 +28,7 @@ def excerpt(text: str, most_tokens: int, encode: Callable[[str], list[int]]) -> 
     while True:
         start = data[:size].decode(errors="ignore")
         tokens = encode(start)
-        if size >= len(data) or len(tokens) >= most_tokens + _MARGIN:
+        if size >= len(data) or len(tokens) >= most_tokens + _MARGIN_TOKENS:
             cut = len(start) < len(text) or len(tokens) > most_tokens
             return Excerpt(tokens[:most_tokens], cut)
         size *= 2

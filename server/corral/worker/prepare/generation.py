@@ -23,10 +23,9 @@ from corral.engine.generate.reasoning import ReasoningWatch
 from corral.engine.generate.sampling import Bias, Sampler
 from corral.errors import InvalidRequest
 from corral.fair_cache import FairCache
-from corral.protocol import Accepted, Facts, Generate, Job, Sampling
+from corral.protocol import Accepted, Facts, Generate, Job, ReasoningRules, Sampling
 from corral.worker.prepare.grammars import Grammars
 from corral.worker.prepare.prompts import PromptReader
-from corral.worker.prepare.reasoning import closing_tokens
 from corral.worker.prepare.tokenizer import Tokenizer
 from corral.worker.served import Prepared
 
@@ -44,7 +43,7 @@ class ServedGenerator:
     has_adapters: bool
 
     def __post_init__(self) -> None:
-        # A quick start would show that another key had used the same settings, so these are scoped.
+        # Each scope has its own, since a quick start would reveal another caller's settings.
         self._dry_stages = FairCache[tuple[str, DrySettings], DryStage](_KEPT_DRY_STAGES)
 
     def prepare(self, job: Job) -> Prepared:
@@ -58,13 +57,11 @@ class ServedGenerator:
         vocab, ctx_size, rules = self.tokenizer.vocab, self.facts.ctx_size, job.reasoning
         bias, dry = self._bias(job.sampling), self._dry_stage(job)
         constraint = self.grammars.constraint(job.grammar, job) if job.grammar else None
-        closing = (
-            closing_tokens(self.tokenizer, rules) if rules and rules.budget is not None else []
-        )
+        closing = self._closing_tokens(rules)
         # Each choice searches the prediction, and no reply could follow more of it than this.
         prediction = self.tokenizer.encode(job.prediction, parse_special=False)[:ctx_size]
         drafts = job.sampling.speculative and (bool(prediction) or not job.sampling.repeatable)
-        job = replace(job, prompts=[], prediction="")  # Their text would stay until the job ended.
+        job = replace(job, prompts=[], prediction="")  # This frees the texts while the job runs.
 
         def choices() -> Iterator[Choice]:
             for at, prompt in enumerate(prompts):
@@ -83,6 +80,13 @@ class ServedGenerator:
         first = list(islice(later, self.facts.parallel))
         held = deque(prompt for prompt in prompts for _ in range(job.n))
         return GenerationJob(job, scope, held, chain(first, later))
+
+    def _closing_tokens(self, rules: ReasoningRules | None) -> list[int]:
+        """The tokens that end reasoning once its budget is spent. The client's words stay text."""
+        if not rules or rules.budget is None:
+            return []
+        words = self.tokenizer.encode_exactly(rules.closing_words.encode())
+        return words + self.tokenizer.encode_reply(rules.closing)
 
     def _dry_stage(self, job: Generate) -> DryStage | None:
         if not job.sampling.dry_multiplier:
@@ -111,6 +115,6 @@ class ServedGenerator:
 
 
 def _scope(job: Generate) -> str:
-    """Hashed, since it may reach the disk. A scope of its own still lets choices share a prompt."""
+    """It is hashed, since it may reach the disk. A random scope lets choices share a prompt."""
     asked = uuid.uuid4() if job.cache_scope is None else job.cache_scope
     return hashlib.sha256(ascii((asked, job.adapters)).encode()).hexdigest()

@@ -38,11 +38,11 @@ class _Vocabulary:
 
 
 class Grammars:
-    """The front has already compiled each grammar once, under a deadline and with less stack."""
+    """Compiling is safe here, because the renderer has done it under a deadline, in less stack."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        # It takes up to a second, which neither the load nor the first request should wait for.
+        # Reading the vocabulary takes up to a second, which the load should not wait for.
         self._vocabulary = ThreadPoolExecutor(1).submit(self._read_vocabulary)
         self._compiled: FairCache[tuple[str, bytes], LLMatcher] = FairCache(_MOST_CACHED_CHARACTERS)
         self._punctuation = FairCache[str, Punctuation](_MOST_SCOPES)
@@ -55,7 +55,8 @@ class Grammars:
     def constraint(self, grammar: Grammar, job: Generate) -> Constraint:
         """A constraint that has read the grammar's opening. Copy it for each sequence.
 
-        A quick compile, or a draft that is right, would tell of another scope's requests.
+        Each scope has its own compiled grammars and learnt punctuation, because a fast reply would
+        reveal what another caller had asked for.
         """
         scope, new = job.cache_scope, partial(Punctuation, self._tokenizer.vocab.piece)
         if scope is None:

@@ -17,7 +17,7 @@ import numpy as np
 from PIL import Image, UnidentifiedImageError
 
 from corral.backends.llama.allocator import return_large_blocks
-from corral.backends.llama.projector import MediaChunk, Pixels, Projector, Split, sound_seconds
+from corral.backends.llama.projector import MediaChunk, Projector, Split, sound_seconds
 from corral.engine.cache.radix import Tokens
 from corral.engine.generate.media import Medium, Tile
 from corral.engine.sequence import Span
@@ -28,7 +28,7 @@ from corral.worker.intake import lower_priority, stop_if_cancelled, wait_until
 from corral.worker.prepare.pictures import FORMATS, MOST_PIXELS, open_picture, pixel_count
 
 MOST_SECONDS = 1800
-"""A small file can hold hours, and mtmd unpacks all of it at once."""
+"""The longest sound. A small file can hold hours, and mtmd unpacks all of it at once."""
 _FEWEST_SECONDS = 0.1
 """mtmd aborts on a sound that has next to no samples."""
 _SMALL_PIXELS, _SMALL_SECONDS = 2_500_000, 60
@@ -37,7 +37,7 @@ _REMEMBERED_BYTES = 128 * 2**20
 _LEAST_REMEMBERED_BYTES = 2**17
 """Each medium counts for at least this, which bounds their number."""
 _UNENCODED_CELLS = 1024
-"""Once this many of a key's cells wait with their pixels, up to 48 KiB each, no more are kept."""
+"""A caller keeps pixels (up to 48 KiB a cell) for about this many cells that await encoding."""
 _SECONDS_FOR_ROOM = 5
 _SOUND = re.compile(rb"RIFF....WAVE|(?:ID3|fLaC|\xff[\xe0-\xff]).{10}", re.DOTALL)
 
@@ -45,7 +45,7 @@ _SOUND = re.compile(rb"RIFF....WAVE|(?:ID3|fLaC|\xff[\xe0-\xff]).{10}", re.DOTAL
 class Cells(NamedTuple):
     tokens: Tokens
     spans: list[Span]
-    """Counted from the first of the tokens."""
+    """Their positions count from the first of the tokens."""
 
 
 class _Shape(NamedTuple):
@@ -67,15 +67,15 @@ class MediaReader:
         self._most_in_a_call = most_in_a_call
         self._recent = FairCache[tuple[str, bytes], _Shape](most_bytes)
         self._large: deque[object] = deque()
-        """Stands for the large media that are being unpacked, or wait to be."""
+        """A ticket for each large medium that is being unpacked or waits to be, in order."""
         self._in_use = WeakSet[Medium]()
         self._counting = threading.Lock()
         self._rereader = ThreadPoolExecutor(1, "media", lower_priority)
 
     def cells(self, media: Media, caller: str, scope: str | None, *, first: bool = False) -> Cells:
-        """A `scope` of None neither finds nor leaves anything.
+        """With a `scope` of None, the medium is neither looked up nor remembered.
 
-        The `first` medium of a job waits a while for the key's earlier ones to be encoded, since
+        The `first` medium of a job waits a while for the caller's earlier ones to be encoded, since
         it would have to be read twice if there were no room for its pixels.
         """
         stop_if_cancelled()
@@ -88,7 +88,7 @@ class MediaReader:
             if scope is not None:
                 size = max(4 * self._projector.width * len(shape.tokens), _LEAST_REMEMBERED_BYTES)
                 self._recent.put((scope, digest), shape, caller, size)
-        unpack = partial(self._rereader.submit, self._read_again, media)
+        unpack = partial(self._rereader.submit, lambda: self._split(media).pixels)
         medium = Medium(caller, shape.chunks, {}, unpack)
         if pixels and self._has_room(caller):
             medium.keep(pixels)
@@ -106,9 +106,6 @@ class MediaReader:
         cells = sum(chunk.cells for medium in theirs for chunk in list(medium.pixels))
         return cells < _UNENCODED_CELLS
 
-    def _read_again(self, media: Media) -> list[Pixels]:
-        return self._split(media).pixels
-
     def _shape(self, media: Media, digest: bytes, parts: list[list[int] | MediaChunk]) -> _Shape:
         shape = _Shape(array("i"), [], [])
         for index, part in enumerate(parts):
@@ -121,6 +118,7 @@ class MediaReader:
                 )
             shape.starts.append(len(shape.tokens))
             shape.chunks.append(part)
+            # A chunk's tokens are negative numbers from its hash, so the prefix cache can match it.
             drawn = hashlib.shake_256(digest + index.to_bytes(4)).digest(4 * part.cells)
             shape.tokens.extend((np.frombuffer(drawn, "<i4") | np.int32(-(2**31))).tolist())
         return shape
@@ -128,9 +126,9 @@ class MediaReader:
     def _split(self, media: Media) -> Split:
         try:
             if media.kind == "image":
-                with self._alone() if pixel_count(media.data) > _SMALL_PIXELS else nullcontext():
+                with self._queued() if pixel_count(media.data) > _SMALL_PIXELS else nullcontext():
                     return self._projector.split_picture(*_in_rgb(media.data))
-            with self._alone() if _checked_seconds(media.data) > _SMALL_SECONDS else nullcontext():
+            with self._queued() if _checked_seconds(media.data) > _SMALL_SECONDS else nullcontext():
                 return self._projector.split_sound(media.data)
         except UnidentifiedImageError:
             raise _refusal(media, f"it is not one of {', '.join(FORMATS)}") from None
@@ -142,8 +140,8 @@ class MediaReader:
             raise _refusal(media, str(error)) from error
 
     @contextmanager
-    def _alone(self) -> Iterator[None]:
-        """First come, first served. A key has few intake threads, so the keys take turns."""
+    def _queued(self) -> Iterator[None]:
+        """Wait for earlier large media. A caller has few intake threads, so callers alternate."""
         self._large.append(ticket := object())
         try:
             wait_until(lambda: self._large[0] is ticket)

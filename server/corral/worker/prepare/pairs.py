@@ -1,7 +1,7 @@
 """The two ways in which rerankers read a query with a document, and give a score."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -40,7 +40,7 @@ class CrossEncoderPairs:
 
 
 class TemplatePairs:
-    """A generator that is asked whether the document answers, and says yes or no."""
+    """For a generator that is asked whether the document answers the query, and says yes or no."""
 
     def __init__(self, tokenizer: Tokenizer, template: str) -> None:
         self._tokenizer = tokenizer
@@ -67,3 +67,6 @@ class TemplatePairs:
         first, second = (tokenizer.escape(tokenizer.vocab.detokenize(t)) for t in (query, document))
         text = self._before + first + self._between + second + self._after
         return tokenizer.open(tokenizer.encode_rendered(text))
+
+
+Pairs: TypeAlias = CrossEncoderPairs | TemplatePairs

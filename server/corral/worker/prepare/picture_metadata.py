@@ -12,20 +12,20 @@ _ADOBE_BYTES = 16
 
 
 def bare_png(data: bytes) -> bytes:
-    """Only the chunks that say what it looks like: pixels, transparency and a sound EXIF block."""
+    """Keep only the chunks that affect the picture: pixels, transparency and intact EXIF."""
     view, kept, at = memoryview(data), bytearray(PNG_START), len(PNG_START)
     while at < len(data):
         stop_if_cancelled()
         chunk = view[at : at + 12 + int.from_bytes(view[at : at + 4])]
         kind, at = bytes(chunk[4:8]), at + len(chunk)
-        is_sound_exif = kind == b"eXIf" and zlib.crc32(chunk[4:-4]) == int.from_bytes(chunk[-4:])
-        if kind[:1].isupper() or kind == b"tRNS" or is_sound_exif:
+        is_good_exif = kind == b"eXIf" and zlib.crc32(chunk[4:-4]) == int.from_bytes(chunk[-4:])
+        if kind[:1].isupper() or kind == b"tRNS" or is_good_exif:
             kept += chunk
     return data if len(kept) == len(data) else bytes(kept)
 
 
 def without_metadata(data: bytes) -> bytes:
-    """For a file that could not be opened as it is."""
+    """Strip a JPEG or an AVIF that could not be opened as it is."""
     if data.startswith(_JPEG_START):
         return _bare_jpeg(data)
     if data[4:8] == b"ftyp":  # An AVIF decoder passes over an item whose type it does not know.

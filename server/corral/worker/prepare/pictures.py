@@ -3,6 +3,7 @@
 import io
 import math
 import warnings
+from contextlib import suppress
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
@@ -24,23 +25,13 @@ _MOST_STRETCH = 50
 _LONGEST_SIDE = 4096
 """No model looks at more, and mtmd shrinks a picture far more slowly than Pillow."""
 _STRIP_PIXELS = 2**20
-_TURNS = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
-"""What sets a picture upright, by its EXIF orientation."""
 
 # Pillow warns of damaged metadata, and of sizes that are past the limits here anyway.
 warnings.filterwarnings("ignore", module=r"PIL\.")
 
 
 def pixel_count(data: bytes) -> int:
-    """What the file's header says. A picture that is past a limit is refused."""
+    """Read the size from the file's header, and refuse a picture that is past a limit."""
     picture = _open(data)
     return picture.width * picture.height
 
@@ -48,10 +39,12 @@ def pixel_count(data: bytes) -> int:
 def open_picture(data: bytes) -> Image.Image:
     """The picture as a person would see it: upright, in RGB, and on white where it is clear."""
     source = _open(data)
-    picture, turn = _flat_and_shrunk(source), _turn(source)
+    picture = _flat_and_shrunk(source)
+    # Pillow fails on damaged EXIF in many ways, whereas viewers show the picture as it is stored.
+    with suppress(Exception):
+        picture.getexif()[ExifTags.Base.Orientation] = source.getexif()[ExifTags.Base.Orientation]
     del source
-    if turn is not None:
-        picture = picture.transpose(turn)
+    ImageOps.exif_transpose(picture, in_place=True)
     thinnest = -(-max(picture.size) // _MOST_STRETCH)
     if min(picture.size) >= thinnest:
         return picture
@@ -79,15 +72,8 @@ def _open(data: bytes) -> Image.Image:
     return picture
 
 
-def _turn(picture: Image.Image) -> Image.Transpose | None:
-    try:
-        return _TURNS.get(picture.getexif().get(ExifTags.Base.Orientation, 1))
-    except Exception:  # Pillow fails on damaged EXIF in many ways. Viewers leave the picture as is.
-        return None
-
-
 def _flat_and_shrunk(source: Image.Image) -> Image.Image:
-    """It goes strip by strip, so that there is never a second copy of a large picture."""
+    """This works strip by strip, so that there is never a second copy of a large picture."""
     if source.width * source.height > MOST_PROGRESSIVE_PIXELS:
         source.draft(None, (source.width // 2, source.height // 2))  # Only JPEG can do this.
     source.load()

@@ -20,7 +20,7 @@ from corral.worker.prepare.tokenizer import Tokenizer, check_token_count
 
 _SHORTEST_CHECKPOINT = 32
 _LONGEST_MEAN_TOKEN = 64
-"""In characters, over a whole prompt. Real text has about four."""
+"""The most characters that a prompt's tokens are taken to average. Real text has about four."""
 
 
 @dataclass
@@ -58,7 +58,9 @@ class PromptReader:
             self._check_length(len(prompt.tokens), param)
         scored = job.echo and job.logprobs is not None
         if job.echo and not scored:
-            prompt.unscored_echo = source if isinstance(source, str) else self._spelt(prompt)[0]
+            prompt.unscored_echo = (
+                source if isinstance(source, str) else self._detokenized(prompt)[0]
+            )
         if job.sliding:
             self._slide(job, prompt, scored=scored)
         if scored:
@@ -66,12 +68,13 @@ class PromptReader:
         if job.cache_scope is not None:
             prompt.boundaries = self._boundaries(prompt, source, media)
             if job.sampling.repeatable:
-                # A repeat finds all but the last token, and computes it alone.
+                # A repeat of the request will compute the last token in a call of its own. This
+                # one does so too, because the size of a call changes how the logits are rounded.
                 prompt.boundaries |= {len(prompt.tokens) - 1}
         return prompt
 
     def _media_of(self, source: object, caller: str, scope: str | None) -> Callable[[int], Cells]:
-        """Gives a prompt's media by their index, and reads each only once."""
+        """A function from a medium's index to its cells, which reads each medium only once."""
 
         @cache
         def cells(index: int) -> Cells:
@@ -119,13 +122,14 @@ class PromptReader:
     def _boundaries(
         self, prompt: Prompt, source: object, media: Callable[[int], Cells]
     ) -> frozenset[int]:
-        if self.rewinds:  # Every length can be resumed from; only a disk cares for this one.
+        """The lengths at which the state is worth keeping, since later prompts may branch there."""
+        if self.rewinds:  # Memory can resume anywhere, so this length is only for the disk.
             return frozenset([len(prompt.tokens)])
         lengths = [len(prompt.tokens) - 1]
         if isinstance(source, Rendered) and source.boundaries and not prompt.dropped:
             starts = (self._rendered(source.text[:end], media) for end in source.boundaries)
             lengths = [common_length(start.tokens, prompt.tokens[:-1]) for start in starts]
-        lengths += [span.end for span in prompt.spans[-1:]]  # for another question about it
+        lengths += [span.end for span in prompt.spans[-1:]]  # Questions on it may differ.
         return frozenset(length for length in lengths if length >= _SHORTEST_CHECKPOINT)
 
     def _slide(self, job: Generate, prompt: Prompt, *, scored: bool) -> None:
@@ -144,7 +148,8 @@ class PromptReader:
                 f"Keeping {keep} tokens leaves no room to slide in {size}.",
                 param="kv_sink" if asked.window else "n_keep",
             )
-        # Blocks, because each slide touches the whole memory and equal cuts keep the prefix cache.
+        # Tokens are dropped in blocks, because each slide touches the whole memory, and because
+        # prompts that are cut at the same place can still share a prefix.
         block = (size - keep) // (4 if asked.window else 2)
         block = min(asked.discard or block, size - keep - 1)
         prompt.window = Window(size, keep, block)
@@ -154,9 +159,7 @@ class PromptReader:
             del prompt.tokens[keep : keep + prompt.dropped]
 
     def _infill(self, source: Infill) -> list[int]:
-        vocab = self.tokenizer.vocab
-
-        count = 0
+        vocab, count = self.tokenizer.vocab, 0
 
         def marked(marker: int | None, text: str) -> list[int]:
             nonlocal count
@@ -179,7 +182,7 @@ class PromptReader:
             *marked(vocab.fim_middle, ""),
         ]
 
-    def _spelt(self, prompt: Prompt) -> tuple[str, Tokens]:
+    def _detokenized(self, prompt: Prompt) -> tuple[str, Tokens]:
         """The text of a prompt's tokens, and where each starts in it."""
         self.tokenizer.check_spelling(prompt.tokens, "prompt")
         stream, text, starts = TextStream(), io.StringIO(), array("i")
@@ -189,8 +192,8 @@ class PromptReader:
         return text.getvalue(), starts
 
     def _score(self, prompt: Prompt, source: object) -> None:
-        spelt, starts = self._spelt(prompt)
-        prompt.echo = text = source if isinstance(source, str) else spelt
+        decoded, starts = self._detokenized(prompt)
+        prompt.echo = text = source if isinstance(source, str) else decoded
         # Tokenizing may have put a start token or a space ahead of the client's text.
-        added = len(spelt) - len(text) if spelt.endswith(text) else 0
+        added = len(decoded) - len(text) if decoded.endswith(text) else 0
         prompt.offsets = tuple(min(max(start - added, 0), len(text)) for start in starts)

@@ -1,4 +1,4 @@
-"""Answering `ManageState` on an intake thread, which keeps the disk's time out of the engine's."""
+"""Answering `ManageState` on an intake thread, so that the engine never waits for the disk."""
 
 from array import array
 from collections.abc import Callable
@@ -22,10 +22,10 @@ T = TypeVar("T")
 class SavedStates:
     served: ServedGenerator
     to_engine: Callable[[Callable[[], None]], None]
-    """Has the engine's thread make a call."""
+    """It queues a call for the engine's thread."""
 
     def manage(self, job: ManageState) -> StateManaged | None:
-        """None says that the engine has a state to compute, and will answer when it has."""
+        """Returns None if the engine has to compute the state again, and will answer itself."""
         action = {"save": self._save, "restore": self._restore, "erase": self._erase}[job.action]
         try:
             return action(job)
@@ -57,10 +57,10 @@ class SavedStates:
         return StateManaged(job.id, len(file.entry.tokens), len(file.state))
 
     def _compute_again(self, job: ManageState, file: StateFile) -> StateManaged | None:
-        """What cannot be computed from the file is left to the first request that holds it.
+        """Have the engine prefill the file's tokens, for a state that cannot be loaded.
 
-        That is everything from the first picture or sound on, and all of a state whose adapters
-        are not known.
+        The file lacks its media, so this stops at the first picture or sound. A state whose
+        adapters are not known is not computed at all. A later request computes what is missing.
         """
         served = self.served
         tokens = served.tokenizer.checked(list(takewhile((0).__le__, file.entry.tokens)), None)
@@ -82,7 +82,7 @@ class SavedStates:
         return StateManaged(job.id, self._in_engine(job, self.served.engine.states.erase), 0)
 
     def _in_engine(self, job: ManageState, action: Callable[[ManageState], T]) -> T:
-        """Waiting here bounds how many copies of states a key can have in memory."""
+        """Waiting here bounds how many copies of states a caller can have in memory."""
         done = Future[T]()
 
         def chore() -> None:

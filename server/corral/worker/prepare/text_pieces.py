@@ -12,10 +12,12 @@ PIECE = 2**14
 """The most characters that are tokenized at once, beside the context."""
 
 _CONTEXT = 128
+"""The characters on each side of a cut that are taken to affect its tokens."""
 _PLACES = [re.compile(pattern) for pattern in (r"(?<=\S) (?=\S)", r"(?<=\w)\W", r"(?<=\s)\S")]
 """Where tokenizers usually begin a new word, the surest first."""
 _TRIES_PER_KIND = 4
 _NEAR = 2**10
+"""A cut is first looked for within this many characters of a piece's end."""
 
 _Encode = Callable[[str], list[int]]
 

@@ -15,11 +15,11 @@ from corral.worker.intake import stop_if_cancelled
 from corral.worker.prepare.text_pieces import tokenize_in_pieces
 
 _WRITTEN_BY_CORRAL = "<think></think><tool_call></tool_call><tool_response></tool_response>"
-"""corral writes or reads these where a template does not."""
+"""These count as markers even in a template that lacks them, since corral writes or reads them."""
 
 MOST_PIECES = 2**18
 MOST_TOKENS = 2**22
-"""In one text, and in all prompts of one request. A rare character can take four tokens."""
+"""The limit for one text, and for all prompts of a request. A rare character can take four."""
 
 
 def check_token_count(count: int) -> None:
@@ -48,7 +48,7 @@ class _Original:
 
     @cached_property
     def _literal(self) -> tokenizers.Tokenizer:
-        """A second one, as the switch cannot be set for one call. Few texts need it."""
+        """A copy that reads special tokens as text, since that cannot be asked of a single call."""
         return self._load(parse_special=False)
 
     def _load(self, *, parse_special: bool) -> tokenizers.Tokenizer:
@@ -68,12 +68,12 @@ def _ids(tokenizer: tokenizers.Tokenizer, text: str) -> list[int]:
 class Tokenizer:
     """Uses the model's original tokenizer where the file carries it, as corral's imports do.
 
-    llama.cpp's own are close copies: its WordPiece, for one, differs on Korean and Hindi.
+    llama.cpp's own tokenizers are not exact: its WordPiece differs on Korean and Hindi.
     """
 
     def __init__(self, model: Model, chat_template: str | None = None) -> None:
         self.vocab = vocab = model.vocab
-        definition = model.metadata("tokenizer.huggingface.json")
+        definition = model.header.read_tokenizer()
         self._original = _Original(definition) if definition else None
         self._ids = list(range(vocab.size))
         """Lists of tokens share these objects, which makes them a fifth of the size."""
@@ -82,7 +82,7 @@ class Tokenizer:
         self.opening = around[:1] if vocab.adds_bos or vocab.word_pieces else []
         self.closing = around[len(self.opening) :]
 
-        # Some added tokens are only text (`<table>`, runs of spaces). The template tells which not.
+        # An added token is a marker only if the template uses it. Others (`<table>`) are text.
         written = f"{chat_template} {_WRITTEN_BY_CORRAL}" if chat_template else ""
         templated = {
             token
@@ -161,11 +161,11 @@ class Tokenizer:
         # After a line break, SentencePiece adds no space of its own.
         for lead in ("", "\n"):
             tokens = self._plain(lead + text.decode(errors="replace"), self._tokenize)
-            if (start := self._start_of_ending(tokens, text)) is not None:
+            if (start := self._start_of_suffix(tokens, text)) is not None:
                 return tokens[start:]
         return self.vocab.spell(text)
 
-    def _start_of_ending(self, tokens: list[int], text: bytes) -> int | None:
+    def _start_of_suffix(self, tokens: list[int], text: bytes) -> int | None:
         """The index from which `tokens` spell exactly `text`, if there is one."""
         start, unspelt = len(tokens), len(text)
         while unspelt and start:
