@@ -1,1 +1,1 @@
-"""The `corral` command. It parses arguments and holds no logic of its own."""
+"""The `corral` command. `main` has the arguments, and the other modules do the work."""

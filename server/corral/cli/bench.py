@@ -1,4 +1,4 @@
-"""`bench`: how fast this machine reads prompts and generates, by the number of sequences."""
+"""`bench`: how fast this machine prefills and decodes, by the number of sequences."""
 
 import random
 import sys
@@ -20,7 +20,7 @@ from corral.pool.models import Pool
 from corral.protocol import Accepted, Delta, Embed, Finish, Generate, Sampling, Vectors
 
 _TOKEN_IDS = range(256)
-"""Every vocabulary has these."""
+"""The tokens that prompts are drawn from. Every vocabulary has at least these."""
 _SAMPLING = Sampling(ignore_eos=True, speculative=False)
 """Drafts would measure how predictable the text is, and not the machine."""
 _SPARE_TOKENS = 16
@@ -33,7 +33,7 @@ class Trial(NamedTuple):
 
 
 class Speeds(NamedTuple):
-    """In tokens a second, for all of the sequences together."""
+    """Tokens a second, for all of the sequences together."""
 
     prompt: float
     generation: float | None
@@ -47,9 +47,10 @@ async def bench(
     try:
         await pool.start()
         model = pool.named(name)
-        measure = _generate if await model.can(["complete"]) else _embed
-        await pool.choose(name, "complete" if measure is _generate else "embed")
-        _check_length(model, trials[0], generates=measure is _generate)
+        generates = await model.can(["complete"])
+        await pool.choose(name, "complete" if generates else "embed")
+        _check_length(model, trials[0], generates=generates)
+        measure = _generate if generates else _embed
         await measure(model, min(trials))  # The first call pays for paging the weights in.
         runs: dict[Trial, list[Speeds]] = {trial: [] for trial in trials}
         for trial in _with_progress(trials * repeats):
@@ -81,37 +82,37 @@ def _check_length(model: ServedModel, trial: Trial, *, generates: bool) -> None:
 
 
 def _prompts(trial: Trial) -> list[list[int]]:
-    """No two begin alike, so that nothing is shared."""
+    """Each prompt has its own first token, so that the prefix cache shares nothing."""
     rest = trial.prompt_tokens - 1
     return [[first, *random.choices(_TOKEN_IDS, k=rest)] for first in range(trial.batch)]
 
 
 async def _generate(model: ServedModel, trial: Trial) -> Speeds:
-    """The prompts are read first. Generating then starts from the cache, all sequences at once."""
+    """Time the prefill alone. Then time decoding, which all sequences start from the cache."""
     prompts, scope = _prompts(trial), uuid.uuid4().hex
 
-    async def run(most: int) -> list[Finish]:
-        job = Generate([*prompts], _SAMPLING, max_tokens=most, cache_scope=scope)
-        replies, endings = await model.submit(job), list[Finish]()
+    async def run(max_tokens: int) -> list[Finish]:
+        job = Generate([*prompts], _SAMPLING, max_tokens=max_tokens, cache_scope=scope)
+        replies, finishes = await model.submit(job), list[Finish]()
         await replies.next(Accepted)
-        while len(endings) < trial.batch:
-            if ending := (await replies.next(Delta)).finish:
-                endings.append(ending)
-        return endings
+        while len(finishes) < trial.batch:
+            if finish := (await replies.next(Delta)).finish:
+                finishes.append(finish)
+        return finishes
 
     began = time.perf_counter()
     await run(1)
-    read = time.perf_counter() - began
-    endings = await run(trial.output_tokens)
-    # Each first token comes of reading the prompt, so it is in neither the count nor the time.
-    steps, seconds = sum(e.completion_tokens - 1 for e in endings), _span(endings)
-    return Speeds(trial.batch * trial.prompt_tokens / read, steps / seconds)
+    prefill_seconds = time.perf_counter() - began
+    finishes = await run(trial.output_tokens)
+    # Each first token is a result of the prefill, so it is in neither the count nor the time.
+    steps, seconds = sum(e.completion_tokens - 1 for e in finishes), _span(finishes)
+    return Speeds(trial.batch * trial.prompt_tokens / prefill_seconds, steps / seconds)
 
 
-def _span(endings: list[Finish]) -> float:
+def _span(finishes: list[Finish]) -> float:
     """The seconds from the first token of any sequence to the last token of all."""
-    firsts = [each.queued_ms + each.prompt_ms for each in endings]
-    lasts = [first + each.generation_ms for first, each in zip(firsts, endings, strict=True)]
+    firsts = [each.queued_ms + each.prompt_ms for each in finishes]
+    lasts = [first + each.generation_ms for first, each in zip(firsts, finishes, strict=True)]
     return (max(lasts) - min(firsts)) / 1e3
 
 
@@ -140,11 +141,7 @@ def _report(model: ServedModel, results: dict[Trial, Speeds], as_json: bool) -> 
         return
     print(f"{model.name}, {facts.weight_type} on {'+'.join(facts.devices)}, in tokens a second")
     cells = (
-        (
-            trial.batch,
-            f"{prompt:.0f}",
-            *(f"{rate / n:.1f}" if rate else "-" for n in (1, trial.batch)),
-        )
-        for trial, (prompt, rate) in results.items()
+        (batch, f"{prompt:.0f}", *(f"{rate / n:.1f}" if rate else "-" for n in (1, batch)))
+        for (batch, _, _), (prompt, rate) in results.items()
     )
     print_table(cells, header=("BATCH", "PROMPT", "GENERATION", "EACH SEQUENCE"))

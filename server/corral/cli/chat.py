@@ -47,14 +47,14 @@ class Chat:
     def say(self, text: str) -> None:
         """Prints the reply as it comes. Whatever was printed stays in the conversation."""
         asked, words = [*self._messages, {"role": "user", "content": text}], ""
-        thinking = False
+        has_reasoned = False
         try:
             for choice in self._choices(asked):
-                if thought := choice["delta"].get("reasoning_content"):
-                    thinking = True
-                    _note(thought, end="")
+                if reasoning := choice["delta"].get("reasoning_content"):
+                    has_reasoned = True
+                    _note(reasoning, end="")
                 if more := choice["delta"].get("content"):
-                    if thinking and not words:
+                    if has_reasoned and not words:
                         _note("\n")
                     words += more
                     print(printable(more), end="", flush=True)
@@ -101,7 +101,7 @@ def chat(client: httpx.Client, model: str | None, prompt: str, system: str | Non
 def server_for(
     model: str | None, config: Path | None, url: str | None, key: str | None
 ) -> Iterator[tuple[httpx.Client, str | None]]:
-    """The running server or, with none, one for this chat alone. Also the model's name there."""
+    """A client of the running server, or else of a private one, and the model's name there."""
     settings = load_settings([], {}, config)
     if url or _is_served(settings, key):
         with connect(settings, url, key) as client:
@@ -126,23 +126,23 @@ def _own_server(name: str, settings: Settings, config: Path | None) -> Iterator[
     private = load_settings([], {"host": "127.0.0.1", "port": 0, "api_key": key}, config)
     private = private.only(name, resolve(name, settings))
     _note(f"No server is running, so {name} is loaded for this chat alone.")
-    port, life = run_in_background(private)
+    port, serving = run_in_background(private)
     with connect(private.model_copy(update={"port": port}), None, key) as client:
-        while not life.done() and not _is_ready(client):
-            wait([life], timeout=0.05)
-        if life.done():
-            life.result()
+        while not serving.done() and not _is_ready(client):
+            wait([serving], timeout=0.05)
+        if serving.done():
+            serving.result()
         yield client
 
 
 def _is_ready(client: httpx.Client) -> bool:
-    with suppress(httpx.TransportError):  # It is closing, and is about to say why.
+    with suppress(httpx.TransportError):  # A server that failed to start raises its own error.
         return client.get("/health").is_success
     return False
 
 
 def _chunks(response: httpx.Response) -> Iterator[Any]:
-    """Not by `iter_lines`, which also splits at characters that JSON may hold, such as U+2028."""
+    """`iter_lines` is avoided, as it also splits at characters that JSON may hold (U+2028)."""
     unread = b""
     for data in response.iter_bytes():
         *events, unread = (unread + data).split(b"\n\n")
@@ -164,5 +164,5 @@ def _read_message() -> str:
 
 
 def _note(text: str, end: str = "\n") -> None:
-    """On stderr, so that a pipe gets only the replies."""
+    """Print on stderr, so that a pipe gets only the replies."""
     typer.secho(printable(text) + end, dim=True, nl=False, err=True)

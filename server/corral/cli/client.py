@@ -1,4 +1,4 @@
-"""Speaking to a running server, and `ps`."""
+"""The HTTP client of a running server, and the `ps` command."""
 
 import time
 from collections.abc import Iterator
@@ -41,7 +41,7 @@ def connect(settings: Settings, url: str | None, key: str | None) -> Iterator[ht
 
 
 def read_json(response: httpx.Response) -> Any:
-    """Raises the server's own words if it refused."""
+    """The response's body. Raises the server's own message if it refused the request."""
     response.read()
     try:
         body = response.json()
@@ -74,19 +74,13 @@ def ps(client: httpx.Client, as_json: bool) -> None:
     if as_json:
         print_json(running)
         return
-    rows = (
-        (
-            m["name"],
-            size(m["size"]),
-            "+".join(m["devices"]),
-            m["n_ctx"] or "-",
-            m["active"],
-            m["queued"],
-            _stay(m),
-        )
-        for m in running
-    )
-    print_table(rows, header=("NAME", "SIZE", "DEVICES", "CONTEXT", "ACTIVE", "QUEUED", "STAYS"))
+    header = ("NAME", "SIZE", "DEVICES", "CONTEXT", "ACTIVE", "QUEUED", "STAYS")
+    print_table(map(_row, running), header=header)
+
+
+def _row(model: dict[str, Any]) -> tuple[object, ...]:
+    loaded = size(model["size"]), "+".join(model["devices"]), model["n_ctx"] or "-"
+    return model["name"], *loaded, model["active"], model["queued"], _stay(model)
 
 
 def _stay(model: dict[str, Any]) -> str:

@@ -1,18 +1,20 @@
-"""The commands. Each imports what it needs when it runs, so that `--help` is quick."""
+"""The commands' arguments. Each imports its work only when it runs, so that `--help` is quick."""
 
 import functools
 import io
 import sys
-from collections.abc import Callable
-from typing import Annotated, ParamSpec
+from collections.abc import Callable, Coroutine
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, ParamSpec
 
 import typer
 from typer import Argument, Option
 
-from corral.cli import commands
-from corral.cli.options import Config
 from corral.cli.output import printable
 from corral.errors import CorralError
+
+if TYPE_CHECKING:
+    from corral.config.settings import Settings
 
 P = ParamSpec("P")
 
@@ -20,7 +22,7 @@ app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_mar
 
 
 def command(function: Callable[P, None]) -> Callable[P, None]:
-    """Add a command, whose failure is one line."""
+    """Add a command that reports a failure in one line."""
 
     @functools.wraps(function)
     def run(*arguments: P.args, **options: P.kwargs) -> None:
@@ -38,6 +40,39 @@ def command(function: Callable[P, None]) -> Callable[P, None]:
     return app.command(function.__name__.removesuffix("_"))(run)
 
 
+def _settings(config: Path | None) -> "Settings":
+    from corral.config.settings import load_settings
+
+    return load_settings([], {}, config)
+
+
+def _run(work: Coroutine[Any, Any, None]) -> None:
+    import uvloop
+
+    uvloop.run(work)
+
+
+def _stored_names(incomplete: str) -> list[str]:
+    from corral.store.names import stored_models
+
+    try:
+        models = stored_models(_settings(None).home)
+    except CorralError:
+        return []
+    return [model.name for model in models if model.name.startswith(incomplete)]
+
+
+AsJson = Annotated[bool, Option("--json", help="Print JSON, for scripts.")]
+Config = Annotated[Path | None, Option(help="TOML file, for per-model settings too.")]
+Url = Annotated[str | None, Option(help="The server.", show_default="that of the settings")]
+Key = Annotated[str | None, Option(help="The server's key.", show_default="that of the settings")]
+_MODEL = "A name from the settings or from `corral list`, or a source."
+Model = Annotated[str, Argument(help=_MODEL, autocompletion=_stored_names)]
+ModelOrFirst = Annotated[
+    str | None, Argument(help=_MODEL, autocompletion=_stored_names, show_default="the first")
+]
+
+
 @app.callback()
 def corral() -> None:
     """An OpenAI-compatible inference server for local models."""
@@ -47,6 +82,7 @@ def corral() -> None:
 
 @command
 def serve(
+    context: typer.Context,
     sources: Annotated[
         list[str] | None,
         Argument(
@@ -64,8 +100,8 @@ def serve(
     ] = None,
     admin_key: Annotated[str | None, Option(help="The key for loading and unloading.")] = None,
     allow_keyless: Annotated[
-        bool, Option("--allow-keyless", help="Serve beyond loopback with no key.")
-    ] = False,
+        bool | None, Option("--allow-keyless", help="Serve beyond loopback with no key.")
+    ] = None,
     log_format: Annotated[str | None, Option(help="text or json.", show_default="text")] = None,
     ctx_size: Annotated[
         int | None, Option(help="Most tokens in one sequence.", show_default="automatic")
@@ -93,28 +129,115 @@ def serve(
 ) -> None:
     """Serve models over HTTP. Each option is also a variable, such as CORRAL_PORT."""
     from corral.api.server import run
-    from corral.config.settings import load_settings
+    from corral.config.settings import Settings, load_settings
     from corral.logs import start_logging
 
-    flags = {
-        "host": host,
-        "port": port,
-        "api_key": api_key or None,
-        "admin_key": admin_key,
-        "allow_keyless": allow_keyless or None,
-        "log_format": log_format,
-        "ctx_size": ctx_size,
-        "kv_size": kv_size,
-        "parallel": parallel,
-        "cache_disk": cache_disk,
-        "cors_origin": cors_origin or None,
-        "max_loaded": max_loaded,
-        "keep_alive": keep_alive,
-    }
+    # Each option above is the setting of its name. A repeatable one is empty if it was not given.
+    given = context.params.items()
+    flags = {name: value for name, value in given if name in Settings.model_fields and value != ()}
     settings = load_settings(sources or [], flags, config)
     start_logging(settings.log_level, settings.log_format)
     run(settings)
 
 
-for each in commands.ALL:
-    command(each)
+@command
+def chat(
+    model: ModelOrFirst = None,
+    prompt: Annotated[
+        list[str] | None, Argument(help="Get one reply and leave. Piped text is added to it.")
+    ] = None,
+    system: Annotated[str | None, Option(help="Instructions for the model.")] = None,
+    url: Url = None,
+    api_key: Key = None,
+    config: Config = None,
+) -> None:
+    """Chat in the terminal, with or without a running server."""
+    from corral.cli import chat
+
+    with chat.server_for(model, config, url, api_key) as (client, name):
+        chat.chat(client, name, " ".join(prompt or ()), system)
+
+
+@command
+def pull(
+    sources: Annotated[
+        list[str],
+        Argument(help="A Hugging Face repository, a folder or a GGUF file; :Q4_K_M picks a type."),
+    ],
+    config: Config = None,
+    as_json: AsJson = False,
+) -> None:
+    """Bring models into the store, for a server to load on first use."""
+    from corral.cli import store
+
+    _run(store.pull(sources, _settings(config), as_json))
+
+
+@command
+def list_(config: Config = None, as_json: AsJson = False) -> None:
+    """List the models in the store."""
+    from corral.cli import store
+
+    store.list_models(_settings(config), as_json)
+
+
+@command
+def show(model: Model, config: Config = None, as_json: AsJson = False) -> None:
+    """Say what a model is, what it can do and whether it fits."""
+    from corral.cli import store
+
+    _run(store.show(model, _settings(config), as_json))
+
+
+@command
+def rm(
+    models: Annotated[
+        list[str], Argument(help="Names from `corral list`.", autocompletion=_stored_names)
+    ],
+    config: Config = None,
+    as_json: AsJson = False,
+) -> None:
+    """Take models out of the store. Your own files stay."""
+    from corral.cli import store
+
+    _run(store.remove(models, _settings(config), as_json))
+
+
+@command
+def ps(
+    url: Url = None, api_key: Key = None, config: Config = None, as_json: AsJson = False
+) -> None:
+    """List the models that the running server has in memory."""
+    from corral.cli import client
+
+    with client.connect(_settings(config), url, api_key) as server:
+        client.ps(server, as_json)
+
+
+@command
+def devices(as_json: AsJson = False) -> None:
+    """List the devices that models can run on."""
+    from corral.cli import store
+
+    _run(store.devices(as_json))
+
+
+@command
+def bench(
+    model: ModelOrFirst = None,
+    batch: Annotated[
+        list[int] | None,
+        Option(min=1, max=255, help="Sequences at once. Repeat it.", show_default="1, 4, 16"),
+    ] = None,
+    prompt_tokens: Annotated[int, Option(min=1, max=2**20, help="In each prompt.")] = 128,
+    output_tokens: Annotated[int, Option(min=2, max=2**20, help="In each reply.")] = 32,
+    repeats: Annotated[int, Option(min=1, max=1000, help="Runs to take the median of.")] = 3,
+    config: Config = None,
+    as_json: AsJson = False,
+) -> None:
+    """Measure prompt and generation speed, by batch size."""
+    from corral.cli import bench
+
+    sizes = sorted(set(batch or (1, 4, 16)))
+    trials = [bench.Trial(size, prompt_tokens, output_tokens) for size in sizes]
+    _run(bench.bench(model, trials, repeats, _settings(config), as_json))

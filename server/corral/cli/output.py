@@ -9,7 +9,7 @@ _PERIODS = (("day", 86_400), ("hour", 3600), ("minute", 60), ("second", 1))
 
 
 def printable(text: str) -> str:
-    """Models and their files are other people's, and must not drive the terminal."""
+    """Drop control characters, so that text from a model or its file cannot drive the terminal."""
     return _CONTROL.sub("", text)
 
 

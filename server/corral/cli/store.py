@@ -114,9 +114,8 @@ def resolve(name: str, settings: Settings) -> ModelSettings:
         return settings.models[name]
     if stored := find_stored(name, settings.home):
         own = settings.for_stored(str(stored.path))  # Its source may have been deleted.
-        return own.model_copy(
-            update={"mmproj": str(stored.projector) if stored.projector else None}
-        )
+        projector = str(stored.projector) if stored.projector else None
+        return own.model_copy(update={"mmproj": projector})
     return settings.for_stored(str(parse_source(name, Path.cwd())))
 
 
