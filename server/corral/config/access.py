@@ -35,11 +35,11 @@ class AccessSettings(BaseModel):
 
     @property
     def several_keys(self) -> bool:
-        """Callers without a key count as one."""
+        """Whether there can be more than one caller. All who send no key count as one."""
         return max(len(self.api_key), 1) + bool(self.admin_key) > 1
 
     def check_guarded(self) -> None:
-        """For serving. Other commands read the same settings, and listen nowhere."""
+        """Refuse a public host with no key. It is no validator, since only `serve` listens."""
         if not (is_loopback(self.host) or self.api_key or self.allow_keyless):
             raise ConfigError(
                 f"Anyone who can reach {self.host} could use the models. Set a key (--api-key or "

@@ -26,7 +26,7 @@ _Tokens = Annotated[int, Strict(False), Field(ge=16, le=2**24)]
 
 
 def _cores(mask: object) -> list[int]:
-    """Hexadecimal (`0xfc`) or a list of cores and ranges (`0-3,6`)."""
+    """Parse a hexadecimal mask (`0xfc`), or a list of cores and ranges (`0-3,6`)."""
     text = str(mask).replace(" ", "").lower()
     cores: list[int] = []
     if re.fullmatch(r"0x[0-9a-f]{1,128}", text):
@@ -49,7 +49,7 @@ def _full_window_memory(full: bool) -> bool:
     return full
 
 
-class Sizes(BaseModel):
+class SizeSettings(BaseModel):
     ctx_size: _Tokens | None = None
     kv_size: _Tokens | None = None
     parallel: Annotated[int, Strict(False), Field(ge=1, le=255), NOT_BOOLEAN] | None = None
@@ -66,11 +66,11 @@ class AdapterSettings(BaseModel):
 
     source: str
     name: str | None = Field(None, min_length=1)
-    """Serves the adapted model under this name. Without one, it applies to the model itself."""
+    """The name to serve the adapted model under. With none, the adapter applies to the base."""
     scale: float = Field(1.0, ge=-100, le=100)
 
 
-class ModelSettings(SamplingOptions, OverflowOptions, Sizes):
+class ModelSettings(SamplingOptions, OverflowOptions, SizeSettings):
     model_config = ConfigDict(strict=True)
 
     source: str
@@ -98,7 +98,7 @@ class ModelSettings(SamplingOptions, OverflowOptions, Sizes):
     flash_attn_type: Literal["auto", "on", "off"] = "auto"
     cache_ram: Annotated[CacheSize, PlainSerializer(int)] | None = None
     swa_full: Annotated[bool, AfterValidator(_full_window_memory)] = Field(True, exclude=True)
-    """Accepted for those who bring it from llama-server. It has one value, so no worker is told."""
+    """llama-server's users bring this setting. It has one allowed value, so no worker is told."""
     n_batch: int | None = Field(None, ge=16, le=2**16)
     n_ubatch: int | None = Field(None, ge=16, le=2**16)
     use_mmap: bool | None = None
@@ -123,6 +123,6 @@ class ModelSettings(SamplingOptions, OverflowOptions, Sizes):
 
     @property
     def is_pinned(self) -> bool:
-        """By default, a model that loads at the start and has no `keep_alive` of its own is."""
+        """By default, a model is pinned if it loads at the start and has no `keep_alive`."""
         by_default = self.load_on_startup and self.keep_alive is None
         return by_default if self.pinned is None else self.pinned

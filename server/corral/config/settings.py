@@ -22,7 +22,7 @@ from pydantic import (
 
 from corral.config.access import AccessSettings
 from corral.config.durations import Duration
-from corral.config.model import AdapterSettings, ModelSettings, Sizes
+from corral.config.model import AdapterSettings, ModelSettings, SizeSettings
 from corral.config.sources import absolute_path, parse_source
 from corral.config.validation import first_problem
 from corral.config.values import (
@@ -40,7 +40,7 @@ STARTER_MODELS = {
     "rerank": "cross-encoder/ms-marco-MiniLM-L6-v2",
 }
 _PREFIX = "CORRAL_"
-_LIKENESS = 0.7
+_LEAST_SIMILARITY = 0.7
 _KUBERNETES_VARIABLE = re.compile(
     r"(\w+_)?(SERVICE_(HOST|PORT)\w*=|PORT_\d+_\w+=|PORT=(tcp|udp|sctp)://)"
 )
@@ -56,7 +56,7 @@ def _bare_host(host: str) -> str:
 _Host = Annotated[str, AfterValidator(_bare_host)]
 
 
-class Settings(AccessSettings, Sizes):
+class Settings(AccessSettings, SizeSettings):
     port: Annotated[int, NOT_BOOLEAN] = Field(8080, ge=0, le=65535)
     home: Path = Field(default_factory=lambda: platformdirs.user_data_path("corral"))
     cache_disk: CacheSize = ByteSize(0)
@@ -84,13 +84,13 @@ class Settings(AccessSettings, Sizes):
         return self
 
     def only(self, name: str, model: ModelSettings) -> Self:
-        """These settings, with one model in the place of theirs and the store's."""
+        """A copy of these settings that serves only this model, and keeps it loaded."""
         kept = model.model_copy(update={"load_on_startup": True, "pinned": True})
         return self.model_copy(update={"models": {name: kept}, "serve_store": False})
 
     def for_stored(self, source: str) -> ModelSettings:
         """The settings of a model that is in the store and that no table names."""
-        sizes = self.model_dump(include=set(Sizes.model_fields))
+        sizes = self.model_dump(include=set(SizeSettings.model_fields))
         return ModelSettings(source=source, load_on_startup=False, **sizes)
 
 
@@ -108,7 +108,7 @@ def load_settings(
     data |= variables | {name: value for name, value in flags.items() if value is not None}
     if "home" in variables:
         data["home"] = absolute_path(variables["home"], Path.cwd())
-    shared = {name: data[name] for name in Sizes.model_fields if name in data}
+    shared = {name: data[name] for name in SizeSettings.model_fields if name in data}
     tables = _with_sources(data.get("models", {}), sources)
     data["models"] = {name: shared | table for name, table in tables.items()}
     try:
@@ -141,7 +141,7 @@ def _variables(environment: Mapping[str, str]) -> dict[str, str]:
 
 
 def _read_file(path: Path) -> dict[str, Any]:
-    """The file's settings, with its paths taken from the folder that it is in."""
+    """The file's settings. Relative paths in it start from the file's own folder."""
     try:
         data = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
@@ -150,7 +150,7 @@ def _read_file(path: Path) -> dict[str, Any]:
         raise ConfigError(f"{path} is not valid TOML in UTF-8: {error}.") from None
     folder = path.absolute().parent
     _refuse_unknown(data, Settings, str(path))
-    _anchor(data, folder)
+    _resolve_paths(data, folder)
     tables = data.get("models", {})
     if not isinstance(tables, dict) or not all(isinstance(t, dict) for t in tables.values()):
         raise ConfigError(f"{path}: write each model as a table, such as [models.chat].")
@@ -160,8 +160,8 @@ def _read_file(path: Path) -> dict[str, Any]:
         for adapter in adapters if isinstance(adapters, list) else ():
             if isinstance(adapter, dict):
                 _refuse_unknown(adapter, AdapterSettings, f"{path}, lora_list of {name}")
-                _anchor(adapter, folder)
-        _anchor(table, folder)
+                _resolve_paths(adapter, folder)
+        _resolve_paths(table, folder)
         if (template := table.get("chat_template")) and isinstance(template, str):
             try:
                 table["chat_template"] = read_chat_template(template, folder)
@@ -170,8 +170,7 @@ def _read_file(path: Path) -> dict[str, Any]:
     return data
 
 
-def _anchor(table: dict[str, Any], folder: Path) -> None:
-    """Take a table's paths from `folder`."""
+def _resolve_paths(table: dict[str, Any], folder: Path) -> None:
     for name in ("source", "model_draft"):
         if isinstance(table.get(name), str):
             table[name] = str(parse_source(table[name], folder))
@@ -181,7 +180,7 @@ def _anchor(table: dict[str, Any], folder: Path) -> None:
 
 
 def _with_sources(tables: dict[str, Any], arguments: Iterable[str]) -> dict[str, dict[str, Any]]:
-    """The command line's models, then the file's. A table may tune one that it does not name."""
+    """The command line's models, then the file's. A table with no source tunes the former."""
     named: dict[str, str] = {}
     for argument in arguments:
         name, _, text = argument.partition("=")
@@ -208,4 +207,4 @@ def _refuse_unknown(table: Mapping[str, object], model: type[BaseModel], where: 
 
 
 def _likeliest(name: str, known: list[str]) -> str | None:
-    return next(iter(difflib.get_close_matches(name, known, 1, _LIKENESS)), None)
+    return next(iter(difflib.get_close_matches(name, known, 1, _LEAST_SIMILARITY)), None)

@@ -1,4 +1,4 @@
-"""Wording pydantic's findings for the person who wrote the data."""
+"""Turning pydantic's errors into one message for the person who wrote the data."""
 
 from collections.abc import Container, Mapping, Sequence
 from typing import Any

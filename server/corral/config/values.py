@@ -8,25 +8,25 @@ from pydantic import AfterValidator, BeforeValidator, ByteSize
 from corral.config.sources import absolute_path
 from corral.errors import ConfigError
 
-_SMALLEST_CACHE = 2**20
-_LARGEST_TEMPLATE = 2**20
+_SMALLEST_CACHE_BYTES = 2**20
+_LARGEST_TEMPLATE_BYTES = 2**20
 
 
 def lower_case(value: object) -> object:
-    """For a setting whose value is a word, or a list of words, that corral defines."""
+    """Accept any letter case in a setting that is a keyword, or a list of keywords."""
     if isinstance(value, list):
         return [lower_case(each) for each in value]
     return value.lower() if isinstance(value, str) else value
 
 
 def split_commas(value: object) -> object:
-    """A variable gives a list as one string."""
+    """An environment variable gives a list as one string, with commas between the items."""
     return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
 
 
 def _large_enough(size: ByteSize) -> ByteSize:
     # llama-server counts these sizes in MiB, and its users write a bare number.
-    if 0 < size < _SMALLEST_CACHE:
+    if 0 < size < _SMALLEST_CACHE_BYTES:
         raise ValueError(f'{size:d} bytes hold nothing. Write a unit, as in "512MiB", or 0 for off')
     return size
 
@@ -41,7 +41,7 @@ def _refuse_boolean(value: object) -> object:
 
 
 NOT_BOOLEAN = BeforeValidator(_refuse_boolean)
-"""For a number that a variable may give as text. pydantic would then also read `true` as 1."""
+"""A number that may come as text cannot be strict, and pydantic would then read `true` as 1."""
 
 
 def read_chat_template(value: str, folder: Path) -> str:
@@ -52,7 +52,7 @@ def read_chat_template(value: str, folder: Path) -> str:
     try:
         if not path.is_file():
             raise ConfigError(f"It is not Jinja text, and there is no file {path}.")
-        if path.suffix.lower() == ".json" or path.stat().st_size > _LARGEST_TEMPLATE:
+        if path.suffix.lower() == ".json" or path.stat().st_size > _LARGEST_TEMPLATE_BYTES:
             raise ConfigError(f"{path} is not a file of Jinja text alone, of up to 1 MiB.")
         text = path.read_text(encoding="utf-8-sig")
     except OSError as error:
