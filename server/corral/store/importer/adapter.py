@@ -52,12 +52,11 @@ class _Config(msgspec.Struct):
 
 
 def convert_adapter(files: Files, name: str, base: Path, scratch: Path) -> Path:
-    """Writes a GGUF in `scratch`."""
+    """Write the adapter for the GGUF `base` in `scratch`, and return its path."""
     checkpoint, header = Checkpoint(files, name), read_header(base)
     _check_settings(checkpoint.read(_CONFIG, Json))
     config = checkpoint.read(_CONFIG, _Config)
-    architecture = str(header.metadata.get("general.architecture"))
-    if architecture not in _ARCHITECTURES:
+    if (architecture := header.architecture) not in _ARCHITECTURES:
         raise ModelError(
             f"Cannot import an adapter for the architecture '{architecture}' (only "
             f"{', '.join(_ARCHITECTURES)}). llama.cpp's convert_lora_to_gguf.py makes a GGUF of it."
@@ -108,7 +107,7 @@ def _factors(module: str, weights: Weights, config: _Config, base: Header) -> di
     target = _target(module, base)
     if target == _EMBEDDING:
         a, b = weights[f"{module}.lora_embedding_A"], weights[f"{module}.lora_embedding_B"]
-        a = Tensor.of(a.values().T)  # Its rows are looked up, like the table's.
+        a = Tensor.of(a.values().T)  # llama.cpp looks up its rows by token, as in the base's table.
         shape, rank = (a.shape[0], b.shape[0]), a.shape[1]
     else:
         a, b = weights[f"{module}.lora_A.weight"], weights[f"{module}.lora_B.weight"]

@@ -39,7 +39,7 @@ class Checkpoint:
         return other
 
     def section(self, key: str) -> "Checkpoint":
-        """One of the models that this one is made of."""
+        """A part of a multimodal model, whose config is nested under `key`."""
         return self.with_config(dict(self.config.get(key) or {}))
 
     def parse_config(self, shape: type[T]) -> T:
@@ -50,7 +50,7 @@ class Checkpoint:
 
     @property
     def model_class(self) -> str:
-        """Such as BertForSequenceClassification: the end of it names the head."""
+        """A name such as BertForSequenceClassification, whose suffix tells the head."""
         return str((self.config.get("architectures") or ["Model"])[0])
 
     def path(self, name: str) -> Path:
@@ -60,7 +60,7 @@ class Checkpoint:
 
     def read(self, name: str, shape: type[T]) -> T:
         try:
-            # Python's parser, since Python's writer put Infinity and NaN in some of these files.
+            # msgspec's parser would refuse the Infinity and NaN that some of these files hold.
             return msgspec.convert(json.loads(self.path(name).read_bytes()), shape)
         except (ValueError, msgspec.ValidationError) as error:
             raise ModelError(f"{name} is not valid: {error}.") from error

@@ -2,7 +2,6 @@
 
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
-from typing import NamedTuple
 
 from gguf import GGUFWriter
 
@@ -24,13 +23,8 @@ from corral.store.progress import progress
 _SECONDS_BETWEEN_UPDATES = 0.1
 
 
-class Converted(NamedTuple):
-    model: Path
-    projector: Path | None
-
-
-def convert(files: Files, name: str, tag: str | None, scratch: Path) -> Converted:
-    """Writes GGUFs in `scratch`. All that can refuse a model comes before its weights download."""
+def convert(files: Files, name: str, tag: str | None, scratch: Path) -> tuple[Path, Path | None]:
+    """Write the model and any projector in `scratch`. Refusals precede the weights' download."""
     checkpoint = Checkpoint(files, name)
     recipe = recipe_for(checkpoint)
     weight_type = _choose_weight_type(recipe, tag)
@@ -47,20 +41,18 @@ def convert(files: Files, name: str, tag: str | None, scratch: Path) -> Converte
         path = _quantize(path, weight_type, f"Quantizing {name} to {weight_type}")
 
     if recipe.projector is None:
-        return Converted(path, None)
+        return path, None
     projector = scratch / "projector.gguf"
-    _write_projector(projector, recipe.projector, stored, name)
-    return Converted(path, projector)
+    _write_projector(projector, recipe.projector, Weights(stored, recipe.projector.prefix), name)
+    return path, projector
 
 
-def _write_projector(
-    path: Path, projector: Projector, stored: dict[str, Tensor], name: str
-) -> None:
+def _write_projector(path: Path, projector: Projector, weights: Weights, name: str) -> None:
     writer = GGUFWriter(None, projector.architecture)
     writer.add_type("mmproj")
     writer.add_name(name)
     projector.describe(writer)
-    tensors = projector.tensors(Weights(stored, projector.prefix))
+    tensors = projector.tensors(weights)
     write_gguf(path, writer, tensors, weight_types.PROJECTOR, f"Importing the projector of {name}")
 
 
@@ -103,13 +95,12 @@ def _lossless_type(tensors: dict[str, Tensor]) -> str:
 
 
 def _quantize(source: Path, weight_type: str, title: str) -> Path:
-    from corral.backends.llama.quantize import (
-        quantize,  # Only these weight types need llama.cpp loaded.
-    )
+    # The import is here because only these weight types need llama.cpp loaded.
+    from corral.backends.llama.quantize import quantize
 
     target = source.with_name("quantized.gguf")
     target.touch()
-    # On a thread, because a signal is not handled until the main thread is back in Python.
+    # It runs on a thread, because a signal is not handled until the main thread is back in Python.
     executor = ThreadPoolExecutor(1)
     job = executor.submit(quantize, source, target, weight_type)
     executor.shutdown(wait=False)

@@ -25,7 +25,7 @@ LAYER_MODULES = {
 
 
 def interleave_halves(projection: Tensor, head_size: int) -> Tensor:
-    """transformers rotates each half of a head against the other; llama.cpp's Llama, neighbours."""
+    """Reorder rows for RoPE: transformers pairs a head's halves, and llama.cpp adjacent rows."""
     rows = np.arange(projection.shape[0]).reshape(-1, 2, head_size // 2)
     return projection.take_rows(rows.swapaxes(1, 2).ravel())
 
@@ -61,7 +61,7 @@ class _Decoder(Recipe):
             or config.hidden_size // config.num_attention_heads
         )
         self.rope = Rope.read(checkpoint, self.rope_types)
-        self.context_length = self.rope.reach(config.max_position_embeddings)
+        self.context_length = self.rope.context_length(config.max_position_embeddings)
 
     def _choose_pooling(self, checkpoint: Checkpoint) -> PoolingType | None:
         if not checkpoint.model_class.endswith(("ForCausalLM", "Model")):
@@ -109,7 +109,7 @@ class Mistral(Llama):
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
-        # llama.cpp's Llama has no sliding window, so it is exact only within the first.
+        # llama.cpp's Llama has no sliding window, so it is exact only up to one window's length.
         if window := checkpoint.config.get("sliding_window", 4096):
             self.context_length = min(self.context_length, window)
 

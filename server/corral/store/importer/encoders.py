@@ -10,6 +10,7 @@ from corral.store.importer.pooling import has_default_prompt, read_pooling
 from corral.store.importer.recipe import Recipe, Shape
 from corral.store.importer.tensors import Tensor, Weights, in_each_layer
 
+_EMBEDDER_CLASSES = ("Model", "ForMaskedLM", "ForPreTraining")
 _EMBEDDING_MODULES = {
     "embeddings.word_embeddings": "token_embd",
     "embeddings.position_embeddings": "position_embd",
@@ -28,10 +29,19 @@ _LAYER_MODULES = {
 }
 
 
-class _Config(Shape):
+class EncoderShape(Shape):
     max_position_embeddings: int = 512
     type_vocab_size: int = 2
     layer_norm_eps: float = 1e-12
+
+    def describe(self, writer: GGUFWriter) -> None:
+        super().describe(writer)
+        writer.add_layer_norm_eps(self.layer_norm_eps)
+        writer.add_token_type_count(self.type_vocab_size)
+        writer.add_causal_attention(False)
+
+
+class _Config(EncoderShape):
     id2label: dict[str, str] | None = None
     num_labels: int = 2
 
@@ -62,19 +72,13 @@ class Bert(Recipe):
             if has_default_prompt(checkpoint):
                 raise Unsupported("a cross-encoder with a default_prompt_name")
             return PoolingType.RANK
-        if named is None and not checkpoint.model_class.endswith(
-            ("Model", "ForMaskedLM", "ForPreTraining")
-        ):
+        if named is None and not checkpoint.model_class.endswith(_EMBEDDER_CLASSES):
             raise Unsupported(f"a {checkpoint.model_class}")
         return named or PoolingType.MEAN
 
     def describe(self, writer: GGUFWriter) -> None:
-        config = self.config
-        writer.add_context_length(config.max_position_embeddings - self.first_position)
-        config.describe(writer)
-        writer.add_layer_norm_eps(config.layer_norm_eps)
-        writer.add_token_type_count(config.type_vocab_size)
-        writer.add_causal_attention(False)
+        writer.add_context_length(self.config.max_position_embeddings - self.first_position)
+        self.config.describe(writer)
 
     def tensors(self, weights: Weights) -> dict[str, Tensor]:
         layers = in_each_layer(_LAYER_MODULES, self.config.num_hidden_layers, "encoder.layer")

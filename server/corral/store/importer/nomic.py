@@ -3,8 +3,9 @@
 from gguf import GGUFWriter, PoolingType
 
 from corral.store.importer.checkpoint import Checkpoint, Unsupported
+from corral.store.importer.encoders import EncoderShape
 from corral.store.importer.pooling import read_pooling
-from corral.store.importer.recipe import Recipe, Shape
+from corral.store.importer.recipe import Recipe
 from corral.store.importer.rope import Rope
 from corral.store.importer.tensors import Tensor, Weights, in_each_layer
 
@@ -35,12 +36,6 @@ _SPELLINGS = {
 _DEFAULTS = {"max_position_embeddings": 2048, "rope_theta": 1000.0}
 
 
-class _Config(Shape):
-    max_position_embeddings: int
-    type_vocab_size: int = 2
-    layer_norm_eps: float = 1e-12
-
-
 class NomicBert(Recipe):
     architecture = "nomic-bert"
     prefix = "nomic_bert."
@@ -69,18 +64,14 @@ class NomicBert(Recipe):
         given = checkpoint.config
         respelt = {name: given[old] for name, old in _SPELLINGS.items() if old in given}
         checkpoint = checkpoint.with_config(_DEFAULTS | respelt | given)
-        self.config = checkpoint.parse_config(_Config)
+        self.config = checkpoint.parse_config(EncoderShape)
         self.rope = Rope.read(checkpoint, ("default", "dynamic"))
         self.vocab_size = self.config.vocab_size
         self.pooling = read_pooling(checkpoint) or PoolingType.MEAN
 
     def describe(self, writer: GGUFWriter) -> None:
-        config = self.config
-        writer.add_context_length(config.max_position_embeddings)
-        config.describe(writer)
-        writer.add_layer_norm_eps(config.layer_norm_eps)
-        writer.add_token_type_count(config.type_vocab_size)
-        writer.add_causal_attention(False)
+        writer.add_context_length(self.config.max_position_embeddings)
+        self.config.describe(writer)
         self.rope.describe(writer)
 
     def tensors(self, weights: Weights) -> dict[str, Tensor]:

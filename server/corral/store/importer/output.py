@@ -16,7 +16,7 @@ from gguf import (
 from corral.store.importer.tensors import Tensor
 from corral.store.progress import progress
 
-# llama.cpp uses these tables and kernels as they are; the head is small and makes the score.
+# llama.cpp needs these tables and kernels in F32. A reranker's head is small, and makes the score.
 _ALWAYS_F32 = ("position_embd.", "token_types.", "v.position_embd.", "v.patch_embd.", "cls.")
 
 
@@ -39,7 +39,7 @@ def write_gguf(
     finally:
         writer.close()
 
-    # Not through the writer, which wants each tensor whole and loses the reason for a failed write.
+    # The writer is bypassed, as it wants each tensor whole and loses the reason for a failed write.
     with path.open("ab") as file, progress(title, sum(sizes.values())) as advance:
         writer.write_padding(file, file.tell())
         for name, tensor in tensors.items():

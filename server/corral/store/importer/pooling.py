@@ -8,6 +8,7 @@ from corral.modelinfo.embedding_prompts import PROMPTS_KEY, EmbeddingPrompts
 from corral.store.importer.checkpoint import Checkpoint, Json, Unsupported
 
 _CONFIG = "config_sentence_transformers.json"
+_KNOWN_MODULES = ("Transformer", "Pooling", "Normalize")
 _MODES = {"mean": PoolingType.MEAN, "cls": PoolingType.CLS, "lasttoken": PoolingType.LAST}
 _MODE_FLAG = "pooling_mode_"
 _FLAGGED_MODES = {"mean_tokens": "mean", "cls_token": "cls"}
@@ -39,16 +40,11 @@ def read_pooling(checkpoint: Checkpoint) -> PoolingType | None:
     for module in checkpoint.read("modules.json", list[_Module]):
         package, kind = module.type.partition(".")[0], module.type.rpartition(".")[2]
         # Normalize needs nothing here: each request says how its vectors are normalised.
-        if package != "sentence_transformers" or kind not in (
-            "Transformer",
-            "Pooling",
-            "Normalize",
-        ):
+        if package != "sentence_transformers" or kind not in _KNOWN_MODULES:
             raise Unsupported(f"a model with the module {module.type}")
         if kind == "Pooling":
-            pooling = _parse_pooling(
-                checkpoint.read(f"{module.path}/config.json", Json), checkpoint
-            )
+            config = checkpoint.read(f"{module.path}/config.json", Json)
+            pooling = _parse_pooling(config, checkpoint)
     return pooling
 
 

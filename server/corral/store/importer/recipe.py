@@ -27,10 +27,10 @@ class Shape(msgspec.Struct):
 
 
 class _Layout(ABC):
-    """Of one GGUF file."""
+    """The metadata and the tensors of one GGUF file."""
 
     architecture: ClassVar[str]
-    """llama.cpp's name for it."""
+    """llama.cpp's name for the architecture."""
     prefix: ClassVar[str]
     """What a model with a head puts before the names of the bare model's tensors."""
 
@@ -50,16 +50,16 @@ class Projector(_Layout):
 
 
 class Recipe(_Layout):
-    """Refuses what it cannot honour when it is made, before any weights are downloaded."""
+    """How to import one architecture. The constructor refuses settings that it cannot honour."""
 
     tokenizer_class: ClassVar[str]
     """The class that transformers uses when tokenizer_config.json names none."""
     follows_custom_code: ClassVar[bool] = False
-    """Whether it was written after the code that such checkpoints bring with them."""
+    """Whether the recipe matches the custom code (`auto_map`) that such checkpoints come with."""
 
     vocab_size: int
     pooling: PoolingType | None
-    """None for a model that generates text."""
+    """How token vectors become one, or None for a model that generates text."""
     projector: Projector | None = None
 
     @abstractmethod

@@ -20,7 +20,7 @@ RECIPES: dict[str, type[Recipe]] = {
     "xlm-roberta": XlmRoberta,
     "nomic_bert": NomicBert,
 }
-"""By the `model_type` of config.json."""
+"""The recipes, by the `model_type` of config.json."""
 
 
 def recipe_for(checkpoint: Checkpoint) -> Recipe:

@@ -49,8 +49,8 @@ class Rope(msgspec.Struct):
         except msgspec.ValidationError as error:
             raise ModelError(f"The rope settings in config.json are not valid: {error}.") from error
 
-    def reach(self, max_positions: int) -> int:
-        """The context length. Qwen's users turn YaRN on without raising `max_positions`."""
+    def context_length(self, max_positions: int) -> int:
+        """YaRN's factor counts, since Qwen's users turn it on without raising `max_positions`."""
         if self.rope_type == "yarn":
             return max(max_positions, int(self.original_max_position_embeddings * self.factor))
         return max_positions
@@ -67,6 +67,6 @@ class Rope(msgspec.Struct):
     def llama3_divisors(self, head_size: int) -> NDArray[np.float64]:
         """What each frequency is divided by: `factor` if it is slow, 1 if fast, a blend between."""
         frequencies = self.rope_theta ** -(np.arange(0, head_size, 2) / head_size)
-        turns = self.original_max_position_embeddings * frequencies / (2 * np.pi)
-        kept = np.interp(turns, (self.low_freq_factor, self.high_freq_factor), (0, 1))
+        rotations = self.original_max_position_embeddings * frequencies / (2 * np.pi)
+        kept = np.interp(rotations, (self.low_freq_factor, self.high_freq_factor), (0, 1))
         return np.asarray(1 / (kept + (1 - kept) / self.factor))

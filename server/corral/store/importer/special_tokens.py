@@ -9,17 +9,10 @@ from corral.store.importer.checkpoint import Checkpoint, Unsupported
 from corral.store.importer.tokenizer import ModelTokenizer
 
 # llama.cpp stops at these by their text, whatever the file says.
-_ALWAYS_STOP = frozenset(
-    (
-        "</s>",
-        "<|endoftext|>",
-        "<|end_of_text|>",
-        "<|end|>",
-        "<|im_end|>",
-        "<|eot_id|>",
-        "<|eom_id|>",
-    )
-)
+_ALWAYS_STOP = {
+    *("</s>", "<|endoftext|>", "<|end_of_text|>"),
+    *("<|end|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>"),
+}
 
 
 def write_special_tokens(
@@ -58,9 +51,8 @@ def _added_around(tokenizer: ModelTokenizer, text: str, pair: str | None = None)
     """The ids that the tokenizer puts before, between and after one text or a pair."""
     encoding = tokenizer.compiled.encode(text, pair)
     runs: list[list[int]] = [[]]
-    for added, tokens in groupby(
-        zip(encoding.special_tokens_mask, encoding.ids, strict=True), itemgetter(0)
-    ):
+    marked = zip(encoding.special_tokens_mask, encoding.ids, strict=True)
+    for added, tokens in groupby(marked, itemgetter(0)):
         if added:
             runs[-1] += [token for _, token in tokens]
         else:
@@ -83,10 +75,10 @@ def _write_other_ends(writer: GGUFWriter, tokenizer: ModelTokenizer, ends: list[
         for token_id in list(dict.fromkeys(ends))[1:]
         if tokenizer.compiled.id_to_token(token_id) not in _ALWAYS_STOP
     ]
-    slots = (writer.add_eot_token_id, writer.add_eom_token_id)
-    if len(others) > len(slots):
+    writes = (writer.add_eot_token_id, writer.add_eom_token_id)
+    if len(others) > len(writes):
         raise Unsupported(f"a model with more values of eos_token_id than a GGUF holds ({ends})")
-    for write, token_id in zip(slots, others, strict=False):
+    for write, token_id in zip(writes, others, strict=False):
         write(token_id)
 
 

@@ -27,7 +27,7 @@ class Tensor:
     shape: tuple[int, ...]
     dtype: str
     load: Callable[[], NDArray[Any]]
-    """The values as they are stored: BF16 as its bits."""
+    """Reads the values as they are stored. BF16 values come as 16-bit integers."""
 
     @classmethod
     def of(cls, values: NDArray[Any]) -> Self:

@@ -42,7 +42,7 @@ def read_tokenizer(checkpoint: Checkpoint, default_class: str, vocab_size: int) 
     spec = json.loads(tokenizer.to_str()) | {"truncation": None, "padding": None}
     # Fine-tunes often add a padding token that has no embedding. Its text must stay text.
     spec["added_tokens"] = [token for token in spec["added_tokens"] if token["id"] < vocab_size]
-    # transformers passes over the class named by a model that it has no class of its own for.
+    # Where transformers has no tokenizer class for an architecture, it ignores `tokenizer_class`.
     if default_class != "TokenizersBackend":
         named_class = settings.get("tokenizer_class") or default_class
         spec |= _class_overrides(named_class.removesuffix("Fast"), spec["model"], settings)

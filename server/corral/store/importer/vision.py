@@ -27,7 +27,7 @@ _LAYER_MODULES = {
 
 
 class _Config(msgspec.Struct):
-    """With transformers' defaults, which it leaves out when it saves."""
+    """The defaults are those of transformers, which leaves them out of the files that it saves."""
 
     hidden_size: int = 1152
     intermediate_size: int = 3072
