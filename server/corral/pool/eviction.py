@@ -1,80 +1,53 @@
 """Choosing the model to evict when another does not fit in memory or under `max_loaded`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 from corral import system
 from corral.errors import Unavailable
 from corral.pool.children import free_on_gpus
 from corral.pool.leases import Leases
 
-
-class Resident(Protocol):
-    """A model that has a worker."""
-
-    name: str
-    usage: Leases
-
-    @property
-    def memory(self) -> int:
-        """The bytes that evicting it would free."""
-
-    @property
-    def mapped_memory(self) -> int:
-        """The bytes of weights that are mapped from its files, which the kernel reports as free."""
-
-    @property
-    def on_gpu(self) -> bool: ...
-
-    async def unload_if_idle(self) -> None: ...
+if TYPE_CHECKING:
+    from corral.pool.instance import Instance
 
 
-@dataclass(frozen=True, eq=False)
-class LoadRequest:
-    name: str
-    usage: Leases
-    needed_bytes: int
-    lib_variant: str | None
-    sizes_itself: bool
-    """Whether the worker chooses its KV memory by what is free, as that of a generator does."""
-
-
-def free_on_host(residents: Sequence[Resident]) -> int:
+def free_on_host(residents: Sequence["Instance"]) -> int:
     return max(system.free_memory() - sum(each.mapped_memory for each in residents), 0)
 
 
 async def choose_victim(
-    load: LoadRequest, residents: Sequence[Resident], max_loaded: int | None
-) -> Resident | None:
-    """The next model to evict, or None if `load` fits. Raises if no eviction would be enough."""
-    needed, callers = load.needed_bytes, load.usage.callers
+    model: "Instance", needed: int, residents: Sequence["Instance"], max_loaded: int | None
+) -> "Instance | None":
+    """The next resident to evict, or None if `model` fits. Raises if evicting all is too little."""
     evictable = [each for each in residents if not each.usage.pinned]
-    evictable.sort(key=lambda each: _eviction_order(each.usage, callers))
+    evictable.sort(key=lambda each: _eviction_order(each.usage, model.usage.callers))
     idle_on_gpu = [each for each in evictable if each.on_gpu and not each.usage.busy]
 
     on_host = free_on_host(residents)
-    # Asking the GPUs takes a process, so it is left out where the answer would change nothing.
-    on_gpus = await free_on_gpus(load.lib_variant) if needed > on_host or idle_on_gpu else 0
+    # Listing the GPUs starts a process, so it is skipped where their memory would change nothing.
+    gpus_matter = needed > on_host or idle_on_gpu
+    on_gpus = await free_on_gpus(model.settings.lib_variant) if gpus_matter else 0
     free, freeable = on_host + on_gpus, sum(each.memory for each in evictable)
     if needed > free + freeable:
-        raise _too_large(load.name, needed, free, freeable)
+        raise _too_large(model.name, needed, free, freeable)
     if needed > free or (max_loaded and len(residents) >= max_loaded):
         if not evictable:
             raise Unavailable(
-                f"Model '{load.name}' cannot be loaded: max_loaded is {max_loaded}, and every "
+                f"Model '{model.name}' cannot be loaded: max_loaded is {max_loaded}, and every "
                 "model that is loaded is pinned. Unload one, or raise max_loaded.",
                 code="no_room",
             )
         return evictable[0]
-    # Layers that do not fit on a GPU would run on the CPU, many times slower.
+    # The model fits, but an idle one gives up its GPU, since layers on the CPU are far slower.
     return idle_on_gpu[0] if idle_on_gpu and needed > on_gpus else None
 
 
 def _eviction_order(usage: Leases, callers: frozenset[str]) -> tuple[bool, bool, float]:
     """Idle models go first, least recently used first. `callers` are waiting for the new model."""
     if usage.busy:
-        # A request that has run for long may never finish, so models with young ones drain first.
+        # A drain that has begun goes on. A request that has run for long may never finish, so
+        # among the other busy models, the one with the youngest requests drains first.
         return True, not usage.is_draining, usage.oldest_lease_age
     # A caller that goes through many models evicts its own before it evicts another's.
     return False, usage.last_caller not in callers, usage.last_used

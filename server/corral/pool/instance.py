@@ -11,7 +11,6 @@ from corral.config.settings import Settings
 from corral.errors import CorralError, ModelError, Unavailable
 from corral.modelinfo.header import Header, read_header
 from corral.modelinfo.summary import Summary
-from corral.pool.eviction import LoadRequest
 from corral.pool.feed import State, StatusFeed
 from corral.pool.files import ModelFiles, Version, files_changed
 from corral.pool.headers import HeaderCache
@@ -61,9 +60,10 @@ class Instance:
         """What the last worker to load reported. It is kept after that worker has gone."""
         self.closed_with: CorralError | None = None
         self._facts_version: Version = ()
-        self._summaries = HeaderCache(lambda: self.here().summary(settings))
+        self.summaries = HeaderCache(lambda: self.here().summary(settings))
         self._headers = HeaderCache(lambda: read_header(self.here().path))
         self._retiring: asyncio.Task[None] | None = None
+        """The task that drains and stops the workers whose files have changed."""
 
     @property
     def workers(self) -> list[WorkerProcess]:
@@ -97,12 +97,14 @@ class Instance:
 
     @property
     def memory(self) -> int:
+        """The bytes that evicting the model would free."""
         private = sum(worker.private_memory for worker in self.workers)
         gpu_copies = sum(replica.resident for replica in self.replicas) if self.on_gpu else 0
         return private + gpu_copies * self._weight_bytes + self.mapped_memory
 
     @property
     def mapped_memory(self) -> int:
+        """The bytes of weights that are mapped from its files, which the kernel reports as free."""
         # Where use_mmap is set, the weights are either copied (false) or meant to be paged (true).
         return 0 if self.on_gpu or self.settings.use_mmap is not None else self._weight_bytes
 
@@ -119,7 +121,7 @@ class Instance:
         return self.here().without_folders(text, self.settings, self.context.settings)
 
     async def summary(self) -> Summary:
-        return await self._read_for_client(self._summaries)
+        return await self._read_for_client(self.summaries)
 
     async def header(self) -> Header:
         return await self._read_for_client(self._headers)
@@ -193,11 +195,6 @@ class Instance:
         self.closed_with = error
         self._begin_stop(error)
         await self._wait_until_stopped()
-
-    async def load_request(self) -> LoadRequest:
-        summary = await self._summaries.get(self.here().version())
-        libraries, generates = self.settings.lib_variant, "complete" in summary.abilities
-        return LoadRequest(self.name, self.usage, summary.least_memory, libraries, generates)
 
     def record_load(self, facts: Facts, version: Version) -> None:
         self.last_facts, self._facts_version = facts, version

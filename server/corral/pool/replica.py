@@ -134,18 +134,21 @@ class Replica:
         return None
 
     async def _load(self, retries: list[Replies]) -> CorralError | None:
+        model = self._model
         try:
-            request = await self._model.load_request()
-            async with nullcontext() if retries else self._model.context.loads.admit(request):
+            summary = await model.summaries.get(model.here().version())
+            # A restart after a crash has kept its place, so it does not queue.
+            async with nullcontext() if retries else model.context.loads.admit(model, summary):
                 await self._run_worker(retries)
         except Abandoned:
             return None
         except (ModelError, OSError) as error:
             self.backoff.record_failure()
-            message = f"Model '{self._model.name}' could not be loaded. {error}"
+            message = f"Model '{model.name}' could not be loaded. {error}"
             failure = self._fail(Unavailable(message, code="model_load_failed"))
         except Unavailable as error:
-            # A lack of memory counts only in a crash loop, where it keeps the pool's retries apart.
+            # A lack of room is not the model's fault. It counts only in a crash loop, where the
+            # pool would otherwise retry every second.
             if self.backoff.looping:
                 self.backoff.record_failure()
             failure = self._fail(error)

@@ -7,9 +7,9 @@ from contextlib import suppress
 import psutil
 
 _CHECKS_PER_TIMEOUT = 10
-_WORKING_SHARE = 0.02
-"""The share of one core that counts as work. A thread that only wakes at times takes less."""
-_TIMEOUTS_PER_STEP = 20
+_WORKING_SHARE_OF_CORE = 0.02
+"""Less CPU time than this is not work, but a thread that wakes now and then."""
+_MOST_TIMEOUTS_PER_STEP = 20
 
 
 class Watchdog:
@@ -61,8 +61,8 @@ class Watchdog:
         self._idle_checks = 0 if self._worked() else self._idle_checks + 1
         if self._idle_checks >= _CHECKS_PER_TIMEOUT:
             self._kill(f"did nothing for {self._timeout:g} s")
-        elif self._silent_checks >= _CHECKS_PER_TIMEOUT * _TIMEOUTS_PER_STEP:
-            self._kill(f"spent {self._timeout * _TIMEOUTS_PER_STEP:g} s on one step")
+        elif self._silent_checks >= _CHECKS_PER_TIMEOUT * _MOST_TIMEOUTS_PER_STEP:
+            self._kill(f"spent {self._timeout * _MOST_TIMEOUTS_PER_STEP:g} s on one step")
         else:
             self.watch()
 
@@ -73,4 +73,4 @@ class Watchdog:
             self._cpu_seconds = sum(process.cpu_times()[:4])  # This counts finished children too.
             if process.status() == psutil.STATUS_DISK_SLEEP:
                 return True
-        return self._cpu_seconds - before > self._period * _WORKING_SHARE
+        return self._cpu_seconds - before > self._period * _WORKING_SHARE_OF_CORE
