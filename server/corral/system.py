@@ -8,6 +8,7 @@ import math
 import os
 import resource
 import signal
+import threading
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
@@ -98,6 +99,11 @@ def raise_open_file_limit() -> None:
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     soft = _MACOS_OPEN_FILES if hard == resource.RLIM_INFINITY else hard
     resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+
+
+def terminate_main_thread() -> None:
+    """Send SIGTERM to that thread alone, so that it interrupts a blocking call there."""
+    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
 
 
 class KernelLock:

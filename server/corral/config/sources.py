@@ -63,7 +63,7 @@ class Repository:
         return _tagged(self.id, self.tag)
 
     def __str__(self) -> str:
-        # The host keeps it from being read as a relative path.
+        # Without the host, the text could be parsed again as a relative path.
         return f"hf.co/{self.default_name}"
 
 

@@ -8,7 +8,7 @@ def first_problem(errors: Sequence[Mapping[str, Any]], data: object) -> tuple[st
     """The path of the first faulty field in `data`, and what is wrong with it."""
     located = [(_path(error, data), error) for error in errors]
     first = located[0][0]
-    # A union fails once for each of its forms. The one that got furthest is the one that was meant.
+    # A union fails once for each form. The form with the deepest error is likely the intended one.
     rivals = [(path, error) for path, error in located if path[: len(first)] == first]
     # A list that is only too long had items of the right form, however far another form got.
     rivals = [rival for rival in rivals if rival[1]["type"] == "too_long"] or rivals

@@ -7,6 +7,7 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
+from corral import system
 from corral.config.sources import parse_source
 from corral.errors import ModelError
 from corral.store.fetch import fetch
@@ -43,7 +44,7 @@ def main() -> int:
 
 def _end_with_stdin() -> None:
     os.read(0, 1)
-    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+    system.terminate_main_thread()
 
 
 def _fail(message: str) -> int:

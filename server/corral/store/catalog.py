@@ -34,7 +34,7 @@ def locate(source: Source, home: Path, base: Path | None = None) -> Path | None:
             if parts := (ready_made_adapter if base else ready_made)(files, source.tag):
                 return files.get(parts[0])
         except ModelError:
-            return None  # Fetching it tells the user why.
+            return None  # `fetch` raises the same error, where the user sees it.
     return Entry(source, home, base).read()
 
 

@@ -17,14 +17,12 @@ def lock_entry(folder: Path, home: Path) -> Iterator[None]:
         each.mkdir(_PRIVATE_MODE, parents=True, exist_ok=True)
     lock = FileLock(folder / "lock")
     try:
-        lock.acquire(blocking=False)
+        held = lock.acquire(blocking=False)
     except Timeout:
         print("Waiting for another process that is fetching the same model", file=sys.stderr)
-        lock.acquire()
-    try:
+        held = lock.acquire()
+    with held:
         yield
-    finally:
-        lock.release()
 
 
 def replace_file(path: Path, content: bytes) -> None:

@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Annotated
 
 import msgspec
-from gguf import GGUFWriter, Keys
+from gguf import Keys
 
 from corral.errors import ModelError
 from corral.modelinfo.header import Header, read_header
 from corral.store.files import Files
 from corral.store.importer.checkpoint import Checkpoint, Json
 from corral.store.importer.decoders import LAYER_MODULES, interleave_halves
-from corral.store.importer.output import write_gguf
+from corral.store.importer.output import start_gguf, write_gguf
 from corral.store.importer.tensors import Tensor, Weights, read_safetensors
 
 _CONFIG = "adapter_config.json"
@@ -34,7 +34,7 @@ _MUST_BE_UNSET = (
     *("use_dora", "modules_to_save", "lora_bias", "trainable_token_indices", "target_parameters"),
     *("layer_replication", "alora_invocation_tokens", "use_qalora", "use_bdlora", "arrow_config"),
 )
-# PiSSA and its kin take the adapter's starting value out of the base.
+# Other initialisations, such as PiSSA, subtract the adapter's starting value from the base.
 _INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
 
 
@@ -44,7 +44,7 @@ class _Config(msgspec.Struct):
     use_rslora: bool = False
 
     def correction(self, module: str, rank: int) -> float:
-        """PEFT's scale for a module, over the `lora_alpha / rank` that llama.cpp gives them all."""
+        """The factor from llama.cpp's one scale, `lora_alpha / rank`, to PEFT's for a module."""
         patterns = (self.alpha_pattern or {}).items()
         matches = (alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", module))
         ratio = next(matches, self.lora_alpha) / self.lora_alpha
@@ -62,9 +62,7 @@ def convert_adapter(files: Files, name: str, base: Path, scratch: Path) -> Path:
             f"{', '.join(_ARCHITECTURES)}). llama.cpp's convert_lora_to_gguf.py makes a GGUF of it."
         )
 
-    writer = GGUFWriter(None, architecture)
-    writer.add_type("adapter")
-    writer.add_name(name)
+    writer = start_gguf("adapter", architecture, name)
     writer.add_string(Keys.Adapter.TYPE, "lora")
     writer.add_float32(Keys.Adapter.LORA_ALPHA, config.lora_alpha)
 
@@ -95,7 +93,7 @@ def _adapted_modules(stored: dict[str, Tensor]) -> list[str]:
     for name in stored:
         if not (match := _TENSOR.fullmatch(name)):
             raise _not_plain_lora(f"with the tensor {name}")
-        # Beside an adapted embedding or output layer, PEFT saves the base's own.
+        # PEFT also saves the base's weights of an adapted embedding or output layer.
         if not match["frozen"]:
             modules.add(match["module"])
     if not modules:

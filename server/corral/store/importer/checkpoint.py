@@ -53,6 +53,10 @@ class Checkpoint:
         """A name such as BertForSequenceClassification, whose suffix tells the head."""
         return str((self.config.get("architectures") or ["Model"])[0])
 
+    def require_class(self, *suffixes: str) -> None:
+        if not self.model_class.endswith(suffixes):
+            raise Unsupported(f"a {self.model_class}")
+
     def path(self, name: str) -> Path:
         if name not in self.files.names:
             raise ModelError(f"{name} is missing.")

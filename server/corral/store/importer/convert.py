@@ -10,7 +10,7 @@ from corral.store import weight_types
 from corral.store.files import Files
 from corral.store.importer.checkpoint import Checkpoint
 from corral.store.importer.generation import write_chat_templates, write_sampling_defaults
-from corral.store.importer.output import write_gguf
+from corral.store.importer.output import start_gguf, write_gguf
 from corral.store.importer.pooling import write_pooling
 from corral.store.importer.recipe import Projector, Recipe
 from corral.store.importer.recipes import recipe_for
@@ -27,8 +27,9 @@ def convert(files: Files, name: str, tag: str | None, scratch: Path) -> tuple[Pa
     """Write the model and any projector in `scratch`. Refusals precede the weights' download."""
     checkpoint = Checkpoint(files, name)
     recipe = recipe_for(checkpoint)
-    weight_type = _choose_weight_type(recipe, tag)
-    writer = _describe(checkpoint, recipe, name)
+    default = weight_types.ENCODER_DEFAULT if recipe.pooling else weight_types.GENERATOR_DEFAULT
+    weight_type = weight_types.parse_weight_type(tag or default)
+    writer = _describe(checkpoint, recipe)
 
     stored = read_tensors(checkpoint)
     tensors = recipe.tensors(Weights(stored, recipe.prefix))
@@ -48,26 +49,14 @@ def convert(files: Files, name: str, tag: str | None, scratch: Path) -> tuple[Pa
 
 
 def _write_projector(path: Path, projector: Projector, weights: Weights, name: str) -> None:
-    writer = GGUFWriter(None, projector.architecture)
-    writer.add_type("mmproj")
-    writer.add_name(name)
+    writer = start_gguf("mmproj", projector.architecture, name)
     projector.describe(writer)
     tensors = projector.tensors(weights)
     write_gguf(path, writer, tensors, weight_types.PROJECTOR, f"Importing the projector of {name}")
 
 
-def _choose_weight_type(recipe: Recipe, tag: str | None) -> str:
-    if tag:
-        return weight_types.parse_weight_type(tag)
-    if recipe.pooling is None:
-        return weight_types.GENERATOR_DEFAULT
-    return weight_types.ENCODER_DEFAULT
-
-
-def _describe(checkpoint: Checkpoint, recipe: Recipe, name: str) -> GGUFWriter:
-    writer = GGUFWriter(None, recipe.architecture)
-    writer.add_type("model")
-    writer.add_name(name)
+def _describe(checkpoint: Checkpoint, recipe: Recipe) -> GGUFWriter:
+    writer = start_gguf("model", recipe.architecture, checkpoint.name)
     recipe.describe(writer)
 
     tokenizer = read_tokenizer(checkpoint, recipe.tokenizer_class, recipe.vocab_size)

@@ -5,7 +5,7 @@ from typing import ClassVar
 import numpy as np
 from gguf import GGUFWriter, PoolingType
 
-from corral.store.importer.checkpoint import Checkpoint, Unsupported
+from corral.store.importer.checkpoint import Checkpoint
 from corral.store.importer.pooling import read_pooling
 from corral.store.importer.recipe import Recipe, Shape
 from corral.store.importer.rope import Rope
@@ -64,8 +64,7 @@ class _Decoder(Recipe):
         self.context_length = self.rope.context_length(config.max_position_embeddings)
 
     def _choose_pooling(self, checkpoint: Checkpoint) -> PoolingType | None:
-        if not checkpoint.model_class.endswith(("ForCausalLM", "Model")):
-            raise Unsupported(f"a {checkpoint.model_class}")
+        checkpoint.require_class("ForCausalLM", "Model")
         return read_pooling(checkpoint)
 
     def describe(self, writer: GGUFWriter) -> None:

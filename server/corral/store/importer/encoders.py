@@ -10,7 +10,6 @@ from corral.store.importer.pooling import has_default_prompt, read_pooling
 from corral.store.importer.recipe import Recipe, Shape
 from corral.store.importer.tensors import Tensor, Weights, in_each_layer
 
-_EMBEDDER_CLASSES = ("Model", "ForMaskedLM", "ForPreTraining")
 _EMBEDDING_MODULES = {
     "embeddings.word_embeddings": "token_embd",
     "embeddings.position_embeddings": "position_embd",
@@ -72,8 +71,8 @@ class Bert(Recipe):
             if has_default_prompt(checkpoint):
                 raise Unsupported("a cross-encoder with a default_prompt_name")
             return PoolingType.RANK
-        if named is None and not checkpoint.model_class.endswith(_EMBEDDER_CLASSES):
-            raise Unsupported(f"a {checkpoint.model_class}")
+        if named is None:
+            checkpoint.require_class("Model", "ForMaskedLM", "ForPreTraining")
         return named or PoolingType.MEAN
 
     def describe(self, writer: GGUFWriter) -> None:

@@ -2,7 +2,7 @@
 
 from gguf import GGUFWriter, PoolingType
 
-from corral.store.importer.checkpoint import Checkpoint, Unsupported
+from corral.store.importer.checkpoint import Checkpoint
 from corral.store.importer.encoders import EncoderShape
 from corral.store.importer.pooling import read_pooling
 from corral.store.importer.recipe import Recipe
@@ -58,8 +58,7 @@ class NomicBert(Recipe):
             rotary_emb_interleaved=(False,),
             rotary_emb_scale_base=(),
         )
-        if not checkpoint.model_class.endswith("Model"):
-            raise Unsupported(f"a {checkpoint.model_class}")
+        checkpoint.require_class("Model")
 
         given = checkpoint.config
         respelt = {name: given[old] for name, old in _SPELLINGS.items() if old in given}

@@ -10,6 +10,7 @@ from gguf import (
     GGMLQuantizationType,
     GGUFWriter,
     LlamaFileType,
+    quant_shape_to_byte_shape,
     quantize,
 )
 
@@ -20,13 +21,21 @@ from corral.store.progress import progress
 _ALWAYS_F32 = ("position_embd.", "token_types.", "v.position_embd.", "v.patch_embd.", "cls.")
 
 
+def start_gguf(kind: str, architecture: str, name: str) -> GGUFWriter:
+    writer = GGUFWriter(None, architecture)
+    writer.add_type(kind)
+    writer.add_name(name)
+    return writer
+
+
 def write_gguf(
     path: Path, writer: GGUFWriter, tensors: dict[str, Tensor], weight_type: str, title: str
 ) -> None:
     """Writes the metadata that `writer` has gathered, then the tensors."""
     types = {name: _stored_type(name, tensor, weight_type) for name, tensor in tensors.items()}
-    sizes = {name: _byte_size(tensor, types[name]) for name, tensor in tensors.items()}
+    sizes = {}
     for name, tensor in tensors.items():
+        sizes[name] = math.prod(quant_shape_to_byte_shape(tensor.shape, types[name]))
         writer.add_tensor_info(name, tensor.shape, np.dtype(np.float32), sizes[name], types[name])
     writer.add_file_type(
         LlamaFileType["ALL_F32" if weight_type == "F32" else f"MOSTLY_{weight_type}"]
@@ -54,8 +63,3 @@ def _stored_type(name: str, tensor: Tensor, weight_type: str) -> GGMLQuantizatio
     wanted = GGMLQuantizationType[weight_type]
     values_per_block, _ = GGML_QUANT_SIZES[wanted]
     return wanted if tensor.shape[-1] % values_per_block == 0 else GGMLQuantizationType.F16
-
-
-def _byte_size(tensor: Tensor, stored_type: GGMLQuantizationType) -> int:
-    values_per_block, bytes_per_block = GGML_QUANT_SIZES[stored_type]
-    return math.prod(tensor.shape) // values_per_block * bytes_per_block

@@ -61,7 +61,7 @@ def _added_around(tokenizer: ModelTokenizer, text: str, pair: str | None = None)
 
 
 def _named(tokenizer: ModelTokenizer, checkpoint: Checkpoint, role: str) -> list[int]:
-    """Every id that the model's files give a role. The tokenizer's is first: templates use it."""
+    """The ids that the files name for a role, first the tokenizer's, which templates use."""
     key = f"{role}_token_id"
     named = checkpoint.read_optional("generation_config.json").get(key, checkpoint.config.get(key))
     ids = [tokenizer.token_id(role), *(named if isinstance(named, list) else [named])]

@@ -1,4 +1,4 @@
-"""Reads safetensors files, one tensor at a time. numpy has no BF16, so their library cannot."""
+"""Reading safetensors a tensor at a time. Their own library cannot give BF16 to numpy."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -141,6 +141,6 @@ def _load(path: Path, data_start: int, header: _Header) -> NDArray[Any]:
 
 
 def _plain_name(name: str, prefix: str) -> str:
-    """The name in a bare model: one with a head nests it, and old ones say gamma and beta."""
+    """Drop the prefix that a model with a head adds, and respell old models' gamma and beta."""
     module, _, parameter = name.removeprefix(prefix).rpartition(".")
     return f"{module}.{_OLD_NAMES.get(parameter, parameter)}"

@@ -16,10 +16,10 @@ SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 @dataclass(frozen=True)
 class ModelTokenizer:
     spec: Json
-    """tokenizer.json, in the form that the tokenizers library writes today."""
+    """The contents of tokenizer.json, in the form that the tokenizers library writes today."""
     compiled: Tokenizer
     settings: Json
-    """tokenizer_config.json."""
+    """The contents of tokenizer_config.json."""
 
     def token_id(self, role: str) -> int | None:
         """The id of the token that the settings name for a role such as "eos"."""

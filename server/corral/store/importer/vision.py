@@ -3,7 +3,7 @@
 import msgspec
 from gguf import GGUFWriter, VisionProjectorType
 
-from corral.store.importer.checkpoint import Checkpoint, Unsupported
+from corral.store.importer.checkpoint import Checkpoint
 from corral.store.importer.decoders import Llama
 from corral.store.importer.recipe import Projector
 from corral.store.importer.tensors import Tensor, Weights, in_each_layer
@@ -90,8 +90,7 @@ class Idefics3(Llama):
     prefix = "model.text_model."
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        if not checkpoint.model_class.endswith("ForConditionalGeneration"):
-            raise Unsupported(f"a {checkpoint.model_class}")
+        checkpoint.require_class("ForConditionalGeneration")
         text = checkpoint.section("text_config")
         text.require(model_type=("llama",), use_resampler=(False,), qk_layer_norms=(False,))
         text.config.setdefault("num_attention_heads", 32)
