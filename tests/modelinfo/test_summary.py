@@ -32,10 +32,10 @@ def test_a_header_tells_what_a_model_can_do(tmp_path, architecture, keys, settin
             writer.add_uint32(key, value)
 
     path = write_model(tmp_path, architecture, extend=extend)
-    assert summarize(path, None, ModelSettings(source="", **settings)).abilities == abilities
+    assert summarize(ModelSettings(source="", **settings).spec(path, None)).abilities == abilities
 
 
 def test_infill_is_known_by_its_tokens_alone(tmp_path):
     markers = ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"]
     path = write_model(tmp_path, "llama", markers=markers)
-    assert summarize(path, None, ModelSettings(source="")).abilities == INFILLS
+    assert summarize(ModelSettings(source="").spec(path, None)).abilities == INFILLS

@@ -129,7 +129,7 @@ def _card(model: Stored, settings: Settings) -> dict[str, Any]:
         "pulled_at": modified if model.pulled else None,
     }
     try:
-        summary = summarize(model.path, model.projector, settings.for_stored(model.source))
+        summary = summarize(settings.for_stored(model.source).spec(model.path, model.projector))
     except ModelError as error:
         return card | {"error": error.message}
     return card | _facts(summary)

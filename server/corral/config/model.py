@@ -1,6 +1,7 @@
 """What the operator can set for one model."""
 
 import re
+from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import (
@@ -19,7 +20,7 @@ from corral.config.durations import Duration
 from corral.config.overflow import OverflowOptions
 from corral.config.sampling import SamplingOptions
 from corral.config.values import NOT_BOOLEAN, CacheSize, lower_case
-from corral.protocol import CacheType, Pooling
+from corral.protocol import CacheType, Load, Pooling
 
 _MOST_CORES = 512
 _Tokens = Annotated[int, Strict(False), Field(ge=16, le=2**24)]
@@ -120,6 +121,11 @@ class ModelSettings(SamplingOptions, OverflowOptions, SizeSettings):
         if least and most and least > most:
             raise ValueError(f"image_min_tokens {least} is more than image_max_tokens {most}")
         return self
+
+    def spec(self, path: Path, projector: Path | None) -> Load:
+        """The command that has a worker load these files with these settings."""
+        options = self.model_dump(include=set(Load.__struct_fields__))
+        return Load(str(path), str(projector) if projector else None, **options)
 
     @property
     def is_pinned(self) -> bool:

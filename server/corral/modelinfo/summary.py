@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from pathlib import Path
 
 from corral.errors import ModelError
 from corral.modelinfo.abilities import ModelFile
@@ -36,10 +35,8 @@ class Summary:
         return f"{millions:.2f}M" if millions < 1000 else f"{millions / 1000:.1f}B"
 
 
-def summarize(path: Path, projector: Path | None, settings: object) -> Summary:
-    """`settings` has the operator's choices as attributes, under the names that `Load` has."""
-    stated = {name: value for name, value in vars(settings).items() if hasattr(Load, name)}
-    file = ModelFile(Load(str(path), str(projector) if projector else None, **stated))
+def summarize(spec: Load) -> Summary:
+    file = ModelFile(spec)
     kind = kind_of(file)
     return _of_gguf(file, kind) if kind.gguf else _of_other_format(file, kind)
 

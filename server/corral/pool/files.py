@@ -5,6 +5,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Self, TypeAlias
 
+import msgspec
+
 from corral.config.model import ModelSettings
 from corral.config.settings import Settings
 from corral.config.sources import Source, parse_source
@@ -59,7 +61,7 @@ class ModelFiles:
         return [*parts, Path(f"{self.path}.json")] if is_piper(self.path) else parts
 
     def summary(self, settings: ModelSettings) -> Summary:
-        summary = summarize(self.path, self.projector, settings)
+        summary = summarize(settings.spec(self.path, self.projector))
         headers = map(read_header, filter(None, [*self.adapters, self.draft]))
         extra_bytes = sum(size for header in headers for size in header.tensors.values())
         return replace(summary, least_memory=summary.least_memory + extra_bytes)
@@ -73,15 +75,13 @@ class ModelFiles:
         return text
 
     def spec(self, settings: ModelSettings, server: Settings, cpu_lock_folder: str) -> Load:
-        return Load(
-            path=str(self.path),
-            projector=str(self.projector) if self.projector else None,
+        return msgspec.structs.replace(
+            settings.spec(self.path, self.projector),
             adapters=list(map(str, self.adapters)),
             draft_path=str(self.draft) if self.draft else None,
             cache_disk=int(server.cache_disk),
             state_folder=str(Path(server.home, "state")),
             turns_folder=cpu_lock_folder,
-            **settings.model_dump(include=set(Load.__struct_fields__)),
         )
 
 
