@@ -9,8 +9,8 @@ from corral.chat.grammar.check import checked
 from corral.chat.memo import Memo
 from corral.chat.parser.reply import join_parts
 from corral.chat.tools.formats import CALL_FORMATS, REASONING
+from corral.chat.tools.markup import Markup
 from corral.chat.tools.notation import GAPS
-from corral.chat.tools.wire import Wire
 from corral.engine.generate.text import TextStream
 from corral.worker.prepare.grammars import Grammars
 from corral.worker.prepare.tokenizer import Tokenizer
@@ -26,25 +26,25 @@ class Speaker:
         self.tokenizer = Tokenizer(load_tiny(folder, "llama", markers=markers))
         self.grammars = Grammars(self.tokenizer)
 
-    def wire(self, calls, reasoning=None):
-        return Wire(calls, reasoning, self.tokenizer.markers)
+    def markup(self, calls, reasoning=None):
+        return Markup(calls, reasoning, self.tokenizer.markers)
 
-    def matcher(self, draft, opening=""):
-        grammar, _ = checked(lambda: draft, Memo(), draft)
+    def matcher(self, unchecked, opening=""):
+        grammar, _ = checked(lambda: unchecked, Memo(), unchecked)
         return self.grammars.matcher(replace(grammar, opening=opening))
 
-    def allows(self, draft, text, opening=""):
-        matcher, tokens = self.matcher(draft, opening), self.tokenizer.encode_reply(text)
+    def allows(self, unchecked, text, opening=""):
+        matcher, tokens = self.matcher(unchecked, opening), self.tokenizer.encode_reply(text)
         return matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting()
 
-    def say(self, grammar, wire, random):
+    def say(self, grammar, markup, random):
         """A whole reply with its markers tagged, or None if it went on too long."""
         vocab, matcher, stream = self.tokenizer.vocab, self.matcher(grammar), TextStream()
         # Free text would hardly ever spell its own end, so the format's literals are offered whole.
-        literals = re.findall(r"'(.+?)'", repr((wire.calls, wire.reasoning)))
+        literals = re.findall(r"'(.+?)'", repr((markup.calls, markup.reasoning)))
         phrases = [p.replace("\\n", "\n") for each in literals for p in GAPS.split(each)[::2] if p]
         phrases = [self.tokenizer.encode_reply(p) for p in [*phrases, *"\"'}],)", "b"]]
-        tagged, text = {marker.token for marker in wire.markers.values()}, ""
+        tagged, text = {marker.token for marker in markup.markers.values()}, ""
         for _ in range(1500):
             if matcher.is_stopped() or (matcher.is_accepting() and random.random() < 0.1):
                 assert not matcher.is_error(), matcher.get_error()

@@ -1,1 +1,1 @@
-"""From a conversation to a prompt. Pure: no model, no I/O."""
+"""From a conversation to a prompt, and from output to a reply. It uses no model and no I/O."""

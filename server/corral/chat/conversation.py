@@ -17,7 +17,7 @@ Schema: TypeAlias = Mapping[str, Any]
 InputGrammar: TypeAlias = tuple[Literal["lark", "regex"], str]
 
 NAME_CHARACTER = r"[\w.:/-]"
-_HALF_EMOJI = re.compile("[\ud800-\udfff]")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _TOOL_NAME = re.compile(rf"{NAME_CHARACTER}{{1,256}}")
 
 
@@ -33,7 +33,7 @@ class ToolCall:
 
 
 class _EncodedArguments(Mapping[str, Any]):
-    """Decoded only when they are rendered, which is where costly work has its limits."""
+    """Arguments that are decoded only in a renderer, where costly work has its limits."""
 
     def __init__(self, text: str) -> None:
         self._text = text
@@ -43,7 +43,7 @@ class _EncodedArguments(Mapping[str, Any]):
         """Agents replay calls that a limit cut short, so what is no object is kept as text."""
         try:
             decoded = json.loads(self._text or "{}")
-            decoded = json.loads(_HALF_EMOJI.sub("\ufffd", json.dumps(decoded, ensure_ascii=False)))
+            decoded = json.loads(_SURROGATE.sub("\ufffd", json.dumps(decoded, ensure_ascii=False)))
         except (ValueError, RecursionError):
             decoded = None
         return decoded if isinstance(decoded, dict) else {"text": self._text}
@@ -63,13 +63,17 @@ class Message:
     role: Role
     content: str
     name: str | None = None
-    """The speaker's or, in a tool's result, the tool's. That is looked up if it is left out."""
+    """The speaker's name. A tool's result is given the name of the call that it answers."""
     reasoning: str = ""
     calls: Sequence[ToolCall] = ()
     call_id: str | None = None
     """The call that a tool's result answers."""
     media: Sequence[tuple[int, Media]] = ()
-    """Each with its place in the content."""
+    """Pictures and sounds, each with its offset in the content."""
+
+    @property
+    def is_instruction(self) -> bool:
+        return self.role in ("system", "developer")
 
     @classmethod
     def of(cls, role: Role, parts: Iterable[str | Media], **more: Any) -> "Message":
@@ -99,10 +103,8 @@ class Tool:
 
     def __post_init__(self) -> None:
         if not _TOOL_NAME.fullmatch(self.name):
-            raise InvalidRequest(
-                f"{self.param}: a tool's name is 1 to 256 letters, digits and any of _ . : / -",
-                param=self.param,
-            )
+            rule = "a tool's name is 1 to 256 letters, digits and any of _ . : / -"
+            raise InvalidRequest(f"{self.param}: {rule}", param=self.param)
 
 
 @dataclass(frozen=True, slots=True)
@@ -126,7 +128,7 @@ class ReasoningRequest:
     budget: int | None = None
     """The most tokens of reasoning."""
     budget_message: str = ""
-    """Ends reasoning that has used up its budget."""
+    """The text that ends reasoning which has used up its budget."""
     shown: Literal["apart", "inline", "both"] = "apart"
 
 

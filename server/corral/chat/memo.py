@@ -1,4 +1,4 @@
-"""Remembering the work on a request's tools, which an agent sends again with every turn."""
+"""Remembering the work on a request's tools, which an agent sends again with every request."""
 
 import hashlib
 from collections.abc import Callable
@@ -21,7 +21,7 @@ class Memo:
     _cache: FairCache[bytes, Any] = field(default_factory=lambda: FairCache(_MOST_CHARACTERS))
 
     def of(self, caller: str, scope: str | None) -> "Memo":
-        """With no scope, nothing is found or kept."""
+        """A view of the same cache for one request. With no scope, nothing is found or kept."""
         return Memo(caller) if scope is None else Memo(caller, scope, self._cache)
 
     def key(self, *inputs: object) -> bytes:

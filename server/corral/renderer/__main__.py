@@ -4,83 +4,67 @@ Jinja's sandbox keeps a template from Python's insides, but not from `"x" * 10**
 never ends, and a thread that runs one cannot be stopped. A process can.
 """
 
+import functools
 import pickle
-import resource
 import signal
 import sys
 import threading
-from contextlib import suppress
 
-from corral.chat.conversation import OutputFormat
-from corral.chat.decisions.prompts import askings
+from corral import system
+from corral.chat.decisions.prompts import question_prompts
 from corral.chat.grammar.check import checked
 from corral.chat.grammar.reply import answer_grammar
 from corral.chat.memo import Memo
 from corral.chat.template.chat_template import ChatTemplate
 from corral.errors import CorralError, InvalidRequest
 from corral.logs import start_logging
-from corral.protocol import Grammar
-from corral.renderer.messages import (
-    HEADER_SIZE,
-    MOST_BYTES,
-    MOST_SECONDS,
-    Order,
-    TemplateSource,
-    packed,
-)
+from corral.protocol.framing import HEADER_SIZE
+from corral.renderer import messages
 
 _STACK_BYTES = 8 * 2**20
 """llguidance recurses along a grammar. What fits here fits the larger stacks of a worker."""
 
-_sources: dict[str, TemplateSource] = {}
-_templates: dict[str, ChatTemplate] = {}
+_sources: dict[str, messages.TemplateSource] = {}
+_template = functools.cache(lambda template_id: ChatTemplate(*_sources[template_id]))
 _memo = Memo()
 
 
-def _fulfil(order: Order) -> object:
-    memo = _memo.of(order.caller, order.cache_scope)
-    if not (name := order.template):
-        if order.inquiry:
-            return askings(order.inquiry, None)
-        return order.output and _answer_grammar(order.output, memo)
-    if order.source:
-        _sources[name] = order.source
-    if name not in _templates:
-        _templates[name] = ChatTemplate(*_sources[name])
-    template = _templates[name]
-    if order.inquiry:
-        return askings(order.inquiry, template)
-    if order.conversation:
-        return template.turn(order.conversation, order.output, memo)
-    return template.habits
+def _reply(envelope: messages.Envelope) -> object:
+    if envelope.source:
+        _sources[envelope.template_id] = envelope.source
+    template = _template(envelope.template_id) if envelope.template_id else None
+    memo = _memo.of(envelope.caller, envelope.cache_scope)
+    match envelope.request:
+        case messages.ProbeTemplate() if template:
+            return template.capabilities
+        case messages.RenderChat(conversation, output) if template:
+            return template.render(conversation, output, memo)
+        case messages.RenderQuestions(inquiry, image_bytes):
+            return question_prompts(inquiry, template, image_bytes)
+        case messages.BuildGrammar(output):
+            return checked(lambda: answer_grammar(output), memo, output)[0]
+    raise TypeError(type(envelope.request))
 
 
-def _answer_grammar(output: OutputFormat, memo: Memo) -> Grammar:
-    return checked(lambda: answer_grammar(output), memo, output)[0]
-
-
-def _answer(order: bytes) -> bytes:
+def _framed_reply(body: bytes) -> bytes:
     try:
-        return packed(_fulfil(pickle.loads(order)))
+        return messages.frame(_reply(pickle.loads(body)))
     except CorralError as error:
-        return packed(error)
+        return messages.frame(error)
     except (MemoryError, RecursionError):
-        return packed(InvalidRequest("The request is too large or nested too deeply to render."))
+        message = "The request is too large or nested too deeply to render."
+        return messages.frame(InvalidRequest(message))
 
 
 def _serve() -> None:
-    orders, answers = sys.stdin.buffer, sys.stdout.buffer
-    while size := int.from_bytes(orders.read(HEADER_SIZE)):
-        order = orders.read(size)
-        signal.setitimer(signal.ITIMER_PROF, MOST_SECONDS)  # Its signal ends the process.
-        answers.write(_answer(order))
-        answers.flush()
+    while size := int.from_bytes(sys.stdin.buffer.read(HEADER_SIZE)):
+        body = sys.stdin.buffer.read(size)
+        system.limit_cpu_time(messages.MOST_SECONDS)
+        sys.stdout.buffer.write(_framed_reply(body))
+        sys.stdout.buffer.flush()
 
 
-if sys.platform == "linux":  # macOS has no limit on memory.
-    with suppress(ValueError):  # The operator's own limit is lower.
-        resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
-resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+system.limit_memory(messages.MOST_BYTES)
 signal.signal(signal.SIGPIPE, signal.SIG_DFL)
 start_logging("warning")
 threading.stack_size(_STACK_BYTES)

@@ -2,17 +2,16 @@
 
 import asyncio
 import hashlib
-import os
 import pickle
 import signal
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
-import psutil
-
+from corral import system
 from corral.chat.conversation import Conversation, OutputFormat
 from corral.chat.decisions.questions import Inquiry, QuestionPrompt
 from corral.chat.template.capabilities import TemplateCapabilities
@@ -20,14 +19,16 @@ from corral.chat.template.chat_template import RenderedChat
 from corral.errors import CorralError, InvalidRequest, ModelError, Unavailable
 from corral.pool.children import describe_exit, spawn
 from corral.protocol import Facts, Grammar
-from corral.renderer.messages import HEADER_SIZE, MOST_SECONDS, Order, TemplateSource, packed
+from corral.protocol.framing import HEADER_SIZE
+from corral.renderer import messages
+from corral.renderer.messages import Envelope, Reply, Request, TemplateSource, frame
 
-_AT_ONCE = 2
-"""For each key, template and kind of order, so that slow requests never hold up quick ones."""
+_MOST_AT_ONCE = 2
+"""Requests of one caller to one template. Slow kinds count apart, so they hold up no quick one."""
 _SPARE_AFTER_SECONDS = 0.05
-"""Once an order has taken this long, another process is started for whoever comes next."""
-_SLOW_SECONDS = 0.5
-"""From then on an order gives way to the models, and ends if its client leaves."""
+"""Once a request has taken this long, another process is started for whoever comes next."""
+_SLOW_AFTER_SECONDS = 0.5
+"""After this much more, a request gives way to the models, and ends if its client leaves."""
 _SLOW_NICENESS = 10
 _MOST_IDLE = 2
 _TEMPLATE_FAILED = "template_failed"
@@ -47,30 +48,23 @@ class Requester(NamedTuple):
 class _Child:
     def __init__(self, process: asyncio.subprocess.Process) -> None:
         self.process = process
-        self.templates: set[str] = set()
-        self.is_slow = False
+        self.template_ids: set[str] = set()
 
-    async def ask(self, order: Order, requester: Requester) -> Any:
-        orders, answers = self.process.stdin, self.process.stdout
-        assert orders
-        assert answers
-        pack = partial(packed, order)
-        message = await requester.run_in_thread(pack) if requester.is_large else pack()
+    async def ask(self, envelope: Envelope, requester: Requester) -> Any:
+        requests, replies = self.process.stdin, self.process.stdout
+        assert requests
+        assert replies
+        is_known = envelope.template_id in self.template_ids
+        self.template_ids.add(envelope.template_id)
+        encode = partial(frame, envelope._replace(source=None) if is_known else envelope)
+        message = await requester.run_in_thread(encode) if requester.is_large else encode()
         try:
-            if not orders.is_closing():
-                orders.write(message)
-            size = int.from_bytes(await answers.readexactly(HEADER_SIZE))
-            return pickle.loads(await answers.readexactly(size))
+            if not requests.is_closing():
+                requests.write(message)
+            size = int.from_bytes(await replies.readexactly(HEADER_SIZE))
+            return pickle.loads(await replies.readexactly(size))
         except asyncio.IncompleteReadError:
             raise _failure(await self.process.wait()) from None
-
-    def lower_priority(self) -> None:
-        """For good, since only root could raise it again. Linux has a priority for each thread."""
-        self.is_slow = True
-        with suppress(psutil.Error, OSError):
-            threads = psutil.Process(self.process.pid).threads() if psutil.LINUX else []
-            for target in {self.process.pid, *(thread.id for thread in threads)}:
-                os.setpriority(os.PRIO_PROCESS, target, _SLOW_NICENESS)
 
     async def stop(self) -> None:
         with suppress(ProcessLookupError):
@@ -79,24 +73,23 @@ class _Child:
 
 
 class Renderers:
-    """One process does all of the work, unless an order is slow."""
+    """One process does all of the work, unless a request is slow."""
 
     def __init__(self) -> None:
         self._children: set[_Child] = set()
         self._idle: asyncio.LifoQueue[_Child] = asyncio.LifoQueue()
-        """The last to have worked comes first, since it remembers the most."""
+        """The process that worked last is taken first, since it has the most in its caches."""
         self._shares: defaultdict[tuple[str, str, bool], asyncio.Semaphore]
-        self._shares = defaultdict(lambda: asyncio.Semaphore(_AT_ONCE))
+        self._shares = defaultdict(lambda: asyncio.Semaphore(_MOST_AT_ONCE))
         self._starting = asyncio.Lock()
 
     async def start(self) -> None:
-        """Have a process ready ahead of the next order."""
+        """Have a process ready ahead of the next request."""
         async with self._starting:
             if self._idle.empty():
                 pipe = asyncio.subprocess.PIPE
-                self._children.add(
-                    child := _Child(await spawn("corral.renderer", stdin=pipe, stdout=pipe))
-                )
+                child = _Child(await spawn("corral.renderer", stdin=pipe, stdout=pipe))
+                self._children.add(child)
                 self._idle.put_nowait(child)
 
     async def stop(self) -> None:
@@ -105,7 +98,7 @@ class Renderers:
     async def check_template(self, facts: Facts, caller: str = "") -> None:
         """Raises `ModelError` for a template that is broken or would give every chat one prompt.
 
-        One that refuses the probe's messages may want others, and so fails only the chats.
+        A template that refuses the probe's messages may want others, so it fails only the chats.
         """
         if facts.chat_template is None:
             return
@@ -116,52 +109,56 @@ class Renderers:
                 raise ModelError(f"{error} Set chat_template to one that works.") from None
 
     async def answer_grammar(self, output: OutputFormat, requester: Requester) -> Grammar:
-        grammar: Grammar = await self.ask(Order(output=output), requester)
-        return grammar
+        return await self.ask(messages.BuildGrammar(output), requester, has_grammar=True)
 
     async def question_prompts(
-        self, inquiry: Inquiry, requester: Requester
+        self, inquiry: Inquiry, requester: Requester, template: "Template | None" = None
     ) -> list[list[QuestionPrompt]]:
-        """For a decision model, which needs no chat template."""
-        prompts: list[list[QuestionPrompt]] = await self.ask(Order(inquiry=inquiry), requester)
-        return prompts
+        """A decision model needs no chat template."""
+        request = messages.RenderQuestions(inquiry, sum(len(each.data) for each in inquiry.images))
+        by_question = await self.ask(request, requester, template)
+        for each in chain.from_iterable(by_question):
+            each.prompt.media = list(inquiry.images)
+        return by_question
 
-    async def ask(self, order: Order, requester: Requester) -> Any:
-        conversation = order.conversation
-        has_grammar = bool(order.output or (conversation and conversation.tools))
-        may_be_slow = has_grammar or requester.is_large
-        share = self._shares[requester.caller, order.template, may_be_slow]
+    async def ask(
+        self,
+        request: Request[Reply],
+        requester: Requester,
+        template: "Template | None" = None,
+        has_grammar: bool = False,
+    ) -> Reply:
+        template_id, source = (template.id, template.source) if template else ("", None)
+        envelope = Envelope(request, requester.caller, requester.cache_scope, template_id, source)
+        share = self._shares[requester.caller, template_id, has_grammar or requester.is_large]
         await share.acquire()
-        left = asyncio.Future[None]()
-        order = order._replace(caller=requester.caller, cache_scope=requester.cache_scope)
-        work = asyncio.create_task(self._fulfil(order, requester, left))
+        client_left = asyncio.Future[None]()
+        work = asyncio.create_task(self._run(envelope, requester, client_left))
         work.add_done_callback(lambda _: share.release())
         try:
-            answer = await asyncio.shield(work)
+            reply: Reply | CorralError = await asyncio.shield(work)
         finally:
-            left.set_result(None)
-        if isinstance(answer, CorralError):
-            raise answer
-        return answer
+            client_left.set_result(None)
+        if isinstance(reply, CorralError):
+            raise reply
+        return reply
 
-    async def _fulfil(self, order: Order, requester: Requester, left: asyncio.Future[None]) -> Any:
-        """A quick order runs to its end even if its client has `left`, which keeps the process."""
-        child = await self._take()
-        known = order.template in child.templates
-        order = order._replace(source=None) if known else order
-        asking = asyncio.create_task(child.ask(order, requester))
-        reusable = False
+    async def _run(
+        self, envelope: Envelope, requester: Requester, client_left: asyncio.Future[None]
+    ) -> Any:
+        """A quick request outlives its client, since only killing the process could stop it."""
+        child, reusable = await self._take(), False
+        asking = asyncio.create_task(child.ask(envelope, requester))
         try:
             if not await _ends_within(asking, _SPARE_AFTER_SECONDS):
                 await self.start()
-            if not await _ends_within(asking, _SLOW_SECONDS):
-                child.lower_priority()
-                await asyncio.wait([asking, left], return_when=asyncio.FIRST_COMPLETED)
-            answer = asking.result() if asking.done() else None
-            reusable = not child.is_slow
-            child.templates.add(order.template)
+            if is_slow := not await _ends_within(asking, _SLOW_AFTER_SECONDS):
+                system.lower_process_priority(child.process.pid, _SLOW_NICENESS)
+                await asyncio.wait([asking, client_left], return_when=asyncio.FIRST_COMPLETED)
+            reply = asking.result() if asking.done() else None
+            reusable = not is_slow  # Only root could raise a process's priority again.
         except CorralError as error:
-            answer = error
+            reply = error
         finally:
             if asking.cancel():
                 await asyncio.wait([asking])
@@ -169,7 +166,7 @@ class Renderers:
                 self._idle.put_nowait(child)
             else:
                 await self._retire(child)
-        return answer
+        return reply
 
     async def _take(self) -> _Child:
         while True:
@@ -199,24 +196,22 @@ class Template:
 
     def __init__(self, renderers: Renderers, source: TemplateSource) -> None:
         self.source = source
-        self._order = Order(hashlib.sha256(packed(source)).hexdigest(), source=source)
+        self.id = hashlib.sha256(frame(source)).hexdigest()
         self._renderers = renderers
         self._probing = asyncio.Lock()
-        self._habits: TemplateCapabilities | str | None = None
-        """Or why the template is of no use, so that nobody pays for finding that out again."""
+        self._probed: TemplateCapabilities | str | None = None
+        """The capabilities, or why probing failed, so that a costly failure happens only once."""
 
     async def capabilities(self, caller: str = "") -> TemplateCapabilities:
         async with self._probing:
             try:
-                self._habits = self._habits or await self._renderers.ask(
-                    self._order, Requester(caller)
-                )
+                probe, requester = messages.ProbeTemplate(), Requester(caller)
+                self._probed = self._probed or await self._renderers.ask(probe, requester, self)
             except InvalidRequest as error:
-                self._habits = f"The model's chat template fails on any message. {error}"
-        if isinstance(self._habits, str):
-            raise ModelError(self._habits, code=_TEMPLATE_FAILED)
-        assert self._habits
-        return self._habits
+                self._probed = f"The model's chat template fails on any message. {error}"
+        if isinstance(self._probed, str):
+            raise ModelError(self._probed, code=_TEMPLATE_FAILED)
+        return self._probed
 
     habits = capabilities
     """The former name, until `corral.api` has moved to the new one."""
@@ -225,24 +220,24 @@ class Template:
         self, conversation: Conversation, output: OutputFormat | None, requester: Requester
     ) -> RenderedChat:
         await self.capabilities(requester.caller)
-        order = self._order._replace(conversation=conversation, output=output)
-        turn: RenderedChat = await self._renderers.ask(order, requester)
-        return turn
+        request = messages.RenderChat(conversation, output)
+        has_grammar = bool(output or conversation.tools)
+        chat = await self._renderers.ask(request, requester, self, has_grammar)
+        chat.rendered.media = [media for each in conversation.messages for _, media in each.media]
+        return chat
 
     async def question_prompts(
         self, inquiry: Inquiry, requester: Requester
     ) -> list[list[QuestionPrompt]]:
         await self.capabilities(requester.caller)
-        order = self._order._replace(inquiry=inquiry)
-        askings: list[list[QuestionPrompt]] = await self._renderers.ask(order, requester)
-        return askings
+        return await self._renderers.question_prompts(inquiry, requester, self)
 
 
 def _failure(status: int) -> CorralError:
-    if status == -signal.SIGPROF:
-        message = f"Preparing the prompt and its grammar took over {MOST_SECONDS} seconds."
+    if status == system.CPU_LIMIT_STATUS:
+        message = f"Preparing the prompt and its grammar took over {messages.MOST_SECONDS} seconds."
         return InvalidRequest(message, code="too_costly")
-    if -status in (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT):  # llguidance's stack or heap
+    if -status in (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT):  # llguidance ran out of room.
         message = "A schema or a grammar is too large or nested too deeply to compile."
         return InvalidRequest(message, code="too_costly")
     return Unavailable(f"The process that renders prompts {describe_exit(status)}.")

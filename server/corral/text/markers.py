@@ -58,7 +58,7 @@ class Markers:
         return {head[::-1] for head, _ in cuts}, {tail for _, tail in cuts}, names, longest
 
     def split(self, text: str) -> list[str]:
-        """Text and unescaped markers in turn."""
+        """Text and, at the odd places, unescaped markers."""
         return self._whole.split(text)
 
 

@@ -7,12 +7,13 @@ from random import Random
 import pytest
 
 from corral.chat.conversation import Conversation, Message, OutputFormat, Tool, ToolCall
-from corral.chat.grammar.reply import Policy, answer_grammar, reply_grammar
+from corral.chat.grammar.reply import ReplyPolicy, answer_grammar, reply_grammar
 from corral.chat.parser.reply import ReplyParser
 from corral.chat.template.chat_template import ChatTemplate
-from corral.chat.tools import schemas
 from corral.chat.tools.formats import CALL_FORMATS
-from corral.chat.tools.syntax import Syntax
+from corral.chat.tools.schemas.node import SchemaNode
+from corral.chat.tools.schemas.tidy import tool_parameters
+from corral.chat.tools.syntax import ReplySyntax
 from corral.chat.tools.writer import write_calls
 from corral.errors import InvalidRequest
 from tests.chat.speaker import read
@@ -37,16 +38,16 @@ def answer(schema):
 
 def passes(speaker, name, schema, arguments, strict=False):
     """Whether the call is allowed in the model's own spelling. If so, it must be read back."""
-    wire = speaker.wire(FORMATS[name])
-    syntax = Syntax(wire, {"f": schemas.Node.of(schemas.parameters(schema, strict=strict))})
+    markup = speaker.markup(FORMATS[name])
+    syntax = ReplySyntax(markup, {"f": tool_parameters(schema, strict=strict)})
     grammar = reply_grammar(
-        syntax, [Tool("f", "", schema, strict)], Policy(must_call=True, several_calls=False)
+        syntax, [Tool("f", "", schema, strict)], ReplyPolicy(must_call=True, several_calls=False)
     )
-    text = write_calls(wire.calls.written, [ToolCall("a1b2c3d4e", "f", arguments)])
+    text = write_calls(markup.calls.written, [ToolCall("a1b2c3d4e", "f", arguments)])
     if not speaker.allows(grammar, text):
         return False
     for seed in range(8):
-        (call,) = read(ReplyParser(syntax), wire.tag(text), Random(seed))
+        (call,) = read(ReplyParser(syntax), markup.tag(text), Random(seed))
         assert json.loads(call.text) == arguments
     return True
 
@@ -147,11 +148,11 @@ def test_a_long_chain_of_references_is_accepted(speaker):
 
 def test_a_property_takes_along_only_the_definitions_that_it_needs():
     schema = shape(a={"items": ref("x")}) | {"$defs": {"x": WHOLE, "y": TEXT}}
-    assert list(schemas.Node.of(schema).argument("a").alone()["$defs"].values()) == [WHOLE]
+    assert list(SchemaNode.of(schema).argument("a").standalone()["$defs"].values()) == [WHOLE]
 
 
 def test_a_prefill_may_spell_a_control_token(speaker):
-    syntax = Syntax(speaker.wire(FORMATS["hermes"]), {"f": schemas.Node.of(shape())})
+    syntax = ReplySyntax(speaker.markup(FORMATS["hermes"]), {"f": SchemaNode.of(shape())})
     grammar = reply_grammar(syntax, [Tool("f", "", shape())])
     assert speaker.allows(grammar, " ends a reply.", opening="The token <|return|>")
 
@@ -178,11 +179,11 @@ def test_arguments_come_at_most_once_and_the_required_ones_always(speaker, name)
     for size in range(4):
         for keys in permutations("abc", size):
             assert passes(speaker, name, schema, dict.fromkeys(keys, 1)) == ("b" in keys), keys
-    wire = speaker.wire(FORMATS[name])
-    syntax = Syntax(wire, {"f": schemas.Node.of(schemas.parameters(schema))})
-    call = write_calls(wire.calls.written, [ToolCall("a1b2c3d4e", "f", {"b": 1, "zzz": 2})])
+    markup = speaker.markup(FORMATS[name])
+    syntax = ReplySyntax(markup, {"f": tool_parameters(schema)})
+    call = write_calls(markup.calls.written, [ToolCall("a1b2c3d4e", "f", {"b": 1, "zzz": 2})])
     for key in "ab":
-        grammar = reply_grammar(syntax, [Tool("f", "", schema)], Policy(must_call=True))
+        grammar = reply_grammar(syntax, [Tool("f", "", schema)], ReplyPolicy(must_call=True))
         assert speaker.allows(grammar, call.replace("zzz", key)) == (key == "a")
 
 
@@ -212,28 +213,28 @@ def test_an_answer_keeps_its_required_properties_in_order(speaker):
 )
 def test_a_padded_text_ends_at_one_place_for_grammar_and_parser(speaker, schema, written, value):
     schema = shape(a=schema)
-    syntax = Syntax(speaker.wire(FORMATS["qwen3-coder"]), {"f": schemas.Node.of(schema)})
-    grammar = reply_grammar(syntax, [Tool("f", "", schema)], Policy(must_call=True))
+    syntax = ReplySyntax(speaker.markup(FORMATS["qwen3-coder"]), {"f": SchemaNode.of(schema)})
+    grammar = reply_grammar(syntax, [Tool("f", "", schema)], ReplyPolicy(must_call=True))
     text = f"<tool_call><function=f><parameter=a>{written}</parameter>"
     assert not speaker.allows(grammar, text + "anything\n</parameter></function>")
     assert speaker.allows(grammar, text + "</function>") == (value is not None)
     if value is not None:
-        (call,) = read(ReplyParser(syntax), syntax.wire.tag(text + "</function>"), Random(0))
+        (call,) = read(ReplyParser(syntax), syntax.markup.tag(text + "</function>"), Random(0))
         assert json.loads(call.text) == {"a": value}
 
 
 def test_gemma_writes_any_key_bare(speaker):
     schema = shape(files={"type": "object"})
-    syntax = Syntax(speaker.wire(FORMATS["gemma-4"]), {"f": schemas.Node.of(schema)})
+    syntax = ReplySyntax(speaker.markup(FORMATS["gemma-4"]), {"f": SchemaNode.of(schema)})
     text = "<|tool_call>call:f{files:{src/é.py:1}}<tool_call|>"
     assert speaker.allows(reply_grammar(syntax, [Tool("f", "", schema)]), text)
-    (call,) = read(ReplyParser(syntax), syntax.wire.tag(text), Random(0))
+    (call,) = read(ReplyParser(syntax), syntax.markup.tag(text), Random(0))
     assert json.loads(call.text) == {"files": {"src/é.py": 1}}
 
 
 def test_a_loosened_schema_is_reported():
     loose = Tool("f", "", shape(a={"type": "array", "uniqueItems": True}), param="tools[1]")
     conversation = Conversation([Message("user", "Hi")], [Tool("g", "", shape(a=WHOLE)), loose])
-    (warning,) = ChatTemplate(JSON_CALLS, "", "", {}).turn(conversation).warnings
+    (warning,) = ChatTemplate(JSON_CALLS, "", "", {}).render(conversation).warnings
     assert warning.startswith("tools[1] is enforced only in part")
     assert "uniqueItems" in warning

@@ -10,20 +10,20 @@ from hypothesis import strategies as st
 from corral.chat.parser.reply import Call, ContentText, ReasoningText, ReplyParser, join_parts
 from corral.chat.tools.formats import CALL_FORMATS, HERMES, REASONING
 from corral.chat.tools.freeform import FreeformText
+from corral.chat.tools.markup import Markup
 from corral.chat.tools.notation import GAPS, fill
-from corral.chat.tools.schemas import Node
-from corral.chat.tools.syntax import Syntax
-from corral.chat.tools.wire import Wire
+from corral.chat.tools.schemas.node import SchemaNode
+from corral.chat.tools.syntax import ReplySyntax
 from corral.protocol import Marker
 from corral.text.holdback import first_complete
 from tests.chat.speaker import read
 
 FORMATS = {calls.name: calls for calls in CALL_FORMATS}
-TOOLS = {"f": Node.of({"properties": {"k": {"type": "string"}}})}
+TOOLS = {"f": SchemaNode.of({"properties": {"k": {"type": "string"}}})}
 
 
 def parts(text, calls=HERMES, reasoning=REASONING[-1], markers=None, opening=""):
-    parser = ReplyParser(Syntax(Wire(calls, reasoning, markers or {}), TOOLS), opening)
+    parser = ReplyParser(ReplySyntax(Markup(calls, reasoning, markers or {}), TOOLS), opening)
     found = read(parser, text, Random(0))
     return [(part.name, part.text) if isinstance(part, Call) else part for part in found]
 
@@ -108,7 +108,7 @@ def test_no_text_makes_a_parser_fail_or_depend_on_where_it_was_cut(name):
         words = [piece for each in literals for piece in GAPS.split(each)[::2]]
         words += [*"{}[]()\"',:=\\ \nfk1\0é", "null", "True", "1e999", "\\ud800", head, head]
         text = "".join(random.choices(words, k=random.randrange(30)))
-        syntax = Syntax(Wire(calls, reasoning, {}), TOOLS)
+        syntax = ReplySyntax(Markup(calls, reasoning, {}), TOOLS)
         whole, cut = (
             ReplyParser(syntax).feed(text, last=True),
             read(ReplyParser(syntax), text, random),

@@ -22,7 +22,7 @@ def load(source):
 
 
 def prompt_of(source, *steps):
-    return load(source).turn(history(steps)[0]).prompt
+    return load(source).render(history(steps)[0]).prompt
 
 
 @pytest.mark.parametrize("name", templates.TEMPLATES)
@@ -30,7 +30,7 @@ def test_every_order_of_roles_is_shown_whole(name):
     template, memo = load(templates.TEMPLATES[name]), Memo()
     for steps in ORDERS:
         conversation, texts = history(steps)
-        prompt = template.turn(conversation, memo=memo).prompt
+        prompt = template.render(conversation, memo=memo).prompt
         assert not faults(prompt, texts), (steps, prompt)
         assert [text for text in TOOL_TEXTS.split() if text not in prompt] == [], steps
 
@@ -61,8 +61,8 @@ def test_results_come_in_the_order_of_their_calls():
     conversation, _ = history(["user", "calls with words", "result", "result"])
     *start, first, second = conversation.messages
     template = load(templates.JSON_CALLS)
-    swapped = template.turn(Conversation([*start, second, first], TOOLS))
-    assert swapped.prompt == template.turn(conversation).prompt
+    swapped = template.render(Conversation([*start, second, first], TOOLS))
+    assert swapped.prompt == template.render(conversation).prompt
 
 
 def calling(*ids):
@@ -85,7 +85,7 @@ def results(*ids):
 )
 def test_no_result_takes_the_place_of_another_calls(messages, shown):
     prompt = (
-        load(templates.JSON_CALLS).turn(Conversation([Message("user", "Hi"), *messages])).prompt
+        load(templates.JSON_CALLS).render(Conversation([Message("user", "Hi"), *messages])).prompt
     )
     assert re.findall(r"<\|im_start\|>tool\n(.*?)<", prompt) == shown
 
@@ -97,7 +97,7 @@ def test_no_result_takes_the_place_of_another_calls(messages, shown):
 def test_a_result_is_shown_however_short_or_ordinary_it_is(result, media, times):
     late = Message("tool", result, call_id="a", media=media)
     messages = [Message("user", "Hi"), calling("a"), Message("user", "Again"), late]
-    prompt = load(templates.RESULTS_AFTER_CALLS).turn(Conversation(messages)).prompt
+    prompt = load(templates.RESULTS_AFTER_CALLS).render(Conversation(messages)).prompt
     assert prompt.count(result or media_place(0)) == times
 
 
@@ -136,10 +136,10 @@ def test_an_effort_becomes_the_nearest_that_the_template_knows(check, known, nea
     turns = (
         Conversation([Message("user", "Hi")], thinking=ReasoningRequest(effort=e)) for e in efforts
     )
-    assert [template.turn(each).prompt.split()[0] for each in turns] == nearest.split()
+    assert [template.render(each).prompt.split()[0] for each in turns] == nearest.split()
 
 
 def test_the_tag_that_a_prompt_opens_is_the_one_that_ends_the_reasoning():
-    turn = load(templates.PLAIN + "<a|think_fast>\n").turn(Conversation([Message("user", "Hi")]))
+    turn = load(templates.PLAIN + "<a|think_fast>\n").render(Conversation([Message("user", "Hi")]))
     parts = turn.parser().feed("Hm</a|think_fast>Yes", last=True)
     assert [part.text for part in parts] == ["Hm", "Yes"]

@@ -19,7 +19,7 @@ PLAIN = each_message("[{{ m.role }}]{{ m.content }}<end>")
 
 def render(source, *turns, **options):
     template = ChatTemplate(source, "<s>", "<end>", MARKERS)
-    return template.turn(Conversation([Message(*turn) for turn in turns], **options)).prompt
+    return template.render(Conversation([Message(*turn) for turn in turns], **options)).prompt
 
 
 def test_developer_becomes_system_unless_the_template_knows_it():
@@ -76,7 +76,7 @@ def test_a_prefill_may_go_on_with_open_reasoning(opening):
     reply = "[{{ m.role }}]{{ '<think></think>' if m.role == 'assistant' }}{{ m.content }}"
     source = each_message(reply) + f"{{{{ {opening!r} if add_generation_prompt }}}}"
     messages = [Message("user", "Hi"), Message("assistant", "<think>\nWait,")]
-    turn = ChatTemplate(source, "", "", MARKERS).turn(Conversation(messages, continue_last=True))
+    turn = ChatTemplate(source, "", "", MARKERS).render(Conversation(messages, continue_last=True))
     assert turn.prompt == "[user]Hi[assistant]<think>\nWait,"
     assert turn.reasoning.opened
 
@@ -131,7 +131,7 @@ def tool_template(each_call, listing=LISTING):
 
 
 def with_tools(template, messages=HISTORY):
-    return template.turn(Conversation(messages, [Tool("f", "Does f"), Tool("g")])).prompt
+    return template.render(Conversation(messages, [Tool("f", "Does f"), Tool("g")])).prompt
 
 
 @pytest.mark.parametrize(
@@ -148,7 +148,10 @@ def with_tools(template, messages=HISTORY):
 )
 def test_the_format_is_the_one_that_reads_the_templates_own_call(each_call, name):
     template = tool_template(each_call)
-    assert (template.habits.wire.calls.name, template.habits.writes_calls) == (name, True)
+    assert (template.capabilities.markup.calls.name, template.capabilities.writes_calls) == (
+        name,
+        True,
+    )
     assert "following tools" not in with_tools(template)
     assert "Does f" in with_tools(tool_template(each_call, listing=""))
 
@@ -200,5 +203,5 @@ def test_the_wrapper_is_the_one_that_the_template_writes(word):
     )
     words = f"<|START_{word}|>{{{{ m.content }}}}<|END_{word}|>"
     source = each_message(f"{words}{{% for c in m.tool_calls %}}{call}{{% endfor %}}")
-    wrapper = ChatTemplate(source, "<s>", "<end>", MARKERS).habits.wire.calls.wrapper
+    wrapper = ChatTemplate(source, "<s>", "<end>", MARKERS).capabilities.markup.calls.wrapper
     assert wrapper.close == f"<|END_{word}|>"

@@ -7,11 +7,11 @@ import jsonschema
 import pytest
 
 from corral.chat.conversation import OutputFormat, Tool, ToolCall
-from corral.chat.grammar.reply import Policy, reply_grammar
+from corral.chat.grammar.reply import ReplyPolicy, reply_grammar
 from corral.chat.parser.reply import Call, ContentText, ReasoningText, ReplyParser
-from corral.chat.tools import schemas
 from corral.chat.tools.formats import CALL_FORMATS, HERMES, REASONING
-from corral.chat.tools.syntax import Syntax
+from corral.chat.tools.schemas.tidy import tool_parameters
+from corral.chat.tools.syntax import ReplySyntax
 from corral.chat.tools.writer import write_calls
 from tests.chat.random_schemas import random_arguments
 from tests.chat.speaker import read
@@ -23,9 +23,9 @@ ROUNDS = 12
 every_format = pytest.mark.parametrize("calls", CALL_FORMATS, ids=lambda calls: calls.name)
 
 
-def syntax_for(wire, tools, **options):
-    nodes = {tool.name: schemas.Node.of(schemas.parameters(tool.parameters)) for tool in tools}
-    return Syntax(wire, nodes, **options)
+def syntax_for(markup, tools, **options):
+    nodes = {tool.name: tool_parameters(tool.parameters) for tool in tools}
+    return ReplySyntax(markup, nodes, **options)
 
 
 def reasoning_for(calls):
@@ -36,7 +36,7 @@ def reasoning_for(calls):
 @every_format
 def test_a_written_call_is_allowed_and_read_back_however_it_is_cut(speaker, calls):
     reasoning = reasoning_for(calls)
-    wire = speaker.wire(calls, reasoning)
+    markup = speaker.markup(calls, reasoning)
     for seed in range(ROUNDS):
         random = Random(f"{calls.name} {seed}")
         drawn = {name: random_arguments(random) for name in NAMES}
@@ -48,16 +48,16 @@ def test_a_written_call_is_allowed_and_read_back_however_it_is_cut(speaker, call
         thought = random.choice(["", "I need </ a tool"])
         words = (
             ""
-            if calls.wraps_all_words or calls.written.begins == "before words"
+            if calls.wraps_all_content or calls.written.begins == "before content"
             else random.choice(["", "Let me look <it> up."])
         )
         text = f"{reasoning.open}\n{thought}\n{reasoning.close}\n\n" if thought else ""
         text += f"{words}\n{write_calls(calls.written, made)}"
 
-        syntax = syntax_for(wire, tools)
+        syntax = syntax_for(markup, tools)
         assert speaker.allows(reply_grammar(syntax, tools), text), text
         parser = ReplyParser(syntax)
-        parts = read(parser, wire.tag(text), random)
+        parts = read(parser, markup.tag(text), random)
         said = [part for part in (ReasoningText(thought), ContentText(words)) if part.text]
         assert parts[: len(said)] == said, text
         assert [(part.index, part.name, json.loads(part.text)) for part in parts[len(said) :]] == [
@@ -69,16 +69,16 @@ def test_a_written_call_is_allowed_and_read_back_however_it_is_cut(speaker, call
 @every_format
 @pytest.mark.parametrize("mode", ["auto", "required", "with a format"])
 def test_whatever_the_grammar_allows_is_read_as_valid(speaker, calls, mode):
-    wire, finished = speaker.wire(calls, reasoning_for(calls)), 0
+    markup, finished = speaker.markup(calls, reasoning_for(calls)), 0
     for seed in range(50):
         random = Random(f"{calls.name} {mode} {seed}")
         tools = [Tool(n, "", random_arguments(random, narrow=True)[0], strict=True) for n in NAMES]
         answer = random_arguments(random, narrow=True)[0] if mode == "with a format" else None
         output = answer and OutputFormat("json", answer, "response_format")
-        choice = Policy(must_call=mode == "required", several_calls=seed % 2 == 0)
-        syntax = syntax_for(wire, tools, has_format=bool(output))
+        choice = ReplyPolicy(must_call=mode == "required", several_calls=seed % 2 == 0)
+        syntax = syntax_for(markup, tools, has_format=bool(output))
         if (
-            text := speaker.say(reply_grammar(syntax, tools, choice, output), wire, random)
+            text := speaker.say(reply_grammar(syntax, tools, choice, output), markup, random)
         ) is None:
             continue
         finished += 1
@@ -98,7 +98,7 @@ def test_whatever_the_grammar_allows_is_read_as_valid(speaker, calls, mode):
 
 def test_json_may_be_indented_but_white_space_cannot_go_on_for_ever(speaker):
     output = OutputFormat.json_object("response_format")
-    grammar = reply_grammar(syntax_for(speaker.wire(HERMES), [], has_format=True), output=output)
+    grammar = reply_grammar(syntax_for(speaker.markup(HERMES), [], has_format=True), output=output)
     for indent in (None, 2, "\t"):
         assert speaker.allows(grammar, json.dumps({"a": [1, {"b": {}}]}, indent=indent))
     assert not speaker.allows(grammar, "{\n\n\n\n}")

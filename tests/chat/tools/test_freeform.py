@@ -5,12 +5,12 @@ import re
 import pytest
 
 from corral.chat.conversation import ToolCall
-from corral.chat.grammar.reply import Policy, reply_grammar
-from corral.chat.parser.reply import Syntax
-from corral.chat.tools import schemas
+from corral.chat.grammar.reply import ReplyPolicy, reply_grammar
 from corral.chat.tools.formats import CALL_FORMATS
 from corral.chat.tools.freeform import enforced_parameters, freeform_tool
 from corral.chat.tools.lark_pattern import lark_pattern
+from corral.chat.tools.schemas.tidy import tool_parameters
+from corral.chat.tools.syntax import ReplySyntax
 from corral.chat.tools.writer import write_calls
 from corral.errors import InvalidRequest
 
@@ -73,9 +73,9 @@ def test_a_grammar_that_is_no_pattern_is_refused(grammar, cause):
 @pytest.mark.parametrize("calls", CALL_FORMATS, ids=lambda calls: calls.name)
 def test_every_format_holds_the_input_to_its_grammar(speaker, calls):
     tool = freeform_tool("edit", "", ("lark", EDITS), "tools[0]")
-    arguments = schemas.Node.of(schemas.parameters(enforced_parameters(tool)))
-    syntax = Syntax(speaker.wire(calls), {"edit": arguments})
-    grammar = reply_grammar(syntax, [tool], Policy(must_call=True))
+    arguments = tool_parameters(enforced_parameters(tool))
+    syntax = ReplySyntax(speaker.markup(calls), {"edit": arguments})
+    grammar = reply_grammar(syntax, [tool], ReplyPolicy(must_call=True))
 
     def allows(text):
         call = ToolCall("a1b2c3d4e", "edit", {"input": text})

@@ -1,4 +1,4 @@
-"""QuestionPrompt an instruct model, through its chat template."""
+"""Prompts that ask an instruct model, through its chat template."""
 
 import json
 from collections.abc import Iterator
@@ -10,10 +10,10 @@ from corral.chat.template.chat_template import ChatTemplate
 
 _WORDS = {"false": "No", "true": "Yes"}
 _OPENING = Message("assistant", "Answer:")
-"""Begins the reply, so that the next token is the label and neither a preamble nor reasoning."""
+"""It begins the reply, so that the next token is the label and neither a preamble nor reasoning."""
 
 
-def askings(inquiry: Inquiry, template: ChatTemplate) -> Iterator[list[QuestionPrompt]]:
+def prompts(inquiry: Inquiry, template: ChatTemplate) -> Iterator[list[QuestionPrompt]]:
     state, images, questions, deciding, _ = inquiry
     codes = [label for label in deciding.labels if label not in _WORDS.values()]
     has_words = all(word in deciding.labels for word in _WORDS.values())
@@ -30,7 +30,7 @@ def askings(inquiry: Inquiry, template: ChatTemplate) -> Iterator[list[QuestionP
         conversation = Conversation(
             messages, thinking=ReasoningRequest(enabled=False), continue_last=True
         )
-        yield [QuestionPrompt(template.turn(conversation).rendered, labels)]
+        yield [QuestionPrompt(template.render(conversation).rendered, labels)]
 
 
 def _yes_or_no(question: Question) -> list[str]:

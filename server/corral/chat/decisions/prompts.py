@@ -1,27 +1,22 @@
 """The prompts for all of a request's questions, whichever kind of model they are for."""
 
-from collections.abc import Iterator
-
 from corral.chat.decisions import instructed, trained
 from corral.chat.decisions.questions import Inquiry, QuestionPrompt
 from corral.chat.template.chat_template import ChatTemplate
 from corral.errors import InvalidRequest
 
 MOST_BYTES = 256 * 2**20
-"""For all of the prompts together, each of which repeats the state and the images."""
+"""The size of all of the prompts together, each of which repeats the state and the images."""
 
 
-def askings(inquiry: Inquiry, template: ChatTemplate | None) -> list[list[QuestionPrompt]]:
-    """For each question. A decision model brings its own template, and is given none."""
-    return _bounded(instructed.askings(inquiry, template) if template else trained.askings(inquiry))
-
-
-def _bounded(by_question: Iterator[list[QuestionPrompt]]) -> list[list[QuestionPrompt]]:
+def question_prompts(
+    inquiry: Inquiry, template: ChatTemplate | None, image_bytes: int
+) -> list[list[QuestionPrompt]]:
+    """The prompts of each question. A decision model brings its own template, and is given none."""
     kept, size = [], 0
-    for askings in by_question:
-        kept.append(askings)
-        for prompt in (asking.prompt for asking in askings):
-            size += len(prompt.text) + sum(len(image.data) for image in prompt.media)
+    for prompts in instructed.prompts(inquiry, template) if template else trained.prompts(inquiry):
+        kept.append(prompts)
+        size += sum(len(each.prompt.text) + image_bytes for each in prompts)
         if size > MOST_BYTES:
             raise InvalidRequest(
                 f"The state and its images, once for each question, come to over "

@@ -17,7 +17,7 @@ class Question:
     type: Literal["choice", "score", "noul"]
     instructions: Any
     options: dict[str, Any]
-    """Each with its description or None. Levels are `0`, `1`...; a noul has `false` and `true`."""
+    """Descriptions or None, by key. A score's keys are `0`, `1`...; a noul's `false`, `true`."""
 
     def labelled(self, labels: Sequence[str]) -> list[str]:
         """A label for each option."""
@@ -39,11 +39,9 @@ class Inquiry(NamedTuple):
 
 
 class QuestionPrompt(NamedTuple):
-    """One prompt for a question."""
-
     prompt: Rendered
     labels: list[str]
-    """For the question's options, in their order, or for the steps of a scale from no to yes."""
+    """The label of each option in its order, or of each step of a scale from no to yes."""
     temperature: float = 1.0
 
 
@@ -51,7 +49,7 @@ class QuestionPrompt(NamedTuple):
 class Answer:
     question: Question
     probabilities: list[float]
-    """In the order of the labels."""
+    """The probability of each label, in their order."""
 
     @classmethod
     def of(cls, question: Question, readings: Sequence[Sequence[float]]) -> "Answer":
@@ -72,7 +70,7 @@ class Answer:
 
     @property
     def confidence(self) -> float:
-        """0 for an even spread, and 1 for certainty. Of a score, near levels count as close."""
+        """0 for an even spread, and 1 for certainty. In a score, near levels count as close."""
         count, mode = len(self.probabilities), self.likeliest
         if self.question.type == "score":
             doubt = math.fsum(p * abs(at - mode) for at, p in enumerate(self.probabilities))

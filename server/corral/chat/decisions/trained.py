@@ -1,4 +1,4 @@
-"""QuestionPrompt a decision model, through its `systemone` template and as it was trained."""
+"""Prompts that ask a decision model, through its `systemone` template and as it was trained."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,7 +15,7 @@ from corral.text.markers import MEDIA_PLACE, Markers, media_place
 
 
 @dataclass(frozen=True, slots=True)
-class _Habits:
+class _Training:
     true_first: bool = False
     both_orders: bool = False
     """A choice is also asked with its options reversed, which cancels a liking for the first."""
@@ -27,11 +27,11 @@ class _Habits:
 
 
 _KINDS = {
-    "openjev": _Habits(true_first=True),
-    "granite-switch": _Habits(true_first=True),
-    "nimble": _Habits(),
-    "pplx-decider": _Habits(),
-    "lev": _Habits(
+    "openjev": _Training(true_first=True),
+    "granite-switch": _Training(true_first=True),
+    "nimble": _Training(),
+    "pplx-decider": _Training(),
+    "lev": _Training(
         both_orders=True,
         noul_steps=9,
         sorted_keys=True,
@@ -42,9 +42,9 @@ _KINDS = {
 _compiled = lru_cache(maxsize=16)(compile_template)
 
 
-def askings(inquiry: Inquiry) -> Iterator[list[QuestionPrompt]]:
+def prompts(inquiry: Inquiry) -> Iterator[list[QuestionPrompt]]:
     state, images, questions, deciding, markers = inquiry
-    if not (habits := _KINDS.get(deciding.kind or "")):
+    if not (training := _KINDS.get(deciding.kind or "")):
         raise InvalidRequest(
             f"Decision models of type {deciding.kind} are not supported. Those of "
             f"{', '.join(_KINDS)} are, and instruct models.",
@@ -52,10 +52,10 @@ def askings(inquiry: Inquiry) -> Iterator[list[QuestionPrompt]]:
             code="model_not_supported",
         )
     known, codes = Markers(markers), list(deciding.labels)
-    escaper = Escaper(known, known, seals=True)
+    escaper = Escaper(known, known, with_seals=True)
 
     def text(value: Any) -> Any:
-        ordered = json.loads(json.dumps(value, sort_keys=True)) if habits.sorted_keys else value
+        ordered = json.loads(json.dumps(value, sort_keys=True)) if training.sorted_keys else value
         return escaper.value(ordered)
 
     def shown(question: Question, *, reverse: bool) -> dict[str, Any]:
@@ -74,33 +74,33 @@ def askings(inquiry: Inquiry) -> Iterator[list[QuestionPrompt]]:
     shared = {
         "state": text(state),
         "images": [media_place(at) for at in range(len(images))],
-        "questions": [shown(each, reverse=_orders(each, habits)[0]) for each in questions],
+        "questions": [shown(each, reverse=_orders(each, training)[0]) for each in questions],
     }
     for question in questions:
         labels = question.labelled(codes)
-        if question.type == "noul" and habits.noul_steps:
-            labels = codes[: habits.noul_steps]
+        if question.type == "noul" and training.noul_steps:
+            labels = codes[: training.noul_steps]
         yield [
             QuestionPrompt(
                 _render(deciding.template, shared | shown(question, reverse=reverse), images),
                 labels[:: -1 if reverse else 1],
-                _temperature(question, habits, deciding.temperatures, has_images=bool(images)),
+                _temperature(question, training, deciding.temperatures, has_images=bool(images)),
             )
-            for reverse in _orders(question, habits)
+            for reverse in _orders(question, training)
         ]
 
 
-def _orders(question: Question, habits: _Habits) -> tuple[bool, ...]:
+def _orders(question: Question, training: _Training) -> tuple[bool, ...]:
     """For each of the question's prompts, whether it shows the options in reverse."""
-    if question.type == "choice" and habits.both_orders:
+    if question.type == "choice" and training.both_orders:
         return (False, True)
-    return (question.type == "noul" and habits.true_first,)
+    return (question.type == "noul" and training.true_first,)
 
 
 def _temperature(
-    question: Question, habits: _Habits, temperatures: Mapping[str, float], *, has_images: bool
+    question: Question, training: _Training, temperatures: Mapping[str, float], *, has_images: bool
 ) -> float:
-    band = next(name for most, name in habits.bands if len(question.options) <= most)
+    band = next(name for most, name in training.bands if len(question.options) <= most)
     names = ["image"] * has_images + [f"{question.type}.{band}", question.type]
     return next((temperatures[name] for name in names if name in temperatures), 1.0)
 

@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 from corral.chat.conversation import Tool
 from corral.chat.grammar.arguments import ArgumentGrammar
-from corral.chat.grammar.lark import SPACE, Lark, either, quoted
+from corral.chat.grammar.lark import SPACE, LarkBuilder, either, quoted
+from corral.chat.tools.markup import crossed_heads
 from corral.chat.tools.notation import ArgumentSyntax, CallSyntax, lead
-from corral.chat.tools.syntax import Syntax
-from corral.chat.tools.wire import crossed_heads
+from corral.chat.tools.syntax import ReplySyntax
 
 MOST_CALLS = 32
-"""In one reply. A small model that has begun to repeat itself would otherwise never stop."""
+"""The calls in one reply. A small model that repeats itself would otherwise never stop."""
 
 
 class FalseStarts(NamedTuple):
@@ -35,7 +35,9 @@ class FalseStarts(NamedTuple):
 class CallGrammar:
     """A block is one call or, in a syntax that lists them, one list of calls."""
 
-    def __init__(self, lark: Lark, syntax: Syntax, tools: Sequence[Tool], *, several: bool) -> None:
+    def __init__(
+        self, lark: LarkBuilder, syntax: ReplySyntax, tools: Sequence[Tool], *, several: bool
+    ) -> None:
         self._lark = lark
         self._syntax = syntax
         self._tools = {tool.name: tool for tool in tools}
@@ -44,7 +46,7 @@ class CallGrammar:
         self._named = cache(self._build_named)
 
     def block(self) -> str:
-        """In any of the syntaxes, after any white space."""
+        """A block in any of the syntaxes, after any white space."""
         syntaxes = self._syntax.call_syntaxes
         certain = [each for each in syntaxes if each.begins == "at its lead"]
         certain = [each for each in certain if all(map(self._stands_alone, each.leads))]
@@ -68,7 +70,7 @@ class CallGrammar:
         return {literal: self._lark.rule(either(options)) for literal, options in rests.items()}
 
     def false_starts(self, syntaxes: Sequence[CallSyntax], *, after_lead: bool) -> FalseStarts:
-        """For text in which the parser looks for these calls at its start, or after their leads."""
+        """The parser looks for these calls after their leads, or else at the start of a text."""
         lark, starts = self._lark, FalseStarts([], [], [], [])
         names = {"$name": lark.terminal(either(map(quoted, self._tools)))} if self._tools else {}
         for each in syntaxes:
@@ -76,15 +78,15 @@ class CallGrammar:
             starts.after_prefix.extend(calls)
             rests = chain.from_iterable(_prefixes_after_leads(each).values())
             for prefix in rests if after_lead else (f"^{prefix}" for prefix in _prefixes(each)):
-                if _is_blank(prefix):
+                if not prefix.strip("~^"):
                     starts.without_prefix.extend(calls)
-                elif lark.wire.is_text(prefix):
+                elif lark.markup.is_text(prefix):
                     starts.prefixes.append(lark.phrase(prefix))
                     starts.with_prefix.extend(lark.starting_with(prefix))
         return starts
 
     def _block(self, syntax: CallSyntax, prefixes: Sequence[str]) -> str:
-        """From one of `prefixes`, which are what is left to write before the first name."""
+        """A block from one of `prefixes` on, which are what is left to write before a name."""
         first = self._call(syntax, prefixes)
         if not syntax.is_list:
             return first
@@ -103,13 +105,12 @@ class CallGrammar:
             for prefix in prefixes
         ]
         closers = [lark.phrase(f"^{each.lstrip('~^')}") for each in syntax.closers if each]
-        ending = f"{either(map(lark.phrase, syntax.tails))} {either([*closers, ''])}"
-        return lark.rule(f"{either(starts)} {ending}")
+        tail = f"{either(map(lark.phrase, syntax.tails))} {either([*closers, ''])}"
+        return lark.rule(f"{either(starts)} {tail}")
 
     def _stands_alone(self, prefix: str) -> bool:
-        """Whether it can be a lexeme. It cannot where the lexer would run on into other text."""
-        wire, text = self._lark.wire, prefix.strip("~^")
-        others = [*(wire.calls.wrapper.opens if wire.calls.wrapper else ())]
+        """Whether the prefix can be a lexeme: not if the greedy lexer could run on past it."""
+        text, others = prefix.strip("~^"), self._lark.markup.calls.content_opens
         return bool(text) and not any(other.startswith(text) for other in others)
 
     def _build_named(self, syntax: CallSyntax, before: str) -> str:
@@ -130,16 +131,12 @@ class CallGrammar:
         return self._lark.rule(grammar.expression())
 
 
-def _is_blank(description: str) -> bool:
-    return not description.strip("~^")
-
-
 def _prefixes(syntax: CallSyntax) -> list[str]:
     return [syntax.opening + prefix for prefix in crossed_heads(syntax)[0]]
 
 
 def _suffixes(syntax: CallSyntax) -> list[str]:
-    """Without white space at the end, since the parser knows a head before that is written."""
+    """White space at the end is left off, since the parser knows a head before it is written."""
     return [suffix.rstrip("~^ ") for suffix in crossed_heads(syntax)[1]]
 
 

@@ -15,16 +15,16 @@ from llguidance.gbnf_to_lark import is_lark_syntax
 from msgspec.structs import replace
 
 from corral.chat.grammar.gbnf import gbnf_to_lark
-from corral.chat.grammar.lark import Subgrammar
-from corral.chat.grammar.reply import Draft
+from corral.chat.grammar.lark import Subgrammar, UncheckedGrammar
 from corral.chat.grammar.values import JSON_SPACE
 from corral.chat.memo import Memo
-from corral.chat.tools.schemas import MOST_CHARACTERS, excess
+from corral.chat.tools.schemas import MOST_CHARACTERS
+from corral.chat.tools.schemas.tidy import size_problem
 from corral.protocol import PARSER_LIMITS, Grammar, GrammarPart
 from corral.text.grammar_errors import one_line, unenforceable
 from corral.text.schema_tree import DEFINITIONS, follow, places, rewrite
 
-_MOST_FOR_ALL_TOOLS = 16 * MOST_CHARACTERS
+_MOST_LARK_CHARACTERS = 16 * MOST_CHARACTERS
 _LIMITS = LLParserLimits(**PARSER_LIMITS)  # type: ignore[arg-type]
 _BYTES = LLTokenizer("byte")
 _TOKEN_ID = re.compile(r"<\[\d+\]>")
@@ -33,7 +33,7 @@ _REFERRING = {"$ref", *DEFINITIONS}
 
 
 def checked(
-    build: Callable[[], Draft], memo: Memo, *inputs: object
+    build: Callable[[], UncheckedGrammar], memo: Memo, *inputs: object
 ) -> tuple[Grammar, tuple[str, ...]]:
     """The grammar, and a sentence about each schema that is enforced only in part.
 
@@ -44,32 +44,35 @@ def checked(
     return replace(grammar, key=key), warnings
 
 
-def _check(draft: Draft) -> tuple[Grammar, tuple[str, ...]]:
-    if len(draft.lark) > _MOST_FOR_ALL_TOOLS:
-        raise unenforceable(draft.param, "they have too many parameters")
-    if not any(excess(part.text, part.kind) for part in draft.parts):
-        grammar = _grammar(draft, map(_definition, draft.parts))
-        if not _problem_with(grammar):
-            return grammar, draft.warnings
-    parts = list(map(_enforceable, draft.parts))
-    grammar = _grammar(draft, (definition for definition, _ in parts))
-    if problem := _problem_with(grammar):
-        raise unenforceable(draft.param, problem)
-    return grammar, (*draft.warnings, *dict.fromkeys(warning for _, warning in parts if warning))
+def _check(unchecked: UncheckedGrammar) -> tuple[Grammar, tuple[str, ...]]:
+    if len(unchecked.lark) > _MOST_LARK_CHARACTERS:
+        raise unenforceable(unchecked.param, "they have too many parameters")
+    if not any(size_problem(part.text, part.kind) for part in unchecked.parts):
+        grammar = _grammar(unchecked, map(_definition, unchecked.parts))
+        if not _compile_problem(grammar):
+            return grammar, unchecked.warnings
+    parts = list(map(_enforceable, unchecked.parts))
+    grammar = _grammar(unchecked, (definition for definition, _ in parts))
+    if problem := _compile_problem(grammar):
+        raise unenforceable(unchecked.param, problem)
+    return grammar, (
+        *unchecked.warnings,
+        *dict.fromkeys(warning for _, warning in parts if warning),
+    )
 
 
-def _grammar(draft: Draft, definitions: Iterable[dict[str, Any]]) -> Grammar:
+def _grammar(unchecked: UncheckedGrammar, definitions: Iterable[dict[str, Any]]) -> Grammar:
     parts = (
         GrammarPart(part.kind, part.text, json.dumps({"name": f"g{number}", **definition}))
-        for number, (part, definition) in enumerate(zip(draft.parts, definitions, strict=True))
+        for number, (part, definition) in enumerate(zip(unchecked.parts, definitions, strict=True))
     )
-    return Grammar(draft.lark, tuple(parts), draft.param)
+    return Grammar(unchecked.lark, tuple(parts), unchecked.param)
 
 
 def _definition(part: Subgrammar) -> dict[str, Any]:
     if part.kind == "json":
         return _json_definition(json.loads(part.text), lenient=False)
-    if too_large := excess(part.text, part.kind):
+    if too_large := size_problem(part.text, part.kind):
         raise unenforceable(part.param, too_large)
     if part.kind == "regex":
         (definition,) = json.loads(LLMatcher.grammar_from_regex(part.text))["grammars"]
@@ -102,8 +105,8 @@ def _takes_unlisted_keys(node: dict[str, Any]) -> bool:
 
 def _enforceable(part: Subgrammar) -> tuple[dict[str, Any], str]:
     """The part if it compiles. If it need not be strict, as much of it as does, and a warning."""
-    definition, too_large = _definition(part), excess(part.text, part.kind)
-    if not (problem := too_large or _problem_of(definition)):
+    definition, too_large = _definition(part), size_problem(part.text, part.kind)
+    if not (problem := too_large or _part_problem(definition)):
         return definition, ""
     broken: list[str] = []
     if part.kind == "json" and not too_large:
@@ -124,7 +127,7 @@ def _loosened(schema: Any, *, too_large: bool) -> dict[str, Any]:
     )[2 if too_large else 0 :]:
         schema = rewrite(schema, loosen)
         definition = _json_definition(schema)
-        if not (excess(json.dumps(schema), "json") or _problem_of(definition)):
+        if not (size_problem(json.dumps(schema), "json") or _part_problem(definition)):
             return definition
     is_object = isinstance(schema, dict) and schema.get("type") == "object"
     return _json_definition({"type": "object"} if is_object else {})
@@ -138,11 +141,11 @@ def _drop_broken_keywords(root: Any, node: dict[str, Any]) -> None:
 
 
 def _broken_keywords(node: dict[str, Any]) -> Iterator[str]:
-    """Such as a pattern with a look-ahead, or a `required` that is no list."""
+    """The keywords that llguidance refuses, such as a `required` that is no list."""
     for keyword, value in node.items():
         local = keyword == "$ref" and str(value).startswith("#")
         nested = isinstance(value, dict) or keyword in ("anyOf", "oneOf", "allOf", "prefixItems")
-        if not (local or nested) and _problem_of(_json_definition({keyword: value})):
+        if not (local or nested) and _part_problem(_json_definition({keyword: value})):
             yield keyword
 
 
@@ -153,21 +156,17 @@ def _keep_only(keywords: set[str], node: dict[str, Any]) -> None:
         node["additionalProperties"] = False
 
 
-def _problem_with(grammar: Grammar) -> str:
+def _compile_problem(grammar: Grammar) -> str:
     """Validating is only a part of the work, so the grammar is compiled too.
 
     There is no vocabulary here, so the worker is left to find fault with special tokens.
     """
-    if problem := _problem(grammar.definition):
+    if problem := LLMatcher.validate_grammar(grammar.definition, limits=_LIMITS):
         return problem
     definition = _TOKEN_ID.sub("<[256]>", grammar.definition)
     error = LLMatcher(_BYTES, definition, log_level=0, limits=_LIMITS).get_error()
     return "it is too large" if error.startswith("panic") else ""
 
 
-def _problem_of(definition: dict[str, Any]) -> str:
-    return _problem(json.dumps({"grammars": [definition]}))
-
-
-def _problem(grammar: str) -> str:
-    return LLMatcher.validate_grammar(grammar, limits=_LIMITS)
+def _part_problem(definition: dict[str, Any]) -> str:
+    return LLMatcher.validate_grammar(json.dumps({"grammars": [definition]}), limits=_LIMITS)

@@ -3,28 +3,28 @@
 from collections.abc import Mapping, Sequence
 
 from corral.chat.grammar.calls import FalseStarts
-from corral.chat.grammar.lark import Lark, either
+from corral.chat.grammar.lark import LarkBuilder, either
 
 
 class FreeText:
     def __init__(
         self,
-        lark: Lark,
+        lark: LarkBuilder,
         banned: Sequence[str],
         *,
         at_start: FalseStarts,
-        asides: Sequence[str],
-        after_asides: FalseStarts,
+        mentions: Sequence[str],
+        after_mentions: FalseStarts,
     ) -> None:
-        """`asides` are literals that could end the text, but after which it may also go on."""
+        """`mentions` are literals that can end the text, but after which it may also go on."""
         self._lark = lark
         self._first = lark.without([*banned, *at_start.with_prefix, *at_start.without_prefix])
-        starts = (at_start, after_asides)
+        starts = (at_start, after_mentions)
         calls = [text for each in starts for text in (*each.with_prefix, *each.after_prefix)]
         self._later = lark.without([*banned, *calls])
-        first = [*at_start.prefixes, *(lark.up_to(self._first, aside) for aside in asides)]
-        later = [*at_start.prefixes, *after_asides.prefixes]
-        later += [lark.up_to(self._later, aside) for aside in asides]
+        first = [*at_start.prefixes, *(lark.up_to(self._first, mention) for mention in mentions)]
+        later = [*at_start.prefixes, *after_mentions.prefixes]
+        later += [lark.up_to(self._later, mention) for mention in mentions]
         self._false_starts = lark.rule(f"{either(first)} {either(later)}*") if first else ""
 
     def until(self, exits: Mapping[str, str]) -> str:

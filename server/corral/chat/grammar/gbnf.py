@@ -13,20 +13,20 @@ from dataclasses import dataclass, field
 from graphlib import CycleError, TopologicalSorter
 
 from corral.chat.grammar.gbnf_syntax import (
+    Alternatives,
     Characters,
-    Choice,
     Expression,
-    Name,
     Repeat,
+    RuleName,
     Series,
-    Token,
+    TokenLiteral,
     names,
     parse,
     parts,
 )
 
 _MOST_STEPS = 1_000_000
-"""Of the search for greedy lexemes. Past it, each character is a lexeme, which is only slower."""
+"""The steps of the search for greedy lexemes. Past them, each character is a lexeme of its own."""
 
 
 def gbnf_to_lark(text: str) -> str:
@@ -35,12 +35,12 @@ def gbnf_to_lark(text: str) -> str:
     lexemes = _regular(rules)
     if rules["root"] not in lexemes:
         try:
-            search = _Search(rules, lexemes)
+            search = _GreedySearch(rules, lexemes)
             while greedy := search.greedy_lexemes():
                 lexemes -= greedy
         except (_TooLong, RecursionError):
             lexemes = {each for each in lexemes if isinstance(each, Characters)}
-    return _Writer(rules, lexemes).lark()
+    return _LarkWriter(rules, lexemes).lark()
 
 
 def _regular(rules: Mapping[str, Expression]) -> set[Expression]:
@@ -51,9 +51,9 @@ def _regular(rules: Mapping[str, Expression]) -> set[Expression]:
         inner = parts(expression)
         for part in inner:
             visit(part)
-        if isinstance(expression, Name):
+        if isinstance(expression, RuleName):
             inner = [rules[expression.name]]
-        if regular.issuperset(inner) and not isinstance(expression, Token):
+        if regular.issuperset(inner) and not isinstance(expression, TokenLiteral):
             regular.add(expression)
 
     order = TopologicalSorter({name: set(names(body)) for name, body in rules.items()})
@@ -81,8 +81,8 @@ class _State:
     ends_lexeme: bool = False
 
 
-class _Search:
-    """Runs an automaton that allows all that the grammar does: it forgets counts and callers."""
+class _GreedySearch:
+    """Runs an automaton that allows all that the grammar does, by forgetting counts and stacks."""
 
     def __init__(self, rules: Mapping[str, Expression], lexemes: set[Expression]) -> None:
         self._rules, self._lexemes = rules, lexemes
@@ -110,7 +110,7 @@ class _Search:
         return greedy
 
     def _moves(self, states: frozenset[_State]) -> list[dict[int, list[_State]]]:
-        """Who can read each character next: within a lexeme, and at the start of a new one."""
+        """The states that can read each character next: within a lexeme, and in a new one."""
         moves: list[dict[int, list[_State]]] = [defaultdict(list), defaultdict(list)]
         pending = [(after, state.lexeme is None) for state in states for after in state.after]
         seen = set()
@@ -134,18 +134,18 @@ class _Search:
                 reads = list(self._classes(ranges))
                 self._spend(len(reads))
                 return _State([then], reads, lexeme)
-            case Token():
+            case TokenLiteral():
                 return _State([then], [-1])
-            case Name(name) if lexeme:
+            case RuleName(name) if lexeme:
                 return self._build(self._rules[name], then, lexeme)
-            case Name(name):
+            case RuleName(name):
                 self._exits[name].after.append(then)
                 return self._entries[name]
             case Series(items):
                 for item in reversed(items):
                     then = self._build(item, then, lexeme)
                 return then
-            case Choice(items):
+            case Alternatives(items):
                 return _State([self._build(item, then, lexeme) for item in items])
             case Repeat(item, least, most):
                 again = _State([then])
@@ -163,7 +163,7 @@ class _Search:
             raise _TooLong
 
 
-class _Writer:
+class _LarkWriter:
     def __init__(self, rules: Mapping[str, Expression], lexemes: set[Expression]) -> None:
         self._rules, self._lexemes = rules, lexemes
         self._numbers = {name: number for number, name in enumerate(rules)}
@@ -187,13 +187,13 @@ class _Writer:
             case Characters(ranges):
                 listed = "".join(rf"\x{{{low:x}}}-\x{{{high:x}}}" for low, high in ranges)
                 return f"/[{listed}]/" if ranges else r"/[^\s\S]/"
-            case Token(lark):
+            case TokenLiteral(lark):
                 return lark
-            case Name(name):
+            case RuleName(name):
                 return f"{'R' if in_lexeme else 'r'}{self._numbers[name]}"
             case Series():
                 return " ".join(inner) or '""'
-            case Choice():
+            case Alternatives():
                 return f"({' | '.join(inner)})"
             case Repeat(_, least, most):
                 return '""' if most == 0 else f"({inner[0]}){{{least},{most or ''}}}"

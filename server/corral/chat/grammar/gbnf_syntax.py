@@ -14,12 +14,12 @@ class Characters:
 
 
 @dataclass(frozen=True, eq=False)
-class Token:
+class TokenLiteral:
     lark: str
 
 
 @dataclass(frozen=True, eq=False)
-class Name:
+class RuleName:
     name: str
 
 
@@ -29,7 +29,7 @@ class Series:
 
 
 @dataclass(frozen=True, eq=False)
-class Choice:
+class Alternatives:
     items: list["Expression"]
 
 
@@ -40,7 +40,7 @@ class Repeat:
     most: int | None
 
 
-Expression: TypeAlias = Characters | Token | Name | Series | Choice | Repeat
+Expression: TypeAlias = Characters | TokenLiteral | RuleName | Series | Alternatives | Repeat
 
 _SPACE = re.compile(r"(?:\s+|#[^\r\n]*)*+")
 _HEAD = re.compile(r"([\w-]+)[ \t]*::=")
@@ -58,7 +58,7 @@ _ESCAPES = {"n": "\n", "r": "\r", "t": "\t"}
 
 def parse(text: str) -> dict[str, Expression]:
     """The rules by name. Raises ValueError."""
-    rules = _Reader(text).rules()
+    rules = _GbnfReader(text).rules()
     for name in ("root", *(name for body in rules.values() for name in names(body))):
         if name not in rules:
             raise ValueError(f"there is no rule named {name}")
@@ -66,19 +66,19 @@ def parse(text: str) -> dict[str, Expression]:
 
 
 def parts(expression: Expression) -> list[Expression]:
-    if isinstance(expression, Series | Choice):
+    if isinstance(expression, Series | Alternatives):
         return expression.items
     return [expression.item] if isinstance(expression, Repeat) else []
 
 
 def names(expression: Expression) -> Iterator[str]:
-    if isinstance(expression, Name):
+    if isinstance(expression, RuleName):
         yield expression.name
     for part in parts(expression):
         yield from names(part)
 
 
-class _Reader:
+class _GbnfReader:
     def __init__(self, text: str) -> None:
         self._text = text
         self._at = 0
@@ -94,7 +94,7 @@ class _Reader:
         options = [self._series()]
         while self._accept(_BAR):
             options.append(self._series())
-        return options[0] if len(options) == 1 else Choice(options)
+        return options[0] if len(options) == 1 else Alternatives(options)
 
     def _series(self) -> Expression:
         items = []
@@ -115,9 +115,9 @@ class _Reader:
             case "dot":
                 return _characters("^")
             case "token":
-                return Token(found["token"].replace("!<[", "<[^"))
+                return TokenLiteral(found["token"].replace("!<[", "<[^"))
             case "name":
-                return Name(found["name"])
+                return RuleName(found["name"])
         group = self._choice()
         self._expect(_CLOSE)
         return group

@@ -1,27 +1,25 @@
 """Building a grammar in llguidance's dialect of Lark."""
 
 import json
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 from typing import Any, Literal, NamedTuple
 
+from corral.chat.tools.markup import Markup
 from corral.chat.tools.notation import GAP_PATTERNS, GAPS, SPACE_GAPS
-from corral.chat.tools.wire import Wire
 
 ANY = "/(?s:.*)/"
 REST = r"(~/[^\s\S]/)"
 """Any bytes at all. Text that is banned up to here is known to be dead with no search, whereas a
 search to prove that of `ANY` can use up the lexer's fuel."""
 SPACE = r"/[ \t\n]{1,16}/?"
-"""Bounded, or a model could spend its whole reply on it."""
+"""White space is bounded, or a model could spend its whole reply on it."""
 ANY_SPACE = r"/[\s\x1c-\x1f]*/"
 """All that the parser skips as white space."""
 
-_REGEX_SYNTAX = re.compile(r"[\\.+*?()|\[\]{}^$#&~/-]")
 _GAPS = dict.fromkeys(SPACE_GAPS, SPACE) | {gap: f"/{p}/" for gap, p in GAP_PATTERNS.items()}
 FLAG_BITS = 48
-"""Of a rule's 64-bit parameter, those that each stand for one member. The rest are a counter."""
+"""The bits of a rule's 64-bit parameter that each stand for a member. The rest are a counter."""
 _COUNTER = f"[{FLAG_BITS}:64]"
 
 
@@ -32,6 +30,14 @@ class Subgrammar(NamedTuple):
     """The request field to blame."""
     strict: bool
     """If false, whatever cannot be enforced is left out."""
+
+
+class UncheckedGrammar(NamedTuple):
+    lark: str
+    """`@g0` in it is the first of the parts."""
+    parts: tuple[Subgrammar, ...]
+    param: str
+    warnings: tuple[str, ...]
 
 
 class Member(NamedTuple):
@@ -47,32 +53,24 @@ def quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
-def escape_regex(text: str) -> str:
-    return _REGEX_SYNTAX.sub(r"\\\g<0>", text)
-
-
 def either(options: Iterable[str]) -> str:
     return f"({' | '.join(dict.fromkeys(option or quoted('') for option in options))})"
 
 
-class Lark:
+class LarkBuilder:
     """Each method returns an expression, and keeps the rules that it needs."""
 
-    def __init__(self, wire: Wire) -> None:
-        self.wire = wire
+    def __init__(self, markup: Markup) -> None:
+        self.markup = markup
         self.warnings: dict[str, None] = {}
         """What the grammar does not enforce, in sentences for the client."""
         self._lines: list[str] = []
         self._names: dict[tuple[str, str], str] = {}
         self._subgrammars: dict[Subgrammar, int] = {}
 
-    def text(self, start: str) -> str:
-        """The whole grammar, in which `@g0` is the first of the subgrammars."""
-        return "\n".join([f"start: {start}", *self._lines])
-
-    @property
-    def subgrammars(self) -> tuple[Subgrammar, ...]:
-        return tuple(self._subgrammars)
+    def finish(self, start: str, param: str) -> UncheckedGrammar:
+        text = "\n".join([f"start: {start}", *self._lines])
+        return UncheckedGrammar(text, tuple(self._subgrammars), param, tuple(self.warnings))
 
     def declare(self) -> str:
         """A rule's name, ahead of its definition, so that the rule can refer to itself."""
@@ -119,21 +117,21 @@ class Lark:
 
     def starting_with(self, description: str, values: Mapping[str, str] = {}) -> list[str]:
         """For `without`: all text that the parser would take to begin with the description."""
-        if not self.wire.is_text(description):
+        if not self.markup.is_text(description):
             return []
         spaces = dict.fromkeys(SPACE_GAPS, ANY_SPACE)
         return [f"{ANY_SPACE} {self.phrase(description, {**spaces, **values})} {REST}"]
 
-    def holding(self, literal: str) -> list[str]:
-        """For `without`: all text that holds the literal. None can if that has a marker."""
-        return [f"{ANY} {quoted(literal)} {REST}"] * self.wire.is_text(literal)
+    def containing(self, literal: str) -> list[str]:
+        """For `without`: all text that holds the literal. No text holds a marker token."""
+        return [f"{ANY} {quoted(literal)} {REST}"] * self.markup.is_text(literal)
 
     def without(self, banned: Iterable[str], text: str = ANY) -> str:
         return self.terminal(" & ".join([text, *(f"~({each})" for each in dict.fromkeys(banned))]))
 
     def up_to_first(self, text: str, end: str) -> str:
         """The terminal `text`, which ends at the first `end`, and that end."""
-        if not self.wire.is_text(end):
+        if not self.markup.is_text(end):
             return self.up_to(text, end)
         # Barring `end` from the whole of a long bounded text is too much for the lexer.
         return self.rule(f"{text} {quoted(end)}", "[lazy]")
@@ -188,7 +186,7 @@ class Lark:
         return first if required else f"{first}?"
 
     def _atoms(self, literal: str) -> list[str]:
-        markers, parts = self.wire.markers, enumerate(self.wire.split(literal))
+        markers, parts = self.markup.markers, enumerate(self.markup.split(literal))
         return [f"<[{markers[p].token}]>" if at % 2 else quoted(p) for at, p in parts if p]
 
     def _lexemes(self, atoms: Sequence[str]) -> str:

@@ -6,24 +6,22 @@ unions that hold them, therefore get rules of their own here. llguidance enforce
 """
 
 import json
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from corral.chat.grammar.lark import FLAG_BITS, REST, Lark, Member, either, quoted
-from corral.chat.tools import schemas
-from corral.chat.tools.notation import BARE_CHARACTER
-from corral.chat.tools.pairs import Pair, Pairs
-from corral.chat.tools.schemas import Node, Text
+from corral.chat.grammar.lark import FLAG_BITS, REST, LarkBuilder, Member, either, quoted
+from corral.chat.tools.notation import BARE_CHARACTER, BARE_KEY
+from corral.chat.tools.properties import Properties, Property
+from corral.chat.tools.schemas.node import ANYTHING, SchemaNode, constraints
+from corral.chat.tools.schemas.text import TextSchema
 
-BARE_KEY = re.compile(f"{BARE_CHARACTER}+")
 JSON_SPACE = r" |\n[ \t]{0,64}"
-"""Bounded, or a model can write it for ever. With none, one that would indent invents odd keys."""
+"""A model could write unbounded space for ever. Given none, one that indents invents odd keys."""
 SPACE = f"/{JSON_SPACE}/?"
 COMMA = f'"," {SPACE}'
 
 _OPEN_OBJECT, _CLOSE_OBJECT = f'"{{" {SPACE}', f'{SPACE} "}}"'
-_DEEPEST = 32
+_MOST_DEPTH = 32
 """Below this many levels, a value is left to llguidance."""
 _MOST_ITEMS = 1000
 """An array that has larger bounds is left to llguidance."""
@@ -36,30 +34,32 @@ _PYTHON_CONSTANTS = {"boolean": ['"True"', '"False"'], "null": ['"None"']}
 
 
 @dataclass(frozen=True)
-class Spelling:
+class ValueSpelling:
     """What a model may write beside JSON."""
 
     exact: bool = False
     """Whether the text goes to the client as it is. It must then be JSON in the schema's order,
     except that an optional property may come late."""
     python: bool = False
-    """Single quotes, `True`, `False` and `None`."""
+    """Whether single quotes, `True`, `False` and `None` are allowed."""
     quote: str | None = None
-    """Stands around unescaped text. Keys may then be bare."""
+    """The mark around unescaped text. Keys may then be bare."""
 
 
 class ValueGrammar:
-    def __init__(self, lark: Lark, spelling: Spelling, param: str, *, strict: bool) -> None:
+    def __init__(
+        self, lark: LarkBuilder, spelling: ValueSpelling, param: str, *, strict: bool
+    ) -> None:
         self._lark = lark
         self._spelling = spelling
         self._param = param
         self._strict = strict
         self._rules: dict[int, str] = {}
-        self._begun: dict[int, Node] = {}
-        """By the identity of a schema, which is kept so that no other can take that identity."""
+        self._begun: dict[int, SchemaNode] = {}
+        """Schemas by `id`. Each is kept alive, so that no other object can be given its `id`."""
 
-    def value(self, node: Node, depth: int = 0) -> str:
-        if depth > _DEEPEST or (self._spelling.exact and not node.has_optional_property()):
+    def value(self, node: SchemaNode, depth: int = 0) -> str:
+        if depth > _MOST_DEPTH or (self._spelling.exact and not node.has_optional_property()):
             return self.json(node)
         key, lark = id(node.value), self._lark
         if key in self._begun and key not in self._rules:  # The schema refers to itself.
@@ -74,28 +74,35 @@ class ValueGrammar:
     def or_null(self, value: str) -> str:
         return self._lark.rule(either([value, self.null()]))
 
-    def json(self, node: Node) -> str:
-        return self._lark.subgrammar("json", node.alone(), self._param, strict=self._strict)
+    def json(self, node: SchemaNode) -> str:
+        return self._lark.subgrammar("json", node.standalone(), self._param, strict=self._strict)
 
-    def members(self, pairs: Pairs, written: dict[Pair, str], separator: str) -> str:
-        """Any one variant of the pairs, given how each is written."""
+    def members(self, props: Properties, written: dict[Property, str], separator: str) -> str:
+        """Any one variant of the properties, given how each is written."""
         return either(
             self._lark.in_any_order(
-                [Member(written[pair], pair.needed, repeats=pair.key is None) for pair in variant],
+                [
+                    Member(written[prop], prop.required, repeats=prop.key is None)
+                    for prop in variant
+                ],
                 separator,
                 required_in_order=self._spelling.exact,
             )
-            for variant in pairs.variants
+            for variant in props.variants
         )
 
-    def arguments(self, node: Node, pairs: Pairs) -> str:
+    def arguments(self, node: SchemaNode, props: Properties) -> str:
         """An object in which null may stand for an optional property that is left out."""
-        return self._object(pairs, 1, pairs.omissible) if self._takes(pairs) else self.json(node)
+        return (
+            self._object(props, 1, props.omissible) if self._can_enforce(props) else self.json(node)
+        )
 
     def null(self) -> str:
         return either(['"null"', *_PYTHON_CONSTANTS["null"] * self._spelling.python])
 
-    def raw_text(self, text: Text, end: str, also: Sequence[str] = (), padding: str = "") -> str:
+    def raw_text(
+        self, text: TextSchema, end: str, also: Sequence[str] = (), padding: str = ""
+    ) -> str:
         """A terminal for unescaped text that `end` will follow, or for one of `also`.
 
         `padding` may stand before the end, and does not count towards the text's length.
@@ -106,47 +113,49 @@ class ValueGrammar:
         elif text.patterns:
             sizes = [length] if text.shortest or text.longest else []
             matching = " & ".join([*(f"/{each}/" for each in text.patterns), *sizes])
-            body = lark.without(lark.holding(end), matching)
+            body = lark.without(lark.containing(end), matching)
         else:
             ends = either(map(quoted, (end, padding + end)))
             too_soon = f"/(?s:.{{0,{text.shortest - 1}}})/ {ends} {REST}"
-            banned = [too_soon] if text.shortest and lark.wire.is_text(end) else []
+            banned = [too_soon] if text.shortest and lark.markup.is_text(end) else []
             body = lark.without(banned, length)
         return lark.terminal(either([body, *map(quoted, also)]))
 
-    def _spellings(self, node: Node, depth: int) -> Iterator[str]:
-        """None at all for a schema that only llguidance can enforce."""
+    def _spellings(self, node: SchemaNode, depth: int) -> Iterator[str]:
+        """The ways to write a value. A schema that only llguidance can enforce has none."""
         schema, exact = node.schema, self._spelling.exact
-        if node.value is not False and not schemas.constraints(schema):
-            yield self.value(Node(node.root, schemas.ANYTHING))
-        elif not exact and (text := node.text()):
+        if node.value is not False and not constraints(schema):
+            yield self.value(SchemaNode(node.root, ANYTHING))
+        elif not exact and (text := TextSchema.of(node)):
             yield from self._strings(node, text)
         elif branches := node.branches(overlapping=not self._strict):
             yield from (self.value(branch, depth) for branch in branches)
         elif (array := node.array()) and max(array[1], array[2] or 0) <= _MOST_ITEMS:
             yield _items(self.value(array[0], depth), *array[1:])
         elif node.is_object():
-            if self._takes(pairs := Pairs(node)):
-                yield self._object(pairs, depth)
-        elif schemas.constraints(schema) == {"type"} and self._spelling.python:
+            if self._can_enforce(props := Properties(node)):
+                yield self._object(props, depth)
+        elif constraints(schema) == {"type"} and self._spelling.python:
             yield from [self.json(node), *_PYTHON_CONSTANTS.get(str(schema["type"]), [])]
 
-    def _takes(self, pairs: Pairs) -> bool:
-        unlisted = any(pair.key is None for variant in pairs.variants for pair in variant)
-        may_repeat = unlisted or len(pairs.keys) > FLAG_BITS
-        return not (pairs.unmet or (self._spelling.exact and may_repeat))
+    def _can_enforce(self, props: Properties) -> bool:
+        unlisted = any(prop.key is None for variant in props.variants for prop in variant)
+        may_repeat = unlisted or len(props.keys) > FLAG_BITS
+        return not (props.unmet or (self._spelling.exact and may_repeat))
 
-    def _object(self, pairs: Pairs, depth: int, omissible: frozenset[str] = frozenset()) -> str:
+    def _object(
+        self, props: Properties, depth: int, omissible: frozenset[str] = frozenset()
+    ) -> str:
         written = {}
-        for pair in (pair for variant in pairs.variants for pair in variant):
-            value = self.value(pair.value, depth)
-            value = self.or_null(value) if pair.key in omissible else value
-            written[pair] = f"{self._key(pair.key, pairs.keys)} {self._lark.rule(SPACE)} {value}"
-        members = self.members(pairs, written, self._lark.terminal(COMMA))
+        for prop in (prop for variant in props.variants for prop in variant):
+            value = self.value(prop.value, depth)
+            value = self.or_null(value) if prop.key in omissible else value
+            written[prop] = f"{self._key(prop.key, props.keys)} {self._lark.rule(SPACE)} {value}"
+        members = self.members(props, written, self._lark.terminal(COMMA))
         return f"{self._lark.terminal(_OPEN_OBJECT)} {members} {self._lark.terminal(_CLOSE_OBJECT)}"
 
     def _key(self, key: str | None, listed: Sequence[str]) -> str:
-        """With its colon. None is any key that is not listed."""
+        """A key and its colon. None stands for any key that is not listed."""
         lark, python, quote = self._lark, self._spelling.python, self._spelling.quote
         if key is not None:
             spelt = [*self._literals(key), *[quoted(key)] * bool(quote and BARE_KEY.fullmatch(key))]
@@ -173,7 +182,7 @@ class ValueGrammar:
             spellings.append(f"'{text}'")
         return list(map(quoted, spellings))
 
-    def _strings(self, node: Node, text: Text) -> Iterator[str]:
+    def _strings(self, node: SchemaNode, text: TextSchema) -> Iterator[str]:
         lark, spelling = self._lark, self._spelling
         if text.nullable:
             yield self.null()

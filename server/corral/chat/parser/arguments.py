@@ -7,15 +7,23 @@ import ast
 import json
 import re
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from contextlib import suppress
 
-from corral.chat.parser.cursor import Cursor, Waiting
-from corral.chat.tools.notation import BARE_CHARACTER, CallSyntax, Json, Keywords, Quoted, Tagged
-from corral.chat.tools.pairs import Pairs
-from corral.chat.tools.schemas import NULLS, Node, json_types
+from corral.chat.parser.cursor import Cursor, Emit, Waiting
+from corral.chat.tools.markup import Markup, key_pattern
+from corral.chat.tools.notation import (
+    BARE_CHARACTER,
+    CallSyntax,
+    JsonArguments,
+    KeywordArguments,
+    QuotedArguments,
+    TaggedArguments,
+)
+from corral.chat.tools.properties import Properties
+from corral.chat.tools.schemas.node import SchemaNode, json_types
+from corral.chat.tools.schemas.text import NULLS
 from corral.chat.tools.tagged import TaggedValue
-from corral.chat.tools.wire import Wire, key_pattern
 from corral.text.markers import TAG
 
 _PUNCTUATION = {"{": "{", "}": "}", "[": "[", "]": "]", ",": ", ", ":": ": "}
@@ -23,46 +31,46 @@ _DEPTHS = {"{": 1, "[": 1, "}": -1, "]": -1}
 _PYTHON = {"True": "true", "False": "false", "None": "null"}
 _JSON_ESCAPES = set('"\\/bfnrtu')
 _KEY_ENDS = re.compile(r'[=<>")]')
-_ENDINGS = ("=", ">", '">')
+_KEY_SUFFIXES = ("=", ">", '">')
 _SIGN = re.compile(r"""[{}\[\],:"']""")
 _WORD = re.compile(rf"(?:(?!{TAG}){BARE_CHARACTER})++(?=([\s,:)}}\]<{TAG}]))")
 _OPEN, _COLON = re.compile(r"\{"), re.compile(":")
 
 
 class ArgumentReader:
-    def __init__(
-        self, wire: Wire, syntax: CallSyntax, cursor: Cursor, emit: Callable[[str], None]
-    ) -> None:
-        self._wire = wire
+    def __init__(self, markup: Markup, syntax: CallSyntax, cursor: Cursor, emit: Emit) -> None:
+        self._markup = markup
         self._cursor = cursor
         self._emit = emit
         self._syntax = arguments = syntax.arguments
-        self._tails = [re.compile(wire.pattern(tail)) for tail in syntax.tails]
-        self._quote = wire.tag(arguments.quote) if isinstance(arguments, Quoted) else None
+        self._tails = [re.compile(markup.pattern(tail)) for tail in syntax.tails]
+        self._quote = (
+            markup.tag(arguments.quote) if isinstance(arguments, QuotedArguments) else None
+        )
         self._tokens = [_SIGN, _WORD]
         if self._quote:
             self._tokens.append(re.compile(re.escape(self._quote)))
         self._before_key = "{"
 
-    def read(self, parameters: Node) -> Waiting[None]:
+    def read(self, parameters: SchemaNode) -> Waiting[None]:
         """Read the arguments and the call's tail."""
-        pairs = Pairs(parameters)
+        props = Properties(parameters)
         match self._syntax:
-            case Json() | Quoted():
-                yield from self._object(pairs)
-            case Tagged() as tags:
-                opening = self._wire.pattern(tags.open, pairs.keys)
-                while found := (yield from self._next_key(opening, pairs)):
-                    yield from self._tagged(tags, found, pairs)
-            case Keywords():
-                opening = rf"(?:,(?: |\n[ \t]*)?)?{key_pattern(pairs.keys)}="
-                while found := (yield from self._next_key(opening, pairs)):
-                    yield from self._argument(found["key"], pairs)
+            case JsonArguments() | QuotedArguments():
+                yield from self._object(props)
+            case TaggedArguments() as tags:
+                opening = self._markup.pattern(tags.open, props.keys)
+                while found := (yield from self._next_key(opening, props)):
+                    yield from self._tagged(tags, found, props)
+            case KeywordArguments():
+                opening = rf"(?:,(?: |\n[ \t]*)?)?{key_pattern(props.keys)}="
+                while found := (yield from self._next_key(opening, props)):
+                    yield from self._argument(found["key"], props)
         self._emit("{}" if self._before_key == "{" else "}")
-        if isinstance(self._syntax, Json | Quoted):
+        if isinstance(self._syntax, JsonArguments | QuotedArguments):
             yield from self._cursor.match(*self._tails)
 
-    def _object(self, pairs: Pairs) -> Waiting[None]:
+    def _object(self, props: Properties) -> Waiting[None]:
         cursor = self._cursor
         yield from cursor.match(_OPEN)
         while True:
@@ -73,19 +81,21 @@ class ArgumentReader:
                 pieces: list[str] = []
                 yield from self._value(pieces.append)
                 yield from cursor.match(_COLON)
-                yield from self._argument(str(_decoded("".join(pieces))), pairs)
+                yield from self._argument(str(_decoded("".join(pieces))), props)
 
-    def _next_key(self, opening: str, pairs: Pairs) -> Waiting[re.Match[str] | None]:
-        """None once the call's tail has been read."""
+    def _next_key(self, opening: str, props: Properties) -> Waiting[re.Match[str] | None]:
+        """The opening of the next argument, or None once the call's tail has been read."""
         key = re.compile(opening)
         # The start of such a key could pass for a whole one, or for the tail.
-        awkward = [each + end for each in pairs.keys if _KEY_ENDS.search(each) for end in _ENDINGS]
+        awkward = [
+            each + end for each in props.keys if _KEY_ENDS.search(each) for end in _KEY_SUFFIXES
+        ]
         found = yield from self._cursor.match(key, *self._tails, whole=awkward)
         return found if found.re is key else None
 
-    def _argument(self, key: str, pairs: Pairs) -> Waiting[None]:
+    def _argument(self, key: str, props: Properties) -> Waiting[None]:
         yield from self._cursor.skip()
-        if not (key in pairs.omissible and (yield from self._cursor.accept(NULLS))):
+        if not (key in props.omissible and (yield from self._cursor.accept(NULLS))):
             self._emit_key(key)
             yield from self._value(self._emit)
 
@@ -93,17 +103,19 @@ class ArgumentReader:
         self._emit(f"{self._before_key}{json.dumps(key, ensure_ascii=False)}: ")
         self._before_key = ", "
 
-    def _tagged(self, tags: Tagged, opening: re.Match[str], pairs: Pairs) -> Waiting[None]:
-        cursor, key, close = self._cursor, opening["key"], self._wire.tag(tags.close)
-        value = TaggedValue.of(pairs.spelling(key))
+    def _tagged(
+        self, tags: TaggedArguments, opening: re.Match[str], props: Properties
+    ) -> Waiting[None]:
+        cursor, key, close = self._cursor, opening["key"], self._markup.tag(tags.close)
+        value = TaggedValue.of(props.spelling(key))
         if value.structures:
             yield from cursor.settle([re.compile(r"\Z")])
         brackets = tuple(bracket for bracket, _ in value.structures)
         if not value.text or cursor.unread.lstrip().startswith(brackets):
-            yield from self._argument(key, pairs)
+            yield from self._argument(key, props)
             yield from cursor.match(re.compile(re.escape(close)))
             return
-        omitted = bool(value.text.choices) and key in pairs.omissible
+        omitted = bool(value.text.choices) and key in props.omissible
         nulls = [n for n in NULLS if n not in value.text.choices] if omitted else value.text.nulls
         before, after = tags.padding or ("", "")
         if before and before == after and (yield from cursor.accept([before + close])):
@@ -123,7 +135,7 @@ class ArgumentReader:
         else:
             yield from self._plain_text(ends, self._emit)
 
-    def _value(self, emit: Callable[[str], None]) -> Waiting[None]:
+    def _value(self, emit: Emit) -> Waiting[None]:
         """One value, in JSON or with the bare keys, quotes and constants of the other syntaxes."""
         depth = 0
         while True:
@@ -141,7 +153,7 @@ class ArgumentReader:
             if not depth:
                 return
 
-    def _escaped_text(self, mark: str, emit: Callable[[str], None]) -> Waiting[None]:
+    def _escaped_text(self, mark: str, emit: Emit) -> Waiting[None]:
         """A backslash that begins no escape stands for itself, as in a regular expression."""
         emit('"')
         while (yield from self._cursor.until((mark, "\\"), _escaping(emit))) == "\\":
@@ -153,13 +165,13 @@ class ArgumentReader:
         self._cursor.drop(mark)
         emit('"')
 
-    def _plain_text(self, ends: list[str], emit: Callable[[str], None]) -> Waiting[None]:
+    def _plain_text(self, ends: list[str], emit: Emit) -> Waiting[None]:
         emit('"')
         self._cursor.drop((yield from self._cursor.until(ends, _escaping(emit))))
         emit('"')
 
 
-def _escaping(emit: Callable[[str], None]) -> Callable[[str], None]:
+def _escaping(emit: Emit) -> Emit:
     return lambda text: emit(json.dumps(text, ensure_ascii=False)[1:-1])
 
 

@@ -10,6 +10,7 @@ from typing import TypeAlias, TypeVar
 from corral.text.holdback import certain_length, first_complete
 
 T = TypeVar("T")
+Emit: TypeAlias = Callable[[str], None]
 Waiting: TypeAlias = Generator[None, None, T]
 
 
@@ -74,9 +75,7 @@ class Cursor:
         text, self.unread = self.unread[:size], self.unread[size:]
         return text
 
-    def until(
-        self, ends: Sequence[str], emit: Callable[[str], None], *, trim: bool = False
-    ) -> Waiting[str]:
+    def until(self, ends: Sequence[str], emit: Emit, *, trim: bool = False) -> Waiting[str]:
         """Emit the text up to the first of `ends`, which is returned and left unread.
 
         With `trim`, the white space just before that end is left unread too.

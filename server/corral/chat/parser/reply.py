@@ -1,19 +1,19 @@
-"""From a model's output, as it arrives, to reasoning, words and tool calls."""
+"""From a model's output, as it arrives, to reasoning, content and tool calls."""
 
 import re
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from corral.chat.parser.arguments import ArgumentReader
-from corral.chat.parser.cursor import Cursor, EndOfText, Waiting
+from corral.chat.parser.cursor import Cursor, Emit, EndOfText, Waiting
+from corral.chat.tools.markup import Phrases
 from corral.chat.tools.notation import CallSyntax
-from corral.chat.tools.syntax import Syntax
-from corral.chat.tools.wire import Phrases
+from corral.chat.tools.syntax import ReplySyntax
 
-_PIECE = 1024
+_OPENING_PIECE_CHARACTERS = 1024
 
 
 @dataclass(slots=True)
@@ -43,7 +43,7 @@ Part: TypeAlias = ReasoningText | ContentText | Call
 
 
 def join_parts(parts: Sequence[Part]) -> list[Part]:
-    """Make one part of each run of reasoning, each run of words, and each call."""
+    """Make one part of each run of reasoning, each run of content, and each call."""
     runs: list[list[Part]] = []
     for part in parts:
         if not runs or type(runs[-1][0]) is not type(part) or (type(part) is Call and part.opens):
@@ -62,26 +62,30 @@ class _Head(NamedTuple):
 
 
 class ReplyParser:
-    def __init__(self, syntax: Syntax, opening: str = "") -> None:
+    def __init__(self, syntax: ReplySyntax, opening: str = "") -> None:
         """`opening` is the start of the reply that the prompt already holds."""
         self.calls = 0
-        """How many are complete."""
+        """The number of calls that are complete."""
         self.in_call = False
-        self.thinking = False
+        self.in_reasoning = False
         self._syntax = syntax
-        self._wire = syntax.wire
+        self._markup = syntax.markup
         self._cursor = Cursor()
         self._parts: list[Part] = []
-        self._not_ours = 0
+        self._held_opening = 0
         self._reading = self._reply()
         # Each step of the cursor copies what is unread, so a long opening comes a piece at a time.
-        tagged = self._wire.tag(opening)
-        pieces = [tagged[at : at + _PIECE] for at in range(0, len(tagged), _PIECE)]
+        tagged = self._markup.tag(opening)
+        pieces = [
+            tagged[at : at + _OPENING_PIECE_CHARACTERS]
+            for at in range(0, len(tagged), _OPENING_PIECE_CHARACTERS)
+        ]
         opened = join_parts([part for piece in pieces for part in self.feed(piece)])
-        self._parts += [part for part in opened if isinstance(part, Call)]  # Half a call is no use.
-        self._not_ours = len(self._cursor.unread)
-        """Text of the opening that is held back, and must not come out as part of the reply."""
-        if self.thinking and syntax.reasoning_shown != "apart":
+        # A client needs the whole of a call, even if the prompt holds its start.
+        self._parts += [part for part in opened if isinstance(part, Call)]
+        self._held_opening = len(self._cursor.unread)
+        """How many characters of the opening are held back. They are no part of the reply."""
+        if self.in_reasoning and syntax.reasoning_shown != "apart":
             self._parts.append(ContentText(opening))
 
     def feed(self, text: str, *, last: bool = False) -> list[Part]:
@@ -94,70 +98,64 @@ class ReplyParser:
         return parts if len(parts) < 2 else join_parts(parts)
 
     def _reply(self) -> Waiting[None]:
-        """Each round reads one block: reasoning, words, or calls."""
-        syntax, wire, cursor = self._syntax, self._wire, self._cursor
-        reasoning, wrapper = wire.reasoning, wire.calls.wrapper
-        thinks = wire.phrases(*[reasoning.open] if reasoning else ())
-        opens = wire.phrases(*wrapper.opens if wrapper else ())
-        noise = wire.phrases(*syntax.noise)
+        """Each round reads one block: reasoning, content, or calls."""
+        syntax, markup, cursor = self._syntax, self._markup, self._cursor
+        reasoning_opens = markup.phrases(*[markup.reasoning.open] if markup.reasoning else ())
+        opens = markup.phrases(*markup.calls.content_opens)
+        noise = markup.phrases(*syntax.noise)
         while True:
-            head = yield from self._head(syntax.call_syntaxes, thinks, opens, noise)
+            head = yield from self._head(syntax.call_syntaxes, reasoning_opens, opens, noise)
             text = cursor.unread.lstrip()
             if head:
                 pass
-            elif found := _longest(thinks, text):
+            elif found := _longest(reasoning_opens, text):
                 cursor.drop_through(found)
                 head = yield from self._reasoning()
             elif found := _longest(opens, text):
                 cursor.drop_through(found)
-                head = yield from self._words()
+                head = yield from self._content()
             elif found := _longest(noise, text):
                 cursor.drop_through(found)
                 yield from cursor.skip("\n")
             else:
-                head = yield from self._words()
+                head = yield from self._content()
             if head:
                 yield from self._calls(head)
 
     def _reasoning(self) -> Waiting[_Head | None]:
-        cursor, reasoning = self._cursor, self._wire.reasoning
+        cursor, reasoning = self._cursor, self._markup.reasoning
         assert reasoning is not None
         inline = self._syntax.reasoning_shown != "apart"
-        self.thinking = True
+        self.in_reasoning = True
         if inline:
             self._parts.append(ContentText(reasoning.open))
         else:
             yield from cursor.skip("\n")
-        close, syntaxes = self._wire.tag(reasoning.close), self._syntax.calls_in_reasoning
-        head = yield from self._text([close], syntaxes, self._think, trim=not inline)
-        self.thinking = False
+        close, syntaxes = self._markup.tag(reasoning.close), self._syntax.calls_in_reasoning
+        head = yield from self._text([close], syntaxes, self._emit_reasoning, trim=not inline)
+        self.in_reasoning = False
         if inline:
             self._parts.append(ContentText(reasoning.close))
         if not head:
             cursor.unread = cursor.unread.lstrip().removeprefix(close)
             yield from cursor.skip("" if inline else "\n")
-        self._not_ours = 0
+        self._held_opening = 0
         return head
 
-    def _words(self) -> Waiting[_Head | None]:
-        syntax, cursor, wrapper = self._syntax, self._cursor, self._wire.calls.wrapper
-        ends = list(map(self._wire.tag, syntax.word_ends))
-        head = yield from self._text(ends, syntax.calls_in_words, self._say, trim=True)
+    def _content(self) -> Waiting[_Head | None]:
+        syntax, cursor, wrapper = self._syntax, self._cursor, self._markup.calls.wrapper
+        ends = list(map(self._markup.tag, syntax.content_ends))
+        head = yield from self._text(ends, syntax.calls_in_content, self._emit_content, trim=True)
         if not head and wrapper:
-            cursor.unread = cursor.unread.lstrip().removeprefix(self._wire.tag(wrapper.close))
+            cursor.unread = cursor.unread.lstrip().removeprefix(self._markup.tag(wrapper.close))
         return head
 
     def _text(
-        self,
-        ends: list[str],
-        syntaxes: Sequence[CallSyntax],
-        emit: Callable[[str], None],
-        *,
-        trim: bool,
+        self, ends: list[str], syntaxes: Sequence[CallSyntax], emit: Emit, *, trim: bool
     ) -> Waiting[_Head | None]:
         """Emit free text up to a call, or up to one of `ends`, which is left unread."""
         cursor = self._cursor
-        leads = {self._wire.tag(lead): each for each in syntaxes for lead in each.leads}
+        leads = {self._markup.tag(lead): each for each in syntaxes for lead in each.leads}
         while (end := (yield from cursor.until([*ends, *leads], emit, trim=trim))) not in ends:
             if head := (yield from self._head(syntaxes)):
                 return head
@@ -166,29 +164,29 @@ class ReplyParser:
 
     def _head(self, syntaxes: Sequence[CallSyntax], *others: Phrases) -> Waiting[_Head | None]:
         """The call that begins here, if one does, once none of `others` is half written either."""
-        heads = [(each, self._wire.heads(each, each.opening)) for each in syntaxes]
+        heads = [(each, self._markup.heads(each, each.opening)) for each in syntaxes]
         unfinished = [each.unfinished for each in (*others, *(phrases for _, phrases in heads))]
         text = yield from self._cursor.settle(unfinished)
         for syntax, phrases in heads:
             if (found := _longest(phrases, text)) and found["name"] in self._syntax.tools:
                 return _Head(syntax, found)
         for syntax, phrases in heads:
-            began = text.startswith(tuple(map(self._wire.tag, filter(None, syntax.leads))))
+            began = text.startswith(tuple(map(self._markup.tag, filter(None, syntax.leads))))
             if began and syntax.begins == "at its lead" and phrases.unfinished.match(text):
-                self.in_call = not self.thinking
-                raise EndOfText  # The reply was cut inside a head, which is neither words nor call.
+                self.in_call = not self.in_reasoning
+                raise EndOfText  # The reply was cut inside a head, which is neither text nor call.
         return None
 
     def _calls(self, head: _Head) -> Waiting[None]:
         """Read one call, or a list of them."""
-        wire, cursor, (syntax, found) = self._wire, self._cursor, head
+        markup, cursor, (syntax, found) = self._markup, self._cursor, head
         while True:
             cursor.drop_through(found)
             yield from self._call(syntax, found["name"])
-            yield from self._accept(wire.phrases(*filter(None, syntax.closers)))
+            yield from self._accept(markup.phrases(*filter(None, syntax.closers)))
             if not syntax.is_list:
                 break
-            further = wire.heads(syntax, syntax.separator)
+            further = markup.heads(syntax, syntax.separator)
             text = yield from cursor.settle([further.unfinished])
             following = _longest(further, text)
             if not following or following["name"] not in self._syntax.tools:
@@ -196,7 +194,7 @@ class ReplyParser:
                     raise EndOfText
                 break
             found = following
-        yield from self._accept(wire.phrases(*filter(None, [syntax.closing])))
+        yield from self._accept(markup.phrases(*filter(None, [syntax.closing])))
         yield from cursor.skip()
 
     def _accept(self, phrases: Phrases) -> Waiting[None]:
@@ -214,25 +212,28 @@ class ReplyParser:
                 self._parts.append(Call(text, index, call_id, name, opens=False))
 
         self.in_call = True
-        reader = ArgumentReader(self._wire, syntax, self._cursor, emit)
+        reader = ArgumentReader(self._markup, syntax, self._cursor, emit)
         yield from reader.read(self._syntax.tools[name])
-        self.calls, self.in_call, self._not_ours = self.calls + 1, False, 0
+        self.calls, self.in_call, self._held_opening = self.calls + 1, False, 0
 
-    def _think(self, text: str) -> None:
-        if text := self._ours(text):
+    def _emit_reasoning(self, text: str) -> None:
+        if text := self._new_text(text):
             if self._syntax.reasoning_shown != "inline":
                 self._parts.append(ReasoningText(text))
             if self._syntax.reasoning_shown != "apart":
                 self._parts.append(ContentText(text))
 
-    def _say(self, text: str) -> None:
-        if text := self._ours(text):
+    def _emit_content(self, text: str) -> None:
+        if text := self._new_text(text):
             self._parts.append(ContentText(text))
 
-    def _ours(self, text: str) -> str:
-        if self._not_ours:
-            text, self._not_ours = text[self._not_ours :], max(0, self._not_ours - len(text))
-        return self._wire.untag(text)
+    def _new_text(self, text: str) -> str:
+        if self._held_opening:
+            text, self._held_opening = (
+                text[self._held_opening :],
+                max(0, self._held_opening - len(text)),
+            )
+        return self._markup.untag(text)
 
 
 def _longest(phrases: Phrases, text: str) -> re.Match[str] | None:

@@ -10,36 +10,31 @@ from itertools import count, groupby
 
 from corral.chat.conversation import Message, ToolCall
 from corral.chat.template.capabilities import TemplateCapabilities
-from corral.chat.tools.notation import fill
 from corral.chat.tools.writer import write_calls, write_results
 
 _GO_ON = Message("user", "Go on.")
-_NO_WORDS = Message("assistant", "...")
+_NO_CONTENT = Message("assistant", "...")
 _NO_RESULT = "No result yet."
 
 
 def adapt(
-    messages: Sequence[Message],
-    habits: TemplateCapabilities,
-    instructions: str = "",
-    *,
-    strictly: bool = False,
+    messages: Sequence[Message], caps: TemplateCapabilities, instructions: str, *, strict: bool
 ) -> list[Message]:
     """`instructions` are added to the system message.
 
-    With `strictly`, short messages are added until the user and the assistant take turns and
+    With `strict`, short messages are added until the user and the assistant take turns and
     every call has its result, which is the one order that all templates accept.
     """
-    if strictly:
-        habits = replace(habits, knows_late_system=False, allows_repeats=False)
+    if strict:
+        caps = replace(caps, knows_late_system=False, allows_repeats=False)
         messages = _user_first([each for each in messages if not _is_empty_reply(each)])
-    adapted = list(_link_results(_merge_repeats(messages, {"assistant"}), habits, strictly))
-    if habits.writes_calls and not habits.writes_several_calls:
-        adapted = list(_one_call_a_turn(adapted))
-    adapted = list(_write_what_the_template_cannot(adapted, habits))
-    adapted = _place_instructions(adapted, habits, instructions)
-    adapted = adapted if habits.allows_repeats else _merge_repeats(adapted, {"user", "system"})
-    return list(_take_turns(adapted)) if strictly else adapted
+    adapted = list(_link_results(_merge_repeats(messages, {"assistant"}), caps, strict))
+    if caps.writes_calls and not caps.writes_several_calls:
+        adapted = list(_one_call_a_message(adapted))
+    adapted = list(_write_what_the_template_cannot(adapted, caps))
+    adapted = _place_instructions(adapted, caps, instructions)
+    adapted = adapted if caps.allows_repeats else _merge_repeats(adapted, {"user", "system"})
+    return list(_take_turns(adapted)) if strict else adapted
 
 
 def _user_first(messages: Sequence[Message]) -> list[Message]:
@@ -49,7 +44,7 @@ def _user_first(messages: Sequence[Message]) -> list[Message]:
 
 
 def _link_results(
-    messages: Sequence[Message], habits: TemplateCapabilities, strictly: bool
+    messages: Sequence[Message], caps: TemplateCapabilities, strict: bool
 ) -> Iterator[Message]:
     """Give calls ids that every template takes, and each result its call's id and name.
 
@@ -60,23 +55,19 @@ def _link_results(
     for are_results, run in groupby(messages, key=_is_result):
         if are_results:
             answers, orphans = unanswered.answer(list(run), known_ids)
-            yield from unanswered.fill_in(answers, to_the_end=strictly)
+            yield from unanswered.fill_in(answers, to_the_end=strict)
             if orphans:  # Their calls were trimmed from the history.
-                yield Message("user", write_results(orphans, taught=habits.is_taught))
+                yield Message("user", write_results(orphans, taught=caps.is_taught))
             continue
         for message in run:
-            if strictly:
+            if strict:
                 yield from unanswered.fill_in([])
             if message.calls:
-                history_id = habits.wire.calls.history_id
-                calls = [
-                    replace(call, id=fill(history_id, id=f"call{n:05}", name=call.name, index=n))
-                    for call, n in zip(message.calls, numbers, strict=False)
-                ]
+                calls = [caps.markup.calls.in_history(c, next(numbers)) for c in message.calls]
                 unanswered = _Unanswered([call.id for call in message.calls], calls)
                 message = replace(message, calls=calls)
             yield message
-    if strictly:
+    if strict:
         yield from unanswered.fill_in([])
 
 
@@ -109,7 +100,7 @@ class _Unanswered:
         return answers, [each.content for each, call in pairs if not call]
 
     def fill_in(self, answers: list[Message], *, to_the_end: bool = True) -> list[Message]:
-        """The answers in order, with one for each call that they skip or, if asked, leave."""
+        """The results in order, with a filler for each call that is skipped or, if asked, left."""
         end = len(self._places) if to_the_end else max(map(self._place, answers), default=0)
         skipped = [self._calls.pop(at) for at in list(self._calls) if at < end]
         fillers = [Message("tool", _NO_RESULT, call.name, call_id=call.id) for call in skipped]
@@ -125,7 +116,7 @@ class _Unanswered:
         return None
 
 
-def _one_call_a_turn(messages: Sequence[Message]) -> Iterator[Message]:
+def _one_call_a_message(messages: Sequence[Message]) -> Iterator[Message]:
     pending: deque[Message] = deque()
     """Single calls that wait for the results of the calls before them."""
     for message in messages:
@@ -140,54 +131,56 @@ def _one_call_a_turn(messages: Sequence[Message]) -> Iterator[Message]:
 
 
 def _write_what_the_template_cannot(
-    messages: Sequence[Message], habits: TemplateCapabilities
+    messages: Sequence[Message], caps: TemplateCapabilities
 ) -> Iterator[Message]:
     answers = (at for at, m in enumerate(messages) if m.role == "assistant" and not m.calls)
     last_answer = max(answers, default=-1)
     for are_results, run in groupby(enumerate(messages), key=lambda each: _is_result(each[1])):
-        if are_results and not habits.writes_results:
+        if are_results and not caps.writes_results:
             results = (message.content for _, message in run)
-            yield Message("user", write_results(results, taught=habits.is_taught))
+            yield Message("user", write_results(results, taught=caps.is_taught))
             continue
         for at, message in run:
             if message.calls:
-                yield from _calls_with_words(message, habits, answered=at < last_answer)
+                yield from _calls_with_content(message, caps, answered=at < last_answer)
             else:
                 yield message
 
 
-def _calls_with_words(
-    message: Message, habits: TemplateCapabilities, *, answered: bool
+def _calls_with_content(
+    message: Message, caps: TemplateCapabilities, *, answered: bool
 ) -> Iterator[Message]:
     """`answered` says that a later message has the answer which these calls were made for."""
-    keeps_words = habits.keeps_words_once_answered if answered else habits.keeps_words_beside_calls
-    if not habits.writes_calls:
-        written = write_calls(habits.wire.calls.written, message.calls)
+    keeps_content = (
+        caps.keeps_content_once_answered if answered else caps.keeps_content_beside_calls
+    )
+    if not caps.writes_calls:
+        written = write_calls(caps.markup.calls.written, message.calls)
         yield replace(message, content=_joined(message.content, written), calls=())
-    elif message.content.strip() and not keeps_words:
+    elif message.content.strip() and not keeps_content:
         yield Message("assistant", message.content, message.name)
         yield replace(message, content="")
-    elif message.content and not habits.takes_words_and_reasoning:
+    elif message.content and not caps.takes_content_and_reasoning:
         yield replace(message, content=_joined(message.reasoning, message.content), reasoning="")
     else:
         yield message
 
 
 def _place_instructions(
-    messages: Sequence[Message], habits: TemplateCapabilities, more: str
+    messages: Sequence[Message], caps: TemplateCapabilities, more: str
 ) -> list[Message]:
-    """Instructions that the template has no place for go with the user's next words."""
+    """Instructions that the template has no place for go with the user's next message."""
     placed: list[Message] = []
     pending: list[str] = []
     leading = _leading_instructions(messages)
     first, rest = list(messages[:leading]), messages[leading:]
-    if more or (leading > 1 and not habits.knows_late_system):
+    if more or (leading > 1 and not caps.knows_late_system):
         first = [Message("system", _joined(*(message.content for message in first), more))]
     for at, message in enumerate([*first, *rest]):
-        if _instructs(message):
-            if message.role == "developer" and not habits.knows_developer:
+        if message.is_instruction:
+            if message.role == "developer" and not caps.knows_developer:
                 message = replace(message, role="system")
-            if not (habits.knows_late_system if at else habits.knows_system):
+            if not (caps.knows_late_system if at else caps.knows_system):
                 pending.append(message.content)
                 continue
         elif pending and message.role == "user":
@@ -206,7 +199,7 @@ def _merge_repeats(messages: Sequence[Message], roles: set[str]) -> list[Message
         if role not in roles or len(run) == 1:
             merged += run
             continue
-        # Results must follow their calls directly, so words after the last call stay apart.
+        # Results must follow their calls directly, so content after the last call stays apart.
         size = max((at + 1 for at, each in enumerate(run) if each.calls), default=0)
         for part in filter(None, (run[:size], run[size:])):
             content = _joined(*(each.content for each in part))
@@ -220,7 +213,7 @@ def _take_turns(messages: Iterable[Message]) -> Iterator[Message]:
     previous = None
     for message in messages:
         if (previous, message.role) == ("tool", "user"):
-            yield _NO_WORDS
+            yield _NO_CONTENT
         elif (previous, message.role) == ("assistant", "assistant"):
             yield _GO_ON
         previous = message.role
@@ -228,11 +221,7 @@ def _take_turns(messages: Iterable[Message]) -> Iterator[Message]:
 
 
 def _leading_instructions(messages: Sequence[Message]) -> int:
-    return next((at for at, each in enumerate(messages) if not _instructs(each)), len(messages))
-
-
-def _instructs(message: Message) -> bool:
-    return message.role in ("system", "developer")
+    return next((at for at, each in enumerate(messages) if not each.is_instruction), len(messages))
 
 
 def _is_result(message: Message) -> bool:

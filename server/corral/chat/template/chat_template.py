@@ -1,13 +1,13 @@
 """From a conversation to a prompt, and to how its reply is to be held and read."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import takewhile
+from itertools import filterfalse, takewhile
 from os.path import commonprefix
-from typing import Any, TypeAlias
+from typing import Any
 
 import msgspec
 
@@ -17,10 +17,9 @@ from corral.chat.conversation import (
     Message,
     OutputFormat,
     ReasoningRequest,
-    Tool,
 )
 from corral.chat.grammar.check import checked
-from corral.chat.grammar.reply import Policy, reply_grammar
+from corral.chat.grammar.reply import ReplyPolicy, reply_grammar
 from corral.chat.memo import Memo
 from corral.chat.parser.reply import ReplyParser
 from corral.chat.template.capabilities import probe
@@ -28,11 +27,11 @@ from corral.chat.template.escaping import Escaper
 from corral.chat.template.jinja import JinjaTemplate
 from corral.chat.template.prompting import Prompter
 from corral.chat.template.reasoning import opened_tags
-from corral.chat.tools import schemas
 from corral.chat.tools.freeform import enforced_parameters
+from corral.chat.tools.markup import Markup
 from corral.chat.tools.notation import ReasoningFormat
-from corral.chat.tools.syntax import Syntax
-from corral.chat.tools.wire import Wire
+from corral.chat.tools.schemas.tidy import tool_parameters
+from corral.chat.tools.syntax import ReplySyntax
 from corral.errors import InvalidRequest
 from corral.protocol import Grammar, Marker, ReasoningRules, Rendered
 from corral.text.limits import check_text
@@ -40,10 +39,7 @@ from corral.text.markers import ESCAPE, MEDIA_PLACE, SEAL, Markers
 
 _CUT = f"{ESCAPE}cut{ESCAPE}here"
 """Escaped client text has no lone ESCAPE outside a marker, so it cannot spell this."""
-
 _NO_OPENING = {"add_generation_prompt": False}
-
-Render: TypeAlias = Callable[[Sequence[Message], dict[str, Any]], str]
 
 
 @dataclass(frozen=True)
@@ -51,7 +47,7 @@ class RenderedChat:
     """A rendered conversation, ready for its reply."""
 
     rendered: Rendered
-    syntax: Syntax
+    syntax: ReplySyntax
     opening: str
     """The start of the reply that the prompt already holds."""
     grammar: Grammar | None
@@ -66,7 +62,7 @@ class RenderedChat:
     @property
     def tagged(self) -> frozenset[int]:
         """The tokens that the parser must be able to tell from text."""
-        return frozenset(marker.token for marker in self.syntax.wire.markers.values())
+        return frozenset(marker.token for marker in self.syntax.markup.markers.values())
 
     def parser(self) -> ReplyParser:
         return ReplyParser(self.syntax, self.opening)
@@ -77,181 +73,163 @@ class ChatTemplate:
         self, source: str, bos: str, eos: str, markers: Mapping[str, Marker], rewinds: bool = True
     ) -> None:
         """For a model that cannot rewind, prompts say where their parts end."""
-        renderer = JinjaTemplate(source, bos, eos)
-        self.habits = probe(renderer, markers)
-        self._prompter = Prompter(renderer, self.habits)
+        self._template = JinjaTemplate(source, bos, eos)
+        self.capabilities = probe(self._template, markers)
         self._rewinds = rewinds
         self._vocabulary = markers
         self._markers = Markers(markers)
         # Templates look for the likes of </think> in earlier replies, so those stay markers there.
         self._reply_markers = Markers(text for text, marker in markers.items() if marker.control)
 
-    def turn(
+    def render(
         self,
         conversation: Conversation,
         output: OutputFormat | None = None,
         memo: Memo | None = None,
     ) -> RenderedChat:
-        memo, thinking, tools = (
-            memo or Memo(),
-            _settled(conversation),
-            conversation.callable_tools(),
-        )
-        if conversation.tool_choice.mode == "required":
+        memo, choice = memo or Memo(), conversation.tool_choice
+        reasoning, tools = _reasoning_request(conversation), conversation.callable_tools()
+        if choice.mode == "required":
             output = None  # The reply is a call, which then need not be told from an answer.
-        rendered = self._rendered(conversation, thinking, memo)
-        wire = self._wire_for(rendered.text, conversation)
-        opening = self._opening(wire, conversation, rendered.text)
-        parameters = {tool.name: _arguments(tool) for tool in tools}
-        syntax = Syntax(wire, parameters, output is not None, thinking.shown)
-        rules = self._reasoning_rules(syntax, thinking, opening)
+        rendered = self._prompt(conversation, reasoning, memo)
+        markup = self.capabilities.markup
+        tags = None if conversation.continue_last else opened_tags(rendered.text)
+        if tags not in (None, markup.reasoning):
+            markup = Markup(markup.calls, tags, self._vocabulary)
+        opening = self._opening(markup, conversation, rendered.text)
+        parameters = {
+            tool.name: tool_parameters(enforced_parameters(tool), tool.param, strict=tool.strict)
+            for tool in tools
+        }
+        syntax = ReplySyntax(markup, parameters, output is not None, reasoning.shown)
+        rules = self._reasoning_rules(syntax, reasoning, opening)
         if not (output or conversation.tools):
             return RenderedChat(rendered, syntax, opening, None, rules)
-        choice, taught = conversation.tool_choice, self.habits.is_taught
-        policy = Policy(
+        taught = self.capabilities.is_taught
+        policy = ReplyPolicy(
             must_call=choice.mode == "required",
-            # A taught model has no habit of ending its calls, and goes on inventing more.
+            # A taught model was never trained to end its calls, and goes on inventing more.
             several_calls=not taught if choice.parallel is None else choice.parallel,
-            words_after_calls=not taught,
+            content_after_calls=not taught,
             reasons_once=bool(rules and rules.budget is not None),
         )
         build = partial(reply_grammar, syntax, tools, policy, output)
-        grammar, warnings = checked(build, memo, id(self), wire.reasoning, tools, policy, output)
+        grammar, warnings = checked(build, memo, id(self), markup.reasoning, tools, policy, output)
         grammar = msgspec.structs.replace(grammar, opening=opening)
         return RenderedChat(rendered, syntax, opening, grammar, rules, warnings)
 
-    def _wire_for(self, prompt: str, conversation: Conversation) -> Wire:
-        wire, tags = self.habits.wire, None if conversation.continue_last else opened_tags(prompt)
-        return (
-            Wire(wire.calls, tags, self._vocabulary) if tags not in (None, wire.reasoning) else wire
-        )
-
     def _reasoning_rules(
-        self, syntax: Syntax, thinking: ReasoningRequest, opening: str
+        self, syntax: ReplySyntax, request: ReasoningRequest, opening: str
     ) -> ReasoningRules | None:
-        wire, habits = syntax.wire, self.habits.reasoning
-        if not (tags := wire.reasoning):
+        markup, support = syntax.markup, self.capabilities.reasoning
+        if not (tags := markup.reasoning):
             return None
-        closing = tags.close.join(habits.padding)
-        if (wrapper := wire.calls.wrapper) and wrapper.required and not syntax.tools:
-            closing += wrapper.opens[0]  # Otherwise the model would only open its reasoning again.
-        heads = (wire.heads(each, each.opening) for each in syntax.calls_in_reasoning)
+        closing = tags.close.join(support.padding)
+        if markup.calls.wraps_all_content and not syntax.tools:
+            closing += markup.calls.content_opens[0]  # Or the model would only reason again.
+        heads = (markup.heads(each, each.opening) for each in syntax.calls_in_reasoning)
         any_name, names = f"{NAME_CHARACTER}+", "|".join(map(re.escape, syntax.tools))
-        headers = [tags.open, *(wrapper.opens if wrapper else ())]
+        headers = filterfalse(markup.is_text, [tags.open, *markup.calls.content_opens])
         return ReasoningRules(
-            open=wire.tag(tags.open),
-            close=wire.tag(tags.close),
-            opens_anywhere=wire.begins_with_control(tags.open),
+            open=markup.tag(tags.open),
+            close=markup.tag(tags.close),
+            opens_anywhere=markup.begins_with_control(tags.open),
             call_heads=[p.pattern.replace(any_name, names) for each in heads for p in each.whole],
-            headers=wire.phrases(
-                *(each for each in headers if not wire.is_text(each))
-            ).unfinished.pattern,
-            opened=ReplyParser(syntax, opening).thinking,
-            budget=habits.budget(thinking),
-            # The client's words must not end the reasoning before their own end.
-            closing_words=thinking.budget_message.replace(tags.close, ""),
+            headers=markup.phrases(*headers).unfinished.pattern,
+            opened=ReplyParser(syntax, opening).in_reasoning,
+            budget=support.budget(request),
+            # The client's message must not close the reasoning early.
+            closing_words=request.budget_message.replace(tags.close, ""),
             closing=closing,
         )
 
-    def _rendered(
-        self, conversation: Conversation, thinking: ReasoningRequest, memo: Memo
+    def _prompt(
+        self, conversation: Conversation, request: ReasoningRequest, memo: Memo
     ) -> Rendered:
         escaper = partial(Escaper, self._markers, self._reply_markers)
-        plain = self._escaped(conversation, thinking, first := escaper(seals=False), memo)
+        plain = self._escaped(conversation, request, first := escaper(with_seals=False), memo)
         if not first.met_open_edge:
             return plain
         # Seals can change how a prompt is tokenized, so they stay only if they break a marker.
-        sealed = self._escaped(conversation, thinking, escaper(seals=True), memo)
+        sealed = self._escaped(conversation, request, escaper(with_seals=True), memo)
         one, other = (self._markers.split(each.text)[1::2] for each in (plain, sealed))
         return plain if one == other else sealed
 
     def _escaped(
-        self, conversation: Conversation, thinking: ReasoningRequest, escape: Escaper, memo: Memo
+        self, conversation: Conversation, request: ReasoningRequest, escape: Escaper, memo: Memo
     ) -> Rendered:
-        messages, media = list(map(escape.message, conversation.messages)), escape.media
-        variables = self.habits.reasoning.variables(thinking)
+        caps, messages = self.capabilities, list(map(escape.message, conversation.messages))
+        variables = caps.reasoning.variables(request)
         variables |= {name: escape.value(value) for name, value in conversation.variables.items()}
         variables["add_generation_prompt"] = conversation.add_generation_prompt
-        tools = self._prompter.listed(list(map(escape.tool, conversation.tools)), memo)
-        may_call = conversation.tool_choice.mode != "none"
-        render = partial(self._prompter.render, tools=tools, may_call=may_call)
-        text = (
-            _continued(messages, variables, render, self.habits.wire.reasoning)
-            if conversation.continue_last
-            else render(messages, variables)
-        )
+        tools = list(map(escape.tool, conversation.tools))
+        if tools and (listing := caps.listing) and not listing.prints_schemas:
+            key = memo.key("listing", id(self), tools)
+            tools = memo.get(key, lambda: [listing.complete(t, self._template) for t in tools])
+        prompter = Prompter(self._template, caps, tools, conversation.tool_choice.mode != "none")
+        if conversation.continue_last:
+            text = _continued(prompter, messages, variables, caps.markup.reasoning)
+        else:
+            text = prompter.render(messages, variables)
         check_text(text, "messages")
-        if len(set(MEDIA_PLACE.findall(text))) < len(media):
-            message = (
-                "This model's chat template drops the message that holds a picture or a sound."
-            )
-            raise InvalidRequest(message, param="messages")
-        return Rendered(
-            text, media, [] if self._rewinds else _boundaries(text, messages, variables, render)
-        )
+        if len(set(MEDIA_PLACE.findall(text))) < len(escape.media):
+            fault = "drops the message that holds a picture or a sound"
+            raise InvalidRequest(f"This model's chat template {fault}.", param="messages")
+        boundaries = [] if self._rewinds else _boundaries(prompter, messages, variables, text)
+        return Rendered(text, escape.media, boundaries)
 
-    def _opening(self, wire: Wire, conversation: Conversation, prompt: str) -> str:
+    def _opening(self, markup: Markup, conversation: Conversation, prompt: str) -> str:
         prefill = ""
         if conversation.continue_last:
             prefill = conversation.messages[-1].content
             prefill = prefill if prompt[-1:].isspace() else prefill.rstrip()
             prompt = prompt.replace(SEAL, "").removesuffix(self._reply_markers.escape(prefill))
-        starts = [wire.reasoning.open] if wire.reasoning else []
-        starts += wire.calls.wrapper.opens if wire.calls.wrapper else ()
+        starts = [markup.reasoning.open] if markup.reasoning else []
+        starts += markup.calls.content_opens
         return next(filter(prompt.rstrip().endswith, starts), "") + prefill
 
 
 def _continued(
-    messages: Sequence[Message],
+    prompter: Prompter,
+    messages: list[Message],
     variables: dict[str, Any],
-    render: Render,
     tags: ReasoningFormat | None,
 ) -> str:
+    """A prompt that ends where the last message's content does."""
     *earlier, last = messages
     if earlier and tags and last.content.startswith(tags.open) and tags.close not in last.content:
         # A template would take reasoning that is still open for an answer, and close one before it.
-        prompt = render(earlier, variables | {"add_generation_prompt": True})
+        prompt = prompter.render(earlier, variables | {"add_generation_prompt": True})
         is_open = prompt.rstrip().endswith(tags.open)
         return (prompt.rpartition(tags.open)[0] if is_open else prompt) + last.content
     marked = [*earlier, replace(last, content=f"{last.content}{_CUT} ")]
-    prompt, cut, rest = render(marked, variables | _NO_OPENING).rpartition(_CUT)
+    prompt, cut, rest = prompter.render(marked, variables | _NO_OPENING).rpartition(_CUT)
     if not cut:
-        raise InvalidRequest(
-            "This model's chat template drops the last message, so it cannot be continued.",
-            param="messages",
-        )
+        message = "This model's chat template drops the last message, so it cannot be continued."
+        raise InvalidRequest(message, param="messages")
     trims = not rest.startswith(" ")
     return prompt.rstrip() if trims and last.content.strip() else prompt
 
 
-def _arguments(tool: Tool) -> schemas.Node:
-    schema = enforced_parameters(tool)
-    return schemas.Node.of(schemas.parameters(schema, tool.param, strict=tool.strict))
-
-
 def _boundaries(
-    text: str, messages: Sequence[Message], variables: dict[str, Any], render: Render
+    prompter: Prompter, messages: list[Message], variables: dict[str, Any], text: str
 ) -> list[int]:
     """Where other prompts will part from this one: after its instructions, and its messages.
 
     The opening of the reply is not shared, since templates drop the reasoning of earlier replies.
     """
-    instructions = takewhile(lambda message: message.role in ("system", "developer"), messages)
-    others = (
-        [*instructions, Message("user", _CUT)],
-        [*messages, Message("assistant", _CUT), Message("user", _CUT)],
-    )
-    ends = []
-    for other in others:
+    instructions = takewhile(lambda message: message.is_instruction, messages)
+    user, ends = Message("user", _CUT), []
+    for other in ([*instructions, user], [*messages, Message("assistant", _CUT), user]):
         with suppress(InvalidRequest):
-            shared = commonprefix([text, render(other, variables | _NO_OPENING)])  # noqa: RUF071
-            ends.append(len(shared))
+            prompt = prompter.render(other, variables | _NO_OPENING)
+            ends.append(len(commonprefix([text, prompt])))  # noqa: RUF071 (these are no paths)
     return ends
 
 
-def _settled(conversation: Conversation) -> ReasoningRequest:
-    """Thinking, with whether it is on taken from wherever the request says so."""
-    thinking = conversation.thinking
-    by_effort = None if thinking.effort is None else thinking.effort != "none"
-    said = (conversation.variables.get("enable_thinking"), thinking.enabled, by_effort)
-    return replace(thinking, enabled=next((each for each in said if isinstance(each, bool)), None))
+def _reasoning_request(conversation: Conversation) -> ReasoningRequest:
+    """A request can switch reasoning in three ways, of which the first that it uses counts."""
+    request = conversation.thinking
+    by_effort = None if request.effort is None else request.effort != "none"
+    said = (conversation.variables.get("enable_thinking"), request.enabled, by_effort)
+    return replace(request, enabled=next((each for each in said if isinstance(each, bool)), None))

@@ -13,14 +13,12 @@ _MENTION = re.compile(r"""[`'" ]</[^>]+>[`'" .,]""")
 
 
 class Escaper:
-    """For one rendering."""
-
-    def __init__(self, markers: Markers, reply_markers: Markers, *, seals: bool) -> None:
+    def __init__(self, markers: Markers, reply_markers: Markers, *, with_seals: bool) -> None:
         self.media: list[Media] = []
-        """Those of the messages so far, which have left their places in the text."""
+        """The media of the messages so far. Each has a placeholder in its text."""
         self.met_open_edge = False
         """Whether a template could complete a marker across the edge of a text so far."""
-        self._markers, self._reply_markers, self._seals = markers, reply_markers, seals
+        self._markers, self._reply_markers, self._with_seals = markers, reply_markers, with_seals
 
     def message(self, message: Message) -> Message:
         escape = self._reply if message.role == "assistant" else self._text
@@ -67,4 +65,4 @@ class Escaper:
     def _edges(self, text: str) -> str:
         sealed = self._markers.seal(text)
         self.met_open_edge |= sealed != text
-        return sealed if self._seals else text
+        return sealed if self._with_seals else text

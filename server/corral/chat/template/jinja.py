@@ -9,6 +9,7 @@ from corral.chat.conversation import Message, Tool
 from corral.chat.template.sandbox import compile_template
 from corral.errors import InvalidRequest, ModelError
 
+PROBE_USER = Message("user", "probe question")
 _DEFAULTS = {"add_generation_prompt": True, "functions": "", "datetime": ""}
 """FireFunction's template fails without the last two."""
 
@@ -42,38 +43,33 @@ class JinjaTemplate:
             return self._template.render({**_DEFAULTS, **variables, **given})
         except Exception as error:  # A template is a program, and can fail in any way.
             cause = "it ran out of memory" if type(error) is MemoryError else str(error)[:1000]
-            raise InvalidRequest(
-                f"This model's chat template refused the messages: {cause}", param="messages"
-            ) from error
+            message = f"This model's chat template refused the messages: {cause}"
+            raise InvalidRequest(message, param="messages") from error
 
     def attempt(self, *messages: Message, **variables: Any) -> str:
-        """Nothing if the template refuses the messages."""
+        """The prompt, or an empty text if the template refuses the messages."""
         try:
             return self.render(messages, variables)
         except InvalidRequest:
             return ""
 
     def _plain(self, message: Message) -> dict[str, Any]:
-        text = message.content
-        plain: dict[str, Any] = {
-            "name": message.name,
-            "reasoning_content": message.reasoning,
-            "thinking": message.reasoning,
-            "tool_call_id": message.call_id,
-            "tool_calls": [
-                {
-                    "id": call.id,
-                    "type": "function",
-                    "function": {"name": call.name, "arguments": call.arguments},
-                }
-                for call in message.calls
-            ],
-        }
-        parts = [{"type": "text", "text": text}]
-        content = parts if self.wants_parts else text
+        plain: dict[str, Any] = {"role": message.role, "content": message.content}
+        parts = [{"type": "text", "text": message.content}]
         if self.wants_reasoning_part and message.reasoning:
-            content = [{"type": "thinking", "thinking": message.reasoning}, *parts]
-        always = {"role": message.role, "content": content}
+            plain["content"] = [{"type": "thinking", "thinking": message.reasoning}, *parts]
+        elif self.wants_parts:
+            plain["content"] = parts
         if self.wants_reasoning:
-            always["reasoning_content"] = ""
-        return always | {name: value for name, value in plain.items() if value}
+            plain["reasoning_content"] = ""
+        if message.name:
+            plain["name"] = message.name
+        if message.reasoning:
+            plain["reasoning_content"] = plain["thinking"] = message.reasoning
+        if message.call_id:
+            plain["tool_call_id"] = message.call_id
+        for call in message.calls:
+            function = {"name": call.name, "arguments": call.arguments}
+            made = {"id": call.id, "type": "function", "function": function}
+            plain.setdefault("tool_calls", []).append(made)
+        return plain

@@ -6,14 +6,14 @@ such as a `$ref`, the items of an array, or a parameter that is called `type`.
 
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any
 
-from corral.chat.conversation import Message, Schema, Tool
-from corral.chat.template.jinja import JinjaTemplate, plain_tool
-from corral.chat.tools.schemas import Node, properties
+from corral.chat.conversation import Schema, Tool
+from corral.chat.template.jinja import PROBE_USER, JinjaTemplate, plain_tool
+from corral.chat.tools.schemas.node import SchemaNode, properties
 from corral.text.schema_tree import DEFINITIONS, places, rewrite
 
 _VARIABLES = ("tools", "xml_tools")
@@ -28,7 +28,7 @@ _KEYWORDS = (
     "default",
 )
 _MOST_INLINED = 1000
-"""References in one schema. A few that each refer to the next twice would never end."""
+"""The references that are inlined in one schema, each of which could double its size."""
 _WORD = re.compile(r"\w+")
 
 
@@ -48,26 +48,20 @@ _AWKWARD = _object(
 
 
 @dataclass(frozen=True)
-class Listing:
+class ToolListing:
     variable: str
     """The name under which the template takes the tools."""
     prints_schemas: bool
     hidden_names: frozenset[str]
-    """A parameter with one of these names is left out."""
+    """The template leaves out a parameter that has one of these names."""
 
-    def variables(self, tools: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-        return {self.variable: tools}
-
-    def complete(self, tool: Tool, render: Callable[[Tool], str]) -> Tool:
-        """The tool, with whatever the template would leave out of it added to its description.
-
-        `render` gives a prompt that lists one tool, or nothing if the template fails on it.
-        """
+    def complete(self, tool: Tool, template: JinjaTemplate) -> Tool:
+        """The tool, with whatever the template would leave out of it added to its description."""
         tool = replace(tool, parameters=_simplified(tool.parameters))
         bare = replace(tool, parameters={})
-        if not (prompt := render(tool)):
+        if not (prompt := _prompt(template, self.variable, tool)):
             return _with_note(bare, "its parameters", tool.parameters)
-        without = render(bare)
+        without = _prompt(template, self.variable, bare)
 
         def is_shown(schema: Schema) -> bool:
             return not any(
@@ -83,10 +77,9 @@ class Listing:
         return tool
 
 
-def probe_listing(renderer: JinjaTemplate, user: Message) -> Listing | None:
+def probe_listing(template: JinjaTemplate) -> ToolListing | None:
     def prompt(variable: str, parameters: Schema) -> str:
-        tool = plain_tool(Tool("probe_tool", "probe_use", parameters))
-        return renderer.attempt(user, **{variable: [tool]})
+        return _prompt(template, variable, Tool("probe_tool", "probe_use", parameters))
 
     plain = _object(a=_described("parameter"))
     if not (name := next((v for v in _VARIABLES if "probe_use" in prompt(v, plain)), None)):
@@ -95,7 +88,11 @@ def probe_listing(renderer: JinjaTemplate, user: Message) -> Listing | None:
     hidden = frozenset(each for each in _KEYWORDS if f"probe_{each}" not in keywords)
     awkward = prompt(name, _AWKWARD)
     whole = all(f"probe_{each}" in awkward for each in ("branch", "item", "definition"))
-    return Listing(name, whole and not hidden, hidden)
+    return ToolListing(name, whole and not hidden, hidden)
+
+
+def _prompt(template: JinjaTemplate, variable: str, tool: Tool) -> str:
+    return template.attempt(PROBE_USER, **{variable: [plain_tool(tool)]})
 
 
 def _words(schema: Schema) -> Iterator[str]:
@@ -114,16 +111,16 @@ def _with_note(tool: Tool, subject: str, schema: Any) -> Tool:
 
 
 def _simplified(root: Schema) -> Schema:
-    """With references replaced by what they refer to, and optional values marked `nullable`."""
+    """A copy in which references are inlined, and optional values are marked `nullable`."""
     inlined = count()
 
     def simplify(schema: Any, trail: tuple[str, ...]) -> Any:
         def change(node: dict[str, Any]) -> None:
-            target = Node(root, node).target()
+            target = SchemaNode(root, node).target()
             if target and target.pointer not in trail and next(inlined) < _MOST_INLINED:
                 _absorb(node, "$ref", simplify(target.schema, (*trail, target.pointer)))
             for keyword in ("allOf", "anyOf", "oneOf"):
-                branches = Node(node, node).each(keyword)
+                branches = SchemaNode(node, node).each(keyword)
                 others = [branch.schema for branch in branches if not branch.is_null()]
                 if len(others) == 1:
                     _absorb(node, keyword, others[0])

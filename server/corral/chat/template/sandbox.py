@@ -8,11 +8,25 @@ import jinja2
 from jinja2.ext import Extension
 from jinja2.nodes import Node
 from jinja2.parser import Parser
+from jinja2.runtime import LoopContext
 from jinja2.sandbox import SandboxedEnvironment
+from jinja2.utils import Namespace
+
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+
+
+class _Sandbox(SandboxedEnvironment):
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """Skips the checks where they are sure to pass, since they take most of a render's time."""
+        if type(obj) is dict and attribute in obj and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute]
+        if type(obj) in (dict, Namespace, LoopContext) and not attribute.startswith("_"):
+            return jinja2.Environment.getattr(self, obj, attribute)
+        return super().getattr(obj, attribute)
 
 
 class _GenerationTag(Extension):
-    """`{% generation %}` marks the assistant's words for training. Here it only emits them."""
+    """`{% generation %}` marks the assistant's text for training. Here it only emits that."""
 
     tags = {"generation"}
 
@@ -30,8 +44,8 @@ def _raise_exception(message: str) -> NoReturn:
 
 
 def compile_template(source: str) -> jinja2.Template:
-    """Unlike there, a template may change lists, as Kimi's do: it is only ever given copies."""
-    environment = SandboxedEnvironment(
+    """A template may change lists, as Kimi's do, because it is only ever given copies."""
+    environment = _Sandbox(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, "jinja2.ext.loopcontrols"]
     )
     environment.filters |= {"tojson": _to_json, "from_json": json.loads}

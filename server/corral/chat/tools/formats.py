@@ -8,11 +8,11 @@ from dataclasses import replace
 from corral.chat.tools.notation import (
     CallFormat,
     CallSyntax,
-    Keywords,
-    Quoted,
+    ContentWrapper,
+    KeywordArguments,
+    QuotedArguments,
     ReasoningFormat,
-    Tagged,
-    Wrapper,
+    TaggedArguments,
 )
 
 REASONING = (
@@ -45,8 +45,8 @@ def _json_list(opening: str, closing: str, tails: tuple[str, ...] = _END) -> Cal
     )
 
 
-def _before_words(syntax: CallSyntax) -> CallSyntax:
-    return replace(syntax, begins="before words")
+def _before_content(syntax: CallSyntax) -> CallSyntax:
+    return replace(syntax, begins="before content")
 
 
 _HERMES = CallSyntax(_json_calls("<tool_call>~"), tails=_END, closers=("~</tool_call>",))
@@ -55,22 +55,22 @@ _BARE_JSON = CallSyntax(
     _json_calls("", *(f"<{tag}>~" for tag in _WRONG_TAGS)),
     tails=_END,
     closers=tuple(f"~</{tag}>" for tag in ("tool_call", *_WRONG_TAGS)),
-    begins="before words",
+    begins="before content",
 )
 _FENCED_JSON = CallSyntax(
     _json_calls("```json~", "```tool_call~", "```tool_code~", "```xml~", "```~"),
     tails=("^}~```",),
-    begins="before words",
+    begins="before content",
 )
 _PYTHON_LIST = CallSyntax(
-    ("$name(",), Keywords(), ("^)",), opening="[", separator=", ", closing="]"
+    ("$name(",), KeywordArguments(), ("^)",), opening="[", separator=", ", closing="]"
 )
 
 
 def _function_tags(name: str, tag: str, padding: tuple[str, str] | None) -> CallFormat:
     written = CallSyntax(
         (f"<{tag}>~<function=$name>",),
-        Tagged("~<parameter=$key>", "</parameter>", padding),
+        TaggedArguments("~<parameter=$key>", "</parameter>", padding),
         ("~</function>",),
         closers=(f"~</{tag}>",),
     )
@@ -84,7 +84,7 @@ def _argument_tags(name: str, tag: str, after_name: str = "", *, listed: bool) -
     call, calls, key, value = map(tag.format, ("tool_call", "tool_calls", "arg_key", "arg_value"))
     syntax = CallSyntax(
         (f"<{call}>$name{after_name}",),
-        Tagged(f"~<{key}>$key</{key}>~<{value}>", f"</{value}>"),
+        TaggedArguments(f"~<{key}>$key</{key}>~<{value}>", f"</{value}>"),
         (f"~</{call}>",),
     )
     if listed:
@@ -95,7 +95,7 @@ def _argument_tags(name: str, tag: str, after_name: str = "", *, listed: bool) -
 def _invocations(name: str, section: str, prefix: str, attributes: str = "") -> CallFormat:
     written = CallSyntax(
         (f'<{prefix}invoke name="$name">',),
-        Tagged(f'~<{prefix}parameter name="$key"{attributes}>', f"</{prefix}parameter>"),
+        TaggedArguments(f'~<{prefix}parameter name="$key"{attributes}>', f"</{prefix}parameter>"),
         (f"~</{prefix}invoke>",),
         opening=f"<{section}>~",
         closing=f"~</{section}>",
@@ -121,14 +121,16 @@ _MISTRAL_LIST = _json_list("[TOOL_CALLS]^", "", (', "id": "$id"^}', *_END))
 
 def _mistral(name: str, *after_names: str) -> CallFormat:
     written = CallSyntax(tuple(f"[TOOL_CALLS]$name{after}" for after in after_names), separator="")
-    return CallFormat(name, written, (_MISTRAL_LIST, _before_words(CallSyntax(("$name[ARGS]",)))))
+    return CallFormat(name, written, (_MISTRAL_LIST, _before_content(CallSyntax(("$name[ARGS]",)))))
 
 
 def _gemma(name: str, opening: str, quote: str, tail: str, closing: str = "") -> CallFormat:
     written = CallSyntax(
-        (f"{opening}call:$name",), Quoted(quote), (tail,), separator="", closing=closing
+        (f"{opening}call:$name",), QuotedArguments(quote), (tail,), separator="", closing=closing
     )
-    bare = CallSyntax(("call:$name",), Quoted(quote), closers=(tail,), begins="before words")
+    bare = CallSyntax(
+        ("call:$name",), QuotedArguments(quote), closers=(tail,), begins="before content"
+    )
     return CallFormat(name, written, (bare,))
 
 
@@ -140,7 +142,9 @@ def _cohere(name: str, word: str) -> CallFormat:
         separator=",~",
         closing="~]<|END_ACTION|>",
     )
-    return CallFormat(name, syntax, wrapper=Wrapper((f"<|START_{word}|>",), f"<|END_{word}|>"))
+    return CallFormat(
+        name, syntax, wrapper=ContentWrapper((f"<|START_{word}|>",), f"<|END_{word}|>")
+    )
 
 
 _CHANNELS = ("<|channel|>commentary", "<|channel|>analysis")
@@ -160,7 +164,7 @@ _HARMONY = CallFormat(
         ),
         separator=None,
     ),
-    wrapper=Wrapper(
+    wrapper=ContentWrapper(
         (*(f"<|channel|>final{end}" for end in _MESSAGES[::-1]), f"{_CHANNELS[0]}<|message|>"),
         "<|end|><|start|>assistant",
     ),
@@ -186,7 +190,9 @@ TAUGHT = CallFormat(
     _HERMES,
     (
         *HERMES.variants,
-        CallSyntax(("```tool_code~$name(",), Keywords(), ("^)~```",), begins="before words"),
+        CallSyntax(
+            ("```tool_code~$name(",), KeywordArguments(), ("^)~```",), begins="before content"
+        ),
     ),
 )
 """For a model whose template knows no tools. The system message shows it how to call one."""
@@ -208,7 +214,7 @@ CALL_FORMATS = (
         "minicpm-5",
         CallSyntax(
             ('<function name="$name">',),
-            Tagged('^<param name="$key">', "</param>", ("<![CDATA[", "]]>")),
+            TaggedArguments('^<param name="$key">', "</param>", ("<![CDATA[", "]]>")),
             ("^</function>",),
         ),
     ),
@@ -226,13 +232,15 @@ CALL_FORMATS = (
         "kimi-k3",
         CallSyntax(
             ('<|open|>call tool="$name" index="$index"<|sep|>',),
-            Tagged('<|open|>argument key="$key" type="$type"<|sep|>', "<|close|>argument<|sep|>"),
+            TaggedArguments(
+                '<|open|>argument key="$key" type="$type"<|sep|>', "<|close|>argument<|sep|>"
+            ),
             ("<|close|>call<|sep|>",),
             opening="<|open|>tools<|sep|>",
             separator="",
             closing="<|close|>tools<|sep|>",
         ),
-        wrapper=Wrapper(("<|open|>response<|sep|>",), "<|close|>response<|sep|>"),
+        wrapper=ContentWrapper(("<|open|>response<|sep|>",), "<|close|>response<|sep|>"),
         noise=("<|close|>message<|sep|>",),
     ),
     _deepseek("deepseek-r1", "function<｜tool▁sep｜>$name\n```json\n", "~```"),
@@ -241,7 +249,7 @@ CALL_FORMATS = (
     _invocations("deepseek-v4", "｜DSML｜tool_calls", "｜DSML｜", ' string="$is_text"'),
     _invocations("deepseek-v4.1", "｜DSML｜ calls", "｜DSML｜ ", ' string="$is_text"'),
     CallFormat(
-        "mistral-nemo", _MISTRAL_LIST, (_before_words(replace(_MISTRAL_LIST, opening="[^")),)
+        "mistral-nemo", _MISTRAL_LIST, (_before_content(replace(_MISTRAL_LIST, opening="[^")),)
     ),
     _mistral("ministral", "[ARGS]", ""),
     _mistral("mistral-small", "[CALL_ID]$id[ARGS]", "[ARGS]", ""),
@@ -250,7 +258,7 @@ CALL_FORMATS = (
         "granite-3",
         _json_list("<|tool_call|>^", ""),
         (_json_list("<tool_call>^", ""),),
-        wrapper=Wrapper(("<response>",), "</response>", required=False),
+        wrapper=ContentWrapper(("<response>",), "</response>", required=False),
     ),
     CallFormat(
         "apertus",
@@ -268,7 +276,7 @@ CALL_FORMATS = (
             opening="<|tool_calls|>",
             separator="",
         ),
-        wrapper=Wrapper(("<|content|>",), "<|end|><|begin|>assistant"),
+        wrapper=ContentWrapper(("<|content|>",), "<|end|><|begin|>assistant"),
     ),
     CallFormat(
         "muse",
@@ -278,7 +286,7 @@ CALL_FORMATS = (
             (_MUSE.tails[0] + _MUSE.closing,),
             separator="<|eom|><|start|>assistant ",
         ),
-        wrapper=Wrapper(
+        wrapper=ContentWrapper(
             ("to=user<|message|>", "to=commentary<|message|>"), "<|eom|><|start|>assistant"
         ),
         noise=("<|eom|><|start|>assistant",),
@@ -290,7 +298,7 @@ CALL_FORMATS = (
             tails=("^}<|end_message|>",),
             separator="<|message_model|>",
         ),
-        wrapper=Wrapper(("<|content_text|>",), "<|end_message|>"),
+        wrapper=ContentWrapper(("<|content_text|>",), "<|end_message|>"),
         noise=("<|message_model|>",),
     ),
     CallFormat(
@@ -312,13 +320,13 @@ CALL_FORMATS = (
     CallFormat("functionary-3.1", _FUNCTION_WITH_JSON),
     CallFormat(
         "llama-3",
-        CallSyntax(_LLAMA_CALLS, tails=_END, closers=("", ";"), begins="before words"),
+        CallSyntax(_LLAMA_CALLS, tails=_END, closers=("", ";"), begins="before content"),
         (
             CallSyntax(
                 tuple(f"<|python_tag|>{each}" for each in _LLAMA_CALLS), tails=_END, closers=(";",)
             ),
             replace(_FUNCTION_WITH_JSON, begins="at its name"),
-            _before_words(_PYTHON_LIST),
+            _before_content(_PYTHON_LIST),
             _FENCED_JSON,
         ),
     ),

@@ -37,8 +37,7 @@ def enforced_parameters(tool: Tool) -> Schema:
 
 
 def _parameters(**text: str) -> Schema:
-    properties = {_KEY: {"type": "string", **text}}
-    return {"type": "object", "properties": properties, "required": [_KEY]}
+    return {"type": "object", "properties": {_KEY: {"type": "string", **text}}, "required": [_KEY]}
 
 
 def freeform_call(call_id: str, name: str, text: str) -> ToolCall:

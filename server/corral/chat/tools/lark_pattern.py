@@ -9,10 +9,8 @@ import re
 from collections import deque
 from graphlib import CycleError, TopologicalSorter
 
-from corral.chat.grammar.lark import escape_regex
-
-MOST_CHARACTERS = 2**19
-"""Of all rules together, once each is written out where it is used."""
+from corral.chat.tools.schemas import MOST_CHARACTERS
+from corral.chat.tools.schemas.patterns import escape_regex
 
 _TOKEN = re.compile(
     r"""(?P<blank>[ \t\r]+|(?://|\#)[^\n]*|\n(?=\s*\|)|->[ \t]*\w+)
@@ -58,7 +56,7 @@ _COMMON = {
 
 
 def lark_pattern(grammar: str) -> str:
-    """It matches the whole of each sentence. A ValueError says why there is no such pattern."""
+    """A pattern for the grammar's whole sentences. A ValueError says why there is none."""
     definitions, ignored = _definitions(grammar)
     patterns, room = dict(_COMMON), MOST_CHARACTERS
     gap = ""
@@ -68,7 +66,7 @@ def lark_pattern(grammar: str) -> str:
         for each in _in_order(name, definitions):
             if each in definitions:
                 is_rule = each.lstrip("_")[:1].islower()
-                reader = _Reader(definitions[each], patterns, gap * is_rule, room)
+                reader = _DefinitionReader(definitions[each], patterns, gap * is_rule, room)
                 patterns[each] = reader.whole()
                 room -= len(patterns[each])
             elif each not in patterns:
@@ -120,8 +118,8 @@ def _in_order(name: str, definitions: dict[str, list[str]]) -> list[str]:
         raise ValueError(message) from error
 
 
-class _Reader:
-    """Of one definition. `gap` is what may follow each of its terminals."""
+class _DefinitionReader:
+    """Reads one definition. `gap` is what may follow each of its terminals."""
 
     def __init__(self, tokens: list[str], patterns: dict[str, str], gap: str, room: int) -> None:
         self._tokens = deque([*tokens, "\n"])

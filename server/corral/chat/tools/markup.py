@@ -29,7 +29,7 @@ class Phrases(NamedTuple):
     """Regular expressions for some descriptions, in text that is still arriving."""
 
     whole: tuple[re.Pattern[str], ...]
-    """One for each description. It captures the tool's name as `name`."""
+    """A pattern for each description. It captures the tool's name as `name`."""
     unfinished: re.Pattern[str]
     """Matches text that could yet become one of them, or a longer one."""
 
@@ -46,7 +46,7 @@ def crossed_heads(syntax: CallSyntax) -> tuple[list[str], list[str]]:
     return list(dict.fromkeys(p[0] for p in parts)), list(dict.fromkeys(p[2] for p in parts))
 
 
-class Wire:
+class Markup:
     def __init__(
         self, calls: CallFormat, reasoning: ReasoningFormat | None, markers: Mapping[str, Marker]
     ) -> None:
@@ -56,12 +56,12 @@ class Wire:
         self.markers = {text: marker for text, marker in markers.items() if text in written}
         """The vocabulary's markers that these formats use."""
         self.split = functools.lru_cache(4096)(Markers(self.markers).split)
-        """Text and markers in turn."""
+        """Splits a literal into text and, at the odd places, markers."""
         self.phrases = functools.cache(self._phrases)
         self.heads = functools.cache(self._heads)
 
     def __reduce__(self) -> tuple[object, ...]:
-        """Every turn is pickled with its wire, which is slow to build afresh."""
+        """Every rendered chat is pickled with its markup, which is slow to build afresh."""
         return _unpickled, (pickle.dumps((self.calls, self.reasoning, self.markers)),)
 
     def tag(self, literal: str) -> str:
@@ -69,18 +69,18 @@ class Wire:
         return "".join(TAG + part if at % 2 else part for at, part in enumerate(parts))
 
     def untag(self, text: str) -> str:
-        """For markers that turn up out of place: control tokens go, and the others are words."""
+        """Of the markers that turn up out of place, control tokens go and the rest become text."""
         if TAG in text:
             for spelt, marker in self.markers.items():
                 text = text.replace(TAG + spelt, "" if marker.control else spelt)
         return text
 
     def is_text(self, description: str) -> bool:
-        """Whether it has no marker that is a token of its own."""
+        """Whether the description has no marker that is a token of its own."""
         return len(self.split(description)) == 1
 
     def begins_with_control(self, literal: str) -> bool:
-        """Whether it begins with a control token, which a model never writes as a mere word."""
+        """Whether the literal begins with a control token, which no model writes as a mere word."""
         before, *rest = self.split(literal)
         return not before and bool(rest) and self.markers[rest[0]].control
 
@@ -125,5 +125,5 @@ def _trimmed(description: str) -> str:
 
 
 @functools.lru_cache(256)
-def _unpickled(arguments: bytes) -> Wire:
-    return Wire(*pickle.loads(arguments))
+def _unpickled(arguments: bytes) -> Markup:
+    return Markup(*pickle.loads(arguments))

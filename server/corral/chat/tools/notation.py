@@ -15,11 +15,14 @@ from dataclasses import dataclass
 from string import Template
 from typing import Literal, TypeAlias
 
+from corral.chat.conversation import ToolCall
+
 GAPS = re.compile(r"(~|\^|(?<=[,:]) |\$name|\$id|\$index|\$key|\$type|\$is_text)")
 """Splits a description into literals and, at the odd places, the gaps between them."""
 SPACE_GAPS = ("~", "^", " ")
 BARE_CHARACTER = r"""[^\s\x00-\x1f{}\[\](),:"'<=\\]"""
-"""Of a key that has no quotes, such as `src/a.py` or `@type`."""
+"""A character of a key that has no quotes, such as `src/a.py` or `@type`."""
+BARE_KEY = re.compile(f"{BARE_CHARACTER}+")
 GAP_PATTERNS = {
     "$id": "[a-zA-Z0-9]{9}",
     "$index": "[0-9]{1,4}",
@@ -45,29 +48,29 @@ class ReasoningFormat:
 
 
 @dataclass(frozen=True)
-class Wrapper:
-    """What is written around the words that are meant for the user."""
+class ContentWrapper:
+    """What is written around the content that is meant for the user."""
 
     opens: tuple[str, ...]
     close: str
     required: bool = True
-    """Whether the model never writes words outside it."""
+    """Whether the model never writes content outside it."""
 
 
 @dataclass(frozen=True)
-class Json:
+class JsonArguments:
     """The arguments are one JSON object."""
 
 
 @dataclass(frozen=True)
-class Quoted:
+class QuotedArguments:
     """The arguments are one object, with bare keys and unescaped text between quotes."""
 
     quote: str
 
 
 @dataclass(frozen=True)
-class Tagged:
+class TaggedArguments:
     """Each argument stands between tags: text as it is, and any other value as JSON."""
 
     open: str
@@ -77,11 +80,11 @@ class Tagged:
 
 
 @dataclass(frozen=True)
-class Keywords:
+class KeywordArguments:
     """The arguments are Python's `key=value`, where a value may also be JSON."""
 
 
-ArgumentSyntax: TypeAlias = Json | Quoted | Tagged | Keywords
+ArgumentSyntax: TypeAlias = JsonArguments | QuotedArguments | TaggedArguments | KeywordArguments
 
 
 @dataclass(frozen=True)
@@ -94,7 +97,7 @@ class CallSyntax:
     """
 
     heads: tuple[str, ...]
-    arguments: ArgumentSyntax = Json()
+    arguments: ArgumentSyntax = JsonArguments()
     tails: tuple[str, ...] = ("",)
     closers: tuple[str, ...] = ()
     """Models often leave these out, and the call is whole without one."""
@@ -102,9 +105,9 @@ class CallSyntax:
     separator: str | None = "~"
     """None if a reply holds one call at most."""
     closing: str = ""
-    begins: Literal["at its lead", "at its name", "before words"] = "at its lead"
+    begins: Literal["at its lead", "at its name", "before content"] = "at its lead"
     """When text becomes a call. A lead such as `<tool_call>` is enough wherever it stands. Text
-    that could be ordinary words must go on to name a tool, and may have to begin the reply."""
+    that could be ordinary content must go on to name a tool, and may have to begin the reply."""
 
     @property
     def is_list(self) -> bool:
@@ -121,17 +124,26 @@ class CallFormat:
 
     name: str
     written: CallSyntax
-    """As its template writes a call."""
+    """How the family's template writes a call."""
     variants: tuple[CallSyntax, ...] = ()
     """What its models are reported to write in place of that."""
-    wrapper: Wrapper | None = None
+    wrapper: ContentWrapper | None = None
     noise: tuple[str, ...] = ()
     """What it may write between the blocks of a reply, and means nothing."""
     history_id: str = "$id"
     """What the template wants as the id of an earlier call."""
     hint: str | None = None
-    """What gives it away in a template that writes no calls, if its markers do not."""
+    """A text that identifies the format in a template which has no calls or markers of it."""
 
     @property
-    def wraps_all_words(self) -> bool:
+    def wraps_all_content(self) -> bool:
         return bool(self.wrapper and self.wrapper.required)
+
+    @property
+    def content_opens(self) -> tuple[str, ...]:
+        return self.wrapper.opens if self.wrapper else ()
+
+    def in_history(self, call: ToolCall, number: int) -> ToolCall:
+        """A conversation's call, with an id that the template takes."""
+        call_id = fill(self.history_id, id=f"call{number:05}", name=call.name, index=number)
+        return ToolCall(call_id, call.name, call.arguments)

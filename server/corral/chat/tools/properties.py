@@ -1,61 +1,59 @@
 """An object's schema as lists of keys and values, which may be written in any order."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 
-from corral.chat.tools import schemas
-from corral.chat.tools.schemas import Node
+from corral.chat.tools.schemas.node import SchemaNode, constraints, properties, required
 from corral.chat.tools.tagged import TaggedValue
 
-PLAIN_OBJECT = {"type", "properties", "required", "additionalProperties"}
-"""The keywords of an object that a list of pairs can honour."""
+_PLAIN_OBJECT = {"type", "properties", "required", "additionalProperties"}
+"""The keywords of an object that a list of properties can honour."""
 
 _MOST_PARTS = 128
 _MOST_VARIANTS = 32
 
 
 @dataclass(frozen=True, eq=False)
-class Pair:
+class Property:
     key: str | None
     """None stands for any number of unlisted keys."""
-    value: Node
-    needed: bool
+    value: SchemaNode
+    required: bool
 
 
-class Pairs:
-    def __init__(self, parameters: Node) -> None:
+class Properties:
+    def __init__(self, parameters: SchemaNode) -> None:
         self.unmet: set[str] = set()
         """The keywords that the variants do not honour."""
         self._root = parameters.root
         self._parts = 0
         variants = [self._merge(parts) for parts in self._expand(parameters)]
-        self._values = {pair.key: pair.value for pairs in variants for pair in pairs}
-        # A value is read before its variant is known, so a key's must all be spelt alike.
+        self._values = {prop.key: prop.value for props in variants for prop in props}
+        # A value is read before its variant is known, so all must spell a key's value alike.
         for key in {p.key for v in variants for p in v if self._differs(p)}:
             self._values[key] = self._all_of([self._values[key]])
-        self.variants = [
-            [Pair(p.key, self._all_of([p.value]), p.needed) if self._differs(p) else p for p in v]
-            for v in variants
-        ]
+        self.variants = [list(map(self._aligned, props)) for props in variants]
         """The arguments are any one of these lists."""
         self.keys = [key for key in self._values if key is not None]
-        kept = {p.key for v in variants for p in v if p.needed or not p.value.refuses_null()}
+        kept = {p.key for v in variants for p in v if p.required or not p.value.refuses_null()}
         self.omissible = frozenset(self.keys) - kept
         """The optional keys whose schemas refuse null. A model writes null to leave one out."""
 
-    def spelling(self, key: str) -> Node:
+    def spelling(self, key: str) -> SchemaNode:
         """A schema that is spelt as the key's value is."""
-        return self._values.get(key) or self._values.get(None) or Node(self._root, {})
+        return self._values.get(key) or self._values.get(None) or SchemaNode(self._root, {})
 
-    def _differs(self, pair: Pair) -> bool:
-        if pair.value is self._values[pair.key]:
-            return False
-        return TaggedValue.of(pair.value).reading != TaggedValue.of(self._values[pair.key]).reading
+    def _aligned(self, prop: Property) -> Property:
+        return replace(prop, value=self._all_of([prop.value])) if self._differs(prop) else prop
 
-    def _expand(self, node: Node) -> list[list[Node]]:
+    def _differs(self, prop: Property) -> bool:
+        one, other = prop.value, self._values[prop.key]
+        return one is not other and TaggedValue.of(one).reading != TaggedValue.of(other).reading
+
+    def _expand(self, node: SchemaNode) -> list[list[SchemaNode]]:
         """Alternatives, each of which is some plain objects that must all hold."""
         self._parts += 1
-        keywords = schemas.constraints(node.schema) - PLAIN_OBJECT
+        keywords = constraints(node.schema) - _PLAIN_OBJECT
         self.unmet |= keywords - {"$ref", "allOf", "anyOf"}
         variants = [[node]]
         for keyword in sorted(keywords & {"$ref", "allOf", "anyOf", "oneOf"}):
@@ -74,23 +72,23 @@ class Pairs:
                     variants = [one + other for one, other in product(variants, factor)]
         return variants
 
-    def _merge(self, parts: list[Node]) -> list[Pair]:
-        needed = {key for part in parts for key in schemas.required(part.schema)}
-        listed = [key for part in parts for key in schemas.properties(part.schema)]
+    def _merge(self, parts: list[SchemaNode]) -> list[Property]:
+        needed = {key for part in parts for key in required(part.schema)}
+        listed = [key for part in parts for key in properties(part.schema)]
         keys: list[str | None] = list(dict.fromkeys([*listed, *sorted(needed)]))
         if not keys or any("additionalProperties" in part.schema for part in parts):
             keys.append(None)
-        pairs = []
+        props = []
         for key in keys:
             values = [part.argument(key) for part in parts]
             if any(value.value is False for value in values):
                 self.unmet |= {"required"} if key in needed else set()
                 continue
-            values = [value for value in values if schemas.constraints(value.schema)] or values[:1]
+            values = [value for value in values if constraints(value.schema)] or values[:1]
             alike = all(value.value == values[0].value for value in values)
-            pairs.append(Pair(key, values[0] if alike else self._all_of(values), key in needed))
-        return pairs
+            props.append(Property(key, values[0] if alike else self._all_of(values), key in needed))
+        return props
 
-    def _all_of(self, values: list[Node]) -> Node:
-        """Its values are always written as JSON."""
-        return Node(self._root, {"allOf": [value.value for value in values]})
+    def _all_of(self, values: list[SchemaNode]) -> SchemaNode:
+        """The values of an `allOf` are always written as JSON."""
+        return SchemaNode(self._root, {"allOf": [value.value for value in values]})

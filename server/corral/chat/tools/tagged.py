@@ -2,53 +2,53 @@
 
 from typing import NamedTuple
 
-from corral.chat.tools import schemas
-from corral.chat.tools.schemas import NULLS, Node, Text
+from corral.chat.tools.schemas.node import TYPES, SchemaNode, constraints
+from corral.chat.tools.schemas.text import NULLS, TextSchema
 
 _BRACKETS = {"array": "[", "object": "{"}
 _STARTS = _BRACKETS | {"boolean": "tfTF"} | dict.fromkeys(("integer", "number"), "-0123456789")
 
 
 class TaggedValue(NamedTuple):
-    text: Text | None
+    text: TextSchema | None
     """None if the value is never text, and so is always written as JSON."""
     types: frozenset[str] = frozenset()
     """The JSON types that a text is read as, if it spells a value of one."""
-    structures: tuple[tuple[str, Node], ...] = ()
+    structures: tuple[tuple[str, SchemaNode], ...] = ()
     """The schema that the value follows, in place of being text, by its first character."""
 
     @classmethod
-    def of(cls, node: Node) -> "TaggedValue":
-        if node.value is not False and not schemas.constraints(node.schema):
-            return cls(Text(), schemas.TYPES)
-        if text := node.text():
+    def of(cls, node: SchemaNode) -> "TaggedValue":
+        if node.value is not False and not constraints(node.schema):
+            return cls(TextSchema(), TYPES)
+        if text := TextSchema.of(node):
             return cls(text)
         texts, types, structures = [], set(), []
         branches = node.branches(overlapping=False) or []
-        if not any(text.is_free for each in branches if (text := each.text())):
+        if not any(text.is_free for each in branches if (text := TextSchema.of(each))):
             return cls._of_choices(branches)
         for branch in branches:
             kind = str(branch.schema.get("type"))
-            if (text := branch.text()) and not text.nullable:
+            if (text := TextSchema.of(branch)) and not text.nullable:
                 texts.append(text)
-            elif schemas.constraints(branch.schema) == {"type"} and kind in schemas.TYPES:
+            elif constraints(branch.schema) == {"type"} and kind in TYPES:
                 types.add(kind)
             elif kind in _BRACKETS:
                 structures.append((_BRACKETS[kind], branch))
             else:
                 return cls(None)
         # Free text includes all of the other texts.
-        return cls(Text(), frozenset(types), tuple(structures))
+        return cls(TextSchema(), frozenset(types), tuple(structures))
 
     @classmethod
-    def _of_choices(cls, branches: list[Node]) -> "TaggedValue":
+    def _of_choices(cls, branches: list[SchemaNode]) -> "TaggedValue":
         """Some words or else a value of another type, as in `"auto" | int`."""
         choices: list[str] = []
-        structures: list[tuple[str, Node]] = []
+        structures: list[tuple[str, SchemaNode]] = []
         nullable = False
         for branch in branches:
             kind = str(branch.schema.get("type"))
-            if (text := branch.text()) and text.choices and not text.nullable:
+            if (text := TextSchema.of(branch)) and text.choices and not text.nullable:
                 choices += text.choices
             elif kind in _STARTS:
                 structures += [(start, branch) for start in _STARTS[kind]]
@@ -59,10 +59,10 @@ class TaggedValue(NamedTuple):
         starts = tuple(start for start, _ in structures)
         if not choices or any(c.lstrip().startswith(starts) or c in NULLS for c in choices):
             return cls(None)
-        return cls(Text(nullable, tuple(choices)), structures=tuple(structures))
+        return cls(TextSchema(nullable, tuple(choices)), structures=tuple(structures))
 
     @property
     def reading(self) -> object:
-        """Equal for any two values that are read in the same way."""
+        """A key that is equal for any two values which are read in the same way."""
         brackets = {bracket for bracket, _ in self.structures}
         return self.text and (self.text.nulls, self.types, brackets)

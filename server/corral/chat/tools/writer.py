@@ -5,9 +5,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from corral.chat.conversation import ToolCall
-from corral.chat.grammar.values import BARE_KEY
-from corral.chat.tools.notation import CallSyntax, Json, Keywords, Quoted, Tagged, fill
-from corral.chat.tools.schemas import json_types
+from corral.chat.tools.notation import (
+    BARE_KEY,
+    CallSyntax,
+    JsonArguments,
+    KeywordArguments,
+    QuotedArguments,
+    TaggedArguments,
+    fill,
+)
+from corral.chat.tools.schemas.node import json_types
 
 _EXAMPLE = ToolCall("a1b2c3d4e", "tool_name", {"argument_name": "value"})
 
@@ -42,17 +49,17 @@ def write_calls(calls: CallSyntax, made: Sequence[ToolCall]) -> str:
 
 def _arguments(calls: CallSyntax, arguments: Mapping[str, Any]) -> str:
     match calls.arguments:
-        case Json():
+        case JsonArguments():
             return _json(arguments)
-        case Quoted(quote):
+        case QuotedArguments(quote):
             return _quoted(arguments, quote)
-        case Keywords():
+        case KeywordArguments():
             return ", ".join(f"{key}={_json(value)}" for key, value in arguments.items())
-        case Tagged() as tags:
+        case TaggedArguments() as tags:
             return "".join(_tagged(tags, key, value) for key, value in arguments.items())
 
 
-def _tagged(tags: Tagged, key: str, value: object) -> str:
+def _tagged(tags: TaggedArguments, key: str, value: object) -> str:
     is_text, kind = _json(isinstance(value, str)), max(json_types(value))
     before, after = tags.padding or ("", "")
     if not isinstance(value, str) and before.strip():

@@ -22,6 +22,10 @@ def _groups(most: int) -> str:
     return f"({_GROUP}(:{_GROUP}){{0,{most - 1}}})?" if most else ""
 
 
+def escape_regex(text: str) -> str:
+    return re.sub(r"[\\.+*?()|\[\]{}^$#&~/-]", r"\\\g<0>", text)
+
+
 def uuid_pattern(version: str = _HEX, variant: str = _HEX) -> str:
     return f"{_HEX}{{8}}-{_HEX}{{4}}-{version}{_HEX}{{3}}-{variant}{_HEX}{{3}}-{_HEX}{{12}}"
 
@@ -50,12 +54,16 @@ _PIECE = re.compile(
 )
 """The syntax that means the same in JSON Schema's dialect and in llguidance's."""
 _ASCII = {r"\d": "[0-9]", r"\w": "[0-9A-Za-z_]", "/": r"\/"}
-_LONGEST = 500
+_MOST_PATTERN_CHARACTERS = 500
 
 
 def whole_match(pattern: object) -> str | None:
-    """None unless the pattern is so plain that it is sure to compile."""
-    if not isinstance(pattern, str) or len(pattern) > _LONGEST or not _compiles(pattern):
+    """The pattern for a whole text, or None unless it is so plain that it is sure to compile."""
+    if (
+        not isinstance(pattern, str)
+        or len(pattern) > _MOST_PATTERN_CHARACTERS
+        or not _compiles(pattern)
+    ):
         return None
     pieces = _PIECE.findall(pattern)
     if "".join(pieces) != pattern or re.search(r"\[\^.*\\[DW]", pattern):
