@@ -29,9 +29,14 @@ def parts(text, calls=HERMES, reasoning=REASONING[-1], markers=None, opening="")
 
 
 @given(st.text("<tool_cal> \n/think"))
-def test_words_that_hold_no_whole_marker_come_out_unchanged(text):
-    if "<tool_call>" not in text and "<think>" not in text:
+def test_content_that_holds_no_whole_marker_comes_out_unchanged(text):
+    closes_reasoning = text.lstrip().startswith("</think>")
+    if not ("<tool_call>" in text or "<think>" in text or closes_reasoning):
         assert parts(text) == [ContentText(text)] * bool(text)
+
+
+def test_a_closing_tag_alone_at_the_start_is_dropped():
+    assert parts("</think>\n\nYes") == [ContentText("Yes")]
 
 
 def test_a_marker_that_has_a_token_counts_only_as_that_token():
@@ -40,7 +45,7 @@ def test_a_marker_that_has_a_token_counts_only_as_that_token():
     assert parts(text, markers=markers) == [ContentText(text)]
 
 
-def test_the_prompt_can_open_the_reasoning_or_begin_the_words():
+def test_the_prompt_can_open_the_reasoning_or_begin_the_content():
     assert parts("hm</think>\n\nYes", opening="<think>") == [
         ReasoningText("hm"),
         ContentText("Yes"),
