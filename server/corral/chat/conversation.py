@@ -40,7 +40,7 @@ class _EncodedArguments(Mapping[str, Any]):
 
     @cached_property
     def _decoded(self) -> dict[str, Any]:
-        """Agents replay calls that a limit cut short, so what is no object is kept as text."""
+        """Agents replay calls that were cut short, so anything but an object is kept as text."""
         try:
             decoded = json.loads(self._text or "{}")
             decoded = json.loads(_SURROGATE.sub("\ufffd", json.dumps(decoded, ensure_ascii=False)))
@@ -111,7 +111,7 @@ class Tool:
 class ToolChoice:
     mode: Literal["auto", "none", "required"] = "auto"
     names: Sequence[str] | None = None
-    """The only tools that may be called. The others are still shown, which keeps the cache."""
+    """The only tools that may be called. All are still listed, to keep the prefix cache."""
     parallel: bool | None = None
     """Whether a reply may hold several calls. None leaves it to what the model was trained on."""
 

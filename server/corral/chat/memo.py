@@ -14,7 +14,7 @@ _MOST_CHARACTERS = 2**25
 
 @dataclass(frozen=True)
 class Memo:
-    """Work is found only within its scope, or a quick reply would reveal another key's tools."""
+    """Entries are private to a scope, since a quick reply would reveal another caller's tools."""
 
     caller: str = ""
     scope: str = ""

@@ -22,7 +22,7 @@ from corral.protocol.framing import HEADER_SIZE
 from corral.renderer import messages
 
 _STACK_BYTES = 8 * 2**20
-"""llguidance recurses along a grammar. What fits here fits the larger stacks of a worker."""
+"""llguidance recurses. A grammar that compiles on this stack is safe on a worker's larger one."""
 
 _sources: dict[str, messages.TemplateSource] = {}
 _template = functools.cache(lambda template_id: ChatTemplate(*_sources[template_id]))

@@ -24,13 +24,13 @@ from corral.renderer import messages
 from corral.renderer.messages import Envelope, Reply, Request, TemplateSource, frame
 
 _MOST_AT_ONCE = 2
-"""Requests of one caller to one template. Slow kinds count apart, so they hold up no quick one."""
+"""The limit for one caller and template. Requests that may be slow have a second such limit."""
 _SPARE_AFTER_SECONDS = 0.05
 """Once a request has taken this long, another process is started for whoever comes next."""
 _SLOW_AFTER_SECONDS = 0.5
 """After this much more, a request gives way to the models, and ends if its client leaves."""
 _SLOW_NICENESS = 10
-_MOST_IDLE = 2
+_MOST_IDLE_PROCESSES = 2
 _TEMPLATE_FAILED = "template_failed"
 
 
@@ -156,13 +156,13 @@ class Renderers:
                 system.lower_process_priority(child.process.pid, _SLOW_NICENESS)
                 await asyncio.wait([asking, client_left], return_when=asyncio.FIRST_COMPLETED)
             reply = asking.result() if asking.done() else None
-            reusable = not is_slow  # Only root could raise a process's priority again.
+            reusable = not is_slow  # Only root could raise the process's priority again.
         except CorralError as error:
             reply = error
         finally:
             if asking.cancel():
                 await asyncio.wait([asking])
-            if reusable and self._idle.qsize() < _MOST_IDLE:
+            if reusable and self._idle.qsize() < _MOST_IDLE_PROCESSES:
                 self._idle.put_nowait(child)
             else:
                 await self._retire(child)

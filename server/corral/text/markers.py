@@ -17,7 +17,7 @@ TAG = "\ufdd1"
 """In a model's output, comes before a marker that was written as its own token."""
 
 MEDIA_PLACE = re.compile(f"{ESCAPE}m([0-9]+){ESCAPE}\\.")
-"""Stands for a picture or a sound. Escaped text has no lone ESCAPE but in a marker."""
+"""Stands for a picture or a sound. A client cannot write it, since `escape` doubles ESCAPE."""
 
 SEAL = f"{ESCAPE}\ufdd2"
 """At the edge of a text, keeps it from making a marker together with its neighbour."""

@@ -133,13 +133,13 @@ def test_an_effort_becomes_the_nearest_that_the_template_knows(check, known, nea
         check.replace("KNOWN", repr(known.split())) + "{{ reasoning_effort }} " + templates.PLAIN
     )
     template, efforts = load(source), ["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-    turns = (
+    asked = (
         Conversation([Message("user", "Hi")], thinking=ReasoningRequest(effort=e)) for e in efforts
     )
-    assert [template.render(each).prompt.split()[0] for each in turns] == nearest.split()
+    assert [template.render(each).prompt.split()[0] for each in asked] == nearest.split()
 
 
 def test_the_tag_that_a_prompt_opens_is_the_one_that_ends_the_reasoning():
-    turn = load(templates.PLAIN + "<a|think_fast>\n").render(Conversation([Message("user", "Hi")]))
-    parts = turn.parser().feed("Hm</a|think_fast>Yes", last=True)
+    chat = load(templates.PLAIN + "<a|think_fast>\n").render(Conversation([Message("user", "Hi")]))
+    parts = chat.parser().feed("Hm</a|think_fast>Yes", last=True)
     assert [part.text for part in parts] == ["Hm", "Yes"]

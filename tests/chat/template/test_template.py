@@ -76,9 +76,9 @@ def test_a_prefill_may_go_on_with_open_reasoning(opening):
     reply = "[{{ m.role }}]{{ '<think></think>' if m.role == 'assistant' }}{{ m.content }}"
     source = each_message(reply) + f"{{{{ {opening!r} if add_generation_prompt }}}}"
     messages = [Message("user", "Hi"), Message("assistant", "<think>\nWait,")]
-    turn = ChatTemplate(source, "", "", MARKERS).render(Conversation(messages, continue_last=True))
-    assert turn.prompt == "[user]Hi[assistant]<think>\nWait,"
-    assert turn.reasoning.opened
+    chat = ChatTemplate(source, "", "", MARKERS).render(Conversation(messages, continue_last=True))
+    assert chat.prompt == "[user]Hi[assistant]<think>\nWait,"
+    assert chat.reasoning.opened
 
 
 def test_a_template_that_takes_reasoning_as_a_part_gets_it():

@@ -6,7 +6,7 @@ from corral.chat.template.chat_template import ChatTemplate
 from corral.errors import InvalidRequest
 
 MOST_BYTES = 256 * 2**20
-"""The size of all of the prompts together, each of which repeats the state and the images."""
+"""The limit on all of the prompts together, each of which repeats the state and the images."""
 
 
 def question_prompts(

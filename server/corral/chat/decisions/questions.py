@@ -1,4 +1,4 @@
-"""A question, the prompts that ask it, and what their logits come to."""
+"""A question, the prompts that ask it, and the answer that their logits give."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -29,7 +29,7 @@ class Question:
 
 
 class Inquiry(NamedTuple):
-    """What is asked, and what must be known of the model to word it."""
+    """What is asked, and what must be known of the model to write the prompts."""
 
     state: Any
     images: Sequence[Media]

@@ -83,9 +83,8 @@ class ArgumentGrammar:
         if not value.text:
             opening = lark.phrase(f"{tags.open}^", gaps | {"$is_text": '"false"'})
             return f"{opening} {self._value_or_null(prop)} {close}"
-        nulls = (
-            NULLS if value.text.choices and prop.key in self._props.omissible else value.text.nulls
-        )
+        may_omit = value.text.choices and prop.key in self._props.omissible
+        nulls = NULLS if may_omit else value.text.nulls
         brackets = [f"{ANY_SPACE} {quoted(each)} {REST}" for each, _ in value.structures]
         _, after = tags.padding or ("", "")
         text = lark.without(brackets, self._values.raw_text(value.text, tags.close, nulls, after))

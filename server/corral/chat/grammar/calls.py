@@ -13,7 +13,7 @@ from corral.chat.tools.notation import ArgumentSyntax, CallSyntax, lead
 from corral.chat.tools.syntax import ReplySyntax
 
 MOST_CALLS = 32
-"""The calls in one reply. A small model that repeats itself would otherwise never stop."""
+"""The most calls in one reply. A small model that repeats itself would otherwise never stop."""
 
 
 class FalseStarts(NamedTuple):
@@ -70,7 +70,7 @@ class CallGrammar:
         return {literal: self._lark.rule(either(options)) for literal, options in rests.items()}
 
     def false_starts(self, syntaxes: Sequence[CallSyntax], *, after_lead: bool) -> FalseStarts:
-        """The parser looks for these calls after their leads, or else at the start of a text."""
+        """The false starts of these calls, after their leads or else at the start of a text."""
         lark, starts = self._lark, FalseStarts([], [], [], [])
         names = {"$name": lark.terminal(either(map(quoted, self._tools)))} if self._tools else {}
         for each in syntaxes:
@@ -136,7 +136,7 @@ def _prefixes(syntax: CallSyntax) -> list[str]:
 
 
 def _suffixes(syntax: CallSyntax) -> list[str]:
-    """White space at the end is left off, since the parser knows a head before it is written."""
+    """What follows a name, less any last white space, which the parser does not wait for."""
     return [suffix.rstrip("~^ ") for suffix in crossed_heads(syntax)[1]]
 
 

@@ -55,10 +55,8 @@ def _check(unchecked: UncheckedGrammar) -> tuple[Grammar, tuple[str, ...]]:
     grammar = _grammar(unchecked, (definition for definition, _ in parts))
     if problem := _compile_problem(grammar):
         raise unenforceable(unchecked.param, problem)
-    return grammar, (
-        *unchecked.warnings,
-        *dict.fromkeys(warning for _, warning in parts if warning),
-    )
+    warnings = dict.fromkeys(warning for _, warning in parts if warning)
+    return grammar, (*unchecked.warnings, *warnings)
 
 
 def _grammar(unchecked: UncheckedGrammar, definitions: Iterable[dict[str, Any]]) -> Grammar:
@@ -119,6 +117,7 @@ def _enforceable(part: Subgrammar) -> tuple[dict[str, Any], str]:
 
 
 def _loosened(schema: Any, *, too_large: bool) -> dict[str, Any]:
+    """The first of ever looser schemas that compiles. Only the last steps make one smaller."""
     for loosen in (
         lambda node: None,
         partial(_drop_broken_keywords, schema),
@@ -157,7 +156,7 @@ def _keep_only(keywords: set[str], node: dict[str, Any]) -> None:
 
 
 def _compile_problem(grammar: Grammar) -> str:
-    """Validating is only a part of the work, so the grammar is compiled too.
+    """Why the grammar is unusable, if it is. Validating misses some faults that compiling finds.
 
     There is no vocabulary here, so the worker is left to find fault with special tokens.
     """

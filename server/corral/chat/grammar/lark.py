@@ -10,8 +10,8 @@ from corral.chat.tools.notation import GAP_PATTERNS, GAPS, SPACE_GAPS
 
 ANY = "/(?s:.*)/"
 REST = r"(~/[^\s\S]/)"
-"""Any bytes at all. Text that is banned up to here is known to be dead with no search, whereas a
-search to prove that of `ANY` can use up the lexer's fuel."""
+"""Any bytes at all. A banned pattern ends in this, because llguidance then sees at once that a text
+is ruled out. With `ANY` it has to search, which can use up its lexer's fuel."""
 SPACE = r"/[ \t\n]{1,16}/?"
 """White space is bounded, or a model could spend its whole reply on it."""
 ANY_SPACE = r"/[\s\x1c-\x1f]*/"

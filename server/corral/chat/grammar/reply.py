@@ -43,42 +43,42 @@ def reply_grammar(
 
 
 def answer_grammar(output: OutputFormat) -> UncheckedGrammar:
-    """For a raw prompt, whose continuation is the answer and nothing else."""
+    """The grammar for a raw prompt, whose continuation is the answer and nothing else."""
     return reply_grammar(ReplySyntax(Markup(TAUGHT, None, {}), {}, has_format=True), output=output)
 
 
 @dataclass
 class _ReplyGrammar:
-    _lark: LarkBuilder
-    _syntax: ReplySyntax
-    _calls: CallGrammar
-    _policy: ReplyPolicy
-    _output: OutputFormat | None
+    lark: LarkBuilder
+    syntax: ReplySyntax
+    calls: CallGrammar
+    policy: ReplyPolicy
+    output: OutputFormat | None
 
     def start(self) -> str:
-        lark, markup, reasoning = self._lark, self._lark.markup, self._lark.markup.reasoning
+        lark, markup, reasoning = self.lark, self.lark.markup, self.lark.markup.reasoning
         body = lark.rule(f"{self._noise} {self._body()}")
         if not reasoning:
             return body
-        syntaxes = self._syntax.calls_in_reasoning
-        leads = self._calls.after_leads(syntaxes)
-        # A tag such as <tool_call> is also what a model calls that tag while it reasons.
+        syntaxes = self.syntax.calls_in_reasoning
+        leads = self.calls.after_leads(syntaxes)
+        # A model may only be mentioning a tag such as <tool_call> while it reasons.
         mentions = [lead for lead in leads if not markup.begins_with_control(lead)]
         text = FreeText(
             lark,
             [each for end in (reasoning.close, *leads) for each in lark.containing(end)],
-            at_start=self._calls.false_starts([], after_lead=False),
+            at_start=self.calls.false_starts([], after_lead=False),
             mentions=mentions,
-            after_mentions=self._calls.false_starts(syntaxes, after_lead=True),
+            after_mentions=self.calls.false_starts(syntaxes, after_lead=True),
         )
         opening = f"{self._noise} {lark.phrase('^' + reasoning.open)}"
         closed = lark.rule(f"{opening} {text.until({reasoning.close: ''})}")
         if not markup.calls.wrapper:  # A model that does not reason may write the close alone.
             closed = either([closed, lark.phrase(f"^{reasoning.close}")])
-        elif not self._policy.reasons_once:
+        elif not self.policy.reasons_once:
             closed = f"{closed}{{1,{_MOST_REASONING_BLOCKS}}}"
         # Free content may begin with white space, which the lexer could not tell from this gap.
-        gap = r"/\n{1,4}/?" if self._output else ""
+        gap = r"/\n{1,4}/?" if self.output else ""
         options = [f"({closed} {gap})? {body}"]
         if leads:
             options.append(f"{opening} {text.until(leads)} {self._after_first_calls}")
@@ -86,44 +86,44 @@ class _ReplyGrammar:
 
     @cached_property
     def _noise(self) -> str:
-        noise = [self._lark.phrase(f"^{each}") for each in self._lark.markup.calls.noise]
+        noise = [self.lark.phrase(f"^{each}") for each in self.lark.markup.calls.noise]
         return f"{either(noise)}{{0,2}}" if noise else ""
 
     def _body(self) -> str:
-        calls = [f"{self._calls.block()} {self._after_first_calls}"] if self._syntax.tools else []
-        if self._policy.must_call:
+        calls = [f"{self.calls.block()} {self._after_first_calls}"] if self.syntax.tools else []
+        if self.policy.must_call:
             return either(calls)
-        if self._output:
-            return either([f"{self._wrapper_opening} {self._answer(self._output)}", *calls])
-        lark, wrapper = self._lark, self._lark.markup.calls.wrapper
+        if self.output:
+            return either([f"{self._wrapper_opening} {self._answer(self.output)}", *calls])
+        lark, wrapper = self.lark, self.lark.markup.calls.wrapper
         if wrapper and wrapper.required:
             text = lark.without(lark.containing(wrapper.close))
             closed = f"{self._wrapper_opening} {lark.up_to(text, wrapper.close)} {self._noise}"
             unclosed = f"{self._wrapper_opening} {text}"
             return f"({closed}){{0,2}} {either([unclosed, closed, *calls])}"
         content = self._content()
-        if leads := self._calls.after_leads(self._syntax.calls_in_content):
+        if leads := self.calls.after_leads(self.syntax.calls_in_content):
             calls.append(f"{content.until(leads)} {self._after_first_calls}")
         return either([content.until({"": ""}), *calls])
 
     @cached_property
     def _after_first_calls(self) -> str:
-        policy, syntax = self._policy, self._syntax
-        if not policy.several_calls or self._lark.markup.calls.written.separator is None:
-            return self._noise if self._lark.markup.calls.wrapper else SPACE
-        block, more = f"{self._noise} {self._calls.block()}", f"{{0,{MOST_CALLS - 1}}}"
-        free = policy.content_after_calls and not (policy.must_call or self._output)
-        if not free or self._lark.markup.calls.wraps_all_content:
-            return self._lark.rule(f"({block}){more} {self._noise} {SPACE}")
+        policy, syntax = self.policy, self.syntax
+        if not policy.several_calls or self.lark.markup.calls.written.separator is None:
+            return self._noise if self.lark.markup.calls.wrapper else SPACE
+        block, more = f"{self._noise} {self.calls.block()}", f"{{0,{MOST_CALLS - 1}}}"
+        free = policy.content_after_calls and not (policy.must_call or self.output)
+        if not free or self.lark.markup.calls.wraps_all_content:
+            return self.lark.rule(f"({block}){more} {self._noise} {SPACE}")
         # What begins with a tag after a call is a made-up result, which only the client may give.
         closers = [closer for each in syntax.call_syntaxes for closer in each.closers if closer]
         content = self._content(["<", *closers])
-        leads = self._calls.after_leads(syntax.calls_in_content)
+        leads = self.calls.after_leads(syntax.calls_in_content)
         further = either([block, content.until(leads)]) if leads else f"({block})"
-        return self._lark.rule(f"{further}{more} {content.until({'': ''})}")
+        return self.lark.rule(f"{further}{more} {content.until({'': ''})}")
 
     def _content(self, bad_starts: Sequence[str] = ()) -> FreeText:
-        lark, markup, syntax = self._lark, self._lark.markup, self._syntax
+        lark, markup, syntax = self.lark, self.lark.markup, self.syntax
         written, reasoning = markup.calls.written, markup.reasoning
         leads = [lead for each in syntax.calls_in_content for lead in each.leads]
         banned = [each for lead in leads for each in lark.containing(lead)]
@@ -140,22 +140,22 @@ class _ReplyGrammar:
         return FreeText(
             lark,
             banned,
-            at_start=self._calls.false_starts(first, after_lead=False),
+            at_start=self.calls.false_starts(first, after_lead=False),
             mentions=[*(lead for each in named for lead in each.leads), *strays],
-            after_mentions=self._calls.false_starts(named, after_lead=True),
+            after_mentions=self.calls.false_starts(named, after_lead=True),
         )
 
     @cached_property
     def _wrapper_opening(self) -> str:
-        calls = self._lark.markup.calls
+        calls = self.lark.markup.calls
         opens = calls.content_opens if calls.wraps_all_content else ()
-        return self._lark.rule(either(self._lark.phrase(f"^{x}") for x in opens)) if opens else ""
+        return self.lark.rule(either(self.lark.phrase(f"^{x}") for x in opens)) if opens else ""
 
     def _answer(self, output: OutputFormat) -> str:
         kind, value = output.kind, output.value
         if kind == "json":
-            values = ValueGrammar(self._lark, ValueSpelling(exact=True), output.param, strict=True)
+            values = ValueGrammar(self.lark, ValueSpelling(exact=True), output.param, strict=True)
             return values.value(SchemaNode.of(tidy(value, output.param)))
         if kind == "choice":
             kind, value = "regex", "|".join(map(escape_regex, value))
-        return self._lark.subgrammar(kind, value, output.param, strict=True)
+        return self.lark.subgrammar(kind, value, output.param, strict=True)

@@ -16,13 +16,13 @@ from corral.chat.tools.schemas.node import ANYTHING, SchemaNode, constraints
 from corral.chat.tools.schemas.text import TextSchema
 
 JSON_SPACE = r" |\n[ \t]{0,64}"
-"""A model could write unbounded space for ever. Given none, one that indents invents odd keys."""
+"""Unbounded, white space could go on for ever. With none, a model that indents invents odd keys."""
 SPACE = f"/{JSON_SPACE}/?"
 COMMA = f'"," {SPACE}'
 
 _OPEN_OBJECT, _CLOSE_OBJECT = f'"{{" {SPACE}', f'{SPACE} "}}"'
 _MOST_DEPTH = 32
-"""Below this many levels, a value is left to llguidance."""
+"""A value that is nested deeper than this is left to llguidance."""
 _MOST_ITEMS = 1000
 """An array that has larger bounds is left to llguidance."""
 _HEX = "[0-9a-fA-F]"
@@ -79,23 +79,17 @@ class ValueGrammar:
 
     def members(self, props: Properties, written: dict[Property, str], separator: str) -> str:
         """Any one variant of the properties, given how each is written."""
-        return either(
-            self._lark.in_any_order(
-                [
-                    Member(written[prop], prop.required, repeats=prop.key is None)
-                    for prop in variant
-                ],
-                separator,
-                required_in_order=self._spelling.exact,
-            )
-            for variant in props.variants
-        )
+        options, exact = [], self._spelling.exact
+        for variant in props.variants:
+            members = [Member(written[p], p.required, repeats=p.key is None) for p in variant]
+            options.append(self._lark.in_any_order(members, separator, required_in_order=exact))
+        return either(options)
 
     def arguments(self, node: SchemaNode, props: Properties) -> str:
         """An object in which null may stand for an optional property that is left out."""
-        return (
-            self._object(props, 1, props.omissible) if self._can_enforce(props) else self.json(node)
-        )
+        if not self._can_enforce(props):
+            return self.json(node)
+        return self._object(props, 1, props.omissible)
 
     def null(self) -> str:
         return either(['"null"', *_PYTHON_CONSTANTS["null"] * self._spelling.python])
@@ -125,7 +119,7 @@ class ValueGrammar:
         """The ways to write a value. A schema that only llguidance can enforce has none."""
         schema, exact = node.schema, self._spelling.exact
         if node.value is not False and not constraints(schema):
-            yield self.value(SchemaNode(node.root, ANYTHING))
+            yield self.value(node.derived(ANYTHING))
         elif not exact and (text := TextSchema.of(node)):
             yield from self._strings(node, text)
         elif branches := node.branches(overlapping=not self._strict):
@@ -164,11 +158,8 @@ class ValueGrammar:
             taken = either(map(quoted, listed)) if listed else None
             name = lark.without(filter(None, [taken]), r"""/[^"'\\<\x00-\x1f]{0,256}/""")
             bare = lark.without(filter(None, [taken]), f"/{BARE_CHARACTER}{{1,256}}/")
-            spelt = [
-                rf'"\"" {name} "\""',
-                *[f""" "'" {name} "'" """] * python,
-                *[bare] * bool(quote),
-            ]
+            spelt = [rf'"\"" {name} "\""', *[f""" "'" {name} "'" """] * python]
+            spelt += [bare] * bool(quote)
             spelt += [] if listed else [_string('"')]
             raw = [name] * bool(quote)
         options = [lark.terminal(f'{either(spelt)} ":"')]

@@ -44,11 +44,9 @@ class ArgumentReader:
         self._emit = emit
         self._syntax = arguments = syntax.arguments
         self._tails = [re.compile(markup.pattern(tail)) for tail in syntax.tails]
-        self._quote = (
-            markup.tag(arguments.quote) if isinstance(arguments, QuotedArguments) else None
-        )
-        self._tokens = [_SIGN, _WORD]
-        if self._quote:
+        self._tokens, self._quote = [_SIGN, _WORD], None
+        if isinstance(arguments, QuotedArguments):
+            self._quote = markup.tag(arguments.quote)
             self._tokens.append(re.compile(re.escape(self._quote)))
         self._before_key = "{"
 
@@ -86,11 +84,10 @@ class ArgumentReader:
     def _next_key(self, opening: str, props: Properties) -> Waiting[re.Match[str] | None]:
         """The opening of the next argument, or None once the call's tail has been read."""
         key = re.compile(opening)
-        # The start of such a key could pass for a whole one, or for the tail.
-        awkward = [
-            each + end for each in props.keys if _KEY_ENDS.search(each) for end in _KEY_SUFFIXES
-        ]
-        found = yield from self._cursor.match(key, *self._tails, whole=awkward)
+        # The start of a key that holds a delimiter could pass for a whole key, or for the tail.
+        awkward = filter(_KEY_ENDS.search, props.keys)
+        whole = [each + end for each in awkward for end in _KEY_SUFFIXES]
+        found = yield from self._cursor.match(key, *self._tails, whole=whole)
         return found if found.re is key else None
 
     def _argument(self, key: str, props: Properties) -> Waiting[None]:

@@ -75,11 +75,8 @@ class ReplyParser:
         self._held_opening = 0
         self._reading = self._reply()
         # Each step of the cursor copies what is unread, so a long opening comes a piece at a time.
-        tagged = self._markup.tag(opening)
-        pieces = [
-            tagged[at : at + _OPENING_PIECE_CHARACTERS]
-            for at in range(0, len(tagged), _OPENING_PIECE_CHARACTERS)
-        ]
+        tagged, size = self._markup.tag(opening), _OPENING_PIECE_CHARACTERS
+        pieces = (tagged[at : at + size] for at in range(0, len(tagged), size))
         opened = join_parts([part for piece in pieces for part in self.feed(piece)])
         # A client needs the whole of a call, even if the prompt holds its start.
         self._parts += [part for part in opened if isinstance(part, Call)]
@@ -89,7 +86,7 @@ class ReplyParser:
             self._parts.append(ContentText(opening))
 
     def feed(self, text: str, *, last: bool = False) -> list[Part]:
-        """`text` has its marker tokens tagged."""
+        """The parts that are certain by now. `text` has its marker tokens tagged."""
         self._cursor.unread += text
         self._cursor.ended = last
         with suppress(EndOfText):
@@ -163,7 +160,7 @@ class ReplyParser:
         return None
 
     def _head(self, syntaxes: Sequence[CallSyntax], *others: Phrases) -> Waiting[_Head | None]:
-        """The call that begins here, if one does, once none of `others` is half written either."""
+        """The call that begins here, if any. Waits while a head or one of `others` is partial."""
         heads = [(each, self._markup.heads(each, each.opening)) for each in syntaxes]
         unfinished = [each.unfinished for each in (*others, *(phrases for _, phrases in heads))]
         text = yield from self._cursor.settle(unfinished)
@@ -228,11 +225,10 @@ class ReplyParser:
             self._parts.append(ContentText(text))
 
     def _new_text(self, text: str) -> str:
+        """The text for the client: without tags, and without what the prompt already held."""
         if self._held_opening:
-            text, self._held_opening = (
-                text[self._held_opening :],
-                max(0, self._held_opening - len(text)),
-            )
+            held = min(self._held_opening, len(text))
+            text, self._held_opening = text[held:], self._held_opening - held
         return self._markup.untag(text)
 
 

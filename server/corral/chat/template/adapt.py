@@ -1,6 +1,6 @@
 """Reshaping messages into what a template understands, so that none is refused or lost.
 
-Every step keeps messages where they are, which keeps the prefix cache.
+No step moves a message, so a longer history still begins with the same, cached, prefix.
 """
 
 from collections import defaultdict, deque
@@ -56,7 +56,7 @@ def _link_results(
         if are_results:
             answers, orphans = unanswered.answer(list(run), known_ids)
             yield from unanswered.fill_in(answers, to_the_end=strict)
-            if orphans:  # Their calls were trimmed from the history.
+            if orphans:  # The client trimmed these results' calls from the history.
                 yield Message("user", write_results(orphans, taught=caps.is_taught))
             continue
         for message in run:
@@ -100,7 +100,7 @@ class _Unanswered:
         return answers, [each.content for each, call in pairs if not call]
 
     def fill_in(self, answers: list[Message], *, to_the_end: bool = True) -> list[Message]:
-        """The results in order, with a filler for each call that is skipped or, if asked, left."""
+        """The results in order, with a filler for each gap or, `to_the_end`, each missing one."""
         end = len(self._places) if to_the_end else max(map(self._place, answers), default=0)
         skipped = [self._calls.pop(at) for at in list(self._calls) if at < end]
         fillers = [Message("tool", _NO_RESULT, call.name, call_id=call.id) for call in skipped]

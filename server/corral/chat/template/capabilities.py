@@ -115,6 +115,7 @@ def probe(template: JinjaTemplate, markers: Mapping[str, Marker]) -> TemplateCap
 
 
 def _settle_message_form(template: JinjaTemplate) -> None:
+    """Find out which fields the template needs in a message, and note that on it."""
     template.wants_parts = _ASKED not in template.attempt(_USER)
     if _ASKED not in template.attempt(_USER):
         template.wants_parts = False
@@ -155,7 +156,7 @@ def _reads(calls: CallFormat, text: str, count: int) -> bool:
 
 
 def _hinted(source: str, markers: Mapping[str, Marker]) -> CallFormat | None:
-    """For a template that lists tools and writes no calls: the format whose marker it has."""
+    """The format whose marker occurs in a template that lists tools but writes no calls."""
     if hinted := next((each for each in CALL_FORMATS if each.hint and each.hint in source), None):
         return hinted
     for calls in CALL_FORMATS:

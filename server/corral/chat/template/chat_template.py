@@ -1,4 +1,4 @@
-"""From a conversation to a prompt, and to how its reply is to be held and read."""
+"""From a conversation to its prompt, and to the grammar and the parser for its reply."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -72,7 +72,7 @@ class ChatTemplate:
     def __init__(
         self, source: str, bos: str, eos: str, markers: Mapping[str, Marker], rewinds: bool = True
     ) -> None:
-        """For a model that cannot rewind, prompts say where their parts end."""
+        """If the KV memory cannot rewind, prompts list the boundaries that need a checkpoint."""
         self._template = JinjaTemplate(source, bos, eos)
         self.capabilities = probe(self._template, markers)
         self._rewinds = rewinds
@@ -126,7 +126,7 @@ class ChatTemplate:
             return None
         closing = tags.close.join(support.padding)
         if markup.calls.wraps_all_content and not syntax.tools:
-            closing += markup.calls.content_opens[0]  # Or the model would only reason again.
+            closing += markup.calls.content_opens[0]  # It keeps the model from reasoning again.
         heads = (markup.heads(each, each.opening) for each in syntax.calls_in_reasoning)
         any_name, names = f"{NAME_CHARACTER}+", "|".join(map(re.escape, syntax.tools))
         headers = filterfalse(markup.is_text, [tags.open, *markup.calls.content_opens])
@@ -147,15 +147,16 @@ class ChatTemplate:
         self, conversation: Conversation, request: ReasoningRequest, memo: Memo
     ) -> Rendered:
         escaper = partial(Escaper, self._markers, self._reply_markers)
-        plain = self._escaped(conversation, request, first := escaper(with_seals=False), memo)
-        if not first.met_open_edge:
+        unsealed = escaper(with_seals=False)
+        plain = self._escaped_prompt(conversation, request, unsealed, memo)
+        if not unsealed.met_open_edge:
             return plain
         # Seals can change how a prompt is tokenized, so they stay only if they break a marker.
-        sealed = self._escaped(conversation, request, escaper(with_seals=True), memo)
+        sealed = self._escaped_prompt(conversation, request, escaper(with_seals=True), memo)
         one, other = (self._markers.split(each.text)[1::2] for each in (plain, sealed))
         return plain if one == other else sealed
 
-    def _escaped(
+    def _escaped_prompt(
         self, conversation: Conversation, request: ReasoningRequest, escape: Escaper, memo: Memo
     ) -> Rendered:
         caps, messages = self.capabilities, list(map(escape.message, conversation.messages))
@@ -179,6 +180,7 @@ class ChatTemplate:
         return Rendered(text, escape.media, boundaries)
 
     def _opening(self, markup: Markup, conversation: Conversation, prompt: str) -> str:
+        """The start of the reply that the prompt holds: an open tag, and any continued content."""
         prefill = ""
         if conversation.continue_last:
             prefill = conversation.messages[-1].content
@@ -214,7 +216,7 @@ def _continued(
 def _boundaries(
     prompter: Prompter, messages: list[Message], variables: dict[str, Any], text: str
 ) -> list[int]:
-    """Where other prompts will part from this one: after its instructions, and its messages.
+    """Where later prompts will diverge from this one: after its instructions and its messages.
 
     The opening of the reply is not shared, since templates drop the reasoning of earlier replies.
     """

@@ -41,7 +41,7 @@ class Escaper:
         return replace(tool, name=name, description=description, parameters=schema)
 
     def value(self, value: Any) -> Any:
-        """A copy of any JSON value, which a template may therefore change."""
+        """An escaped copy of any JSON value. It is a copy because templates may change it."""
         if isinstance(value, str):
             return self._text(value)
         if isinstance(value, list):

@@ -32,7 +32,7 @@ class JinjaTemplate:
         self.wants_parts = False
         """Whether a message's content must be a list of parts."""
         self.wants_reasoning = False
-        """Whether a message must have reasoning, if only an empty one."""
+        """Whether a message must have a `reasoning_content` field, even if that is empty."""
         self.wants_reasoning_part = False
         """Whether reasoning must be a part of the content, as it must for Mistral's templates."""
         self._tokens = {"bos_token": bos, "eos_token": eos}

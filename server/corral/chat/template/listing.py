@@ -28,7 +28,7 @@ _KEYWORDS = (
     "default",
 )
 _MOST_INLINED = 1000
-"""The references that are inlined in one schema, each of which could double its size."""
+"""The most references to inline in one schema, since each could double the schema's size."""
 _WORD = re.compile(r"\w+")
 
 

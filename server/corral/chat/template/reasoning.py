@@ -46,7 +46,7 @@ class ReasoningSupport:
         return request.budget
 
     def _nearest(self, effort: Effort) -> Effort:
-        """A tie goes to the effort further from medium, which is how the client leant."""
+        """A tie goes to the effort further from medium, since the client asked to move that way."""
         rank, middle = _EFFORTS.index, _EFFORTS.index("medium")
         known = [each for each in self.efforts if each != "none" or effort == "none"]
         return min(
@@ -98,7 +98,7 @@ def _pair(name: str) -> ReasoningFormat:
 
 
 def _padding(tags: ReasoningFormat, replayed: str, without_reasoning: str) -> tuple[str, str]:
-    """The model's own padding. If its reasoning is closed with any other, it may never answer."""
+    """The white space around the closing tag. With any other, the model may never answer."""
     opening, close = map(re.escape, (tags.open, tags.close))
     found = re.search(rf"{_REASONING}(\n?){close}(\n*)", replayed) or re.search(
         rf"{opening}\n?(\n?){close}(\n*)\Z", without_reasoning

@@ -26,7 +26,7 @@ class _Sandbox(SandboxedEnvironment):
 
 
 class _GenerationTag(Extension):
-    """`{% generation %}` marks the assistant's text for training. Here it only emits that."""
+    """`{% generation %}` marks the assistant's text for training. It renders as its body."""
 
     tags = {"generation"}
 

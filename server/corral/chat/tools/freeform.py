@@ -23,7 +23,7 @@ def freeform_tool(name: str, description: str, grammar: InputGrammar | None, par
 
 
 def enforced_parameters(tool: Tool) -> Schema:
-    """Any tool's schema, with its grammar as a pattern. The model is shown only the grammar."""
+    """The schema to enforce, in which a free-text tool's grammar has become a pattern."""
     if not tool.grammar:
         return tool.parameters
     syntax, definition = tool.grammar

@@ -69,7 +69,7 @@ class Markup:
         return "".join(TAG + part if at % 2 else part for at, part in enumerate(parts))
 
     def untag(self, text: str) -> str:
-        """Of the markers that turn up out of place, control tokens go and the rest become text."""
+        """Drop the control tokens that turn up out of place, and turn other markers into text."""
         if TAG in text:
             for spelt, marker in self.markers.items():
                 text = text.replace(TAG + spelt, "" if marker.control else spelt)
@@ -108,7 +108,7 @@ class Markup:
         return Phrases(whole, re.compile(rf"(?:{starts})\Z" if descriptions else "(?!)"))
 
     def _possible_starts(self, description: str) -> Iterator[str]:
-        """A pattern that gives way to the end of the text at any point short of the whole."""
+        """The pieces of a pattern that matches the description cut off anywhere before its end."""
         parts = GAPS.split(_trimmed(description))
         parts[::2] = map(self.tag, parts[::2])
         parts[-1] = parts[-1][:-1]

@@ -129,7 +129,7 @@ class CallFormat:
     """What its models are reported to write in place of that."""
     wrapper: ContentWrapper | None = None
     noise: tuple[str, ...] = ()
-    """What it may write between the blocks of a reply, and means nothing."""
+    """Meaningless text that its models may write between the blocks of a reply."""
     history_id: str = "$id"
     """What the template wants as the id of an earlier call."""
     hint: str | None = None

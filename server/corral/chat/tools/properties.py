@@ -9,7 +9,7 @@ from corral.chat.tools.tagged import TaggedValue
 _PLAIN_OBJECT = {"type", "properties", "required", "additionalProperties"}
 """The keywords of an object that a list of properties can honour."""
 
-_MOST_PARTS = 128
+_MOST_SUBSCHEMAS = 128
 _MOST_VARIANTS = 32
 
 
@@ -25,8 +25,8 @@ class Properties:
     def __init__(self, parameters: SchemaNode) -> None:
         self.unmet: set[str] = set()
         """The keywords that the variants do not honour."""
-        self._root = parameters.root
-        self._parts = 0
+        self._parameters = parameters
+        self._expanded = 0
         variants = [self._merge(parts) for parts in self._expand(parameters)]
         self._values = {prop.key: prop.value for props in variants for prop in props}
         # A value is read before its variant is known, so all must spell a key's value alike.
@@ -40,8 +40,8 @@ class Properties:
         """The optional keys whose schemas refuse null. A model writes null to leave one out."""
 
     def spelling(self, key: str) -> SchemaNode:
-        """A schema that is spelt as the key's value is."""
-        return self._values.get(key) or self._values.get(None) or SchemaNode(self._root, {})
+        """A schema that tells how the key's value is written, whichever variant it is in."""
+        return self._values.get(key) or self._values.get(None) or self._parameters.derived({})
 
     def _aligned(self, prop: Property) -> Property:
         return replace(prop, value=self._all_of([prop.value])) if self._differs(prop) else prop
@@ -51,15 +51,15 @@ class Properties:
         return one is not other and TaggedValue.of(one).reading != TaggedValue.of(other).reading
 
     def _expand(self, node: SchemaNode) -> list[list[SchemaNode]]:
-        """Alternatives, each of which is some plain objects that must all hold."""
-        self._parts += 1
+        """The schema as alternatives, each a list of plain object schemas that must all hold."""
+        self._expanded += 1
         keywords = constraints(node.schema) - _PLAIN_OBJECT
         self.unmet |= keywords - {"$ref", "allOf", "anyOf"}
         variants = [[node]]
         for keyword in sorted(keywords & {"$ref", "allOf", "anyOf", "oneOf"}):
             inner = [n for n in [node.target()] if n] if keyword == "$ref" else node.each(keyword)
             inner = [each for each in inner if each.schema.get("type", "object") == "object"]
-            if not inner or self._parts + len(inner) > _MOST_PARTS:
+            if not inner or self._expanded + len(inner) > _MOST_SUBSCHEMAS:
                 self.unmet.add(keyword)
                 continue
             factors = list(map(self._expand, inner))
@@ -90,5 +90,5 @@ class Properties:
         return props
 
     def _all_of(self, values: list[SchemaNode]) -> SchemaNode:
-        """The values of an `allOf` are always written as JSON."""
-        return SchemaNode(self._root, {"allOf": [value.value for value in values]})
+        """Their intersection. Even for one schema, that makes a model write the value as JSON."""
+        return self._parameters.derived({"allOf": [value.value for value in values]})

@@ -60,7 +60,7 @@ class ReplySyntax:
 
     @cached_property
     def noise(self) -> list[str]:
-        """What may stand before a block, and means nothing."""
+        """Meaningless text that may stand before a block."""
         calls, reasoning = self.markup.calls, self.markup.reasoning
         # Some models write the closing tag alone when they do not reason.
         return [*calls.noise, *([reasoning.close] if reasoning and not calls.wrapper else [])]

@@ -42,7 +42,7 @@ class TaggedValue(NamedTuple):
 
     @classmethod
     def _of_choices(cls, branches: list[SchemaNode]) -> "TaggedValue":
-        """Some words or else a value of another type, as in `"auto" | int`."""
+        """One of some texts, or else a value of another type, as in `"auto" | int`."""
         choices: list[str] = []
         structures: list[tuple[str, SchemaNode]] = []
         nullable = False

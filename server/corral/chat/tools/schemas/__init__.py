@@ -1,6 +1,6 @@
 """Reading JSON schemas as far as the tool formats need to. llguidance enforces them."""
 
 MOST_CHARACTERS = 2**19
-"""The length of one schema or grammar."""
+"""The longest schema or grammar that is compiled."""
 MOST_PROPERTIES = 5000
-"""The properties in one schema, as at OpenAI. The time to compile grows with their square."""
+"""OpenAI's limit for one schema. The time to compile grows with the square of their number."""

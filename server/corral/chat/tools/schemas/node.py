@@ -111,7 +111,7 @@ class SchemaNode:
         def move(node: dict[str, Any]) -> None:
             for keyword in ("$id", "$anchor", *DEFINITIONS):
                 node.pop(keyword, None)
-            if target := SchemaNode(self.root, node).target():
+            if target := self.derived(node).target():
                 if target.pointer not in names:
                     names[target.pointer] = f"moved-{len(names)}"
                     targets.append(target)
@@ -122,11 +122,11 @@ class SchemaNode:
                 return node.value
             return rewrite({k: v for k, v in node.value.items() if k not in DEFINITIONS}, move)
 
-        # `targets` grows as it is read.
+        # Moving one target can add more to `targets`, and this loop reaches those too.
         return moved(self) | {"$defs": {names[each.pointer]: moved(each) for each in targets}}
 
     def alternatives(self) -> list["SchemaNode"] | None:
-        """The branches of an `anyOf` that stands alone, less Zod's for a value that is absent."""
+        """The branches of an `anyOf` that stands alone, without Zod's one for `undefined`."""
         branches = self.each("anyOf") if constraints(self.schema) == {"anyOf"} else []
         return [each for each in branches if each.value != {"not": {}}] or None
 
@@ -137,7 +137,7 @@ class SchemaNode:
         if not (plain and counts and schema["type"] == "array"):
             return None
         if "items" not in schema:
-            return SchemaNode(self.root, _NO_CONSTRAINT), *counts
+            return self.derived(_NO_CONSTRAINT), *counts
         return (self.child("items"), *counts) if isinstance(schema["items"], Mapping) else None
 
     def branches(self, *, overlapping: bool) -> list["SchemaNode"] | None:
@@ -153,18 +153,14 @@ class SchemaNode:
             typed: dict[str, list[Any]] = {}
             for each in schema["enum"]:
                 typed.setdefault(min(json_types(each)), []).append(each)
-            return [
-                SchemaNode(self.root, {"type": kind, "enum": its}) for kind, its in typed.items()
-            ]
+            return [self.derived({"type": kind, "enum": its}) for kind, its in typed.items()]
         kinds = schema.get("type")
         if not (isinstance(kinds, list) and TYPES.issuperset(map(str, kinds))):
             return self.alternatives()
         if not keywords <= {"type"}.union(*_KEYWORDS_OF.values()):
             return None
         own = [(kind, keywords & _KEYWORDS_OF.get(kind, set())) for kind in kinds]
-        return [
-            SchemaNode(self.root, {"type": kind} | {k: schema[k] for k in its}) for kind, its in own
-        ]
+        return [self.derived({"type": kind} | {k: schema[k] for k in its}) for kind, its in own]
 
     def is_object(self, depth: int = 0) -> bool:
         """Whether every value that it allows is an object."""
@@ -196,7 +192,11 @@ class SchemaNode:
         patterned = key is not None and "patternProperties" in self.schema
         if "additionalProperties" in self.schema and not patterned:
             return self.child("additionalProperties")
-        return SchemaNode(self.root, _NO_CONSTRAINT)
+        return self.derived(_NO_CONSTRAINT)
+
+    def derived(self, value: Any) -> "SchemaNode":
+        """Another schema, whose references lead into the same root."""
+        return SchemaNode(self.root, value)
 
     def _at(self, *path: str | int) -> "SchemaNode":
         value = self.value
@@ -221,7 +221,7 @@ def reachable(starts: list[SchemaNode]) -> dict[int, Schema] | None:
         start = pending.pop()
         for _, node in places(None if id(start.value) in reached else start.value):
             reached[id(node)] = node
-            if target := SchemaNode(start.root, node).target():
+            if target := start.derived(node).target():
                 pending.append(target)
             elif "$ref" in node:
                 return None

@@ -54,16 +54,12 @@ _PIECE = re.compile(
 )
 """The syntax that means the same in JSON Schema's dialect and in llguidance's."""
 _ASCII = {r"\d": "[0-9]", r"\w": "[0-9A-Za-z_]", "/": r"\/"}
-_MOST_PATTERN_CHARACTERS = 500
+_MOST_CHARACTERS = 500
 
 
 def whole_match(pattern: object) -> str | None:
     """The pattern for a whole text, or None unless it is so plain that it is sure to compile."""
-    if (
-        not isinstance(pattern, str)
-        or len(pattern) > _MOST_PATTERN_CHARACTERS
-        or not _compiles(pattern)
-    ):
+    if not isinstance(pattern, str) or len(pattern) > _MOST_CHARACTERS or not _compiles(pattern):
         return None
     pieces = _PIECE.findall(pattern)
     if "".join(pieces) != pattern or re.search(r"\[\^.*\\[DW]", pattern):

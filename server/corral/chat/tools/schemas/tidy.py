@@ -48,10 +48,10 @@ def tool_parameters(schema: Schema, param: str = "tools", *, strict: bool = True
 
 
 def tidy(schema: Schema, param: str, *, strict: bool = True) -> dict[str, Any]:
-    """A copy that allows nothing which the original refuses, if `strict`.
+    """A copy to generate from. With `strict`, it allows nothing that the original refuses.
 
-    Keywords that ask for nothing go. Objects get only the properties that they list, since a
-    model that may invent more often never stops.
+    Keywords with no effect are dropped. Objects get only the properties that they list,
+    since a model that may invent more often never stops.
     """
     if strict:
         _check_enforceable(schema, param)
@@ -99,7 +99,7 @@ def unenforceable_keywords(node: Schema) -> list[str]:
 
 
 def _make_plain(node: dict[str, Any]) -> None:
-    """A model can write a value in its own syntax only if the schema is plain."""
+    """Drop what cannot be enforced, and mend names of types, in one level of a schema."""
     for keyword in unenforceable_keywords(node):
         del node[keyword]
     # Zod writes these bounds for every integer.
