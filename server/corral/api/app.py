@@ -12,12 +12,12 @@ from starlette.middleware.cors import CORSMiddleware
 from corral.api.admin import metrics
 from corral.api.console import routes as console
 from corral.api.core.access import Access, AccessTable
-from corral.api.core.middleware.error_handler import handle_error
-from corral.api.core.middleware.guard import Guard
-from corral.api.core.middleware.origins import origin_pattern
-from corral.api.core.middleware.request_log import RequestLog
+from corral.api.core.errors import Error
 from corral.api.dialects import DIALECTS
-from corral.api.openai.errors import Error
+from corral.api.middleware.error_handler import handle_error
+from corral.api.middleware.guard import Guard
+from corral.api.middleware.origins import origin_pattern
+from corral.api.middleware.request_log import RequestLog
 from corral.config.settings import Settings
 from corral.errors import CorralError
 from corral.service.memory import ONE_OF_SEVERAL, ONLY_KEY, Ledger

@@ -9,12 +9,12 @@ from corral.api.admin import models as pool
 from corral.api.admin import status
 from corral.api.anthropic import errors as anthropic_errors
 from corral.api.anthropic import routes as anthropic
+from corral.api.core import errors as openai_errors
 from corral.api.llamacpp import routes as llamacpp
 from corral.api.llamacpp import tokens
 from corral.api.ollama import errors as ollama_errors
 from corral.api.ollama import routes as ollama
 from corral.api.openai import chat, completions, decisions, embeddings, models, rerank, speech
-from corral.api.openai import errors as openai_errors
 from corral.api.openai import render as routers
 from corral.api.openai.responses import routes as responses
 from corral.errors import CorralError

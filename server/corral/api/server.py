@@ -15,8 +15,8 @@ import uvicorn
 import uvloop
 
 from corral.api.app import create_app
-from corral.api.core.middleware.connection import Connection
 from corral.api.example import curl_example
+from corral.api.middleware.connection import Connection
 from corral.config.access import is_loopback
 from corral.config.settings import Settings
 from corral.errors import ConfigError

@@ -12,8 +12,8 @@ from corral.errors import InvalidRequest
 from corral.pool.model import ServedModel
 from corral.protocol import Ability, Media
 from corral.service.context import COPIES, VISIT
-from corral.service.generation import GenerationRequest, Usage
 from corral.service.downloads import Downloads
+from corral.service.generation import GenerationRequest, Usage
 from corral.service.media import requester
 from corral.service.service import Service
 from corral.service.threads import aside_if_large

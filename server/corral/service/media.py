@@ -13,8 +13,8 @@ from corral.pool.models import Pool
 from corral.protocol import Ability, Media
 from corral.renderer.client import Requester, Template
 from corral.service.context import VISIT
-from corral.service.history import media_in, without
 from corral.service.downloads import Downloads
+from corral.service.history import media_in, without
 from corral.service.memory import FREE_BYTES
 from corral.service.threads import LARGE_BYTES, aside_if_large, run_in_thread
 from corral.text.limits import check_text

@@ -42,8 +42,8 @@ from corral.renderer.messages import TemplateSource
 from corral.service.context import VISIT
 from corral.service.dispatch import Dispatcher
 from corral.service.generation import Generation, GenerationRequest
-from corral.service.memory import MOST_REPLY_BYTES
 from corral.service.media import choose_for, rendered, requester, with_usable_media, within_senses
+from corral.service.memory import MOST_REPLY_BYTES
 
 T = TypeVar("T")
 

@@ -9,7 +9,7 @@ from fastapi.routing import iter_route_contexts
 
 from corral.api.app import create_app
 from corral.api.core.access import Access, AccessTable, declared_access
-from corral.api.core.middleware.origins import origin_pattern
+from corral.api.middleware.origins import origin_pattern
 from corral.config.settings import load_settings
 
 

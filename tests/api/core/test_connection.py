@@ -12,7 +12,7 @@ import uvicorn
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
-from corral.api.core.middleware import connection
+from corral.api.middleware import connection
 from tests.support import wait_for
 
 GET = b"GET / HTTP/1.1\r\nhost: a\r\n"

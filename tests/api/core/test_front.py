@@ -10,8 +10,8 @@ import anthropic
 import ollama
 import pytest
 
-from corral.api.core.middleware.bodies import MOST_BODY_BYTES
-from corral.api.core.middleware.guard import SPARE_REQUESTS
+from corral.api.middleware.bodies import MOST_BODY_BYTES
+from corral.api.middleware.guard import SPARE_REQUESTS
 from tests.support import wait_for
 from tests.tiny_projectors import data_url, encoded, noise, write_pair
 from tests.tiny_server import ENDLESS, LAZY, bearer, loaded, serve_tiny

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from corral.api.core import parsing
-from corral.api.core.middleware import bodies, connection, guard
+from corral.api.middleware import bodies, connection, guard
 from corral.chat.grammar import reply as grammar
 from corral.chat.tools import schemas
 from corral.config.access import AccessSettings

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from starlette.datastructures import Headers
 
 from corral.api.core import parsing
-from corral.api.core.middleware import bodies
 from corral.api.core.requests import media
+from corral.api.middleware import bodies
 from corral.errors import InvalidRequest, TooLarge, TooSlow, UnsupportedEncoding
 from corral.service.context import VISIT, RequestContext
 

@@ -17,8 +17,8 @@ from starlette.types import Receive, Scope, Send
 from typing_extensions import TypedDict
 
 from corral import errors
+from corral.api.core.errors import error_body
 from corral.api.core.parsing import Shape, fail_fast, measure, parse
-from corral.api.openai.errors import error_body
 from corral.errors import CorralError, InvalidRequest
 from corral.service.context import VISIT
 from corral.service.service import Service

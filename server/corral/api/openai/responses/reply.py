@@ -5,8 +5,8 @@ import time
 from collections.abc import AsyncIterator, Iterable, Mapping
 from itertools import count
 
+from corral.api.core.errors import error_body
 from corral.api.core.replies import named_event, status_of, warnings_field
-from corral.api.openai.errors import error_body
 from corral.api.openai.responses.forms import Object
 from corral.api.openai.responses.history import History
 from corral.api.openai.responses.items import new_id

@@ -8,10 +8,10 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from corral.api.core.access import Access, AccessTable
-from corral.api.core.middleware.bodies import read_body
-from corral.api.core.middleware.error_handler import error_response
-from corral.api.core.middleware.keys import Keys
-from corral.api.core.middleware.origins import Origins
+from corral.api.middleware.bodies import read_body
+from corral.api.middleware.error_handler import error_response
+from corral.api.middleware.keys import Keys
+from corral.api.middleware.origins import Origins
 from corral.config.settings import Settings
 from corral.errors import Busy, CorralError, Forbidden
 from corral.service.context import VISIT

@@ -7,9 +7,9 @@ from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from corral.api.core.middleware.bodies import DECODERS
 from corral.api.core.replies import Json, status_of
 from corral.api.dialects import dialect_of
+from corral.api.middleware.bodies import DECODERS
 from corral.config.validation import first_problem
 from corral.errors import CorralError, InvalidRequest
 from corral.service.context import VISIT

@@ -7,7 +7,7 @@ import secrets
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from corral.api.core.middleware.error_handler import error_response
+from corral.api.middleware.error_handler import error_response
 from corral.errors import CorralError
 from corral.service.context import VISIT, RequestContext
 from corral.service.metrics import request_ended
