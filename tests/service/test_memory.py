@@ -8,7 +8,6 @@ import pytest
 
 from corral.errors import Busy, InvalidRequest, TooLarge
 from corral.service import memory
-from corral.service.context import VISIT, RequestContext
 from corral.service.threads import FairThreads
 
 MIB = 2**20
@@ -74,10 +73,12 @@ def test_a_keys_largest_reply_gives_way():
 
 def test_keys_take_turns_at_a_thread():
     threads, order, begin = FairThreads(1, "test"), [], threading.Event()
+    ledger = memory.Ledger()
 
     async def work(caller):
-        VISIT.set(RequestContext("test", caller=caller))
-        await threads.run(lambda: begin.wait() and order.append(caller))
+        await threads.run(
+            ledger.claim(caller).account, lambda: begin.wait() and order.append(caller)
+        )
 
     async def flood():
         asyncio.get_running_loop().call_later(0.01, begin.set)

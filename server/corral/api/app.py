@@ -11,7 +11,8 @@ from starlette.middleware.cors import CORSMiddleware
 
 from corral.api.admin import metrics
 from corral.api.console import routes as console
-from corral.api.core.access import Access, AccessTable
+from corral.api.core import Access
+from corral.api.core.access import AccessTable
 from corral.api.core.errors import Error
 from corral.api.dialects import DIALECTS
 from corral.api.middleware.error_handler import handle_error
@@ -20,8 +21,7 @@ from corral.api.middleware.origins import origin_pattern
 from corral.api.middleware.request_log import RequestLog
 from corral.config.settings import Settings
 from corral.errors import CorralError
-from corral.service.memory import ONE_OF_SEVERAL, ONLY_KEY, Ledger
-from corral.service.service import Service
+from corral.service import Runtime
 
 _FAILURES: dict[int | str, dict[str, Any]] = {
     "4XX": {"model": Error, "description": "The request is at fault. Each API has its own shape."},
@@ -29,7 +29,7 @@ _FAILURES: dict[int | str, dict[str, Any]] = {
 }
 
 
-def create_app(service: Service, settings: Settings) -> FastAPI:
+def create_app(runtime: Runtime, settings: Settings) -> FastAPI:
     app = FastAPI(
         title="corral",
         summary="An OpenAI-compatible inference server for local models",
@@ -38,7 +38,7 @@ def create_app(service: Service, settings: Settings) -> FastAPI:
         strict_content_type=False,  # `JsonRoute` relies on this. The guard checks origins.
         responses=_FAILURES,
     )
-    app.state.service = service
+    app.state.runtime = runtime
     app.state.settings = settings
     for route in iter_route_contexts(app.routes):  # These are /docs and what it reads.
         assert route.endpoint
@@ -48,8 +48,8 @@ def create_app(service: Service, settings: Settings) -> FastAPI:
             app.include_router(router)
     app.include_router(metrics.router)
     app.include_router(console.router)
-    ledger = Ledger(ONE_OF_SEVERAL if settings.several_keys else ONLY_KEY, service.pool.letting_go)
-    app.add_middleware(Guard, settings=settings, access=AccessTable(app.routes), ledger=ledger)
+    access = AccessTable(app.routes)
+    app.add_middleware(Guard, settings=settings, access=access, ledger=runtime.ledger)
     if settings.cors_origin:  # Outside the guard, because a browser's preflight carries no key.
         app.add_middleware(
             CORSMiddleware,

@@ -5,8 +5,9 @@ import shlex
 from contextlib import suppress
 
 from corral.errors import CorralError
-from corral.pool.models import Pool
-from corral.protocol import Ability
+from corral.protocol.values import Ability
+from corral.service import RequestContext, Runtime
+from corral.service.models import Models
 
 _REQUESTS: dict[Ability, tuple[str, dict[str, object]]] = {
     "chat": ("chat/completions", {"messages": [{"role": "user", "content": "Hello!"}]}),
@@ -16,10 +17,10 @@ _REQUESTS: dict[Ability, tuple[str, dict[str, object]]] = {
 }
 
 
-async def curl_example(pool: Pool, url: str) -> str:
+async def curl_example(runtime: Runtime, url: str) -> str:
     """For the first model. The key stays out of it, since it goes to the log."""
-    model = pool.named(None)
-    key = ' -H "Authorization: Bearer $KEY"' if pool.settings.api_key else ""
+    model = Models(runtime, RequestContext("example")).named(None)
+    key = ' -H "Authorization: Bearer $KEY"' if runtime.settings.api_key else ""
     with suppress(CorralError):  # A file that is not loaded at the start may be damaged.
         for ability in filter(_REQUESTS.__contains__, await model.abilities()):
             path, fields = _REQUESTS[ability]

@@ -20,10 +20,8 @@ from corral.api.middleware.connection import Connection
 from corral.config.access import is_loopback
 from corral.config.settings import Settings
 from corral.errors import ConfigError
-from corral.pool.models import Pool
-from corral.service.context import current_caller
+from corral.service import Runtime
 from corral.service.heap import use_one_heap
-from corral.service.service import Service
 
 _LAST_WORDS_SECONDS = 1
 """For clients to read the error that ends their request, once the drain's time is up."""
@@ -38,9 +36,9 @@ _log = logging.getLogger(__name__)
 class _Server(uvicorn.Server):
     """Sleeps until it is told to stop, where uvicorn's own loop wakes ten times a second."""
 
-    def __init__(self, config: uvicorn.Config, pool: Pool, url: str) -> None:
+    def __init__(self, config: uvicorn.Config, runtime: Runtime, url: str) -> None:
         super().__init__(config)
-        self._pool = pool
+        self._runtime = runtime
         self._url = url
         self._loop = asyncio.get_running_loop()
         self._life: asyncio.Task[None] | None = None
@@ -57,24 +55,24 @@ class _Server(uvicorn.Server):
             self._loop.call_soon_threadsafe(self._life.cancel)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self._pool.drain()
+        self._runtime.drain()
         deadline = asyncio.create_task(self._cut_short())
         await super().shutdown(sockets)
         deadline.cancel()
 
     async def _cut_short(self) -> None:
         """Where uvicorn's own deadline would cut streams off with no word, and log tracebacks."""
-        await asyncio.sleep(self._pool.settings.drain_timeout)
-        stopping = asyncio.create_task(self._pool.stop())
+        await asyncio.sleep(self._runtime.settings.drain_timeout)
+        stopping = asyncio.create_task(self._runtime.stop())
         await asyncio.sleep(_LAST_WORDS_SECONDS)
         for connection in list(self.server_state.connections):
             connection.transport.abort()
         await stopping
 
     async def _live(self) -> None:
-        await self._pool.start()
+        await self._runtime.start()
         gc.freeze()  # Scanning all that was imported would stall a stream for tens of milliseconds.
-        example = await curl_example(self._pool, self._url)
+        example = await curl_example(self._runtime, self._url)
         _log.info("Ready at %s", self._url)
         _log.info("Try: %s", example)
         await asyncio.Future()
@@ -115,11 +113,9 @@ async def _serve(settings: Settings, listener: socket.socket) -> None:
     _log.info("Listening at %s", url)
     if not (settings.api_key or is_loopback(address)):
         _log.warning("No API key is set, so anyone who can reach this address can use the models.")
-    pool = Pool(settings, lambda facts: service.renderers.check_template(facts), current_caller)
-    service: Service = Service(pool)
-    await service.renderers.start()
+    runtime = Runtime(settings)
     config = uvicorn.Config(
-        create_app(service, settings),
+        create_app(runtime, settings),
         http=Connection,  # type: ignore[arg-type]
         ws="none",
         lifespan="off",
@@ -128,11 +124,8 @@ async def _serve(settings: Settings, listener: socket.socket) -> None:
         access_log=False,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
     )
-    try:
-        await _Server(config, pool, url).serve([listener])
-    finally:
-        await service.renderers.stop()
-        await pool.stop()
+    async with runtime:
+        await _Server(config, runtime, url).serve([listener])
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -67,11 +67,9 @@ class Job(Struct, tag=True, kw_only=True):
     """It stands for the API key. A worker shares its threads, time and caches fairly by caller."""
 
 
-class Generate(Job):
-    """Continue each prompt `n` times. Choice `p * n + k` is the k-th for prompt p."""
+class GenerateOptions(Job, kw_only=True):
+    """The fields of `Generate` that a request gives as they are, whatever its model."""
 
-    prompts: list[Prompt]
-    sampling: Sampling
     n: int = 1
     max_tokens: int | None = None
     stop: tuple[str, ...] = ()
@@ -80,20 +78,27 @@ class Generate(Job):
     echo: bool = False
     labels: list[int] = []
     """With `max_tokens` 0, the tokens whose logits to report at the end of each prompt."""
-    grammar: Grammar | None = None
-    reasoning: ReasoningRules | None = None
-    tagged: frozenset[int] = frozenset()
-    """The marker tokens to tag in the text (`corral.text.markers.TAG`)."""
     prediction: str = ""
     """What the client expects the reply to be."""
-    adapters: Adapters = ()
-    sliding: Sliding | None = None
     cache_scope: str | None = ""
     """Only jobs of the same scope reuse each other's work. None is a scope of its own."""
     slot: int = 0
     """The label under which `ManageState` finds the finished sequence."""
+
+
+class Generate(GenerateOptions):
+    """Continue each prompt `n` times. Choice `p * n + k` is the k-th for prompt p."""
+
+    prompts: list[Prompt]
+    sampling: Sampling
+    grammar: Grammar | None = None
+    reasoning: ReasoningRules | None = None
+    tagged: frozenset[int] = frozenset()
+    """The marker tokens to tag in the text (`corral.text.markers.TAG`)."""
+    adapters: Adapters = ()
+    sliding: Sliding | None = None
     owner: str = ""
-    """Whose labels `slot` is among, as for `ManageState`."""
+    """Of the label."""
 
 
 class Embed(Job):

@@ -10,11 +10,16 @@ import msgspec
 from corral.protocol.commands import Cancel, Job, Load, Ping
 from corral.protocol.reports import Event, LoadFailed, Loading, Pong, Ready
 
+
+def _leaves(base: type[msgspec.Struct]) -> list[type[msgspec.Struct]]:
+    return [leaf for each in base.__subclasses__() for leaf in _leaves(each)] or [base]
+
+
 if TYPE_CHECKING:
     AnyJob: TypeAlias = Job
     AnyEvent: TypeAlias = Event
 else:  # msgspec decodes only the classes that a union names, so these name every subclass.
-    AnyJob, AnyEvent = (reduce(or_, base.__subclasses__()) for base in (Job, Event))
+    AnyJob, AnyEvent = (reduce(or_, _leaves(base)) for base in (Job, Event))
 
 Command: TypeAlias = Load | Cancel | Ping | AnyJob
 Report: TypeAlias = Loading | Ready | LoadFailed | Pong | AnyEvent

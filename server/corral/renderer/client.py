@@ -213,9 +213,6 @@ class Template:
             raise ModelError(self._probed, code=_TEMPLATE_FAILED)
         return self._probed
 
-    habits = capabilities
-    """The former name, until `corral.api` has moved to the new one."""
-
     async def render(
         self, conversation: Conversation, output: OutputFormat | None, requester: Requester
     ) -> RenderedChat:

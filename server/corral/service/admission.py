@@ -7,18 +7,19 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Generic, TypeVar
 
-_SEEN_AHEAD = 256
-"""As far as a worker looks into its queue, for shared prefixes and short prompts."""
+_LOOKAHEAD_SEQUENCES = 256
+"""How many queued sequences a worker searches for shared prefixes and short prompts."""
 
-Label = TypeVar("Label")
+Entry = TypeVar("Entry")
 
 
 @dataclass(eq=False, slots=True)
 class Permit:
     sequences: int
-    """Those that have not ended, of as many as a worker queues of one job."""
+    """How many of the job's unfinished sequences are in the worker's queue or running."""
     _give_back: Callable[["Permit", int], None]
     _further: int
+    """How many more the job has. The worker begins one whenever another finishes."""
 
     def finish_sequence(self) -> None:
         if self._further:
@@ -32,17 +33,17 @@ class Permit:
 
 
 @dataclass(eq=False, slots=True)
-class _Account(Generic[Label]):
+class _Account(Generic[Entry]):
     """One key's jobs for one model."""
 
     requests: int = 0
     held: int = 0
-    """Sequences in the worker."""
-    waiting: dict[Permit, tuple[asyncio.Future[None], Label]] = field(default_factory=dict)
-    """Oldest first."""
+    """The number of its sequences that are in the worker."""
+    waiting: dict[Permit, tuple[asyncio.Future[None], Entry]] = field(default_factory=dict)
+    """The jobs that have not been admitted, oldest first."""
 
 
-class Admission(Generic[Label]):
+class Admission(Generic[Entry]):
     """The worker is given what it can run and some more. The rest wait here, where keys are known.
 
     A key that holds less than an equal share goes through at once, so all that it ever waits for
@@ -50,23 +51,23 @@ class Admission(Generic[Label]):
     """
 
     def __init__(self, parallel: int, *, several_keys: bool) -> None:
-        self._window = parallel + (parallel if several_keys else _SEEN_AHEAD)
+        self._window = parallel + (parallel if several_keys else _LOOKAHEAD_SEQUENCES)
         self._parallel = parallel
-        self._accounts: defaultdict[str, _Account[Label]] = defaultdict(_Account)
+        self._accounts: defaultdict[str, _Account[Entry]] = defaultdict(_Account)
 
     @property
-    def waiting(self) -> list[Label]:
-        return [label for each in self._accounts.values() for _, label in each.waiting.values()]
+    def waiting(self) -> list[Entry]:
+        return [entry for each in self._accounts.values() for _, entry in each.waiting.values()]
 
-    async def enter(self, caller: str, sequences: int, label: Label) -> Permit:
+    async def enter(self, caller: str, sequences: int, entry: Entry) -> Permit:
         account = self._accounts[caller]
-        queued, turn = min(sequences, self._parallel), asyncio.Future[None]()
+        queued, admitted = min(sequences, self._parallel), asyncio.Future[None]()
         permit = Permit(queued, partial(self._take_back, caller), sequences - queued)
         account.requests += 1
-        account.waiting[permit] = turn, label
+        account.waiting[permit] = admitted, entry
         self._grant()
         try:
-            await turn
+            await admitted
         except asyncio.CancelledError:
             permit.release()
             raise
@@ -86,12 +87,12 @@ class Admission(Generic[Label]):
     def _grant(self) -> None:
         accounts = self._accounts.values()
         while waiting := [account for account in accounts if account.waiting]:
-            poorest = min(waiting, key=lambda account: account.held)
+            smallest = min(waiting, key=lambda account: account.held)
             full = sum(account.held for account in accounts) >= self._window
-            if full and poorest.held * len(accounts) >= self._window:
+            if full and smallest.held * len(accounts) >= self._window:
                 return
-            permit = next(iter(poorest.waiting))
-            turn, _ = poorest.waiting.pop(permit)
-            poorest.held += permit.sequences
-            if not turn.cancelled():
-                turn.set_result(None)
+            permit = next(iter(smallest.waiting))
+            admitted, _ = smallest.waiting.pop(permit)
+            smallest.held += permit.sequences
+            if not admitted.cancelled():
+                admitted.set_result(None)

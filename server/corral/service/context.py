@@ -1,17 +1,23 @@
 """The request that is being served: who sent it, and what is known of it so far."""
 
 import time
-from contextvars import ContextVar
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
+from typing import TypeVar, TypeVarTuple
 
 from corral.errors import CorralError
-from corral.service.memory import Claim, Ledger
+from corral.service.memory import BODY_COPIES, Claim, Ledger
+from corral.service.threads import LARGE_BYTES, FairThreads
 
-COPIES = 4
-"""How many times a body is in memory at once: as it came, parsed, and on its way to a model."""
+T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
+
 MOST_WARNINGS = 32
 
 _KEYLESS = Ledger()
+_THREADS = FairThreads(4, "request")
+"""There are several, so that one key's short work does not wait for another's long work."""
 
 
 @dataclass(slots=True, eq=False)
@@ -19,17 +25,15 @@ class RequestContext:
     id: str
     began: float = field(default_factory=time.perf_counter)
     caller: str = ""
-    """Stands for the API key, and does not reveal it. Empty without one."""
+    """A hash that stands for the API key. It is empty if the request has none."""
     admin: bool = False
     """Whether the caller may change what the server does for others."""
     memory: Claim = field(default_factory=lambda: _KEYLESS.claim(""))
-    """The guard opens it in the key's account."""
-    cache_scope: str | None = ""
-    """The request's `cache_salt`. None if it is to leave nothing in any cache."""
+    """The request's memory, which is in the caller's account once the key has been checked."""
     warnings: list[str] = field(default_factory=list)
-    """For the client: what of its request was not honoured, though it was served."""
-    notes: dict[str, str | int] = field(default_factory=dict)
-    """For the request's line in the log, so never a client's text."""
+    """What the client is told was not honoured, although its request was served."""
+    log_fields: dict[str, str | int] = field(default_factory=dict)
+    """The fields of the request's line in the log. They never hold a client's text."""
 
     @property
     def seconds(self) -> float:
@@ -38,24 +42,27 @@ class RequestContext:
     @property
     def body_bytes(self) -> int:
         """The size of a plain body that would take as much memory as this request has so far."""
-        return self.memory.size // COPIES
+        return self.memory.size // BODY_COPIES
+
+    @property
+    def is_large(self) -> bool:
+        return self.body_bytes > LARGE_BYTES
 
     def warn(self, warning: str) -> None:
         if len(self.warnings) < MOST_WARNINGS and warning not in self.warnings:
             self.warnings.append(warning)
 
     def count(self, name: str, amount: int) -> None:
-        self.notes[name] = int(self.notes.get(name, 0)) + amount
+        self.log_fields[name] = int(self.log_fields.get(name, 0)) + amount
 
     def failed(self, error: CorralError) -> None:
         """The message stays out of the log, since it may quote the client."""
-        self.notes["error"] = error.code or type(error).__name__
+        self.log_fields["error"] = error.code or type(error).__name__
 
+    async def run_in_thread(self, work: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
+        return await _THREADS.run(self.memory.account, partial(work, *arguments))
 
-VISIT: ContextVar[RequestContext] = ContextVar("visit")
-
-
-def current_caller() -> str:
-    """Empty outside a request, as when the models load at the start."""
-    visit = VISIT.get(None)
-    return visit.caller if visit else ""
+    async def offload(self, work: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
+        """Run work that grows with the request or its reply: in a thread, if either is large."""
+        large = self.body_bytes + self.memory.reply_bytes // 8 > LARGE_BYTES
+        return await self.run_in_thread(work, *arguments) if large else work(*arguments)

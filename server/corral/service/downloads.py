@@ -3,44 +3,45 @@
 import asyncio
 import logging
 import ssl
-from collections.abc import Collection
+from collections.abc import Iterable
 from functools import cache
 
 from corral.errors import InvalidRequest
 from corral.protocol import Media
-from corral.service.context import COPIES, VISIT
+from corral.service.memory import BODY_COPIES, Claim
 
 MOST_BYTES = 64 * 2**20
-"""For all of one request's downloads, as for a body."""
-_SECONDS = 30
+"""The limit on all of one request's downloads together, which is that of a request body."""
+_MOST_SECONDS = 30
 _MOST_REDIRECTS = 5
 _CONNECTION_BYTES = 2**21
-"""Reserved for a download under way, which also bounds how many one key has at once."""
+"""The memory reserved for a download under way. It bounds how many a key has at once."""
 
 logging.getLogger("httpx").setLevel(logging.WARNING)  # It logs URLs, and they can be signed.
 
 
 class Downloads:
-    """One request's. Every hop must be to one of `hosts`."""
+    """The downloads of one request. Each URL and each redirect must lead to one of `hosts`."""
 
-    def __init__(self, hosts: Collection[str]) -> None:
+    def __init__(self, memory: Claim, hosts: Iterable[str]) -> None:
+        self._memory = memory
         self._hosts = {host.lower() for host in hosts}
         self._size = 0
 
     async def fill(self, media: Media) -> None:
-        """Give it its data, if it has only a URL."""
+        """Download the data of a picture or sound that has only a URL."""
         if media.url and not media.data:
             if not self._hosts:
                 raise _refusal(media, "this server fetches no URLs. Send the bytes, in base64")
             await self._reserve()
             try:
-                async with asyncio.timeout(_SECONDS) as deadline:
+                async with asyncio.timeout(_MOST_SECONDS) as deadline:
                     media.data = await self._get(media, deadline)
             except TimeoutError:
-                raise _refusal(media, f"it took over {_SECONDS} seconds") from None
+                raise _refusal(media, f"it took over {_MOST_SECONDS} seconds") from None
             finally:
                 self._size += len(media.data)
-                VISIT.get().memory.try_reserve("downloads", COPIES * self._size)
+                self._memory.try_reserve("downloads", BODY_COPIES * self._size)
 
     async def _get(self, media: Media, deadline: asyncio.Timeout) -> bytes:
         import httpx  # Most servers never need it, and it would slow every start.
@@ -75,13 +76,13 @@ class Downloads:
         return bytes(data)
 
     async def _reserve(self, arrived: int = 0) -> None:
-        size = COPIES * (self._size + arrived) + _CONNECTION_BYTES
-        await VISIT.get().memory.reserve("downloads", size)
+        size = BODY_COPIES * (self._size + arrived) + _CONNECTION_BYTES
+        await self._memory.reserve("downloads", size)
 
 
 @cache
 def _certificates() -> ssl.SSLContext:
-    """Loading them stops the event loop for tens of milliseconds, so it is done once."""
+    """Loading certificates stops the event loop for tens of milliseconds, so it is done once."""
     import httpx
 
     return httpx.create_ssl_context()

@@ -1,55 +1,29 @@
-"""A request for text, and its reply as a stream of updates. Every dialect speaks through these."""
+"""A model's reply as a stream of updates, which each dialect puts into its own shape."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, TypeAlias, TypeVar
 
-from corral.chat.conversation import Conversation, OutputFormat
 from corral.chat.parser.reply import Call, ContentText, Part, ReasoningText, ReplyParser, join_parts
-from corral.config.overflow import OverflowOptions
-from corral.config.sampling import SamplingOptions
 from corral.pool.replies import SCORE_BYTES, Replies, scores_in
-from corral.protocol import Delta, Finish, Infill, Rendered, ScoredToken, Text
-from corral.service.context import VISIT
+from corral.protocol import Delta, Finish, Generate, ScoredToken
+from corral.service.context import RequestContext
 from corral.service.metrics import metrics_of
-from corral.service.threads import LARGE_BYTES, run_in_thread
+from corral.service.threads import LARGE_BYTES
 
 FinishCause: TypeAlias = Literal["eos", "calls", "word", "limit", "context"]
-"""`calls` is an end of the model's own after tool calls, all of which are then whole."""
+"""`calls` means that the model ended its reply itself, after tool calls that are all whole."""
 
-_MOST_AT_ONCE = 128
-_MOST_BYTES_AT_ONCE = 2**20
-_SCORES_WORDED_AT_ONCE = 1024
-_LOOSE_PARTS = 64
+_MOST_UPDATES, _MOST_BYTES = 128, 2**20
+"""The most that a reader is given at once."""
+_SCORES_FOR_A_THREAD = 1024
+_MOST_UNJOINED_PARTS = 64
 _TOKEN_BYTES, _CHARACTER_BYTES = 40, 6
 """The memory of a reply that is kept to its end, beside that of its log probabilities."""
 
 T = TypeVar("T")
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class GenerationRequest:
-    model: str | None
-    prompt: Conversation | Infill | list[Text] | list[Rendered]
-    sampling: SamplingOptions
-    output: OutputFormat | None = None
-    n: int = 1
-    max_tokens: int | None = None
-    stop: tuple[str, ...] = ()
-    logprobs: int | None = None
-    echo: bool = False
-    labels: Sequence[int] = ()
-    cache_prompt: bool = True
-    cache_salt: str = ""
-    overflow: OverflowOptions = field(default_factory=OverflowOptions)
-    lora: Sequence[tuple[int, float]] | None = None
-    """Adapters by id and scale. None leaves those of the model's name."""
-    slot: int = 0
-    prediction: str = ""
-    hides_reasoning: bool = False
-    """The model may reason, but the reply leaves that out."""
 
 
 @dataclass(slots=True)
@@ -63,16 +37,16 @@ class Update:
     finish: FinishCause | None
     stop_word: str | None
     dropped_tokens: int = 0
-    """What a sliding context lost, known at the finish."""
+    """How many tokens a sliding context lost. It is set at the finish."""
     logits: Sequence[float] = ()
-    """Of the request's labels, at the finish."""
+    """The logits of the request's `labels`. They are set at the finish."""
 
     @property
-    def words(self) -> str:
+    def content(self) -> str:
         return "".join([part.text for part in self.parts if type(part) is ContentText])
 
     @property
-    def thoughts(self) -> str:
+    def reasoning(self) -> str:
         return "".join([part.text for part in self.parts if type(part) is ReasoningText])
 
     @property
@@ -101,58 +75,58 @@ class Generation:
 
     def __init__(
         self,
+        context: RequestContext,
         model: str,
+        job: Generate,
         replies: Replies,
-        *,
-        prompts: int,
-        n: int,
         prompt_tokens: int,
         parser: Callable[[], ReplyParser] | None,
-        hides_reasoning: bool = False,
+        hides_reasoning: bool,
     ) -> None:
-        """Without a parser, all of the text is words."""
+        """Without a parser, all of the text is content."""
+        self.context = context
         self.model = model
-        self.choices = prompts * n
+        self.choices = len(job.prompts) * job.n
         self.prompt_tokens = prompt_tokens
         self._replies = replies
-        self._n = n
+        self._n = job.n
         self._hides_reasoning = hides_reasoning
         self._new_parser = parser
         self._parsers: list[ReplyParser] = []
-        self._endings: dict[int, Finish] = {}
-        self._metrics, self._visit = metrics_of(model), VISIT.get()
-        self._seconds_to_worker = self._visit.seconds
+        self._finishes: dict[int, Finish] = {}
+        self._metrics = metrics_of(model)
+        self._seconds_to_worker = context.seconds
 
     async def __aiter__(self) -> AsyncIterator[list[Update]]:
         """Each item is what has arrived since the last, so a late reader catches up quickly."""
         if (parser := self._new_parser) and not self._parsers:
-            # Each reads the message that is continued, which can be most of the request.
+            # Each parser reads the message that is continued, which can be most of the request.
             parsers = (parser() for _ in range(self.choices))
-            slow = self._visit.body_bytes * self.choices > LARGE_BYTES
-            self._parsers = await run_in_thread(list, parsers) if slow else list(parsers)
-        memory = self._visit.memory
+            slow = self.context.body_bytes * self.choices > LARGE_BYTES
+            self._parsers = (
+                await self.context.run_in_thread(list, parsers) if slow else list(parsers)
+            )
+        memory, replies = self.context.memory, self._replies
         while not self.finished:
-            updates = [self._update(await self._replies.next(Delta))]
-            enough = memory.reply_bytes - _MOST_BYTES_AT_ONCE
-            while (
-                self._replies.ready and len(updates) < _MOST_AT_ONCE and memory.reply_bytes > enough
-            ):
-                updates.append(self._update(await self._replies.next(Delta)))
+            updates = [self._update(await replies.next(Delta))]
+            floor = memory.reply_bytes - _MOST_BYTES  # Reading an event frees its bytes.
+            while replies.ready and len(updates) < _MOST_UPDATES and memory.reply_bytes > floor:
+                updates.append(self._update(await replies.next(Delta)))
             self._measure(updates)
             yield updates
-            if self._replies.ready:  # Catching up must not keep the event loop from the others.
+            if replies.ready:  # Catching up must not keep the event loop from the others.
                 await asyncio.sleep(0)
-        self._replies.close()
+        replies.close()
 
     @property
     def finished(self) -> bool:
-        return len(self._endings) == self.choices
+        return len(self._finishes) == self.choices
 
     async def kept(self) -> AsyncIterator[list[Update]]:
-        """The same, for a reader that keeps all of the reply, which counts against its key."""
+        """The updates, for a reader that keeps them all. They count toward its key's memory."""
         async for updates in self:
-            self._visit.memory.count_reply(sum(map(_size_kept, updates)))
-            if error := self._visit.memory.eviction:
+            self.context.memory.count_reply(sum(map(_size_kept, updates)))
+            if error := self.context.memory.eviction:
                 raise error
             yield updates
 
@@ -167,7 +141,7 @@ class Generation:
                 whole.scored += update.scored
                 parts += update.parts
                 # A part for each token would take twenty times the memory of its text.
-                if update.finish or len(parts) > _LOOSE_PARTS:
+                if update.finish or len(parts) > _MOST_UNJOINED_PARTS:
                     whole.parts += join_parts(parts)
                     parts.clear()
                 if update.finish:
@@ -176,67 +150,64 @@ class Generation:
                     wholes[update.choice] = update
         return wholes
 
-    def usage(self) -> Usage:
-        """Known once every choice has ended."""
-        return self._usage
+    async def formatted(self, formatter: Callable[[Update], T], updates: list[Update]) -> list[T]:
+        """Each token has up to a hundred alternatives, so a long reply can take seconds."""
+        results = map(formatter, updates)
+        slow = sum([scores_in(update.scored) for update in updates]) > _SCORES_FOR_A_THREAD
+        return await self.context.run_in_thread(list, results) if slow else list(results)
 
     @cached_property
-    def _usage(self) -> Usage:
-        endings = [self._endings[choice] for choice in range(self.choices)]
-        by_prompt = [endings[at : at + self._n] for at in range(0, self.choices, self._n)]
+    def usage(self) -> Usage:
+        """It is known once every choice has finished."""
+        finishes = [self._finishes[choice] for choice in range(self.choices)]
+        by_prompt = [finishes[at : at + self._n] for at in range(0, self.choices, self._n)]
         return Usage(
             prompt_tokens=self.prompt_tokens,
             # What one choice takes from its sibling was computed for this request.
             cached_tokens=sum(min(e.cached_tokens for e in siblings) for siblings in by_prompt),
-            completion_tokens=sum(e.completion_tokens for e in endings),
-            reasoning_tokens=sum(e.reasoning_tokens for e in endings),
-            drafted_tokens=sum(e.drafted_tokens for e in endings),
-            accepted_tokens=sum(e.accepted_tokens for e in endings),
-            prompt_ms=max(e.prompt_ms for e in endings),
-            generation_ms=max(e.generation_ms for e in endings),
-            first_token_ms=max(e.queued_ms + e.prompt_ms for e in endings),
-            total_ms=max(e.queued_ms + e.prompt_ms + e.generation_ms for e in endings),
+            completion_tokens=sum(e.completion_tokens for e in finishes),
+            reasoning_tokens=sum(e.reasoning_tokens for e in finishes),
+            drafted_tokens=sum(e.drafted_tokens for e in finishes),
+            accepted_tokens=sum(e.accepted_tokens for e in finishes),
+            prompt_ms=max(e.prompt_ms for e in finishes),
+            generation_ms=max(e.generation_ms for e in finishes),
+            first_token_ms=max(e.queued_ms + e.prompt_ms for e in finishes),
+            total_ms=max(e.queued_ms + e.prompt_ms + e.generation_ms for e in finishes),
         )
 
     def _measure(self, updates: list[Update]) -> None:
-        metrics, visit = self._metrics, self._visit
-        metrics.output_began(visit)
+        metrics, context = self._metrics, self.context
+        metrics.output_began(context)
         tokens = sum([len(update.tokens) for update in updates])
         metrics.generated_tokens.inc(tokens)
-        visit.count("generated_tokens", tokens)
-        if self.finished:  # The two go in together, so that their ratio is always the hit rate.
-            cached = self.usage().cached_tokens
+        context.count("generated_tokens", tokens)
+        if self.finished:  # Both are counted together, so that their ratio is the hit rate.
+            cached = self.usage.cached_tokens
             metrics.prompt_tokens.inc(self.prompt_tokens)
             metrics.cached_tokens.inc(cached)
-            visit.count("prompt_tokens", self.prompt_tokens)
-            visit.count("cached_tokens", cached)
+            context.count("prompt_tokens", self.prompt_tokens)
+            context.count("cached_tokens", cached)
 
     def _update(self, delta: Delta) -> Update:
-        parser, ending = self._parsers[delta.choice] if self._parsers else None, delta.finish
+        parser, finish = self._parsers[delta.choice] if self._parsers else None, delta.finish
         parts: list[Part] = [ContentText(delta.text)] if delta.text else []
         if parser:
-            parts = parser.feed(delta.text, last=ending is not None)
+            parts = parser.feed(delta.text, last=finish is not None)
         if self._hides_reasoning:
             parts = [part for part in parts if type(part) is not ReasoningText]
         update = Update(delta.choice, parts, delta.tokens, delta.scored, None, None)
-        if ending:
-            self._endings[delta.choice] = ending
-            self._metrics.choice_ended(ending, self._seconds_to_worker)
-            update.dropped_tokens, update.logits = ending.dropped_tokens, delta.logits
-            update.finish, update.stop_word = ending.reason, ending.word
-            if parser and parser.calls and ending.reason == "eos":
+        if finish:
+            self._finishes[delta.choice] = finish
+            self._metrics.choice_finished(finish, self._seconds_to_worker)
+            update.dropped_tokens, update.logits = finish.dropped_tokens, delta.logits
+            update.finish, update.stop_word = finish.reason, finish.word
+            if parser and parser.calls and finish.reason == "eos":
                 update.finish = "calls"
-            elif parser and parser.in_call and ending.reason == "word":
-                update.finish, update.stop_word = "limit", None  # Half a call is no clean stop.
+            elif parser and parser.in_call and finish.reason == "word":
+                update.finish, update.stop_word = "limit", None  # The call was cut short.
         return update
 
 
 def _size_kept(update: Update) -> int:
     text = _CHARACTER_BYTES * sum([len(part.text) for part in update.parts])
     return text + _TOKEN_BYTES * len(update.tokens) + SCORE_BYTES * scores_in(update.scored)
-
-
-async def worded(wording: Callable[[Update], T], updates: list[Update]) -> list[T]:
-    """Each score has up to a hundred alternatives, so a long reply's can take seconds to word."""
-    long = sum([scores_in(update.scored) for update in updates]) > _SCORES_WORDED_AT_ONCE
-    return await run_in_thread(list, map(wording, updates)) if long else list(map(wording, updates))

@@ -14,7 +14,7 @@ _LARGE_BYTES = 2**20
 _SWEEP_BYTES = 2**26
 _UNWINDING_SECONDS = 0.01
 """The request that has ended still holds its memory until its task has."""
-_REST = 20
+_PAUSE_PER_SWEEP = 20
 """A sweep stops the event loop, so the next waits for this many times as long as it took."""
 _M_ARENA_MAX = -8
 
@@ -31,14 +31,14 @@ class Sweeper:
     def __init__(self) -> None:
         self._freed = 0
         self._due = False
-        self._rested_at = 0.0
+        self._not_before = 0.0
 
     def note_freed(self, size: int) -> None:
         if size < _LARGE_BYTES:
             return
         self._freed += size
         if self._freed >= _SWEEP_BYTES and not self._due:
-            self._due, delay = True, max(self._rested_at - time.monotonic(), _UNWINDING_SECONDS)
+            self._due, delay = True, max(self._not_before - time.monotonic(), _UNWINDING_SECONDS)
             asyncio.get_running_loop().call_later(delay, self._sweep)
 
     def _sweep(self) -> None:
@@ -46,4 +46,4 @@ class Sweeper:
         gc.collect()
         if _GLIBC:
             _GLIBC.malloc_trim(0)
-        self._rested_at = time.monotonic() + _REST * (time.thread_time() - began)
+        self._not_before = time.monotonic() + _PAUSE_PER_SWEEP * (time.thread_time() - began)

@@ -1,6 +1,6 @@
 """Keeping one bad item from spoiling a history that an agent sends again with every request.
 
-What the model cannot take is refused if it is in the newest words, whose sender can mend them.
+What the model cannot take is refused if it is in the newest message, whose sender can mend it.
 Anywhere else, a note stands in its place.
 """
 
@@ -9,13 +9,13 @@ from dataclasses import replace
 
 from corral.chat.conversation import Conversation, Message
 from corral.protocol import Media
-from corral.service.context import VISIT
+from corral.service.context import RequestContext
 
 _NAMES = {"image": "A picture", "audio": "A sound"}
 
 
 def newest(messages: Sequence[Message]) -> list[int]:
-    """The places of the user's last message and of a reply begun after it, if they end the list.
+    """The indexes of the user's last message and of a reply begun after it, if they end the list.
 
     A message straight after a result does not count, because agents put a tool's files there.
     """
@@ -32,7 +32,7 @@ def newest(messages: Sequence[Message]) -> list[int]:
 
 
 def note_for(what: str, cause: str) -> str:
-    """For the model. It names no place, which would change as a history is trimmed."""
+    """What the model reads instead. It has no index, which would change as history is trimmed."""
     return f"[{what} was left out here: {cause}.]"
 
 
@@ -41,7 +41,7 @@ def left_out(kind: str, cause: str) -> str:
 
 
 def media_in(conversation: Conversation) -> tuple[list[Media], list[Media]]:
-    """The pictures and sounds of the newest words, and the earlier ones."""
+    """The pictures and sounds of the newest message, and the earlier ones."""
     places = newest(conversation.messages)
     new: list[Media] = []
     earlier: list[Media] = []
@@ -51,13 +51,13 @@ def media_in(conversation: Conversation) -> tuple[list[Media], list[Media]]:
     return new, earlier
 
 
-def without(conversation: Conversation, media: Sequence[Media], cause: str) -> Conversation:
-    """With a note in the place of each of `media`."""
-    if not media:
-        return conversation
+def without(
+    context: RequestContext, conversation: Conversation, media: Sequence[Media], cause: str
+) -> Conversation:
+    """The conversation with a note in the place of each of `media`."""
     notes = {id(each): left_out(each.kind, cause) for each in media}
     for each in media:
-        VISIT.get().warn(f"{each.param}: {notes[id(each)].strip('[]')}")
+        context.warn(f"{each.param}: {notes[id(each)].strip('[]')}")
     return replace(conversation, messages=[_noted(each, notes) for each in conversation.messages])
 
 

@@ -7,7 +7,6 @@ counted as it grows, and the largest is cancelled when a key's replies are over 
 
 import asyncio
 import time
-from collections import defaultdict
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import NamedTuple, TypeAlias
@@ -15,6 +14,8 @@ from typing import NamedTuple, TypeAlias
 from corral.errors import Busy, CorralError, InvalidRequest, TooLarge
 from corral.service.heap import Sweeper
 
+BODY_COPIES = 4
+"""How many times a body is in memory at once: as it came, parsed, and on its way to a model."""
 MOST_REQUEST_BYTES = 272 * 2**20
 MOST_REPLY_BYTES = 192 * 2**20
 FREE_BYTES = 2**15
@@ -33,7 +34,7 @@ class Share(NamedTuple):
     """The bytes that one key may hold."""
 
     requests: int
-    """One request at a time may go beyond it."""
+    """The bytes for all of its requests. One request at a time may go beyond them."""
     replies: int
     in_all: int
 
@@ -56,41 +57,46 @@ class Ledger:
         share: Share = ONE_OF_SEVERAL,
         while_waiting: Callable[[], AbstractAsyncContextManager[None]] = nullcontext,
     ) -> None:
-        """In `while_waiting`, a request gives up whatever those that hold memory may wait for.
+        """A request waits for memory inside `while_waiting`, which gives up its leases on models.
 
+        The requests that hold the memory might otherwise be waiting for those models to leave.
         Entering it must not suspend the request, which would then miss the memory that comes free.
         """
         self.share = share
         self.while_waiting = while_waiting
-        self._accounts: defaultdict[str, Account] = defaultdict(lambda: Account(self))
+        self.accounts: dict[str, Account] = {}
         self.sweeper = Sweeper()
 
     def claim(self, caller: str) -> "Claim":
-        return Claim(self._accounts[caller])
-
-    def others_are_active(self, own: "Account") -> bool:
-        since = time.monotonic() - _RECENT_SECONDS
-        others = (account for account in self._accounts.values() if account is not own)
-        return any(account.reserved or account.last_active > since for account in others)
+        if caller not in self.accounts:
+            self.accounts[caller] = Account(self, caller)
+        return Claim(self.accounts[caller])
 
 
 class Account:
     """One key's memory."""
 
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: Ledger, caller: str) -> None:
         self.ledger = ledger
+        self.caller = caller
         self.reserved = 0
         self.last_active = 0.0
         self._share = ledger.share
         self._reply_bytes = 0
         self._replies: dict[Claim, int] = {}
         self._oversized: Claim | None = None
-        """The request that may go beyond the shared bytes. It never waits, so one always ends."""
+        """The one request that may exceed the share. It never waits, which prevents a deadlock."""
         self._expanding: _Queue = {}
         self._arriving: _Queue = {}
 
+    @property
+    def others_are_active(self) -> bool:
+        since = time.monotonic() - _RECENT_SECONDS
+        others = (account for account in self.ledger.accounts.values() if account is not self)
+        return any(account.reserved or account.last_active > since for account in others)
+
     def resize(self, claim: "Claim", size: int) -> bool:
-        """Whether the claim now has that size. It always may shrink."""
+        """Returns whether the claim now has that size. Shrinking always succeeds."""
         growth = _counted(size) - _counted(claim.size)
         if growth > 0 and not self._make_room(claim, growth):
             return False
@@ -136,7 +142,7 @@ class Account:
         return True
 
     def _wake(self) -> None:
-        """Requests that hold memory already go first, and then the oldest."""
+        """Grant what now fits: first to requests that already hold memory, then by age."""
         if self._oversized and (
             self.reserved <= self._share.admitting or not _counted(self._oversized.size)
         ):
@@ -160,28 +166,23 @@ class Claim:
         """The bytes that it has reserved."""
         self.reply_bytes = 0
         self.eviction: CorralError | None = None
-        """Why its reply was cancelled, if it was."""
+        """The error with which its reply was cancelled to free memory, if it was."""
         self.when_evicted: list[Callable[[CorralError], None]] = []
-        self._account = account
+        self.account = account
         self._parts: dict[str, int] = {}
         self._counts_reply = True
         self._counted_reply = 0
 
-    @property
-    def has_rivals(self) -> bool:
-        """Whether another key has sent a request lately."""
-        return self._account.ledger.others_are_active(self._account)
-
     def try_reserve(self, part: str, size: int) -> bool:
         """Set the bytes for a part of the request, such as its body, unless that means waiting."""
-        if granted := self._account.resize(self, self._size_with(part, size)):
+        if granted := self.account.resize(self, self._size_with(part, size)):
             self._parts[part] = size
         return granted
 
     async def reserve(self, part: str, size: int) -> None:
         if not self.try_reserve(part, size):
-            async with self._account.ledger.while_waiting():
-                await self._account.wait_to_resize(self, self._size_with(part, size))
+            async with self.account.ledger.while_waiting():
+                await self.account.wait_to_resize(self, self._size_with(part, size))
                 self._parts[part] = size
 
     def count_reply(self, change: int) -> None:
@@ -189,7 +190,7 @@ class Claim:
         self.reply_bytes += change
         if self._counts_reply and abs(self.reply_bytes - self._counted_reply) > _REPLY_STEP_BYTES:
             self._counted_reply = self.reply_bytes
-            self._account.resize_reply(self, self.reply_bytes)
+            self.account.resize_reply(self, self.reply_bytes)
 
     def evict(self, error: CorralError) -> None:
         self.eviction = error
@@ -198,16 +199,16 @@ class Claim:
             self.when_evicted.pop()(error)
 
     def close(self) -> None:
-        self._account.ledger.sweeper.note_freed(self.size + self.reply_bytes)
+        self.account.ledger.sweeper.note_freed(self.size + self.reply_bytes)
         self.when_evicted.clear()
         self._end_reply()
         if self.size > FREE_BYTES:
-            self._account.resize(self, 0)
+            self.account.resize(self, 0)
 
     def _end_reply(self) -> None:
         self._counts_reply = False
         if self._counted_reply:
-            self._account.resize_reply(self, 0)
+            self.account.resize_reply(self, 0)
 
     def _size_with(self, part: str, size: int) -> int:
         total = self.size - self._parts.get(part, 0) + size

@@ -14,7 +14,7 @@ REGISTRY = CollectorRegistry()
 ProcessCollector(namespace="corral", registry=REGISTRY)
 
 _WAITS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
-_PACES = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.2, 0.5, 1, 2.5)
+_GAPS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.2, 0.5, 1, 2.5)
 
 
 def _counter(name: str, meaning: str, *labels: str) -> Counter:
@@ -29,7 +29,7 @@ def _histogram(name: str, meaning: str, buckets: tuple[float, ...], *labels: str
 _REQUESTS = _counter("requests", "Requests that have ended.", "route", "status")
 _DURATION = _histogram("request_duration", "From a request's arrival to its end.", _WAITS, "route")
 _FIRST_TOKEN = _histogram("time_to_first_token", "From arrival to the first token.", _WAITS)
-_INTER_TOKEN = _histogram("inter_token", "The mean gap between a choice's tokens.", _PACES)
+_INTER_TOKEN = _histogram("inter_token", "The mean gap between a choice's tokens.", _GAPS)
 _QUEUE = _histogram("queue", "From arrival until the model began on a choice.", _WAITS)
 _PROMPT = _counter("prompt_tokens", "Tokens of prompts and of encoders' inputs.")
 _CACHED = _counter("cached_tokens", "Tokens of prompts that the cache held.")
@@ -51,19 +51,19 @@ class ModelMetrics:
         self._drafted = _DRAFTED.labels(model)
         self._accepted = _ACCEPTED.labels(model)
 
-    def output_began(self, visit: RequestContext) -> None:
+    def output_began(self, context: RequestContext) -> None:
         """Only a request's first output counts."""
-        if "first_token_ms" not in visit.notes:
-            self.first_token.observe(seconds := visit.seconds)
-            visit.notes["first_token_ms"] = round(seconds * 1e3)
+        if "first_token_ms" not in context.log_fields:
+            self.first_token.observe(seconds := context.seconds)
+            context.log_fields["first_token_ms"] = round(seconds * 1e3)
 
-    def choice_ended(self, ending: Finish, seconds_to_worker: float) -> None:
-        self._queue.observe(seconds_to_worker + ending.queued_ms / 1e3)
-        if ending.completion_tokens > 1:
-            self._inter_token.observe(ending.generation_ms / 1e3 / (ending.completion_tokens - 1))
-        if ending.drafted_tokens:
-            self._drafted.inc(ending.drafted_tokens)
-            self._accepted.inc(ending.accepted_tokens)
+    def choice_finished(self, finish: Finish, seconds_to_worker: float) -> None:
+        self._queue.observe(seconds_to_worker + finish.queued_ms / 1e3)
+        if finish.completion_tokens > 1:
+            self._inter_token.observe(finish.generation_ms / 1e3 / (finish.completion_tokens - 1))
+        if finish.drafted_tokens:
+            self._drafted.inc(finish.drafted_tokens)
+            self._accepted.inc(finish.accepted_tokens)
 
 
 metrics_of = cache(ModelMetrics)

@@ -11,7 +11,8 @@ from corral.api.openai.responses.items import read_item
 from corral.api.openai.responses.request import ResponseBody
 from corral.chat.conversation import ReasoningRequest
 from corral.errors import InvalidRequest
-from corral.service.context import VISIT, RequestContext
+
+WARNINGS = []
 
 
 def user(content):
@@ -31,16 +32,20 @@ def result(*content):
 
 
 def chat(*messages, **more):
-    return ChatBody.model_validate({"messages": list(messages), **more}).conversation()
+    return ChatBody.model_validate({"messages": list(messages), **more}).conversation(
+        WARNINGS.append
+    )
 
 
 def anthropic(*messages, **more):
     body = {"messages": list(messages), "max_tokens": 1, **more}
-    return MessageBody.model_validate(body).conversation()
+    return MessageBody.model_validate(body).conversation(WARNINGS.append)
 
 
 def ollama(*messages, **more):
-    return OllamaChatBody.model_validate({"messages": list(messages), **more}).conversation()
+    return OllamaChatBody.model_validate({"messages": list(messages), **more}).conversation(
+        WARNINGS.append
+    )
 
 
 def responses(*given, **more):
@@ -48,7 +53,7 @@ def responses(*given, **more):
     items = [
         read_item(json.loads(json.dumps(item.listed()))) for item in body.items()
     ]  # As stored.
-    return body.conversation_of(items, body.toolbox(items))
+    return body.conversation_of(items, body.toolbox(items), WARNINGS.append)
 
 
 def said(conversation):
@@ -64,10 +69,9 @@ DIALECTS = [chat, anthropic, ollama, responses]
 
 
 @pytest.fixture(autouse=True)
-def visit():
-    token = VISIT.set(visit := RequestContext("test"))
-    yield visit
-    VISIT.reset(token)
+def warnings():
+    WARNINGS.clear()
+    return WARNINGS
 
 
 @pytest.mark.parametrize(
@@ -103,13 +107,13 @@ def test_an_earlier_replys_reasoning_is_found(reply):
         (responses, {"type": "compaction", "encrypted_content": "a"}, "'compaction'"),
     ],
 )
-def test_what_cannot_be_read_is_refused_once_and_then_noted(visit, dialect, message, named):
+def test_what_cannot_be_read_is_refused_once_and_then_noted(warnings, dialect, message, named):
     for begun in ([], [assistant("It")]):
         with pytest.raises(InvalidRequest) as refusal:
             dialect(HI, message, *begun)
     noted = dialect(HI, message, BYE).messages[1].content
     assert f"{named} was left out here" in noted
-    assert [warning.partition(": ")[0] for warning in visit.warnings] == [refusal.value.param]
+    assert [warning.partition(": ")[0] for warning in warnings] == [refusal.value.param]
 
 
 def test_a_file_that_an_agent_sends_beside_a_result_is_noted():
@@ -287,8 +291,8 @@ def test_gos_zero_values_are_absent():
     common["options"] = {"num_predict": 0, "repeat_penalty": 0, "typical_p": 0, "stop": [""]}
     unset = {"suffix": "", "system": "", "template": "", "context": [], "images": [""]}
     full, bare = (GenerateBody.model_validate({"prompt": "a", **x}) for x in (common | unset, {}))
-    assert full.source(can_chat=True) == bare.source(can_chat=True)
-    request = full.request("", ["a"])
+    assert full.source(True, WARNINGS.append) == bare.source(True, WARNINGS.append)
+    request = full.request(["a"])
     assert (request.max_tokens, request.stop, request.output) == (None, (), None)
     assert (full.keep_alive, full.options.repeat_penalty, full.options.typical_p) == (None,) * 3
 

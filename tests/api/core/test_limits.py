@@ -15,9 +15,8 @@ from corral.chat.grammar import reply as grammar
 from corral.chat.tools import schemas
 from corral.config.access import AccessSettings
 from corral.renderer import messages as orders
-from corral.service import context as visit
-from corral.service import memory
-from corral.service.service import MOST_CHOICES, MOST_ECHOED, MOST_SCORES
+from corral.service import context, memory
+from corral.service.generation_request import MOST_CHOICES, MOST_ECHOED, MOST_SCORES
 from corral.text.limits import MOST_CHARACTERS
 from corral.worker import intake
 from corral.worker.prepare import media, tokenizer
@@ -70,7 +69,7 @@ CONSTANTS = {
     "One key's further requests": guard.SPARE_REQUESTS,
     "Memory of one request": memory.MOST_REQUEST_BYTES,
     "Memory of one reply": memory.MOST_REPLY_BYTES,
-    "Warnings in one reply": visit.MOST_WARNINGS,
+    "Warnings in one reply": context.MOST_WARNINGS,
     "One key's requests for one model": AccessSettings().max_requests,
     "JSON values": parsing.MOST_VALUES,
     "JSON arrays and objects": parsing.MOST_CONTAINERS,

@@ -16,7 +16,7 @@ from corral.api.core import parsing
 from corral.api.core.requests import media
 from corral.api.middleware import bodies
 from corral.errors import InvalidRequest, TooLarge, TooSlow, UnsupportedEncoding
-from corral.service.context import VISIT, RequestContext
+from corral.service.context import RequestContext
 
 AWKWARD = st.text(st.sampled_from('a\\",[{:ué🧭'))
 VALUES = st.recursive(AWKWARD, lambda inner: st.lists(inner) | st.dictionaries(AWKWARD, inner))
@@ -83,11 +83,11 @@ def read(sent, encoding="", piece=999, pause=0):
         }
 
     async def in_a_request():
-        VISIT.set(visit := RequestContext("test"))
+        context = RequestContext("test")
         try:
-            return await bodies.read_body(Headers({"content-encoding": encoding}), receive)
+            return await bodies.read_body(context, Headers({"content-encoding": encoding}), receive)
         finally:
-            visit.memory.close()
+            context.memory.close()
 
     return asyncio.run(in_a_request())
 

@@ -1,5 +1,6 @@
 import asyncio
 import sqlite3
+from asyncio import run
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -7,23 +8,20 @@ from pathlib import Path
 import msgspec
 import pytest
 
+from corral.api.core.packed_reasoning import pack_reasoning
 from corral.api.openai.responses.database import Database
 from corral.api.openai.responses.history import History
-from corral.api.openai.responses.items import pack_reasoning, read_item
+from corral.api.openai.responses.items import read_item
 from corral.api.openai.responses.messages import messages_of
 from corral.api.openai.responses.store import Store
 from corral.errors import Unavailable
-from corral.service.context import VISIT, RequestContext
+from corral.service.context import RequestContext
 
 WRITTEN_BY_THE_FIRST_RELEASE = Path(__file__).with_name("responses-v1.sql")
 
 
-def run(work):
-    async def in_a_request():
-        VISIT.set(RequestContext("test"))
-        return await work
-
-    return asyncio.run(in_a_request())
+def request_by(caller):
+    return RequestContext("test", caller=caller)
 
 
 @pytest.fixture
@@ -33,7 +31,7 @@ def path(tmp_path):
 
 @pytest.fixture
 def store(path):
-    return Store(Database(path), "ada")
+    return Store(Database(path), request_by("ada"))
 
 
 def save(store, name, text="Hi", previous=None):
@@ -53,7 +51,7 @@ def test_the_file_is_made_at_first_use_and_is_private(store, path):
 
 def test_another_caller_sees_nothing(store):
     run(save(store, "a"))
-    other = replace(store, caller="bob")
+    other = replace(store, context=request_by("bob"))
     assert not run(other.response("a"))
     assert not run(other.size("a"))
     assert not run(other.chain("a", 9)).entries
@@ -85,7 +83,7 @@ def test_the_oldest_go_when_the_store_is_full(store, path):
     store = replace(store, most_bytes=200_000)
     for n in range(40):
         run(save(store, str(n), "x" * 20_000))
-    run(store.database.scrub())
+    run(store.database.scrub(store.context.memory.account))
     assert path.stat().st_size < 260_000
     assert not run(store.response("0"))
     assert run(store.response("35"))
@@ -93,7 +91,7 @@ def test_the_oldest_go_when_the_store_is_full(store, path):
 
 def test_the_largest_holder_gives_way_first(store):
     ada = replace(store, most_bytes=400_000)
-    bob = replace(ada, caller="bob")
+    bob = replace(ada, context=request_by("bob"))
     run(save(bob, "b0", "x" * 20_000))
     for n in range(60):
         run(save(ada, f"a{n}", "x" * 20_000))
@@ -101,7 +99,7 @@ def test_the_largest_holder_gives_way_first(store):
     for n in range(1, 60):
         run(save(bob, f"b{n}", "x" * 20_000))
     kept = [
-        sum(bool(run(each.response(f"{each.caller[0]}{n}"))) for n in range(60))
+        sum(bool(run(each.response(f"{each.context.caller[0]}{n}"))) for n in range(60))
         for each in (ada, bob)
     ]
     assert min(kept) >= max(kept) - 1 > 5
@@ -112,16 +110,16 @@ def test_a_file_of_the_first_release_opens_whole_and_is_shared_fairly(path):
     path.parent.mkdir()
     with closing(sqlite3.connect(path)) as old:
         old.executescript(WRITTEN_BY_THE_FIRST_RELEASE.read_text())
-    keyless = Store(Database(path), "", lifetime_seconds=10**10, most_bytes=200_000)
+    keyless = Store(Database(path), request_by(""), lifetime_seconds=10**10, most_bytes=200_000)
 
     async def conversation():
-        return messages_of(await History(keyless).context("resp_2", []))
+        return messages_of(await History(keyless).before_reply("resp_2", []), pytest.fail)
 
     before = run(conversation())
     assert [each.content for each in before] == ["I am Ada.", "Hello.", "I am Ada.", "Again?"]
     assert msgspec.json.decode(run(keyless.response("resp_1"))["metadata"]) == {"a": "b"}
     for n in range(20):
-        run(save(replace(keyless, caller="bob"), str(n), "x" * 20_000))
+        run(save(replace(keyless, context=request_by("bob")), str(n), "x" * 20_000))
     assert run(conversation()) == before
     with closing(sqlite3.connect(path)) as old, old:  # The first release may still be running.
         old.execute("PRAGMA foreign_keys = ON")
@@ -140,13 +138,13 @@ def test_a_long_chain_gives_its_newest_items(store):
 def test_a_chain_stores_each_item_once(store, path):
     for n in range(50):
         run(save(store, f"r{n}", "x" * 10_000, f"r{n - 1}" if n else None))
-    run(store.database.scrub())
+    run(store.database.scrub(store.context.memory.account))
     assert len(run(store.chain("r49", 50)).entries) == 50
     assert path.stat().st_size < 2 * 50 * 10_000
 
 
 def test_servers_share_a_new_file(path):
-    stores = [Store(Database(path), "ada") for _ in range(4)]
+    stores = [Store(Database(path), request_by("ada")) for _ in range(4)]
 
     async def all_at_once():
         await asyncio.gather(*(save(stores[n % 4], str(n)) for n in range(40)))
@@ -176,7 +174,12 @@ def test_a_file_upgraded_while_open_is_refused(store, path):
 
 def test_a_full_disk_fails_one_save_and_harms_nothing(store):
     run(save(store, "a"))
-    run(store.database.read(lambda db: db.execute("PRAGMA max_page_count = 1").fetchone()))
+    run(
+        store.database.read(
+            store.context.memory.account,
+            lambda db: db.execute("PRAGMA max_page_count = 1").fetchone(),
+        )
+    )
     with pytest.raises(Unavailable, match="full"):
         run(save(store, "b", "x" * 100_000))
     assert run(store.response("a"))
@@ -191,7 +194,9 @@ def test_a_turn_comes_back_from_storage_as_one_message():
         {"type": "custom_tool_call", "call_id": "2", "name": "patch", "input": "x"},
         {"type": "function_call_output", "call_id": "1", "output": "Dim."},
     ]
-    reply, result = messages_of([read_item(read_item(item).listed()) for item in given])
+    reply, result = messages_of(
+        [read_item(read_item(item).listed()) for item in given], pytest.fail
+    )
     assert (reply.reasoning, reply.content) == ("Hm, 🧭", "On it.")
     calls = [(call.name, call.arguments) for call in reply.calls]
     assert calls == [("house.dim", {}), ("patch", {"input": "x"})]

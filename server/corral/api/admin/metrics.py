@@ -9,13 +9,11 @@ from fastapi.responses import PlainTextResponse
 from prometheus_client import CollectorRegistry, Counter, Gauge, generate_latest
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
 
-from corral.api.core.access import Access
-from corral.api.core.replies import TheService
+from corral.api.core import Access, TheService
 from corral.errors import CorralError
-from corral.pool.model import ServedModel
-from corral.protocol import Facts, Status
+from corral.protocol.reports import Facts, Status
+from corral.service import ModelDescription
 from corral.service.metrics import REGISTRY
-from corral.service.service import Service
 
 _PATIENCE_SECONDS = 2
 """A worker that takes longer is left out, so that the others are still reported."""
@@ -49,19 +47,14 @@ async def metrics(service: TheService) -> Response:
         "corral_preemptions", "Sequences sent back to wait.", labels, registry=now
     )
 
-    async def report(model: ServedModel) -> None:
+    async def report(model: ModelDescription) -> None:
         with suppress(TimeoutError, CorralError):
             async with asyncio.timeout(_PATIENCE_SECONDS):
-                status = await service.status(model)
+                status = await service.models.status(model)
             for gauge, read in gauges.items():
                 gauge.labels(model.name).set(read(status, model.facts))
             preemptions.labels(model.name).inc(status.preemptions)
 
-    await asyncio.gather(*map(report, _one_for_each_worker(service)))
+    await asyncio.gather(*map(report, service.models.loaded(adapters=False)))
     text = generate_latest(REGISTRY) + generate_latest(now)
     return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
-
-
-def _one_for_each_worker(service: Service) -> list[ServedModel]:
-    models = service.pool.models.values()
-    return [model for model in models if model.loaded and model.name == model.instance.name]

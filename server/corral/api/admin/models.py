@@ -8,24 +8,14 @@ from fastapi import APIRouter, Depends, Response
 from pydantic import Field
 from typing_extensions import TypedDict
 
-from corral.api.core.access import Access
-from corral.api.core.replies import (
-    Body,
-    EventStream,
-    Json,
-    JsonRoute,
-    TheService,
-    Unsupported,
-    event,
-)
-from corral.api.openai.models import ModelMeta, card_of
+from corral.api.core import MAY_STREAM, Access, Body, Json, JsonRoute, TheService, Unsupported
+from corral.api.core.model_card import ModelMeta, card_of
+from corral.api.core.replies import EventStream, event
 from corral.config.durations import Duration
 from corral.errors import Busy
-from corral.pool.feed import Phase, State
-from corral.pool.model import ServedModel
-from corral.pool.models import Pool
-from corral.protocol import Ability
-from corral.service.context import VISIT
+from corral.protocol.values import Ability
+from corral.service import ModelDescription, Service
+from corral.service.models import Phase, State
 
 router = APIRouter(route_class=JsonRoute, tags=["Models"])
 
@@ -83,8 +73,8 @@ class PooledModels(TypedDict):
     data: list[PooledModel]
 
 
-async def _count_follower() -> AsyncIterator[None]:
-    if _followers[caller := VISIT.get().caller] >= MOST_FOLLOWERS:
+async def _count_follower(service: TheService) -> AsyncIterator[None]:
+    if _followers[caller := service.context.caller] >= MOST_FOLLOWERS:
         message = f"This key already has {MOST_FOLLOWERS} open streams of /models/sse."
         raise Busy(message, code="rate_limit_exceeded")
     _followers[caller] += 1
@@ -98,19 +88,15 @@ async def _count_follower() -> AsyncIterator[None]:
 @Access.KEY
 async def list_pool(service: TheService) -> Response:
     """Every model, with whether it is loaded and how long it stays."""
-    return Json({"object": "list", "data": [await _card(each) for each in service.pool.listed()]})
+    cards = [await _card(model) for model in service.models.listed()]
+    return Json({"object": "list", "data": cards})
 
 
 @router.post("/models/load")
 @Access.ADMIN
 async def load_model(body: LoadBody, service: TheService) -> Success:
     """Answers once the model is loaded. It must be one that `/models` lists."""
-    instance = service.pool.named(body.model).instance
-    await instance.load()
-    if body.pinned is not None:
-        instance.usage.pin(body.pinned)
-    if body.keep_alive is not None:
-        instance.usage.keep_for(body.keep_alive)
+    await service.models.load(body.model, body.pinned, body.keep_alive)
     return {"success": True}
 
 
@@ -118,7 +104,7 @@ async def load_model(body: LoadBody, service: TheService) -> Success:
 @Access.ADMIN
 async def unload_model(body: UnloadBody, service: TheService) -> Success:
     """Answers once the model has left, pinned or not. Its requests first get time to finish."""
-    await service.pool.named(body.model).instance.unload()
+    await service.models.unload(body.model)
     return {"success": True}
 
 
@@ -126,29 +112,24 @@ async def unload_model(body: UnloadBody, service: TheService) -> Success:
     "/models/sse",
     dependencies=[Depends(_count_follower)],
     response_class=Response,
-    responses={200: {"content": {EventStream.media_type: {}}}},
+    responses=MAY_STREAM,
 )
 @Access.KEY
 async def follow_models(service: TheService) -> Response:
     """A `model_status` event for each model as it is now, then one for each change."""
-    return EventStream(_events(service.pool))
+    return EventStream(_events(service))
 
 
-async def _events(pool: Pool) -> AsyncIterator[bytes]:
-    async for name, state in pool.changes():
+async def _events(service: Service) -> AsyncIterator[bytes]:
+    async for name, state in service.models.changes():
         data = {"status": state.phase, **_particulars(state)}
         yield event({"model": name, "event": "model_status", "data": data})
 
 
-async def _card(model: ServedModel) -> dict[str, Any]:
-    card = await card_of(model, None)
-    state, usage = model.instance.state, model.instance.usage
-    return {
-        **card,
-        "status": {"value": state.phase, **_particulars(state)},
-        "pinned": usage.pinned,
-        "expires_at": usage.expires_at if model.loaded else None,
-    }
+async def _card(model: ModelDescription) -> dict[str, Any]:
+    status = {"value": model.state.phase, **_particulars(model.state)}
+    more = {"status": status, "pinned": model.pinned, "expires_at": model.expires_at}
+    return {**await card_of(model, None), **more}
 
 
 def _particulars(state: State) -> Particulars:

@@ -7,18 +7,11 @@ import msgspec
 from fastapi import APIRouter
 from typing_extensions import TypedDict
 
-from corral.api.core.access import Access
-from corral.api.core.replies import TheService
-from corral.errors import Unavailable
-from corral.pool.instance import Instance
-from corral.pool.model import ServedModel
-from corral.protocol import Activity, Status
-from corral.service.service import Service
+from corral.api.core import Access, TheService
+from corral.protocol.reports import Activity
+from corral.service import ModelDescription, Service
 
 router = APIRouter(tags=["Inspect"])
-
-_reports: dict[Instance, asyncio.Task[Status]] = {}
-"""Those that workers have been asked for, and have not yet made."""
 
 
 class Health(TypedDict):
@@ -92,10 +85,7 @@ class DeviceList(TypedDict):
 @Access.PUBLIC
 async def health(service: TheService) -> Health:
     """503 while the first models load, and while all are in a crash loop. It needs no API key."""
-    if not service.pool.ready:
-        raise Unavailable("The models are still loading.", code="model_loading")
-    if service.pool.is_down:
-        raise Unavailable("Every model fails again and again.", code="models_failing")
+    service.models.check_health()
     return {"status": "ok"}
 
 
@@ -103,8 +93,7 @@ async def health(service: TheService) -> Health:
 @Access.KEY
 async def server_status(service: TheService) -> ServerStatus:
     """What `/slots` says, for every model that is loaded."""
-    pool = service.pool
-    loaded = [pool.models[instance.name] for instance in pool.instances if instance.loaded]
+    loaded = service.models.loaded(adapters=False)
     return {"models": await asyncio.gather(*(_slots(service, model) for model in loaded))}
 
 
@@ -112,19 +101,11 @@ async def server_status(service: TheService) -> ServerStatus:
 @Access.KEY
 async def slots(service: TheService, model: str | None = None) -> Slots:
     """A model's running and queued work, the first model's by default. It shows no text."""
-    return await _slots(service, service.pool.named(model))
+    return await _slots(service, service.models.named(model))
 
 
-async def _shared_report(service: Service, model: ServedModel) -> Status:
-    """A worker makes reports between its steps, so a flood of them would slow every reply."""
-    if (instance := model.instance) not in _reports:
-        _reports[instance] = asyncio.create_task(service.status(model))
-        _reports[instance].add_done_callback(lambda _: _reports.pop(instance))
-    return await asyncio.shield(_reports[instance])
-
-
-async def _slots(service: Service, chosen: ServedModel) -> Slots:
-    status = await _shared_report(service, chosen)
+async def _slots(service: Service, chosen: ModelDescription) -> Slots:
+    status = await service.models.status(chosen)
     facts = chosen.facts if chosen.loaded else None
     queued = sum(activity.state == "queued" for activity in status.activities)
     return {
@@ -149,7 +130,7 @@ async def _slots(service: Service, chosen: ServedModel) -> Slots:
 @Access.KEY
 async def list_devices(service: TheService) -> DeviceList:
     """The devices that llama.cpp can use here, with their memory in bytes and their models."""
-    loaded = [model for model in service.pool.models.values() if model.loaded]
+    loaded = service.models.loaded()
     cards: list[DeviceCard] = [
         {
             "object": "device",
@@ -161,7 +142,7 @@ async def list_devices(service: TheService) -> DeviceList:
             "metadata": {"description": device.description},
             "models": [model.name for model in loaded if device.name in model.facts.devices],
         }
-        for device in await service.devices()
+        for device in await service.models.devices()
     ]
     return {"object": "list", "data": cards}
 

@@ -6,14 +6,12 @@ from typing import Annotated, Any, ClassVar, Literal, TypeAlias
 from pydantic import AliasChoices, Field, field_validator
 
 from corral.api.anthropic.tools import GivenTool
-from corral.api.core.replies import Body, Unsupported
+from corral.api.core import Body, Unsupported
 from corral.api.core.requests.parts import (
-    KNOWN,
-    OTHER,
+    KnownOrOther,
     Other,
     Part,
     Unreadable,
-    known_or_other,
     media_part,
     parts_or_text,
 )
@@ -62,13 +60,7 @@ class ImageBlock(Block):
     unsupported: ClassVar[Unsupported] = {"transformations": ({}, {"oversized_image": "downsize"})}
 
     type: Literal["image"]
-    source: (
-        Annotated[
-            Annotated[_ImageSource, _BY_TYPE, KNOWN] | Annotated[Other, OTHER],
-            known_or_other(_ImageSource),
-        ]
-        | None
-    ) = None
+    source: Annotated[_ImageSource | Other, KnownOrOther] | None = None
 
     def parts(self, param: str) -> Parts:
         if not isinstance(self.source, _ImageSource):
@@ -98,15 +90,9 @@ class _CitableBlock(Block):
         return [Unreadable("", cause, param, "unsupported_parameter")]
 
 
-_TextSource: TypeAlias = PlainSource | BlocksSource
-
-
 class DocumentBlock(_CitableBlock):
     type: Literal["document"]
-    source: Annotated[
-        Annotated[_TextSource, _BY_TYPE, KNOWN] | Annotated[Other, OTHER],
-        known_or_other(_TextSource),
-    ]
+    source: Annotated[PlainSource | BlocksSource | Other, KnownOrOther]
     title: str = ""
     context: str = ""
 
@@ -143,16 +129,11 @@ class ToolDefinition(Body):
     definition: GivenTool
 
 
-_NamedTool: TypeAlias = ToolReferenceBlock | ToolDefinition
-
-
 class ToolChangeBlock(Block):
     """Offers a tool, or withdraws one, in the middle of a conversation."""
 
     type: Literal["tool_addition", "tool_removal"]
-    tool: Annotated[
-        Annotated[_NamedTool, _BY_TYPE, KNOWN] | Annotated[Other, OTHER], known_or_other(_NamedTool)
-    ]
+    tool: Annotated[ToolReferenceBlock | ToolDefinition | Other, KnownOrOther]
 
     @property
     def name(self) -> str | None:
@@ -174,15 +155,12 @@ Readable: TypeAlias = (
     | ToolReferenceBlock
     | ToolChangeBlock
 )
-_ResultPart: TypeAlias = Annotated[
-    Annotated[Readable, _BY_TYPE, KNOWN] | Annotated[OtherBlock, OTHER], known_or_other(Readable)
-]
 
 
 class ToolResultBlock(Block):
     type: Literal["tool_result", "mcp_tool_result"]
     tool_use_id: str = ""
-    content: str | list[_ResultPart] = ""
+    content: str | list[Annotated[Readable | OtherBlock, KnownOrOther]] = ""
     is_error: bool = False
     status: Literal["running", "completed", "failed"] = "completed"
 
@@ -234,9 +212,7 @@ class CompactionBlock(Block):
 _Known: TypeAlias = (
     Readable | ToolResultBlock | ToolUseBlock | ThinkingBlock | SilentBlock | CompactionBlock
 )
-AnyBlock: TypeAlias = Annotated[
-    Annotated[_Known, _BY_TYPE, KNOWN] | Annotated[OtherBlock, OTHER], known_or_other(_Known)
-]
+AnyBlock: TypeAlias = Annotated[_Known | OtherBlock, KnownOrOther]
 
 
 def text_of(content: str | Iterable[TextBlock]) -> str:

@@ -22,11 +22,12 @@ from corral.api.anthropic.content import (
     ToolUseBlock,
     text_of,
 )
-from corral.api.anthropic.signatures import hidden_in
-from corral.api.core.replies import Body, Unsupported
+from corral.api.core import Body, Unsupported
+from corral.api.core.packed_reasoning import unpack_reasoning
 from corral.api.core.requests.parts import (
     Said,
     Unreadable,
+    Warn,
     as_text,
     earlier_call,
     legible,
@@ -65,7 +66,7 @@ class SystemTurn(_Turn):
 Turn: TypeAlias = Annotated[SpokenTurn | SystemTurn, Field(discriminator="role")]
 
 
-def messages_of(system: Texts, turns: Sequence[Turn]) -> list[Message]:
+def messages_of(system: Texts, turns: Sequence[Turn], warn: Warn) -> list[Message]:
     history: list[Said] = []
     last_user = max((at for at, turn in enumerate(turns) if turn.role == "user"), default=0)
     for at, turn in enumerate(turns):
@@ -75,7 +76,7 @@ def messages_of(system: Texts, turns: Sequence[Turn]) -> list[Message]:
             if isinstance(block, CompactionBlock) and block.content:
                 history = [Said.of("user", [f"[Summary of the conversation]\n{block.content}"])]
         history += _said_in(turn, f"messages[{at}].content")
-    messages = [Message("system", text_of(system)), *messages_from(history)]
+    messages = [Message("system", text_of(system)), *messages_from(history, warn)]
     return [
         each for each in map(_without_header, messages) if each.content or each.role != "system"
     ]
@@ -138,7 +139,7 @@ def _message(role: Role, placed: Iterable[tuple[AnyBlock, str]]) -> Said:
             case ToolUseBlock():
                 parts.append(Unreadable.of(f"A {role}'s {block.type}", param))
             case ThinkingBlock():
-                thoughts.append(block.thinking or hidden_in(block.signature))
+                thoughts.append(block.thinking or unpack_reasoning(block.signature))
             case SilentBlock() | CompactionBlock():
                 pass
             case _:

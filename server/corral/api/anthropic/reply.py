@@ -7,12 +7,11 @@ from typing import Any, Literal, NotRequired, TypeAlias
 from pydantic_core import from_json
 from typing_extensions import TypedDict
 
-from corral.api.anthropic.signatures import sign
+from corral.api.core.packed_reasoning import pack_reasoning
 from corral.api.core.replies import named_event
 from corral.chat.conversation import ToolCall
 from corral.chat.parser.reply import Call, ContentText, Part, ReasoningText
-from corral.service.context import VISIT
-from corral.service.generation import FinishCause, Generation, Update
+from corral.service import FinishCause, Generation, Update
 
 Event: TypeAlias = dict[str, Any]
 StopReason = Literal[
@@ -95,12 +94,12 @@ class Reply:
                 "output_tokens": 0,
             },
         }
-        if warnings := VISIT.get().warnings:
+        if warnings := self._generation.context.warnings:
             message["warnings"] = warnings
         return message
 
     def _usage(self) -> MessageUsage:
-        usage = self._generation.usage()
+        usage = self._generation.usage
         return {
             "input_tokens": usage.prompt_tokens - usage.cached_tokens,
             "cache_read_input_tokens": usage.cached_tokens,
@@ -116,7 +115,7 @@ class Reply:
         if isinstance(part, Call):
             return block | {"input": _input(part)}
         shown, hidden = (part.text, "") if self._shows_thinking else ("", part.text)
-        return block | {"thinking": shown, "signature": sign(hidden)}
+        return block | {"thinking": shown, "signature": pack_reasoning(hidden)}
 
     def _events(self, update: Update) -> Iterator[Event]:
         for part in update.parts:
@@ -139,7 +138,9 @@ class Reply:
 
     def _close_block(self) -> Iterator[Event]:
         if self._open is ReasoningText:
-            yield self._delta(type="signature_delta", signature=sign("".join(self._hidden)))
+            yield self._delta(
+                type="signature_delta", signature=pack_reasoning("".join(self._hidden))
+            )
             self._hidden.clear()
         if self._open:
             yield self._block_event("content_block_stop")

@@ -7,15 +7,16 @@ from pydantic import Field
 from corral.api.anthropic.content import Texts, ToolChangeBlock, ToolDefinition
 from corral.api.anthropic.messages import EffortConfig, Turn, messages_of, tool_changes
 from corral.api.anthropic.tools import GivenChoice, GivenTool, OpenChoice
-from corral.api.core.replies import Body, Unsupported
+from corral.api.core import Body, Unsupported
 from corral.api.core.requests.chat import MOST_MESSAGES
-from corral.api.core.requests.generation import CacheSalt, StopString
+from corral.api.core.requests.generation import CacheSalt, StopString, stop_strings
+from corral.api.core.requests.parts import Warn
 from corral.api.core.requests.reasoning import ReasoningOptions
 from corral.api.core.requests.tools import MOST_TOOLS, Schema
 from corral.chat.conversation import Conversation, Message, OutputFormat, ReasoningRequest, Tool
 from corral.config.sampling import INT32_MAX, SamplingOptions
 from corral.errors import InvalidRequest
-from corral.service.generation import GenerationRequest
+from corral.service import GenerationRequest
 
 TokenCount = Annotated[int, Field(ge=0, le=INT32_MAX)]
 
@@ -71,8 +72,8 @@ class PromptBody(ReasoningOptions):
     output_format: JsonFormat | None = Field(None, description="`output_config.format`'s old name.")
     chat_template_kwargs: dict[str, Any] = Field({}, description="More variables for the template.")
 
-    def conversation(self) -> Conversation:
-        if not (messages := messages_of(self.system, self.messages)):
+    def conversation(self, warn: Warn) -> Conversation:
+        if not (messages := messages_of(self.system, self.messages, warn)):
             raise InvalidRequest("messages: None of them has any content.", param="messages")
         last = messages[-1]
         return Conversation(
@@ -124,15 +125,15 @@ class MessageBody(PromptBody, SamplingOptions):
     stream: bool = False
     cache_salt: CacheSalt = ""
 
-    def request(self) -> GenerationRequest:
+    def request(self, warn: Warn) -> GenerationRequest:
         return GenerationRequest(
             model=self.model,
-            prompt=self.conversation(),
+            prompt=self.conversation(warn),
             sampling=self,
             output=self.output(),
             max_tokens=self.max_tokens,
-            stop=tuple(filter(None, self.stop_sequences)),
-            cache_salt=self.cache_salt,
+            stop=stop_strings(self.stop_sequences),
+            cache_scope=self.cache_salt,
             # Thinking that is not displayed still travels in its block's signature.
             hides_reasoning=self.hides_reasoning and self.displays_thinking,
         )

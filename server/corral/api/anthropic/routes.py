@@ -8,16 +8,9 @@ from typing_extensions import TypedDict
 from corral.api.anthropic.errors import error_body
 from corral.api.anthropic.reply import AnthropicMessage, Reply
 from corral.api.anthropic.request import MessageBody, PromptBody
-from corral.api.core.access import Access
-from corral.api.core.replies import (
-    EventStream,
-    JsonRoute,
-    TheService,
-    named_event,
-    respond,
-    status_of,
-)
-from corral.service.threads import aside_if_large
+from corral.api.core import MAY_STREAM, Access, JsonRoute, TheService, respond
+from corral.api.core.errors import status_of
+from corral.api.core.replies import EventStream, named_event
 
 router = APIRouter(route_class=JsonRoute, tags=["Anthropic"])
 
@@ -33,18 +26,14 @@ class InputTokenCount(TypedDict):
     input_tokens: int
 
 
-@router.post(
-    "/v1/messages",
-    response_model=AnthropicMessage,
-    responses={200: {"content": {EventStream.media_type: {}}}},
-)
+@router.post("/v1/messages", response_model=AnthropicMessage, responses=MAY_STREAM)
 @Access.KEY
 async def create_message(body: MessageBody, service: TheService) -> Response:
     """Reply to a conversation."""
 
     async def begin() -> Reply:
-        generation = await service.generate(await aside_if_large(body.request))
-        return Reply(generation, shows_thinking=body.displays_thinking)
+        request = await service.context.offload(body.request, service.context.warn)
+        return Reply(await service.generate(request), shows_thinking=body.displays_thinking)
 
     return await respond(begin, body.stream, _MessageStream)
 
@@ -53,5 +42,5 @@ async def create_message(body: MessageBody, service: TheService) -> Response:
 @Access.KEY
 async def count_tokens(body: PromptBody, service: TheService) -> InputTokenCount:
     """The size of a conversation's prompt, even if that is more than the model can take."""
-    conversation = await aside_if_large(body.conversation)
+    conversation = await service.context.offload(body.conversation, service.context.warn)
     return {"input_tokens": len(await service.prompt_tokens(body.model, conversation))}

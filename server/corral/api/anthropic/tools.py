@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, TypeAlias
 
 from pydantic import Field, field_validator
 
-from corral.api.core.replies import Body, Unsupported
+from corral.api.core import Body, Unsupported
 from corral.chat.conversation import Tool, ToolChoice
 
 

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Header, Request, Response
 from fastapi.responses import PlainTextResponse, RedirectResponse
 from fastapi.staticfiles import StaticFiles
 
-from corral.api.core.access import Access
+from corral.api.core import Access
 
 _POLICY = (
     "default-src 'none'",

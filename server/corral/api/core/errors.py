@@ -1,8 +1,21 @@
-"""Failures in OpenAI's shape."""
+"""The HTTP status of each failure, and OpenAI's shape for it, which is the default."""
 
 from typing_extensions import TypedDict
 
+from corral import errors
 from corral.errors import CorralError
+
+_STATUSES: dict[type[CorralError], int] = {
+    errors.InvalidRequest: 400,
+    errors.Unauthorized: 401,
+    errors.Forbidden: 403,
+    errors.NotFound: 404,
+    errors.TooSlow: 408,
+    errors.TooLarge: 413,
+    errors.UnsupportedEncoding: 415,
+    errors.Busy: 429,
+    errors.Unavailable: 503,
+}
 
 
 class ErrorDetail(TypedDict):
@@ -14,6 +27,10 @@ class ErrorDetail(TypedDict):
 
 class Error(TypedDict):
     error: ErrorDetail
+
+
+def status_of(error: CorralError) -> int:
+    return _STATUSES.get(type(error), 500)
 
 
 def error_body(error: CorralError, status: int) -> Error:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 import msgspec
 
 from corral.errors import InvalidRequest, TooLarge
-from corral.service.context import COPIES
+from corral.service.memory import BODY_COPIES
 
 Json: TypeAlias = bytes | bytearray
 
@@ -45,7 +45,7 @@ class Shape(NamedTuple):
 
     @property
     def memory(self) -> int:
-        text = COPIES * self.size + _WIDEST_CHARACTER * self.wide_bytes
+        text = BODY_COPIES * self.size + _WIDEST_CHARACTER * self.wide_bytes
         members = _VALUE_BYTES * self.values + _FIELD_BYTES * self.fields
         return text + members + _CONTAINER_BYTES * self.containers
 

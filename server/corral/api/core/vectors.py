@@ -8,8 +8,8 @@ from fastapi import Response
 from pydantic import GetPydanticSchema
 
 from corral.api.core.replies import Json
-from corral.service.service import Embeddings
-from corral.service.threads import LARGE_BYTES, run_in_thread
+from corral.service import Embeddings, RequestContext
+from corral.service.threads import LARGE_BYTES
 
 
 class Vector:
@@ -26,9 +26,9 @@ FloatList: TypeAlias = Annotated[Vector, GetPydanticSchema(lambda _, schema: sch
 """A `Vector`, as the API's description shows it."""
 
 
-async def vectors_response(reply: object, embeddings: Embeddings) -> Response:
+async def vectors_response(context: RequestContext, reply: object, of: Embeddings) -> Response:
     """Converts one `Vector` at a time, since Python's floats take eight times the memory."""
     encode = msgspec.json.Encoder(enc_hook=Vector.floats).encode
-    large = sum(map(len, embeddings.vectors)) > LARGE_BYTES
-    content = await run_in_thread(encode, reply) if large else encode(reply)
+    large = sum(map(len, of.vectors)) > LARGE_BYTES
+    content = await context.run_in_thread(encode, reply) if large else encode(reply)
     return Response(content, media_type=Json.media_type)

@@ -4,8 +4,7 @@ from fastapi import APIRouter, Response
 from pydantic import RootModel
 from typing_extensions import TypedDict
 
-from corral.api.core.access import Access
-from corral.api.core.replies import Json, JsonRoute, TheService
+from corral.api.core import Access, Json, JsonRoute, TheService
 from corral.api.core.requests.generation import AdapterScale
 
 router = APIRouter(route_class=JsonRoute, tags=["llama-server"])
@@ -29,7 +28,7 @@ class AdaptersSet(TypedDict):
 @Access.KEY
 async def list_adapters(service: TheService, model: str | None = None) -> Response:
     """A model's adapters, with the scales of a request that gives no `lora`."""
-    chosen = await service.pool.choose(model, "complete")
+    chosen = await service.models.choose(model, "complete")
     scales = dict(chosen.adapters)
     listed = enumerate(chosen.settings.lora_list)
     return Json([AdapterCard(id=at, name=a.name, scale=scales.get(at, 0.0)) for at, a in listed])
@@ -41,6 +40,5 @@ async def set_adapters(
     body: list[AdapterScale], service: TheService, model: str | None = None
 ) -> AdaptersSet:
     """Set the scales for later requests to this model. Adapters that are left out are off."""
-    chosen = await service.pool.choose(model, "complete")
-    chosen.adapters = chosen.chosen((each.id, each.scale) for each in body)
+    await service.models.set_adapters(model, ((each.id, each.scale) for each in body))
     return {"success": True}

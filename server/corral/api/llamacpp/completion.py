@@ -2,22 +2,18 @@
 
 from collections.abc import AsyncIterator, Sequence
 from functools import partial
-from typing import Any
 
 from fastapi import APIRouter, Response
 from pydantic import RootModel
 
-from corral.api.core.access import Access
-from corral.api.core.replies import EventStream, JsonRoute, TheService, event, respond
+from corral.api.core import MAY_STREAM, Access, JsonRoute, TheService, respond
+from corral.api.core.replies import event
 from corral.api.llamacpp.completion_reply import Continuation, PromptReply
 from corral.api.llamacpp.completion_request import ContinuationBody, InfillBody, Pieces, PromptBody
 from corral.errors import InvalidRequest
-from corral.protocol import Infill, Text, Tokenize
-from corral.service.context import VISIT
-from corral.service.service import MOST_CHOICES, Service
-from corral.service.threads import aside_if_large
-
-_MAY_STREAM: dict[int | str, dict[str, Any]] = {200: {"content": {EventStream.media_type: {}}}}
+from corral.protocol.values import Infill, Text
+from corral.service import Service
+from corral.service.generation_request import MOST_CHOICES
 
 router = APIRouter(route_class=JsonRoute, tags=["llama-server"])
 
@@ -26,7 +22,7 @@ class Continuations(RootModel[Continuation | list[Continuation]]):
     """A list if there are several. With `stream`, chunks and then one of these for each."""
 
 
-@router.post("/completion", response_model=Continuations, responses=_MAY_STREAM)
+@router.post("/completion", response_model=Continuations, responses=MAY_STREAM)
 @router.post("/completions", include_in_schema=False)
 @Access.KEY
 async def complete(body: PromptBody, service: TheService) -> Response:
@@ -37,13 +33,13 @@ async def complete(body: PromptBody, service: TheService) -> Response:
         raise InvalidRequest(message, param="prompt")
 
     async def begin() -> _Replies:
-        model = (await service.pool.choose(body.model, "complete")).name
+        model = (await service.models.choose(body.model, "complete")).name
         return await _begin(service, body, await _texts(service, model, prompts))
 
     return await respond(begin, body.stream)
 
 
-@router.post("/infill", response_model=Continuations, responses=_MAY_STREAM)
+@router.post("/infill", response_model=Continuations, responses=MAY_STREAM)
 @Access.KEY
 async def infill(body: InfillBody, service: TheService) -> Response:
     """Write what belongs between a prefix and a suffix, with a model that was trained to."""
@@ -63,8 +59,9 @@ async def _texts(service: Service, model: str, prompts: list[str | Pieces]) -> l
             if isinstance(piece, int):
                 tokens.append(piece)
             else:
-                job = Tokenize(piece, add_special=at == 0)
-                tokens += (await service.tokenize(model, job, earlier=earlier + len(tokens))).tokens
+                kept = earlier + len(tokens)
+                more = await service.tokenize(model, piece, add_special=at == 0, earlier=kept)
+                tokens += more.tokens
         texts.append([tokens])
         earlier += len(tokens)
     return texts
@@ -86,10 +83,10 @@ async def _begin(
 ) -> _Replies:
     replies, settings = _Replies(), None
     # Every job holds the settings, and every choice's reply repeats them.
-    size = await aside_if_large(body.size_of_settings)
-    await VISIT.get().memory.reserve("replies' settings", size * len(prompts) * body.n)
+    size = await service.context.offload(body.size_of_settings)
+    await service.context.memory.reserve("replies' settings", size * len(prompts) * body.n)
     for at, prompt in enumerate(prompts):
         generation = await service.generate(body.request(prompt, logprobs=body.n_probs or None))
-        settings = settings or body.settings(service.pool.named(generation.model).sampling)
+        settings = settings or body.settings(service.models.named(generation.model).sampling)
         replies.append(PromptReply(generation, body, settings, first_index=at * body.n))
     return replies

@@ -7,11 +7,11 @@ from typing import Any, NotRequired
 
 from typing_extensions import TypedDict
 
+from corral.api.core.logprobs import Logprobs, token_logprobs
+from corral.api.core.usage import StopType, Timings, timings
 from corral.api.llamacpp.completion_request import ContinuationBody
 from corral.api.llamacpp.line_limits import LineLimits
-from corral.api.openai.chat import Logprobs, token_logprobs
-from corral.api.openai.generation_reply import StopType, Timings, timings
-from corral.service.generation import FinishCause, Generation, Update
+from corral.service import FinishCause, Generation, Update
 
 _STOP_TYPES: dict[FinishCause | None, StopType] = {"eos": "eos", "word": "word"}
 
@@ -101,7 +101,7 @@ class PromptReply:
                 return
 
     def _advance(self, choice: _Choice, update: Update) -> Chunk:
-        text = choice.limits.allowed(update.words)
+        text = choice.limits.allowed(update.content)
         choice.predicted += len(update.tokens)
         choice.has_new_line |= "\n" in text
         choice.dropped_tokens = update.dropped_tokens
@@ -145,7 +145,7 @@ class PromptReply:
             "stopping_word": choice.stop_word or "",
         }
         if self._generation.finished:
-            ending["tokens_cached"] = self._generation.usage().cached_tokens
+            ending["tokens_cached"] = self._generation.usage.cached_tokens
             ending["timings"] = timings(self._generation)
         paths = self._body.response_fields
         return _select(ending, paths) if paths else ending

@@ -6,12 +6,12 @@ import msgspec
 from msgspec.structs import asdict
 from pydantic import AliasChoices, Field, field_validator, model_validator
 
+from corral.api.core import Body, Unsupported
 from corral.api.core.parsing import measure
-from corral.api.core.replies import Body, Unsupported
 from corral.api.core.requests.generation import GenerationBody, TopLogprobs
 from corral.api.core.requests.texts import MOST_TEXTS
 from corral.config.sampling import INT32_MAX, TokenId
-from corral.protocol import Infill, Sampling
+from corral.protocol.values import Infill, Sampling
 
 _CHOICE_BYTES = 2**12
 _RANDOM_SEED = 2**32 - 1

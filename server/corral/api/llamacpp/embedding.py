@@ -6,11 +6,10 @@ from fastapi import APIRouter, Response
 from pydantic import AliasChoices, Field, RootModel
 from typing_extensions import TypedDict
 
-from corral.api.core.access import Access
-from corral.api.core.replies import JsonRoute, TheService
+from corral.api.core import Access, JsonRoute, TheService
+from corral.api.core.requests.embedding import EmbeddingBody
 from corral.api.core.requests.texts import Texts
 from corral.api.core.vectors import FloatList, Vector, vectors_response
-from corral.api.openai.embeddings import EmbeddingBody
 
 router = APIRouter(route_class=JsonRoute, tags=["llama-server"])
 
@@ -42,4 +41,4 @@ async def embed(body: ContentBody, service: TheService) -> Response:
     rows = [Rows(index=at, embedding=[Vector(each)]) for at, each in enumerate(result.vectors)]
     for index in result.truncated:
         rows[index]["truncated"] = True
-    return await vectors_response(rows, result)
+    return await vectors_response(service.context, rows, result)

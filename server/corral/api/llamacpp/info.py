@@ -5,10 +5,7 @@ from typing import Any, NotRequired
 from fastapi import APIRouter, Response
 from typing_extensions import TypedDict
 
-from corral.api.core.access import Access
-from corral.api.core.replies import Json, TheService
-from corral.errors import InvalidRequest
-from corral.modelinfo.abilities import is_piper
+from corral.api.core import Access, Json, TheService
 from corral.modelinfo.footprint import estimate
 
 router = APIRouter(tags=["llama-server"])
@@ -36,11 +33,9 @@ class ModelInfo(TypedDict):
 @Access.KEY
 async def model_info(service: TheService, model: str | None = None) -> Response:
     """A GGUF header, less its vocabulary, and a memory estimate, without loading the model."""
-    chosen = service.pool.named(model)
+    chosen = service.models.named(model)
     settings = chosen.settings
-    if is_piper(chosen.instance.here().path):
-        raise InvalidRequest(f"'{chosen.name}' is a Piper voice, not a GGUF file.", param="model")
-    header = await chosen.instance.header()
+    header = await chosen.header()
     footprint = estimate(header, settings.cache_type_k, settings.cache_type_v)
     memory: MemoryEstimate = {
         "weights": footprint.weights,

@@ -6,11 +6,10 @@ from typing import Any
 from fastapi import APIRouter, Response
 from typing_extensions import TypedDict
 
-from corral.api.core.access import Access
-from corral.api.core.replies import Json, TheService
+from corral.api.core import Access, Json, TheService
 from corral.api.llamacpp.completion_request import ContinuationBody
 from corral.chat.template.capabilities import TemplateCapabilities
-from corral.protocol import Ability
+from corral.protocol.values import Ability
 
 _BUILD = f"corral-{version('corral')}"
 
@@ -51,7 +50,7 @@ class Props(TypedDict):
 @Access.KEY
 async def props(service: TheService, model: str | None = None) -> Response:
     """What a model is and how it is served, the first model's by default."""
-    chosen = await service.pool.choose(model)
+    chosen = await service.models.choose(model)
     facts = chosen.facts
     reply: Props = {
         "model_alias": chosen.name,
@@ -70,7 +69,7 @@ async def props(service: TheService, model: str | None = None) -> Response:
         },
         "chat_template": facts.chat_template or "",
         "chat_template_caps": (
-            _template_caps(await service.template(chosen).habits())
+            _template_caps(await service.models.template_capabilities(chosen, facts))
             if "chat" in facts.abilities
             else {}
         ),
@@ -82,12 +81,12 @@ async def props(service: TheService, model: str | None = None) -> Response:
     return Json(reply)
 
 
-def _template_caps(habits: TemplateCapabilities) -> dict[str, bool]:
+def _template_caps(capabilities: TemplateCapabilities) -> dict[str, bool]:
     """What the template does by itself. corral makes up for whatever it lacks."""
     return {
-        "supports_system_role": habits.knows_system,
-        "supports_tools": habits.listing is not None,
-        "supports_tool_calls": habits.writes_calls,
-        "supports_parallel_tool_calls": habits.writes_several_calls,
-        "supports_reasoning": habits.reasoning.in_template,
+        "supports_system_role": capabilities.knows_system,
+        "supports_tools": capabilities.listing is not None,
+        "supports_tool_calls": capabilities.writes_calls,
+        "supports_parallel_tool_calls": capabilities.writes_several_calls,
+        "supports_reasoning": capabilities.reasoning.in_template,
     }

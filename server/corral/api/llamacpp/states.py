@@ -6,10 +6,8 @@ from fastapi import APIRouter, Path, Response
 from pydantic import Field
 from typing_extensions import TypedDict
 
-from corral.api.core.access import Access
-from corral.api.core.replies import Body, Json, JsonRoute, TheService
+from corral.api.core import Access, Body, Json, JsonRoute, TheService
 from corral.errors import InvalidRequest
-from corral.protocol import ManageState
 
 router = APIRouter(route_class=JsonRoute, tags=["llama-server"])
 
@@ -46,8 +44,7 @@ async def manage_state(
     body = body or StateBody.model_validate({})
     if action != "erase" and not body.filename:
         raise InvalidRequest(f"filename: Field required to {action}.", param="filename")
-    job = ManageState(action, id_slot, body.filename or "")
-    done = await service.manage_state(body.model or model, job)
+    done = await service.manage_state(body.model or model, action, id_slot, body.filename or "")
     counts = {
         "save": {"n_saved": done.tokens, "n_written": done.size},
         "restore": {"n_restored": done.tokens, "n_read": done.size},

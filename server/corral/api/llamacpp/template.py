@@ -5,11 +5,10 @@ from typing import NotRequired
 from fastapi import APIRouter, Response
 from typing_extensions import TypedDict
 
-from corral.api.core.access import Access
-from corral.api.core.replies import Json, JsonRoute, TheService, warnings_field
+from corral.api.core import Access, Json, JsonRoute, TheService
+from corral.api.core.replies import warnings_field
 from corral.api.core.requests.chat import ChatBody
-from corral.api.openai.responses.shapes import InputTokens
-from corral.service.threads import aside_if_large
+from corral.api.core.usage import InputTokens
 from corral.text.markers import unescape
 
 router = APIRouter(route_class=JsonRoute, tags=["llama-server"])
@@ -39,14 +38,15 @@ class AppliedTemplate(TypedDict):
 @Access.KEY
 async def apply_template(body: ChatBody, service: TheService) -> Response:
     """The prompt that a chat request makes, and the grammar that its reply would be held to."""
-    turn = await service.render(body.model, await aside_if_large(body.conversation), body.output())
+    conversation = await service.context.offload(body.conversation, service.context.warn)
+    chat = await service.render(body.model, conversation, body.output())
     reply: AppliedTemplate = {
-        "prompt": await aside_if_large(unescape, turn.prompt),
+        "prompt": await service.context.offload(unescape, chat.prompt),
         "grammar": None,
-        "thinking_forced_open": turn.reasoning is not None and turn.reasoning.opened,
-        **warnings_field(),
+        "thinking_forced_open": chat.reasoning is not None and chat.reasoning.opened,
+        **warnings_field(service.context),
     }
-    if grammar := turn.grammar:
+    if grammar := chat.grammar:
         parts = [GrammarPart(kind=part.kind, text=part.text) for part in grammar.parts]
         reply["grammar"] = {"lark": grammar.lark, "parts": parts, "opening": grammar.opening}
     return Json(reply)
@@ -57,5 +57,5 @@ async def apply_template(body: ChatBody, service: TheService) -> Response:
 @Access.KEY
 async def count_chat_tokens(body: ChatBody, service: TheService) -> Response:
     """The size of the prompt that a chat request makes."""
-    tokens = await service.prompt_tokens(body.model, await aside_if_large(body.conversation))
+    tokens = await body.prompt_tokens(service)
     return Json({"object": "response.input_tokens", "input_tokens": len(tokens)})

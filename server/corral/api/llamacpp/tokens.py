@@ -6,12 +6,9 @@ from fastapi import APIRouter, Response
 from pydantic import AliasChoices, Discriminator, Field, RootModel, Tag
 from typing_extensions import TypedDict
 
-from corral.api.core.access import Access
-from corral.api.core.replies import Body, Json, JsonRoute, TheService
+from corral.api.core import Access, Body, Json, JsonRoute, TheService
 from corral.api.core.requests.chat import ChatBody
 from corral.config.sampling import TokenId
-from corral.protocol import Detokenize, Tokenize
-from corral.service.threads import aside_if_large
 
 router = APIRouter(route_class=JsonRoute, tags=["Tokens"])
 
@@ -80,21 +77,21 @@ async def tokenize(given: TokenizeBody, service: TheService) -> Response:
     """
     body = given.root
     if isinstance(body, TokenizeChat):
-        conversation = await aside_if_large(body.conversation)
-        return Json(Tokens(tokens=await service.prompt_tokens(body.model, conversation)))
-    job = Tokenize(body.content, body.add_special, body.parse_special, body.with_pieces)
-    result = await service.tokenize(body.model, job)
+        return Json(Tokens(tokens=await body.prompt_tokens(service)))
+    result = await service.tokenize(
+        body.model, body.content, body.add_special, body.parse_special, body.with_pieces
+    )
     if not body.with_pieces:
         return Json(Tokens(tokens=result.tokens))
     pieces = map(_piece, result.tokens, result.pieces)
-    return Json(Tokens(tokens=await aside_if_large(list, pieces)))
+    return Json(Tokens(tokens=await service.context.offload(list, pieces)))
 
 
 @router.post("/detokenize", response_model=Content)
 @Access.KEY
 async def detokenize(body: DetokenizeBody, service: TheService) -> Response:
     """The text that token ids spell."""
-    text = await service.detokenize(body.model, Detokenize(body.tokens))
+    text = await service.detokenize(body.model, body.tokens)
     return Json(Content(content=text, prompt=text))
 
 
@@ -102,7 +99,7 @@ async def detokenize(body: DetokenizeBody, service: TheService) -> Response:
 @Access.KEY
 async def tokenizer_info(service: TheService, model: str | None = None) -> TokenizerInfo:
     """A model's start and end tokens and its chat template, the first model's by default."""
-    facts = (await service.pool.choose(model)).facts
+    facts = (await service.models.choose(model)).facts
     return {
         "bos_token": facts.bos_token or None,
         "eos_token": facts.eos_token or None,

@@ -12,8 +12,8 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive
 
 from corral.errors import InvalidRequest, TooLarge, TooSlow, UnsupportedEncoding
-from corral.service.context import COPIES, VISIT
-from corral.service.threads import run_in_thread
+from corral.service import RequestContext
+from corral.service.memory import BODY_COPIES
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -43,22 +43,22 @@ DECODERS: dict[str, Callable[[bytes], Any]] = {
 """Each makes a decompressor, given the first bytes of its stream."""
 
 
-async def read_body(headers: Headers, receive: Receive) -> bytearray:
+async def read_body(context: RequestContext, headers: Headers, receive: Receive) -> bytearray:
     """Until its key has the memory, the body stays unread and its client's upload waits."""
-    memory, stated = VISIT.get().memory, int(headers.get("content-length", 0))
+    memory, stated = context.memory, int(headers.get("content-length", 0))
     _check_size(stated)
     pieces, body = _pieces(receive), bytearray()
     if encoding := _encoding(headers):
-        pieces = _decoded(pieces, encoding)
+        pieces = _decoded(context, pieces, encoding)
     open_ended = bool(encoding) or "transfer-encoding" in headers
-    await memory.reserve("body", COPIES * (_PIECE_BYTES if open_ended else stated))
+    await memory.reserve("body", BODY_COPIES * (_PIECE_BYTES if open_ended else stated))
     async for piece in pieces:
         body += piece
         if open_ended:
             _check_size(len(body))
-            await memory.reserve("body", COPIES * (len(body) + _PIECE_BYTES))
+            await memory.reserve("body", BODY_COPIES * (len(body) + _PIECE_BYTES))
     if open_ended:
-        await memory.reserve("body", COPIES * len(body))
+        await memory.reserve("body", BODY_COPIES * len(body))
     return body
 
 
@@ -98,7 +98,9 @@ def _encoding(headers: Headers) -> str | None:
     return encoding
 
 
-async def _decoded(pieces: AsyncIterator[bytes], encoding: str) -> AsyncIterator[bytes]:
+async def _decoded(
+    context: RequestContext, pieces: AsyncIterator[bytes], encoding: str
+) -> AsyncIterator[bytes]:
     """A few kilobytes can hold gigabytes, so they are decoded a little at a time."""
     decoder = None
     try:
@@ -106,7 +108,7 @@ async def _decoded(pieces: AsyncIterator[bytes], encoding: str) -> AsyncIterator
             more = bool(data)
             while more:
                 decoder = decoder or DECODERS[encoding](data)
-                yield (piece := await run_in_thread(decoder.decompress, data, _PIECE_BYTES))
+                yield (piece := await context.run_in_thread(decoder.decompress, data, _PIECE_BYTES))
                 if decoder.eof:  # Another stream may follow.
                     data, decoder = decoder.unused_data, None
                     more = bool(data)

@@ -6,13 +6,15 @@ import msgspec
 from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
+from starlette.types import Scope
 
-from corral.api.core.replies import Json, status_of
+from corral.api.core import Json
+from corral.api.core.errors import status_of
+from corral.api.core.routing import context_of
 from corral.api.dialects import dialect_of
 from corral.api.middleware.bodies import DECODERS
 from corral.config.validation import first_problem
 from corral.errors import CorralError, InvalidRequest
-from corral.service.context import VISIT
 
 _RETRY = {"retry-after": "1"}
 _HEADERS = {
@@ -25,23 +27,23 @@ _HEADERS = {
 
 
 def error_response(
-    path: str,
+    scope: Scope,
     error: CorralError,
     status: int | None = None,
     headers: Mapping[str, str] | None = None,
 ) -> Response:
     status = status or status_of(error)
-    VISIT.get().failed(error)
+    context_of(scope).failed(error)
     # Not as `Json`, which would wait for a thread if the request was large.
-    body = msgspec.json.encode(dialect_of(path).error_body(error, status))
+    body = msgspec.json.encode(dialect_of(scope["path"]).error_body(error, status))
     return Response(body, status, headers or _HEADERS.get(status), Json.media_type)
 
 
 async def handle_error(request: Request, error: Exception) -> Response:
-    path = request.scope["path"]
+    scope = request.scope
     match error:
         case CorralError():
-            return error_response(path, error)
+            return error_response(scope, error)
         case RequestValidationError():
             located = [{**found, "loc": found["loc"][1:] or ("body",)} for found in error.errors()]
             in_body = error.errors()[0]["loc"][0] == "body"
@@ -49,12 +51,12 @@ async def handle_error(request: Request, error: Exception) -> Response:
                 located, error.body if in_body else {**request.query_params, **request.path_params}
             )
             message = f"{param or 'body'}: {problem}."
-            return error_response(path, InvalidRequest(message, param=param or None))
+            return error_response(scope, InvalidRequest(message, param=param or None))
         case HTTPException(status_code=404 | 405):
-            message = f"There is no route {request.method} {path}. /docs lists them."
-            return error_response(path, CorralError(message), error.status_code, error.headers)
+            message = f"There is no route {request.method} {scope['path']}. /docs lists them."
+            return error_response(scope, CorralError(message), error.status_code, error.headers)
         case HTTPException():
-            return error_response(path, CorralError(error.detail), error.status_code)
+            return error_response(scope, CorralError(error.detail), error.status_code)
         case RecursionError():
-            return error_response(path, InvalidRequest("The request's JSON is nested too deeply."))
+            return error_response(scope, InvalidRequest("The request's JSON is nested too deeply."))
     raise error

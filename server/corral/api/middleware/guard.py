@@ -7,15 +7,16 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from corral.api.core.access import Access, AccessTable
+from corral.api.core import Access
+from corral.api.core.access import AccessTable
+from corral.api.core.routing import context_of
 from corral.api.middleware.bodies import read_body
 from corral.api.middleware.error_handler import error_response
 from corral.api.middleware.keys import Keys
 from corral.api.middleware.origins import Origins
 from corral.config.settings import Settings
 from corral.errors import Busy, CorralError, Forbidden
-from corral.service.context import VISIT
-from corral.service.memory import Ledger
+from corral.service.memory import Claim, Ledger
 
 SPARE_REQUESTS = 256
 """A key may have this many open beyond `max_requests`, for other models and to see its queue."""
@@ -40,47 +41,47 @@ class Guard:
         self._open: Counter[str] = Counter()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers, visit = Headers(scope=scope), VISIT.get()
+        headers, context = Headers(scope=scope), context_of(scope)
         access = self._access.of(scope["method"], scope["path"])
         try:
             self._origins.check(headers)
             if access is Access.PUBLIC:  # Whoever has no key must not make the server hold a body.
                 await self._app(scope, receive, send)
                 return
-            self._keys.identify(headers, visit)
-            if access in self._for_admins and not visit.admin:
+            self._keys.identify(headers, context)
+            if access in self._for_admins and not context.admin:
                 message = "This needs the admin key, which a server with several keys must set."
                 raise Forbidden(message, code="admin_key_required")
             await self._admit(scope, headers, receive, send)
         except ClientDisconnect:
             pass
         except CorralError as error:
-            await error_response(scope["path"], error)(scope, receive, send)
+            await error_response(scope, error)(scope, receive, send)
 
     async def _admit(self, scope: Scope, headers: Headers, receive: Receive, send: Send) -> None:
-        visit, weight = VISIT.get(), _weight(scope)
-        if self._open[visit.caller] >= self._most_open:
+        context, weight = context_of(scope), _weight(scope)
+        if self._open[context.caller] >= self._most_open:
             raise Busy(
                 f"This key already has {self._most_open} requests open, which is the server's "
                 f"max_requests and {SPARE_REQUESTS} more. Send it again when some have ended.",
                 code="rate_limit_exceeded",
             )
-        self._open[visit.caller] += weight
-        visit.memory = self._ledger.claim(visit.caller)
+        self._open[context.caller] += weight
+        context.memory = self._ledger.claim(context.caller)
         try:
             # The route takes the body out of this list, so that it is freed once it is parsed.
             unread: list[Message] = [
-                {"type": "http.request", "body": await read_body(headers, receive)}
+                {"type": "http.request", "body": await read_body(context, headers, receive)}
             ]
             await self._serve(scope, unread, receive, send)
         finally:
-            self._open[visit.caller] -= weight
-            visit.memory.close()
+            self._open[context.caller] -= weight
+            context.memory.close()
 
     async def _serve(
         self, scope: Scope, unread: list[Message], receive: Receive, send: Send
     ) -> None:
-        loop, memory, answered = asyncio.get_running_loop(), VISIT.get().memory, False
+        loop, memory, answered = asyncio.get_running_loop(), context_of(scope).memory, False
 
         async def replay() -> Message:
             return unread.pop() if unread else await asyncio.Future()
@@ -89,7 +90,7 @@ class Guard:
             nonlocal answered
             answered = True
             is_long = len(message.get("body", b"")) > _SLICE_BYTES
-            await (_send_in_slices(send, message) if is_long else send(message))
+            await (_send_in_slices(send, message, memory) if is_long else send(message))
 
         def cut_off(seconds: float) -> None:
             if not deadline.expired():
@@ -120,9 +121,9 @@ def _weight(scope: Scope) -> int:
     return 1 + size // _HEADER_BYTES_OF_A_REQUEST
 
 
-async def _send_in_slices(send: Send, message: Message) -> None:
+async def _send_in_slices(send: Send, message: Message, memory: Claim) -> None:
     """uvicorn would take a body of any size at once, and keep it after its request has ended."""
-    body, memory = message["body"], VISIT.get().memory
+    body = message["body"]
     memory.count_reply(uncounted := max(len(body) - memory.size - memory.reply_bytes, 0))
     for start in range(0, len(body), _SLICE_BYTES):
         await send({**message, "body": body[start : start + _SLICE_BYTES], "more_body": True})

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from starlette.datastructures import Headers
 
 from corral.errors import Unauthorized
-from corral.service.context import RequestContext
+from corral.service import RequestContext
 
 _ADMIN = "admin"
 
@@ -20,18 +20,18 @@ class Keys:
         if admin_key:
             self._labels[_digest(admin_key.encode())] = _ADMIN
 
-    def identify(self, headers: Headers, visit: RequestContext) -> None:
+    def identify(self, headers: Headers, context: RequestContext) -> None:
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
         sent = (bearer.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
         digests = (_digest(key.encode("latin-1")) for key in sent if self._labels)
         if caller := next(filter(self._labels.__contains__, digests), None):
-            visit.caller, visit.notes["key"] = caller, self._labels[caller]
+            context.caller, context.log_fields["key"] = caller, self._labels[caller]
         elif self.required:
             raise Unauthorized(
                 "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'.",
                 code="invalid_api_key",
             )
-        visit.admin = self._all_are_admins or self._labels.get(visit.caller) == _ADMIN
+        context.admin = self._all_are_admins or self._labels.get(context.caller) == _ADMIN
 
 
 def _digest(key: bytes) -> str:

@@ -7,9 +7,10 @@ import secrets
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from corral.api.core.routing import CONTEXT_KEY
 from corral.api.middleware.error_handler import error_response
 from corral.errors import CorralError
-from corral.service.context import VISIT, RequestContext
+from corral.service import RequestContext
 from corral.service.metrics import request_ended
 
 _CLIENT_LEFT = 499
@@ -26,16 +27,14 @@ class RequestLog:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         given = Headers(scope=scope).get("x-request-id", "")
-        visit = RequestContext(
-            given if _PLAIN_ID.fullmatch(given) else f"req_{secrets.token_hex(12)}"
-        )
-        VISIT.set(visit)
+        request_id = given if _PLAIN_ID.fullmatch(given) else f"req_{secrets.token_hex(12)}"
+        scope[CONTEXT_KEY] = context = RequestContext(request_id)
         status, finished = None, False
 
         async def watch(message: Message) -> None:
             nonlocal status, finished
             if message["type"] == "http.response.start":
-                status, name = message["status"], visit.id.encode()
+                status, name = message["status"], context.id.encode()
                 # OpenAI's SDKs read the first of these, and Anthropic's the second.
                 ids = (b"x-request-id", name), (b"request-id", name)
                 message["headers"] = [*message["headers"], *ids]
@@ -46,22 +45,22 @@ class RequestLog:
         try:
             await self._app(scope, receive, watch)
         except Exception:
-            _log.exception("Request %s failed", visit.id)
+            _log.exception("Request %s failed", context.id)
             if status is None:
-                error = CorralError(f"The server failed. Its log says why, under {visit.id}.")
-                await error_response(scope["path"], error)(scope, receive, watch)
+                error = CorralError(f"The server failed. Its log says why, under {context.id}.")
+                await error_response(scope, error)(scope, receive, watch)
             status, finished = 500, True
         finally:
-            _record(scope, visit, status if status and finished else _CLIENT_LEFT)
+            _record(scope, context, status if status and finished else _CLIENT_LEFT)
 
 
-def _record(scope: Scope, visit: RequestContext, status: int) -> None:
-    route, seconds = _route(scope), visit.seconds
-    request_ended(str(visit.notes.get("model", "")), route, status, seconds)
+def _record(scope: Scope, context: RequestContext, status: int) -> None:
+    route, seconds = _route(scope), context.seconds
+    request_ended(str(context.log_fields.get("model", "")), route, status, seconds)
     level = logging.DEBUG if route in _PROBES and status < 400 else logging.INFO
     if _log.isEnabledFor(level):
-        fields = {"id": visit.id, "method": scope["method"], "route": route, "status": status}
-        fields |= {"ms": round(seconds * 1e3, 1), **visit.notes}
+        fields = {"id": context.id, "method": scope["method"], "route": route, "status": status}
+        fields |= {"ms": round(seconds * 1e3, 1), **context.log_fields}
         line = " ".join([f"{name}={value}" for name, value in fields.items()])
         _log.log(level, line, extra={"fields": fields})
 

@@ -4,14 +4,11 @@ Ollama stays within it by dropping tokens, unless a request forbids that. Front 
 values unasked, so corral keeps those tokens, and holds to `num_ctx` the requests that forbid it.
 """
 
-from dataclasses import replace
-
 from corral.api.ollama.request import ReplyBody
 from corral.chat.conversation import Conversation
 from corral.errors import InvalidRequest
-from corral.protocol import Infill, Tokenize
-from corral.service.generation import GenerationRequest
-from corral.service.service import Service
+from corral.protocol.values import Infill
+from corral.service import GenerationRequest, Service
 
 _INFILL_MARKERS = 3
 
@@ -32,9 +29,8 @@ async def within_context(
         )
     if room <= 0 or body.shifts:
         return request
-    return replace(
-        request, max_tokens=room if request.max_tokens is None else min(room, request.max_tokens)
-    )
+    request.max_tokens = room if request.max_tokens is None else min(room, request.max_tokens)
+    return request
 
 
 async def _prompt_length(service: Service, request: GenerationRequest) -> int:
@@ -43,8 +39,9 @@ async def _prompt_length(service: Service, request: GenerationRequest) -> int:
     if isinstance(prompt, Conversation):
         return len(await service.prompt_tokens(model, prompt))
     if isinstance(prompt, Infill):
-        job = Tokenize(prompt.prefix + prompt.suffix, add_special=True, parse_special=False)
-        return len((await service.tokenize(model, job)).tokens) + _INFILL_MARKERS
-    (text,) = prompt
-    assert isinstance(text, str)
-    return len((await service.tokenize(model, Tokenize(text, add_special=True))).tokens)
+        text = prompt.prefix + prompt.suffix
+        tokenized = await service.tokenize(model, text, add_special=True, parse_special=False)
+        return len(tokenized.tokens) + _INFILL_MARKERS
+    (raw,) = prompt
+    assert isinstance(raw, str)
+    return len((await service.tokenize(model, raw, add_special=True)).tokens)

@@ -1,28 +1,39 @@
 """`/api/embed`, and the older `/api/embeddings`."""
 
-from typing import Annotated, Literal, NotRequired
+from typing import Annotated, Any, Literal, NotRequired
 
 from fastapi import APIRouter, Response
 from pydantic import Field
 from typing_extensions import TypedDict
 
-from corral.api.core.access import Access
-from corral.api.core.replies import JsonRoute, TheService
+from corral.api.core import Access, JsonRoute, TheService
 from corral.api.core.requests.embedding import PromptedBody
 from corral.api.core.requests.texts import MOST_TEXTS, as_list
 from corral.api.core.vectors import FloatList, Vector, vectors_response
 from corral.api.ollama.reply import waited_ns
 from corral.api.ollama.request import ModelBody
 from corral.config.sampling import INT32_MAX
-from corral.pool.model import ServedModel
-from corral.protocol import Embed
-from corral.service.service import Embeddings, Service
+from corral.protocol.values import Text
+from corral.service import Embeddings, ModelDescription, Service
 
-router = APIRouter(route_class=JsonRoute)
+router = APIRouter(prefix="/api", route_class=JsonRoute, tags=["Ollama"])
 
 
 class _EmbedderBody(ModelBody, PromptedBody):
     """The fields that both routes take."""
+
+    async def loaded_model(self, service: Service) -> ModelDescription:
+        model = await service.models.choose(self.model, "embed")
+        service.models.keep_for(model.name, self.keep_alive)
+        return model
+
+    async def embed(
+        self, service: Service, model: ModelDescription, inputs: list[Text], **options: Any
+    ) -> Embeddings:
+        if not inputs:
+            return Embeddings(model.name, [], 0, [])
+        prompt_name = await self.prompt_for(model)
+        return await service.embed(model.name, inputs, prompt_name=prompt_name, **options)
 
 
 class EmbedBody(_EmbedderBody):
@@ -55,45 +66,30 @@ class PromptEmbedding(TypedDict):
 @Access.KEY
 async def embed(body: EmbedBody, service: TheService) -> Response:
     """A unit vector for each input."""
-    model = await _ready(service, body)
-    load_ns = waited_ns()
+    model = await body.loaded_model(service)
+    load_ns = waited_ns(service.context)
     inputs = as_list(body.input) if body.input else []
-    job = Embed(inputs, body.dimensions or None, truncate=body.truncate)
-    result = await _embed(service, model, body, job)
+    dimensions = body.dimensions or None
+    result = await body.embed(service, model, inputs, dimensions=dimensions, truncate=body.truncate)
     reply: EmbedResponse = {
         "model": body.model or result.model,
         "embeddings": list(map(Vector, result.vectors)),
-        "total_duration": waited_ns(),
+        "total_duration": waited_ns(service.context),
         "load_duration": load_ns,
         "prompt_eval_count": result.prompt_tokens,
     }
     if result.truncated:
         reply["truncated"] = result.truncated
-    return await vectors_response(reply, result)
+    return await vectors_response(service.context, reply, result)
 
 
 @router.post("/embeddings", response_model=PromptEmbedding)
 @Access.KEY
 async def embed_prompt(body: PromptEmbeddingBody, service: TheService) -> Response:
     """One vector, not normalised. A prompt that is too long is cut."""
-    job = Embed([body.prompt] if body.prompt else [], normalize=-1, truncate=True)
-    result = await _embed(service, await _ready(service, body), body, job)
+    model, inputs = await body.loaded_model(service), as_list(body.prompt) if body.prompt else []
+    result = await body.embed(service, model, inputs, normalize=-1, truncate=True)
     reply: PromptEmbedding = {"embedding": Vector(result.vectors[0] if result.vectors else b"")}
     if result.truncated:
         reply["truncated"] = True
-    return await vectors_response(reply, result)
-
-
-async def _ready(service: Service, body: ModelBody) -> ServedModel:
-    model = await service.pool.choose(body.model, "embed")
-    body.keep(model)
-    return model
-
-
-async def _embed(
-    service: Service, model: ServedModel, body: PromptedBody, job: Embed
-) -> Embeddings:
-    if not job.inputs:
-        return Embeddings(model.name, [], 0, [])
-    job.prompt_name = await body.prompt_for(model)
-    return await service.embed(model.name, job)
+    return await vectors_response(service.context, reply, result)

@@ -1,13 +1,12 @@
 """`/api/chat` and `/api/generate`."""
 
 from collections.abc import AsyncIterator
-from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, Response
 
-from corral.api.core.access import Access
-from corral.api.core.replies import EventStream, JsonRoute, TheService, respond
+from corral.api.core import Access, JsonRoute, TheService, respond
+from corral.api.core.replies import EventStream
 from corral.api.ollama.context import within_context
 from corral.api.ollama.reply import (
     ChatResponse,
@@ -20,12 +19,9 @@ from corral.api.ollama.reply import (
     error_line,
 )
 from corral.api.ollama.request import GenerateBody, OllamaChatBody, ReplyBody
-from corral.pool.model import ServedModel
-from corral.service.generation import GenerationRequest
-from corral.service.service import Service
-from corral.service.threads import aside_if_large
+from corral.service import GenerationRequest, Service
 
-router = APIRouter(route_class=JsonRoute)
+router = APIRouter(prefix="/api", route_class=JsonRoute, tags=["Ollama"])
 
 
 class LineStream(EventStream):
@@ -47,9 +43,9 @@ async def chat(body: OllamaChatBody, service: TheService) -> Response:
 
     async def begin() -> Reply | Loaded:
         if not body.messages:
-            return await _load(service.pool.named(body.model), body, as_message)
-        request = body.request(body.model, await aside_if_large(body.conversation))
-        return await _reply(service, body, request, as_message)
+            return await _load(service, body, as_message)
+        conversation = await service.context.offload(body.conversation, service.context.warn)
+        return await _reply(service, body, body.request(conversation), as_message)
 
     return await respond(begin, body.stream, LineStream)
 
@@ -61,23 +57,22 @@ async def generate(body: GenerateBody, service: TheService) -> Response:
 
     async def begin() -> Reply | Loaded:
         if not (body.prompt or body.suffix or body.images):
-            return await _load(service.pool.named(body.model), body, as_response)
-        can_chat = "chat" in (await service.pool.choose(body.model, "complete")).facts.abilities
-        source = await aside_if_large(partial(body.source, can_chat=can_chat))
-        return await _reply(service, body, body.request(body.model, source), as_response)
+            return await _load(service, body, as_response)
+        can_chat = "chat" in (await service.models.choose(body.model, "complete")).facts.abilities
+        source = await service.context.offload(body.source, can_chat, service.context.warn)
+        return await _reply(service, body, body.request(source), as_response)
 
     return await respond(begin, body.stream, LineStream)
 
 
-async def _load(model: ServedModel, body: ReplyBody, wording: Wording) -> Loaded:
-    """Or unload it, if it is to be kept for no time."""
-    instance = model.instance
-    leaves = body.keep_alive == 0 and body.keep(model)
-    if not leaves:
-        await instance.worker()
-        body.keep(model)
-    elif not instance.usage.busy:  # Otherwise it leaves when its requests are done.
-        await instance.make_way(0)
+async def _load(service: Service, body: ReplyBody, wording: Wording) -> Loaded:
+    """A request for no text loads its model or, with a `keep_alive` of 0, unloads it."""
+    models, model = service.models, service.models.named(body.model)
+    if leaves := body.keep_alive == 0 and models.keep_for(model.name, 0):
+        await models.unload(model.name, only_if_idle=True)  # A busy one leaves when it is done.
+    else:
+        await models.choose(model.name)
+        models.keep_for(model.name, body.keep_alive)
     return Loaded(body.model or model.name, wording, "unload" if leaves else "load")
 
 
@@ -85,5 +80,5 @@ async def _reply(
     service: Service, body: ReplyBody, request: GenerationRequest, wording: Wording
 ) -> Reply:
     generation = await service.generate(await within_context(service, body, request))
-    body.keep(service.pool.named(generation.model))
+    service.models.keep_for(generation.model, body.keep_alive)
     return Reply(generation, body.model or generation.model, wording)

@@ -9,19 +9,16 @@ from fastapi import APIRouter
 from pydantic import AliasChoices, Field
 from typing_extensions import TypedDict
 
-from corral.api.core.access import Access
-from corral.api.core.replies import JsonRoute, TheService
+from corral.api.core import Access, JsonRoute, TheService
 from corral.api.ollama.request import ModelBody
 from corral.errors import CorralError
 from corral.modelinfo.summary import Summary
-from corral.pool.model import ServedModel
-from corral.protocol import Ability, Facts
-from corral.renderer.client import Template
-from corral.renderer.messages import TemplateSource
-from corral.service.service import Service
+from corral.protocol.reports import Facts
+from corral.protocol.values import Ability
+from corral.service import ModelDescription, Service
 from corral.store.sources import LATEST
 
-router = APIRouter(route_class=JsonRoute)
+router = APIRouter(prefix="/api", route_class=JsonRoute, tags=["Ollama"])
 
 API_VERSION = "0.14.2"
 """Clients decide what they may ask for by this, so it is a release of Ollama, not of corral."""
@@ -95,9 +92,9 @@ class Version(TypedDict):
 async def list_tags(service: TheService) -> Tags:
     """Every model whose files are here, loaded or not."""
     listed = []
-    for model in service.pool.listed():
+    for model in service.models.listed():
         with suppress(CorralError):  # It is still on its way, or its file is damaged.
-            listed.append(_listed(model, await model.instance.summary()))
+            listed.append(_listed(model, await model.summary()))
     return {"models": listed}
 
 
@@ -106,10 +103,9 @@ async def list_tags(service: TheService) -> Tags:
 async def list_running(service: TheService) -> RunningModels:
     """The models that are in memory."""
     running = []
-    for model in service.pool.models.values():
-        if model.loaded:
-            with suppress(CorralError):  # Its file has been deleted or damaged since it was loaded.
-                running.append(_running(model, await model.instance.summary()))
+    for model in service.models.loaded():
+        with suppress(CorralError):  # Its file has been deleted or damaged since it was loaded.
+            running.append(_running(model, await model.summary()))
     return {"models": running}
 
 
@@ -120,8 +116,8 @@ async def show(body: ShowBody, service: TheService) -> Shown:
 
     The context length is the one that it was last served with, or else the most that it may be.
     """
-    model = service.pool.named(body.model)
-    summary, served = await model.instance.summary(), model.instance.current_facts
+    model = service.models.named(body.model)
+    summary, served = await model.summary(), model.current_facts
     facts, trained = served or summary, summary.trained_ctx_size
     ctx_size = served.ctx_size if served else min(model.settings.ctx_size or trained, trained)
     hint = _SUFFIX_HINT if "infill" in facts.abilities else ""
@@ -149,7 +145,7 @@ async def api_version() -> Version:
     return {"version": API_VERSION}
 
 
-def _listed(model: ServedModel, summary: Summary) -> Listed:
+def _listed(model: ModelDescription, summary: Summary) -> Listed:
     name = _tagged(model.name)
     return {
         "name": name,
@@ -162,9 +158,9 @@ def _listed(model: ServedModel, summary: Summary) -> Listed:
     }
 
 
-def _running(model: ServedModel, summary: Summary) -> Running:
-    facts, usage = model.facts, model.instance.usage
-    expiry = usage.expires_at or min(time.time() + usage.keep_alive, _NEVER.timestamp())
+def _running(model: ModelDescription, summary: Summary) -> Running:
+    facts = model.facts
+    expiry = model.expires_at or min(time.time() + model.keep_alive, _NEVER.timestamp())
     return {
         **_listed(model, summary),
         "expires_at": datetime.fromtimestamp(expiry, UTC),
@@ -184,21 +180,14 @@ def _details(summary: Summary) -> ModelDetails:
     }
 
 
-async def _capabilities(service: Service, model: ServedModel, known: Facts | Summary) -> list[str]:
+async def _capabilities(
+    service: Service, model: ModelDescription, known: Facts | Summary
+) -> list[str]:
     capabilities = [name for ability, name in _CAPABILITIES.items() if ability in known.abilities]
     if "chat" not in known.abilities or not known.chat_template:
         return capabilities
-    loaded_once = isinstance(known, Facts)
-    template = (
-        service.template(model)
-        if loaded_once
-        else Template(service.renderers, TemplateSource(known.chat_template))
-    )
-    return (
-        [*capabilities, "thinking"]
-        if (await template.habits()).reasoning.in_template
-        else capabilities
-    )
+    template = await service.models.template_capabilities(model, known)
+    return [*capabilities, "thinking"] if template.reasoning.in_template else capabilities
 
 
 def _tagged(name: str) -> str:

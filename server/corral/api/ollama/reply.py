@@ -8,13 +8,12 @@ from typing import Any, Literal, NotRequired, TypeAlias
 import msgspec
 from typing_extensions import TypedDict
 
-from corral.api.core.replies import status_of, warnings_field
-from corral.api.ollama.errors import error_body
-from corral.api.openai.chat import TokenLogprob, token_logprobs
+from corral.api.core.errors import status_of
+from corral.api.core.logprobs import TokenLogprob, token_logprobs
+from corral.api.core.replies import warnings_field
 from corral.chat.parser.reply import Call, join_parts
 from corral.errors import CorralError
-from corral.service.context import VISIT
-from corral.service.generation import Generation, Update, worded
+from corral.service import Generation, RequestContext, Update
 
 Fields: TypeAlias = dict[str, object]
 Wording: TypeAlias = Callable[[str, Fields], Fields]
@@ -69,9 +68,13 @@ def as_response(words: str, more: Fields) -> Fields:
     return {"response": words, **more}
 
 
-def waited_ns() -> int:
+def waited_ns(context: RequestContext) -> int:
     """Since the request came. Once its model is ready, this is Ollama's `load_duration`."""
-    return round(VISIT.get().seconds * 1e3 * _NS_IN_MS)
+    return round(context.seconds * 1e3 * _NS_IN_MS)
+
+
+def error_body(error: CorralError, status: int) -> object:
+    return {"error": error.message}
 
 
 def error_line(error: CorralError) -> bytes:
@@ -96,18 +99,18 @@ class Reply:
         self._generation = generation
         self._model = model
         self._wording = wording
-        self._load_ns = waited_ns()
+        self._load_ns = waited_ns(generation.context)
         self._call: list[Call] = []
         """The parts so far of the call in progress. Ollama's clients take only whole ones."""
 
     async def whole(self) -> Fields:
         (update,) = await self._generation.fold()
-        (piece,) = await worded(self._piece, [update])
+        (piece,) = await self._generation.formatted(self._piece, [update])
         return (piece or self._blank()) | self._ending(update)
 
     async def stream(self) -> AsyncIterator[bytes]:
         async for updates in self._generation:
-            lines = list(filter(None, await worded(self._piece, updates)))
+            lines = list(filter(None, await self._generation.formatted(self._piece, updates)))
             if updates[-1].finish:
                 # Some clients read nothing but the counts from the last line.
                 lines.append(self._blank() | self._ending(updates[-1]))
@@ -117,9 +120,9 @@ class Reply:
         return _frame(self._model, self._wording("", {}))
 
     def _piece(self, update: Update) -> Fields | None:
-        words = update.words
+        words = update.content
         more: Fields = {}
-        if thoughts := update.thoughts:
+        if thoughts := update.reasoning:
             more["thinking"] = thoughts
         if calls := list(self._whole_calls(update)):
             more["tool_calls"] = calls
@@ -149,7 +152,7 @@ class Reply:
                 yield {"id": call.id, "function": function}
 
     def _ending(self, update: Update) -> Fields:
-        usage = self._generation.usage()
+        usage = self._generation.usage
         return {
             "done": True,
             "done_reason": "length" if update.finish in ("limit", "context") else "stop",
@@ -161,7 +164,7 @@ class Reply:
             "eval_count": usage.completion_tokens,
             "eval_duration": round(usage.generation_ms * _NS_IN_MS),
             **({"tokens_dropped": update.dropped_tokens} if update.dropped_tokens else {}),
-            **warnings_field(),
+            **warnings_field(self._generation.context),
         }
 
 

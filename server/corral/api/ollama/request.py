@@ -4,10 +4,10 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, field_validator, model_validator
 
-from corral.api.core.replies import Unsupported
+from corral.api.core import Unsupported
 from corral.api.core.requests.chat import MOST_MESSAGES
-from corral.api.core.requests.generation import StopString, TopLogprobs
-from corral.api.core.requests.parts import Part, Said, media_part, messages_from
+from corral.api.core.requests.generation import Stops, TopLogprobs, stop_strings
+from corral.api.core.requests.parts import Part, Said, Warn, media_part, messages_from
 from corral.api.core.requests.reasoning import ReasoningOptions
 from corral.api.core.requests.tools import MOST_TOOLS, EarlierCall, Schema
 from corral.api.ollama.tools import GivenTool, GoBody
@@ -16,10 +16,8 @@ from corral.config.durations import Duration
 from corral.config.overflow import OverflowOptions
 from corral.config.sampling import INT32_MAX, SamplingOptions
 from corral.errors import InvalidRequest
-from corral.pool.model import ServedModel
-from corral.protocol import Infill, Text
-from corral.service.context import VISIT
-from corral.service.generation import GenerationRequest
+from corral.protocol.values import Infill, Text
+from corral.service import GenerationRequest
 
 Images = Annotated[list[str], Field(description="In base64. They go before the text.")]
 
@@ -59,7 +57,7 @@ class Options(GoBody, SamplingOptions):
     num_predict: int = Field(
         -1, ge=-2, le=INT32_MAX, description="-1 and 0 are no limit, and -2 fills the context."
     )
-    stop: StopString | Annotated[list[StopString], Field(max_length=64)] = []
+    stop: Stops = []
 
     @model_validator(mode="before")
     @classmethod
@@ -84,14 +82,6 @@ class ModelBody(GoBody):
         None, description="How long the model stays once it is idle, unless it is pinned."
     )
 
-    def keep(self, model: ServedModel) -> bool:
-        """Whether `keep_alive` applied. Front ends send it unasked, so it is never refused."""
-        usage = model.instance.usage
-        if self.keep_alive is None or usage.pinned or not VISIT.get().admin:
-            return False
-        usage.keep_for(self.keep_alive)
-        return True
-
 
 class ReplyBody(ModelBody, ReasoningOptions):
     unsupported: ClassVar[Unsupported] = {"_debug_render_only": (False,)}
@@ -108,16 +98,15 @@ class ReplyBody(ModelBody, ReasoningOptions):
     def shifts(self) -> bool:
         return self.shift and self.options.num_predict != _UNTIL_CONTEXT_IS_FULL
 
-    def request(self, model: str, prompt: Conversation | Infill | list[Text]) -> GenerationRequest:
+    def request(self, prompt: Conversation | Infill | list[Text]) -> GenerationRequest:
         options = self.options
-        stop = [options.stop] if isinstance(options.stop, str) else options.stop
         return GenerationRequest(
-            model=model,
+            model=self.model,
             prompt=prompt,
             sampling=options,
             output=self._output(),
             max_tokens=None if options.num_predict <= 0 else options.num_predict,
-            stop=tuple(filter(None, stop)),
+            stop=stop_strings(options.stop),
             logprobs=self.top_logprobs if self.logprobs else None,
             overflow=self._overflow(),
             hides_reasoning=self.hides_reasoning,
@@ -167,10 +156,9 @@ class OllamaChatBody(ReplyBody):
     )
     given_tools: list[GivenTool] = Field([], alias="tools", max_length=MOST_TOOLS)
 
-    def conversation(self) -> Conversation:
-        messages = messages_from(
-            each.said(f"messages[{at}]") for at, each in enumerate(self.messages)
-        )
+    def conversation(self, warn: Warn) -> Conversation:
+        history = (each.said(f"messages[{at}]") for at, each in enumerate(self.messages))
+        messages = messages_from(history, warn)
         return Conversation(
             messages=messages,
             tools=[each.tool(f"tools[{at}]") for at, each in enumerate(self.given_tools)],
@@ -193,7 +181,7 @@ class GenerateBody(ReplyBody):
     raw: bool = Field(False, description="Continues the prompt, without the chat template.")
     images: Images = []
 
-    def source(self, *, can_chat: bool) -> Conversation | Infill | list[Text]:
+    def source(self, can_chat: bool, warn: Warn) -> Conversation | Infill | list[Text]:
         templated = "system" if self.system else "images" if self.images else None
         if templated and (self.raw or self.suffix):
             message = f"{templated} cannot go without the chat template, as raw and suffix do."
@@ -203,5 +191,5 @@ class GenerateBody(ReplyBody):
         if self.raw or not (can_chat or templated):
             return [self.prompt]
         system = [Message("system", self.system)] if self.system else []
-        asked = messages_from([Said.of("user", _parts(self.images, self.prompt, "images"))])
+        asked = messages_from([Said.of("user", _parts(self.images, self.prompt, "images"))], warn)
         return Conversation([*system, *asked], thinking=self.asked_thinking(after_a_result=False))

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, model_validator
 
-from corral.api.core.replies import Body
+from corral.api.core import Body
 from corral.api.core.requests import tools
 
 

@@ -1,50 +1,22 @@
 """`/v1/chat/completions`."""
 
 from collections import defaultdict
-from collections.abc import Iterable
-from typing import Annotated, Any, Literal, NotRequired, TypeAlias
+from typing import Any, Literal, NotRequired
 
-import msgspec
 from fastapi import APIRouter, Response
-from pydantic import GetPydanticSchema
 from typing_extensions import TypedDict
 
-from corral.api.core.access import Access
-from corral.api.core.replies import EventStream, JsonRoute, TheService, respond
+from corral.api.core import MAY_STREAM, Access, JsonRoute, TheService, respond
+from corral.api.core.logprobs import Logprobs, token_logprobs
 from corral.api.core.requests.chat import ChatBody
 from corral.api.core.requests.tools import CustomTool
-from corral.api.openai.generation_reply import (
-    ChoiceFrame,
-    Reply,
-    ReplyFrame,
-    choice_frame,
-    token_text,
-)
+from corral.api.openai.generation_reply import ChoiceFrame, Reply, ReplyFrame, choice_frame
 from corral.chat.parser.reply import Call
 from corral.chat.tools.freeform import FreeformText
 from corral.errors import InvalidRequest
-from corral.protocol import Candidate, ScoredToken
-from corral.service.generation import Update
-from corral.service.threads import aside_if_large
+from corral.service import Update
 
 router = APIRouter(route_class=JsonRoute, tags=["Generate"])
-
-
-class Alternative(TypedDict):
-    id: NotRequired[int]
-    token: str
-    bytes: list[int]
-    logprob: float | None
-
-
-class TokenLogprob(Alternative):
-    top_logprobs: list[Alternative]
-
-
-Logprobs: TypeAlias = list[
-    Annotated[msgspec.Raw, GetPydanticSchema(lambda _, of: of(TokenLogprob))]
-]
-"""Each is a `TokenLogprob`, encoded at once because its objects take five times the memory."""
 
 
 class ChatLogprobs(TypedDict):
@@ -72,11 +44,7 @@ class ChatCompletion(ReplyFrame):
     choices: list[ChatChoice]
 
 
-@router.post(
-    "/v1/chat/completions",
-    response_model=ChatCompletion,
-    responses={200: {"content": {EventStream.media_type: {}}}},
-)
+@router.post("/v1/chat/completions", response_model=ChatCompletion, responses=MAY_STREAM)
 @Access.KEY
 async def create_chat_completion(body: ChatBody, service: TheService) -> Response:
     """Reply to a conversation."""
@@ -85,7 +53,7 @@ async def create_chat_completion(body: ChatBody, service: TheService) -> Respons
     logprobs = body.top_logprobs if body.logprobs else None
 
     async def begin() -> Reply:
-        conversation = await aside_if_large(body.conversation)
+        conversation = await service.context.offload(body.conversation, service.context.warn)
         generation = await service.generate(
             body.request(conversation, logprobs=logprobs, hides_reasoning=body.hides_reasoning)
         )
@@ -127,9 +95,9 @@ class _Wording:
 
     def _said(self, update: Update) -> dict[str, object]:
         said: dict[str, object] = {}
-        if thoughts := update.thoughts:
+        if thoughts := update.reasoning:
             said["reasoning_content"] = thoughts
-        if words := update.words:
+        if words := update.content:
             said["content"] = words
         if calls := list(map(self._call, update.calls)):
             old = self._body.functions
@@ -148,16 +116,3 @@ class _Wording:
 
 def _logprobs(update: Update) -> ChatLogprobs:
     return {"content": token_logprobs(update.scored), "refusal": None}
-
-
-def token_logprobs(scored: Iterable[ScoredToken], *, with_ids: bool = False) -> Logprobs:
-    def described(token: ScoredToken | Candidate) -> Alternative:
-        piece = token.piece
-        entry = Alternative(token=token_text(piece), bytes=list(piece), logprob=token.logprob)
-        return {"id": token.token, **entry} if with_ids else entry
-
-    entries = (
-        {**described(token), "top_logprobs": list(map(described, token.alternatives))}
-        for token in scored
-    )
-    return [msgspec.Raw(msgspec.json.encode(entry)) for entry in entries]

@@ -4,20 +4,15 @@ from fastapi import APIRouter, Response
 from pydantic import Field
 from typing_extensions import TypedDict
 
-from corral.api.core.access import Access
-from corral.api.core.replies import EventStream, JsonRoute, TheService, respond
+from corral.api.core import MAY_STREAM, Access, JsonRoute, TheService, respond
+from corral.api.core.logprobs import token_text
 from corral.api.core.requests.generation import GenerationBody, TopLogprobs
 from corral.api.core.requests.texts import Texts, as_list
-from corral.api.openai.generation_reply import (
-    ChoiceFrame,
-    Reply,
-    ReplyFrame,
-    choice_frame,
-    token_text,
-)
+from corral.api.openai.generation_reply import ChoiceFrame, Reply, ReplyFrame, choice_frame
 from corral.errors import InvalidRequest
-from corral.protocol import Infill, ScoredToken, Text
-from corral.service.generation import Update
+from corral.protocol.reports import ScoredToken
+from corral.protocol.values import Infill, Text
+from corral.service import Update
 
 _DEFAULT_MAX_TOKENS = 16
 
@@ -58,11 +53,7 @@ class Completion(ReplyFrame):
     choices: list[CompletionChoice]
 
 
-@router.post(
-    "/v1/completions",
-    response_model=Completion,
-    responses={200: {"content": {EventStream.media_type: {}}}},
-)
+@router.post("/v1/completions", response_model=Completion, responses=MAY_STREAM)
 @Access.KEY
 async def create_completion(body: CompletionBody, service: TheService) -> Response:
     """Continue one or more prompts, by 16 tokens unless `max_tokens` says otherwise."""
@@ -78,7 +69,7 @@ async def create_completion(body: CompletionBody, service: TheService) -> Respon
 
     def choice(update: Update) -> CompletionChoice:
         logprobs = None if body.logprobs is None else _logprobs(update.scored)
-        return {**choice_frame(update, body), "text": update.words, "logprobs": logprobs}
+        return {**choice_frame(update, body), "text": update.content, "logprobs": logprobs}
 
     async def begin() -> Reply:
         return Reply(await service.generate(request), body, "cmpl", "text_completion", choice)

@@ -6,12 +6,10 @@ from fastapi import APIRouter, Response
 from pydantic import AliasChoices, Field
 from typing_extensions import TypedDict
 
-from corral.api.core.access import Access
-from corral.api.core.replies import Body, Json, JsonRoute, TheService, Unsupported
+from corral.api.core import Access, Body, Json, JsonRoute, TheService, Unsupported
 from corral.api.core.requests.media import media_from
 from corral.chat.decisions.questions import Answer, Question
-from corral.service.decisions import DecisionRequest, decide
-from corral.service.threads import aside_if_large
+from corral.service import DecisionRequest
 
 MOST_QUESTIONS = 256
 
@@ -134,7 +132,7 @@ class DecisionReply(TypedDict):
 @Access.KEY
 async def systemone(body: DecisionBody, service: TheService) -> Response:
     """Answers with probabilities, read from the model's logits. Nothing is generated."""
-    decision = await decide(service, await aside_if_large(body.request))
+    decision = await service.decide(await service.context.offload(body.request))
     reply: DecisionReply = {
         "model": decision.model,
         "calibrated": decision.calibrated,

@@ -9,10 +9,10 @@ from typing_extensions import TypedDict
 
 from corral.api.core.replies import event, warnings_field
 from corral.api.core.requests.generation import GenerationBody
-from corral.service.generation import FinishCause, Generation, Update, worded
+from corral.api.core.usage import StopType, Timings, timings
+from corral.service import FinishCause, Generation, Update
 
 FinishReason = Literal["stop", "length", "tool_calls", "function_call"]
-StopType = Literal["eos", "word", "limit"]
 
 _ENDINGS: dict[FinishCause, tuple[FinishReason, StopType]] = {
     "eos": ("stop", "eos"),
@@ -37,22 +37,6 @@ class Usage(TypedDict):
     total_tokens: int
     prompt_tokens_details: PromptTokensDetails
     completion_tokens_details: CompletionTokensDetails
-
-
-class Timings(TypedDict):
-    cache_n: int
-    prompt_n: int
-    prompt_ms: float
-    prompt_per_token_ms: float
-    prompt_per_second: float
-    predicted_n: int
-    predicted_ms: float
-    predicted_per_token_ms: float
-    predicted_per_second: float
-    draft_n: int
-    draft_n_accepted: int
-    time_to_first_token_ms: float
-    total_time_ms: float
 
 
 class ChoiceFrame(TypedDict):
@@ -91,14 +75,6 @@ def choice_frame(update: Update, body: GenerationBody) -> ChoiceFrame:
     return frame
 
 
-def token_text(piece: bytes) -> str:
-    """A token that is part of a character is written as OpenAI writes it, `bytes:\\xf0\\x9f`."""
-    try:
-        return piece.decode()
-    except UnicodeDecodeError:
-        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
-
-
 class Reply:
     """Wraps choices as one response, or as a stream of chunks."""
 
@@ -124,23 +100,25 @@ class Reply:
         }
 
     async def whole(self) -> dict[str, Any]:
-        choices = await worded(self._choice, await self._generation.fold())
+        choices = await self._generation.formatted(self._choice, await self._generation.fold())
         return {
             **self._head,
             "choices": choices,
             "usage": self._usage(),
             "timings": timings(self._generation),
-            **warnings_field(),
+            **warnings_field(self._generation.context),
         }
 
     async def stream(self) -> AsyncIterator[bytes]:
         with_usage = self._body.stream_options.include_usage
         head = {**self._head, "usage": None} if with_usage else self._head
         if first := [{**head, "choices": [each]} for each in self._opening]:
-            first[0] |= warnings_field()
+            first[0] |= warnings_field(self._generation.context)
             yield b"".join(map(event, first))
         async for updates in self._generation:
-            choices = await worded(self._choice, list(filter(self._shows, updates)))
+            choices = await self._generation.formatted(
+                self._choice, list(filter(self._shows, updates))
+            )
             chunks = [{**head, "choices": [each]} for each in choices]
             if self._generation.finished:
                 if with_usage:
@@ -153,7 +131,7 @@ class Reply:
         return bool(update.parts or update.scored or update.finish or self._body.return_tokens)
 
     def _usage(self) -> Usage:
-        usage = self._generation.usage()
+        usage = self._generation.usage
         return {
             "prompt_tokens": usage.prompt_tokens,
             "completion_tokens": usage.completion_tokens,
@@ -161,25 +139,3 @@ class Reply:
             "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
             "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
         }
-
-
-def timings(generation: Generation) -> Timings:
-    usage = generation.usage()
-    computed = usage.prompt_tokens - usage.cached_tokens
-    # A choice's first token comes from its prompt's last step, and is timed with the prompt.
-    stepped = usage.completion_tokens - generation.choices
-    return {
-        "cache_n": usage.cached_tokens,
-        "prompt_n": computed,
-        "prompt_ms": usage.prompt_ms,
-        "prompt_per_token_ms": usage.prompt_ms / computed,
-        "prompt_per_second": 1e3 * computed / usage.prompt_ms,
-        "predicted_n": usage.completion_tokens,
-        "predicted_ms": usage.generation_ms,
-        "predicted_per_token_ms": usage.generation_ms / stepped if stepped > 0 else 0.0,
-        "predicted_per_second": 1e3 * stepped / usage.generation_ms if stepped > 0 else 0.0,
-        "draft_n": usage.drafted_tokens,
-        "draft_n_accepted": usage.accepted_tokens,
-        "time_to_first_token_ms": usage.first_token_ms,
-        "total_time_ms": usage.total_ms,
-    }

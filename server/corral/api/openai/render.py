@@ -8,16 +8,13 @@ from fastapi import APIRouter, Response
 from pydantic import RootModel
 from typing_extensions import TypedDict
 
-from corral.api.core.access import Access
-from corral.api.core.replies import Json, JsonRoute, TheService
+from corral.api.core import Access, Json, JsonRoute, TheService
 from corral.api.core.requests.chat import ChatBody
 from corral.api.openai.completions import CompletionBody
-from corral.api.openai.responses.history import History
 from corral.api.openai.responses.request import ResponseBody
-from corral.api.openai.responses.routes import TheStore, conversation_of
+from corral.api.openai.responses.routes import TheHistory, conversation_of
 from corral.errors import InvalidRequest
-from corral.protocol import Infill, Tokenize
-from corral.service.threads import aside_if_large
+from corral.protocol.values import Infill
 
 router = APIRouter(route_class=JsonRoute, tags=["Routers"])
 
@@ -38,15 +35,14 @@ class ServerInfo(TypedDict):
 @Access.KEY
 async def render_chat(body: ChatBody, service: TheService) -> Response:
     """The tokens of a chat request's prompt. Nothing is generated."""
-    tokens = await service.prompt_tokens(body.model, await aside_if_large(body.conversation))
-    return Json(RenderedPrompt(token_ids=tokens))
+    return Json(RenderedPrompt(token_ids=await body.prompt_tokens(service)))
 
 
 @router.post("/v1/responses/render", response_model=RenderedPrompt)
 @Access.KEY
-async def render_response(body: ResponseBody, service: TheService, store: TheStore) -> Response:
+async def render_response(body: ResponseBody, service: TheService, history: TheHistory) -> Response:
     """The tokens of a Responses request's prompt. Nothing is generated or stored."""
-    conversation, _ = await conversation_of(body, History(store))
+    conversation, _ = await conversation_of(body, history)
     return Json(RenderedPrompt(token_ids=await service.prompt_tokens(body.model, conversation)))
 
 
@@ -61,8 +57,10 @@ async def render_completion(body: CompletionBody, service: TheService) -> Respon
     rendered, earlier = [], 0
     for prompt in prompts:
         if isinstance(prompt, str):
-            job = Tokenize(prompt, add_special=True)
-            prompt = (await service.tokenize(body.model, job, earlier=earlier)).tokens
+            tokenized = await service.tokenize(
+                body.model, prompt, add_special=True, earlier=earlier
+            )
+            prompt = tokenized.tokens
             earlier += len(prompt)
         rendered.append(RenderedPrompt(token_ids=prompt))
     return Json(rendered)
@@ -72,4 +70,4 @@ async def render_completion(body: CompletionBody, service: TheService) -> Respon
 @Access.KEY
 async def server_info(service: TheService) -> ServerInfo:
     """The name of the first model, which sglang-router lists as its own."""
-    return {"served_model_name": service.pool.named(None).name}
+    return {"served_model_name": service.models.named(None).name}

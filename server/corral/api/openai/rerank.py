@@ -7,12 +7,10 @@ from fastapi import APIRouter, Response
 from pydantic import AliasChoices, Field, RootModel
 from typing_extensions import TypedDict
 
-from corral.api.core.access import Access
-from corral.api.core.replies import Body, Json, JsonRoute, TheService, Unsupported
+from corral.api.core import Access, Body, Json, JsonRoute, TheService, Unsupported
 from corral.api.openai.embeddings import InputUsage
 from corral.errors import InvalidRequest
-from corral.protocol import Rerank
-from corral.service.service import Ranking
+from corral.service import Ranking, Service
 
 _Some = Field(min_length=1, max_length=10_000)
 
@@ -52,12 +50,14 @@ class RerankBody(Body):
     return_text: bool = Field(False, description="TEI's `return_documents`.")
     raw_scores: bool = Field(False, description="Gives the model's logits, not scores from 0 to 1.")
 
-    def job(self) -> Rerank:
+    async def rank(self, service: Service) -> Ranking:
         if bool(self.documents) == bool(self.texts):
             raise InvalidRequest("Give either documents or texts.", param="documents")
         query = self.query if isinstance(self.query, str) else self.query.text
         texts = self.texts or [self._text(*each) for each in enumerate(self.documents or ())]
-        return Rerank(query, texts, self.max_tokens_per_doc, self.truncate)
+        return await service.rerank(
+            self.model, query, texts, self.max_tokens_per_doc, self.truncate
+        )
 
     def best(self, ranking: Ranking) -> list[tuple[int, float]]:
         """The index and the score of each document that was asked for."""
@@ -119,7 +119,7 @@ class RerankReply(RootModel[RerankList | list[TextRank]]):
 @Access.KEY
 async def rerank(body: RerankBody, service: TheService) -> Response:
     """The documents, best first. One that is too long is scored by its start, and marked so."""
-    ranking = await service.rerank(body.model, body.job())
+    ranking = await body.rank(service)
     return Json(_text_ranks(body, ranking) if body.texts else _rerank_list(body, ranking))
 
 

@@ -8,11 +8,11 @@ from fastapi import APIRouter, Response
 from fastapi.responses import StreamingResponse
 from pydantic import AliasChoices, Field
 
-from corral.api.core.access import Access
-from corral.api.core.replies import Body, EventStream, JsonRoute, TheService, Unsupported, event
-from corral.protocol import AudioFormat
-from corral.service.service import Service
-from corral.service.speech import Speech, SpeechRequest, speak
+from corral.api.core import Access, Body, JsonRoute, TheService, Unsupported
+from corral.api.core.replies import EventStream, event
+from corral.protocol.values import AudioFormat
+from corral.service import Service
+from corral.service.speech import Speech
 
 MOST_CHARACTERS = 32_768
 
@@ -54,14 +54,9 @@ class _SpeechBody(Body):
     voice: Name | CustomVoice | None = Field(None, description="One of those that /props lists.")
     speed: float = Field(1.0, ge=0.25, le=4)
 
-    def request(self, audio_format: AudioFormat) -> SpeechRequest:
-        return SpeechRequest(
-            model=self.model,
-            text=self.input,
-            voice=self.voice.id if isinstance(self.voice, CustomVoice) else self.voice,
-            speed=self.speed,
-            format=audio_format,
-        )
+    async def speak(self, service: Service, audio_format: AudioFormat) -> Speech:
+        voice = self.voice.id if isinstance(self.voice, CustomVoice) else self.voice
+        return await service.speak(self.model, self.input, voice, self.speed, audio_format)
 
 
 class SpeechBody(_SpeechBody):
@@ -77,10 +72,11 @@ class TtsBody(_SpeechBody):
 @Access.KEY
 async def speech(body: SpeechBody, service: TheService) -> Response:
     """Audio at 24 kHz in mono, sent sentence by sentence."""
-    request = body.request(body.response_format)
     if body.stream_format == "sse":
-        return EventStream(_events(service, request))
-    return _audio(await speak(service, request), _MEDIA_TYPES[body.response_format])
+        return EventStream(_events(service, body))
+    return _audio(
+        await body.speak(service, body.response_format), _MEDIA_TYPES[body.response_format]
+    )
 
 
 @router.post("/tts", response_class=Response, responses=_REPLIES)
@@ -88,9 +84,9 @@ async def speech(body: SpeechBody, service: TheService) -> Response:
 async def tts(body: TtsBody, service: TheService) -> Response:
     """The same, with llama-server's formats."""
     if body.response_format == "wav":
-        return _audio(await speak(service, body.request("wav")), _MEDIA_TYPES["wav"])
+        return _audio(await body.speak(service, "wav"), _MEDIA_TYPES["wav"])
     media_type = "audio/pcm;rate=24000;encoding=signed-int;bits=16"
-    return _audio(await speak(service, body.request("pcm")), media_type)
+    return _audio(await body.speak(service, "pcm"), media_type)
 
 
 def _audio(spoken: Speech, media_type: str) -> Response:
@@ -98,9 +94,9 @@ def _audio(spoken: Speech, media_type: str) -> Response:
     return StreamingResponse(spoken, media_type=media_type, headers={"x-accel-buffering": "no"})
 
 
-async def _events(service: Service, request: SpeechRequest) -> AsyncIterator[bytes]:
-    async for audio in await speak(service, request):
+async def _events(service: Service, body: SpeechBody) -> AsyncIterator[bytes]:
+    async for audio in await body.speak(service, body.response_format):
         yield event({"type": "speech.audio.delta", "audio": base64.b64encode(audio).decode()})
-    characters = len(request.text)
+    characters = len(body.input)
     usage = {"input_tokens": characters, "output_tokens": 0, "total_tokens": characters}
     yield event({"type": "speech.audio.done", "usage": usage})

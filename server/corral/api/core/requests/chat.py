@@ -8,10 +8,11 @@ from pydantic import AliasChoices, AliasPath, Field
 from corral.api.core.requests import tools
 from corral.api.core.requests.chat_messages import ChatMessage
 from corral.api.core.requests.generation import GenerationBody, TopLogprobs
-from corral.api.core.requests.parts import messages_from
+from corral.api.core.requests.parts import Warn, messages_from
 from corral.api.core.requests.reasoning import ReasoningOptions, Verbosity, with_verbosity
 from corral.chat.conversation import Conversation, ToolChoice
 from corral.errors import InvalidRequest
+from corral.service import Service
 
 MOST_MESSAGES = 16_384
 
@@ -75,8 +76,8 @@ class ChatBody(GenerationBody, ReasoningOptions):
     def hides_reasoning(self) -> bool:
         return self.reasoning_format == "hidden" or super().hides_reasoning
 
-    def conversation(self) -> Conversation:
-        messages = messages_from(each.said(index) for index, each in enumerate(self.messages))
+    def conversation(self, warn: Warn) -> Conversation:
+        messages = messages_from((each.said(at) for at, each in enumerate(self.messages)), warn)
         last, continues = messages[-1], self.continue_final_message
         if continues is None:
             continues = self.add_generation_prompt and last.role == "assistant" and not last.calls
@@ -93,6 +94,10 @@ class ChatBody(GenerationBody, ReasoningOptions):
             add_generation_prompt=self.add_generation_prompt,
             variables=self.chat_template_kwargs,
         )
+
+    async def prompt_tokens(self, service: Service) -> list[int]:
+        conversation = await service.context.offload(self.conversation, service.context.warn)
+        return await service.prompt_tokens(self.model, conversation)
 
     def _tool_choice(self) -> ToolChoice:
         if not self.functions:

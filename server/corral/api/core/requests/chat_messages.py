@@ -4,17 +4,15 @@ from typing import Annotated, Any, Literal, TypeAlias
 
 from pydantic import AliasChoices, Field, ValidationInfo, field_validator
 
-from corral.api.core.replies import Body
+from corral.api.core.body import Body
 from corral.api.core.requests import tools
 from corral.api.core.requests.parts import (
-    KNOWN,
-    OTHER,
+    KnownOrOther,
     Other,
     Part,
     Said,
     Unreadable,
     as_text,
-    known_or_other,
     legible,
     media_part,
     parts_or_text,
@@ -66,10 +64,7 @@ class AudioPart(Body):
 
 
 _Known: TypeAlias = TextPart | RefusalPart | ThinkingPart | ImagePart | AudioPart
-GivenPart: TypeAlias = Annotated[
-    Annotated[_Known, Field(discriminator="type"), KNOWN] | Annotated[Other, OTHER],
-    known_or_other(_Known),
-]
+GivenPart: TypeAlias = Annotated[_Known | Other, KnownOrOther]
 
 
 def _read_part(part: GivenPart, param: str) -> Part:

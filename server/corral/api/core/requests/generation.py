@@ -5,15 +5,15 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AliasChoices, Field, model_validator
 
+from corral.api.core.body import Body, Unsupported
 from corral.api.core.parsing import measure, parse
-from corral.api.core.replies import Body, Unsupported
 from corral.api.core.requests.tools import ResponseFormat, Schema
 from corral.chat.conversation import Conversation, OutputFormat
 from corral.config.overflow import OverflowOptions
 from corral.config.sampling import INT32_MAX, SamplingOptions
 from corral.errors import InvalidRequest
-from corral.protocol import Infill, Text
-from corral.service.generation import GenerationRequest
+from corral.protocol.values import Infill, Text
+from corral.service import GenerationRequest
 
 _LONGEST_PREDICTION = 2**18
 """Every step searches it. What lies further on changes no reply, only its speed."""
@@ -32,6 +32,7 @@ SPELLINGS = {
 _STRUCTURED = {"json": "json_schema", "regex": "regex", "choice": "choices", "grammar": "grammar"}
 
 StopString = Annotated[str, Field(max_length=1024)]
+Stops = StopString | Annotated[list[StopString], Field(max_length=64)]
 CacheSalt = Annotated[
     str,
     Field(max_length=1024, description="Only requests with the same salt share cached prefixes."),
@@ -70,6 +71,10 @@ class StreamOptions(Body):
 
 _NO_STREAM_OPTIONS = StreamOptions()
 """Shared, because pydantic would copy a default for every request."""
+
+
+def stop_strings(given: Stops) -> tuple[str, ...]:
+    return tuple(filter(None, [given] if isinstance(given, str) else given))
 
 
 def _structured_outputs(given: object) -> Iterator[tuple[str, object]]:
@@ -139,7 +144,7 @@ class GenerationBody(Body, SamplingOptions, OverflowOptions):
         description="Also `max_tokens`. -1 is no limit; 0 only fills the cache.",
     )
     n: int = Field(1, ge=1, le=128, validation_alias=AliasChoices("n", "n_cmpl"))
-    stop: StopString | Annotated[list[StopString], Field(max_length=64)] = Field(
+    stop: Stops = Field(
         default_factory=list, validation_alias=AliasChoices("stop", "stop_sequences")
     )
     stream: bool = False
@@ -200,7 +205,6 @@ class GenerationBody(Body, SamplingOptions, OverflowOptions):
         echo: bool = False,
         hides_reasoning: bool = False,
     ) -> GenerationRequest:
-        stop = [self.stop] if isinstance(self.stop, str) else self.stop
         return GenerationRequest(
             model=self.model,
             prompt=prompt,
@@ -208,12 +212,11 @@ class GenerationBody(Body, SamplingOptions, OverflowOptions):
             output=self.output(),
             n=self.n,
             max_tokens=None if self.max_tokens == -1 else self.max_tokens,
-            stop=tuple(word for word in stop if word),
+            stop=stop_strings(self.stop),
             logprobs=logprobs,
             echo=echo,
             hides_reasoning=hides_reasoning,
-            cache_prompt=self.cache_prompt,
-            cache_salt=self.cache_salt,
+            cache_scope=self.cache_salt if self.cache_prompt else None,
             overflow=self,
             lora=None if self.lora is None else [(each.id, each.scale) for each in self.lora],
             slot=max(self.id_slot, 0),

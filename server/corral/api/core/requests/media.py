@@ -6,7 +6,7 @@ import string
 from typing import Literal
 
 from corral.errors import InvalidRequest
-from corral.protocol import Media
+from corral.protocol.values import Media
 
 _SPACE = string.whitespace.encode()
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")

@@ -5,21 +5,24 @@ Such a part is refused in the newest words and replaced by a note in any other, 
 """
 
 import re
-from collections.abc import Collection, Iterable, Mapping
-from typing import Any, Literal, NamedTuple, TypeAlias, get_args
+from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import reduce
+from operator import or_
+from typing import Annotated, Any, Literal, NamedTuple, TypeAlias, get_args
 
 import msgspec
-from pydantic import Discriminator, Tag
+from pydantic import Discriminator, Field, GetCoreSchemaHandler, GetPydanticSchema, Tag
+from pydantic_core import CoreSchema
 
-from corral.api.core.replies import Body
+from corral.api.core.body import Body
 from corral.api.core.requests.media import media_from
 from corral.chat.conversation import Message, Role, ToolCall
 from corral.errors import InvalidRequest
-from corral.protocol import Media
-from corral.service.context import VISIT
+from corral.protocol.values import Media
 from corral.service.history import left_out, newest, note_for
 
-KNOWN, OTHER = Tag("(known)"), Tag("(other)")
+Warn: TypeAlias = Callable[[str], None]
+"""Adds a warning to the reply."""
 
 _PART_TYPE = re.compile(
     r"text|document|search_result|(tool|input|output)_\w+|(image|audio|video)(_url)?"
@@ -60,16 +63,21 @@ class Other(Body):
         return Unreadable.of(f"Content of type {self.type[:64]!r}", param)
 
 
-def known_or_other(known: object) -> Discriminator:
-    """For a union of `known`, tagged `KNOWN`, and `Other`, tagged `OTHER`."""
-    forms = get_args(known) or (known,)
+def _known_or_other(union: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
+    *forms, other = get_args(union)
     types = {kind for form in forms for kind in get_args(form.model_fields["type"].annotation)}
 
     def tag(given: object) -> str:
         kind = given.get("type") if isinstance(given, dict) else None
-        return OTHER.tag if isinstance(kind, str) and kind not in types else KNOWN.tag
+        return "(other)" if isinstance(kind, str) and kind not in types else "(known)"
 
-    return Discriminator(tag)
+    known = Annotated[reduce(or_, forms), Field(discriminator="type"), Tag("(known)")]  # type: ignore[valid-type]
+    tagged = Annotated[known | Annotated[other, Tag("(other)")], Discriminator(tag)]  # type: ignore[valid-type]
+    return handler.generate_schema(tagged)
+
+
+KnownOrOther = GetPydanticSchema(_known_or_other)
+"""Annotates a union that is told apart by `type`, and whose last member takes any unknown type."""
 
 
 class Said(NamedTuple):
@@ -92,7 +100,7 @@ class Said(NamedTuple):
         return cls(Message.of(role, readable, **more), unreadable)
 
 
-def messages_from(history: Iterable[Said]) -> list[Message]:
+def messages_from(history: Iterable[Said], warn: Warn) -> list[Message]:
     history = list(history)
     messages = [said.message for said in history]
     new = newest(messages)
@@ -101,7 +109,7 @@ def messages_from(history: Iterable[Said]) -> list[Message]:
             _, cause, param, code = said.unreadable[0]
             raise InvalidRequest(cause, param=param, code=code)
         for part in said.unreadable:
-            VISIT.get().warn(f"{part.param}: {part.note.strip('[]')}" if part.note else part.cause)
+            warn(f"{part.param}: {part.note.strip('[]')}" if part.note else part.cause)
     return messages
 
 

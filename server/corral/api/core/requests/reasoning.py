@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar, Literal, TypeAlias
 
 from pydantic import AliasChoices, BeforeValidator, Field
 
-from corral.api.core.replies import Body, Unsupported
+from corral.api.core.body import Body, Unsupported
 from corral.chat.conversation import Effort, Message, ReasoningRequest
 from corral.config.sampling import INT32_MAX
 

@@ -5,7 +5,7 @@ from typing import Annotated, TypeAlias, cast
 from pydantic import Field
 
 from corral.config.sampling import TokenId
-from corral.protocol import Text
+from corral.protocol.values import Text
 
 MOST_TEXTS = 2048
 

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from corral.api.core.replies import Body
+from corral.api.core.body import Body
 from corral.api.core.requests.parts import earlier_call
 from corral.chat.conversation import OutputFormat, Tool, ToolCall, ToolChoice
 from corral.chat.tools.freeform import freeform_call, freeform_tool

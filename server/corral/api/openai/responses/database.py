@@ -6,9 +6,10 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
 from corral.errors import Unavailable
+from corral.service.memory import Account
 from corral.service.threads import FairThreads
 
 VERSION = 1
@@ -66,6 +67,7 @@ Triggers keep it right even while an older server writes, so the format's versio
 """
 
 _Result = TypeVar("_Result")
+_Work: TypeAlias = Callable[[sqlite3.Connection], _Result]
 _log = logging.getLogger(__name__)
 
 
@@ -77,22 +79,24 @@ class Database:
         self._thread = FairThreads(1, "responses")
         self._connection: sqlite3.Connection | None = None
 
-    async def read(self, work: Callable[[sqlite3.Connection], _Result]) -> _Result:
-        return await self._run(lambda connection: _transact(connection, "BEGIN", work))
+    async def read(self, account: Account, work: _Work[_Result]) -> _Result:
+        return await self._run(account, partial(_transact, "BEGIN", work))
 
-    async def write(self, work: Callable[[sqlite3.Connection], _Result]) -> _Result:
-        return await self._run(lambda connection: _transact(connection, "BEGIN IMMEDIATE", work))
+    async def write(self, account: Account, work: _Work[_Result]) -> _Result:
+        return await self._run(account, partial(_transact, "BEGIN IMMEDIATE", work))
 
-    async def scrub(self) -> None:
+    async def scrub(self, account: Account) -> None:
         """Deleted rows are zeroed, but the write-ahead log has copies until it is emptied."""
         checkpoint = "PRAGMA wal_checkpoint(TRUNCATE)"
-        if await self._run(lambda connection: connection.execute(checkpoint).fetchone()[0]):
+        if await self._run(
+            account, lambda connection: connection.execute(checkpoint).fetchone()[0]
+        ):
             _log.warning("Another process is reading %s, so its log keeps deleted text", self._path)
 
-    async def _run(self, work: Callable[[sqlite3.Connection], _Result]) -> _Result:
-        return await self._thread.run(partial(self._on_thread, work))
+    async def _run(self, account: Account, work: _Work[_Result]) -> _Result:
+        return await self._thread.run(account, partial(self._on_thread, work))
 
-    def _on_thread(self, work: Callable[[sqlite3.Connection], _Result]) -> _Result:
+    def _on_thread(self, work: _Work[_Result]) -> _Result:
         try:
             if self._connection is None:
                 self._connection = _connect(self._path)
@@ -121,7 +125,7 @@ def _prepare(connection: sqlite3.Connection) -> None:
     for setting in ("synchronous = NORMAL", "secure_delete = ON", "foreign_keys = ON"):
         connection.execute(f"PRAGMA {setting}")
     if version == 0 or not _has_holdings(connection):
-        _transact(connection, "BEGIN IMMEDIATE", _create_tables)
+        _transact("BEGIN IMMEDIATE", _create_tables, connection)
 
 
 def _use_write_ahead_log(connection: sqlite3.Connection) -> None:
@@ -149,9 +153,7 @@ def _has_holdings(connection: sqlite3.Connection) -> bool:
     return connection.execute(query).fetchone() is not None
 
 
-def _transact(
-    connection: sqlite3.Connection, begin: str, work: Callable[[sqlite3.Connection], _Result]
-) -> _Result:
+def _transact(begin: str, work: _Work[_Result], connection: sqlite3.Connection) -> _Result:
     with connection:
         connection.execute(begin)
         _version(connection)  # A newer server may upgrade the file at any time.

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import Discriminator
 
-from corral.api.core.replies import Body
+from corral.api.core import Body
 from corral.api.core.requests.parts import Other
 
 Object = dict[str, Any]

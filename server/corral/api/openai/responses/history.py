@@ -10,8 +10,7 @@ from corral.api.openai.responses.forms import Object
 from corral.api.openai.responses.items import Item, Reference, read_item
 from corral.api.openai.responses.store import Chain, Entry, Store
 from corral.errors import InvalidRequest, NotFound
-from corral.service.context import COPIES, VISIT
-from corral.service.threads import aside_if_large
+from corral.service.memory import BODY_COPIES
 
 _WHY_GONE = "It was deleted, has expired, was not stored, or belongs to another API key."
 _MOST_LISTED = 2 * MOST_MESSAGES
@@ -20,7 +19,7 @@ _ENTRY_BYTES = 2**9
 _FEW_ENTRIES = 2**8
 
 
-def no_response(response_id: str) -> NotFound:
+def _no_response(response_id: str) -> NotFound:
     message = f"There is no response {response_id[:128]!r}. {_WHY_GONE}"
     return NotFound(message, param="response_id", code="response_not_found")
 
@@ -29,8 +28,9 @@ class History:
     """A short request can name much that is stored, so that is measured before it is read."""
 
     def __init__(self, store: Store) -> None:
+        self.context = store.context
         self._store = store
-        self._memory = VISIT.get().memory
+        self._memory = store.context.memory
 
     async def record(self, response: Object, inputs: Sequence[Item]) -> None:
         """A reference stays one, so that its item is stored once and deleted once."""
@@ -41,9 +41,13 @@ class History:
             await self._memory.reserve("stored response", 2 * size)
             if response := await self._store.response(response_id):
                 return response
-        raise no_response(response_id)
+        raise _no_response(response_id)
 
-    async def context(self, previous_id: str | None, inputs: Sequence[Item]) -> list[Item]:
+    async def delete(self, response_id: str) -> None:
+        if not await self._store.delete(response_id):
+            raise _no_response(response_id)
+
+    async def before_reply(self, previous_id: str | None, inputs: Sequence[Item]) -> list[Item]:
         """All that a reply follows. With any of it gone, the request is refused."""
         earlier = await self._through(previous_id, len(inputs)) if previous_id else []
         wanted = [entry.id for entry in earlier if entry.is_reference]
@@ -62,7 +66,7 @@ class History:
         """All that the response followed, as far as it is still stored."""
         chain = await self._chain(response_id, _MOST_LISTED)
         if chain.missing == response_id:
-            raise no_response(response_id)
+            raise _no_response(response_id)
         entries = chain.entries[: len(chain.entries) - chain.outputs]
         found = await self._store.find({entry.id for entry in entries if entry.is_reference})
         return list(filter(None, (found.get(e.id) if e.is_reference else e for e in entries)))
@@ -101,13 +105,15 @@ class History:
 
     async def _load(self, entries: Sequence[Entry]) -> dict[Entry, Item]:
         """An item counts each time that it is named, since the prompt holds it that often."""
-        await self._memory.reserve("stored items", COPIES * sum(entry.size for entry in entries))
+        await self._memory.reserve(
+            "stored items", BODY_COPIES * sum(entry.size for entry in entries)
+        )
         texts = await self._store.read(entries, logprobs=False)
         if gone := [entry for entry in entries if entry not in texts]:
             raise _no_item(gone[0].id)
-        sizes = await aside_if_large(_sizes_when_parsed, texts)
+        sizes = await self.context.offload(_sizes_when_parsed, texts)
         await self._memory.reserve("stored items", sum(sizes[entry] for entry in entries))
-        return await aside_if_large(_parsed, texts)
+        return await self.context.offload(_parsed, texts)
 
 
 def _sizes_when_parsed(texts: Mapping[Entry, bytes]) -> dict[Entry, int]:

@@ -1,47 +1,24 @@
 """Input items."""
 
-import base64
 import secrets
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Annotated, Any, ClassVar, Literal, TypeAlias, get_args
 
 from pydantic import BeforeValidator, Field, TypeAdapter
 
-from corral.api.core.replies import Body, Unsupported
-from corral.api.core.requests.chat_messages import Sound
-from corral.api.core.requests.parts import (
-    KNOWN,
-    OTHER,
-    Other,
-    as_text,
-    known_or_other,
-    parts_or_text,
-)
+from corral.api.core import Body, Unsupported
+from corral.api.core.packed_reasoning import unpack_reasoning
+from corral.api.core.requests.chat_messages import RefusalPart, Sound
+from corral.api.core.requests.parts import KnownOrOther, Other, as_text, parts_or_text
 from corral.api.core.requests.reasoning import Verbosity
 from corral.api.openai.responses.forms import Object, written
 from corral.api.openai.responses.tools import GivenTools, flat_name
 from corral.chat.conversation import Effort, ToolCall
 from corral.chat.tools.freeform import freeform_call
 
-_PACKED = "corral:"
-
 
 def new_id(prefix: str) -> str:
     return f"{prefix}_{secrets.token_hex(24)}"
-
-
-def pack_reasoning(text: str) -> str:
-    """For `encrypted_content`. It is no secret: the same item shows the text."""
-    return _PACKED + base64.b64encode(text.encode()).decode()
-
-
-def _unpack_reasoning(packed: str) -> str:
-    """Nothing, if it is another server's."""
-    with suppress(ValueError):
-        if packed.startswith(_PACKED):
-            return base64.b64decode(packed.removeprefix(_PACKED)).decode()
-    return ""
 
 
 class TextPart(Body):
@@ -54,11 +31,6 @@ class TextPart(Body):
 
 
 _TEXT_TYPES = get_args(TextPart.model_fields["type"].annotation)
-
-
-class RefusalPart(Body):
-    type: Literal["refusal"]
-    text: str = Field(alias="refusal")
 
 
 class ImagePart(Body):
@@ -76,10 +48,7 @@ class AudioPart(Body):
 
 
 _KnownPart: TypeAlias = TextPart | RefusalPart | ImagePart | AudioPart
-GivenPart: TypeAlias = Annotated[
-    Annotated[_KnownPart, Field(discriminator="type"), KNOWN] | Annotated[Other, OTHER],
-    known_or_other(_KnownPart),
-]
+GivenPart: TypeAlias = Annotated[_KnownPart | Other, KnownOrOther]
 Content: TypeAlias = str | list[GivenPart]
 
 
@@ -126,7 +95,7 @@ class ReasoningItem(_Item):
     encrypted_content: str | None = None
 
     def text(self) -> str:
-        whole = _text_of(self.content) or _unpack_reasoning(self.encrypted_content or "")
+        whole = _text_of(self.content) or unpack_reasoning(self.encrypted_content or "")
         return whole or _text_of(self.summary)
 
 
@@ -234,10 +203,6 @@ def _typed(given: object) -> object:
     return given | {"type": "item_reference" if given.keys() <= {"id", "type"} else "message"}
 
 
-Item: TypeAlias = Annotated[
-    Annotated[_KnownItem, Field(discriminator="type"), KNOWN] | Annotated[OtherItem, OTHER],
-    known_or_other(_KnownItem),
-    BeforeValidator(_typed),
-]
+Item: TypeAlias = Annotated[_KnownItem | OtherItem, KnownOrOther, BeforeValidator(_typed)]
 
 read_item = TypeAdapter[Item](Item).validate_python

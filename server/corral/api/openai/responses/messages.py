@@ -8,6 +8,7 @@ from corral.api.core.requests.parts import (
     Part,
     Said,
     Unreadable,
+    Warn,
     as_text,
     legible,
     media_part,
@@ -34,14 +35,14 @@ _RESULT_FIELDS = ("output", "outputs", "result", "results", "error")
 _OPAQUE_FIELDS = ("call_id", "caller", "created_by")
 
 
-def messages_of(items: Sequence[Item]) -> list[Message]:
+def messages_of(items: Sequence[Item], warn: Warn) -> list[Message]:
     """Places are counted over the whole conversation, stored items included."""
     pieces = (said for at, item in enumerate(items) for said in _said_by(item, f"input[{at}]"))
     history: list[Said] = []
     for by_model, run in groupby(pieces, key=lambda said: said.message.role == "assistant"):
         said = list(run)
         history += [_one_reply(said)] if by_model else said
-    return messages_from(history)
+    return messages_from(history, warn)
 
 
 def _said_by(item: Item, param: str) -> Iterator[Said]:

@@ -4,14 +4,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import ClassVar, Literal
 
-from corral.api.openai.chat import Logprobs, token_logprobs
+from corral.api.core.logprobs import Logprobs, token_logprobs
+from corral.api.core.packed_reasoning import pack_reasoning
 from corral.api.openai.responses.forms import Object
-from corral.api.openai.responses.items import new_id, pack_reasoning
+from corral.api.openai.responses.items import new_id
 from corral.api.openai.responses.tools import Offer
 from corral.chat.parser.reply import Call, ContentText, Part, ReasoningText
 from corral.chat.tools.freeform import FreeformText
-from corral.protocol import ScoredToken
-from corral.service.generation import Update
+from corral.protocol.reports import ScoredToken
+from corral.service import Update
 
 ItemStatus = Literal["in_progress", "completed", "incomplete"]
 

@@ -5,8 +5,8 @@ import time
 from collections.abc import AsyncIterator, Iterable, Mapping
 from itertools import count
 
-from corral.api.core.errors import error_body
-from corral.api.core.replies import named_event, status_of, warnings_field
+from corral.api.core.errors import error_body, status_of
+from corral.api.core.replies import named_event, warnings_field
 from corral.api.openai.responses.forms import Object
 from corral.api.openai.responses.history import History
 from corral.api.openai.responses.items import new_id
@@ -15,8 +15,7 @@ from corral.api.openai.responses.request import ResponseBody
 from corral.api.openai.responses.shapes import Usage
 from corral.api.openai.responses.tools import Offer, Toolbox
 from corral.errors import CorralError, Unavailable
-from corral.service.generation import Generation, Update
-from corral.service.threads import aside_if_large
+from corral.service import Generation, Update
 
 _FAILURE_CODES = {429: "rate_limit_exceeded", 400: "invalid_prompt"}
 
@@ -30,7 +29,7 @@ class Reply:
 
     def __init__(self, body: ResponseBody, history: History) -> None:
         self._body = body
-        self._history = history
+        self._history, self._context = history, history.context
         self._output = self._output_for({})
         self._status: ItemStatus = "in_progress"
         self._dropped_tokens = 0
@@ -50,8 +49,8 @@ class Reply:
 
     async def begin(self, generation: Generation, toolbox: Toolbox) -> None:
         self._generation, self._output = generation, self._output_for(toolbox.offers)
-        settings = await aside_if_large(self._body.echo)
-        self._begun |= {"model": generation.model, **settings, **warnings_field()}
+        settings = await self._context.offload(self._body.echo)
+        self._begun |= {"model": generation.model, **settings, **warnings_field(self._context)}
 
     async def whole(self) -> Object:
         async for updates in self._generation.kept():
@@ -61,15 +60,17 @@ class Reply:
     async def stream(self) -> AsyncIterator[bytes]:
         """An event that holds the response or all of a text can be large, so each goes alone."""
         for kind in ("response.created", "response.in_progress"):
-            yield await aside_if_large(self._encode, [{"type": kind, "response": self._begun}])
+            yield await self._context.offload(
+                self._encode, [{"type": kind, "response": self._begun}]
+            )
         async for updates in self._generation.kept():
             events = self._advance(updates)
             if not self._generation.finished:
                 yield self._encode(events)
         for event in events:
-            yield await aside_if_large(self._encode, [event])
+            yield await self._context.offload(self._encode, [event])
         last = {"type": f"response.{self._status}", "response": await self._conclude()}
-        yield await aside_if_large(self._encode, [last])
+        yield await self._context.offload(self._encode, [last])
 
     def failure(self, error: CorralError) -> bytes:
         # No event says that the open item is done: an agent would run half a call.
@@ -117,7 +118,7 @@ class Reply:
         return {**self._begun, "status": status, "output": self._output.items}
 
     def _usage(self) -> Usage:
-        usage = self._generation.usage()
+        usage = self._generation.usage
         return {
             "input_tokens": usage.prompt_tokens,
             "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},

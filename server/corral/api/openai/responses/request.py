@@ -5,9 +5,10 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from corral.api.core.replies import Body, Unsupported
+from corral.api.core import Body, Unsupported
 from corral.api.core.requests.chat import MOST_MESSAGES
 from corral.api.core.requests.generation import SPELLINGS, CacheSalt, GenerationBody, TopLogprobs
+from corral.api.core.requests.parts import Warn
 from corral.api.core.requests.reasoning import ReasoningOptions, Verbosity, with_verbosity
 from corral.api.core.requests.tools import Schema
 from corral.api.openai.responses.forms import Object, written
@@ -17,7 +18,7 @@ from corral.api.openai.responses.tools import GivenChoice, GivenTools, HostedToo
 from corral.chat.conversation import Conversation, Message, OutputFormat
 from corral.config.sampling import INT32_MAX, SamplingOptions
 from corral.errors import InvalidRequest
-from corral.service.generation import GenerationRequest
+from corral.service import GenerationRequest
 
 _OF_CHAT_COMPLETIONS = (
     "choices",
@@ -96,9 +97,9 @@ class PromptBody(ReasoningOptions):
     def toolbox(self, items: Sequence[Item]) -> Toolbox:
         return Toolbox(self.tools, [item.tools for item in items if isinstance(item, ToolsItem)])
 
-    def conversation_of(self, items: Sequence[Item], toolbox: Toolbox) -> Conversation:
+    def conversation_of(self, items: Sequence[Item], toolbox: Toolbox, warn: Warn) -> Conversation:
         """`items` are all that the reply follows, stored ones included."""
-        messages = messages_of(items)
+        messages = messages_of(items, warn)
         if self.instructions:
             messages.insert(0, Message("system", self.instructions))
         if not messages:
@@ -165,8 +166,7 @@ class ResponseBody(PromptBody, SamplingOptions):
             output=self.text.format.output(),
             max_tokens=self.max_output_tokens,
             logprobs=self.top_logprobs if scored else None,
-            cache_prompt=self.cache_prompt,
-            cache_salt=self.cache_salt,
+            cache_scope=self.cache_salt if self.cache_prompt else None,
             hides_reasoning=self.hides_reasoning,
         )
 

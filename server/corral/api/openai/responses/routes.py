@@ -1,48 +1,44 @@
 """`/v1/responses` and the routes under it."""
 
+from dataclasses import replace
 from functools import partial
+from math import ceil
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Depends, Query, Request, Response
 
-from corral.api.core.access import Access
-from corral.api.core.replies import Caller, EventStream, Json, JsonRoute, TheService, respond
+from corral.api.core import MAY_STREAM, Access, Json, JsonRoute, TheService, respond
+from corral.api.core.replies import EventStream
+from corral.api.core.routing import context_of
+from corral.api.core.usage import InputTokens
 from corral.api.openai.responses import shapes
 from corral.api.openai.responses.database import Database
-from corral.api.openai.responses.history import History, no_response
+from corral.api.openai.responses.history import History
 from corral.api.openai.responses.reply import Reply
 from corral.api.openai.responses.request import PromptBody, ResponseBody
 from corral.api.openai.responses.store import Store
 from corral.api.openai.responses.tools import Toolbox
-from corral.api.openai.responses.truncation import shortened
 from corral.chat.conversation import Conversation
 from corral.errors import InvalidRequest
-from corral.service.generation import Generation
-from corral.service.service import Service
-from corral.service.threads import aside_if_large
+from corral.service import Generation, Service
 
 router = APIRouter(prefix="/v1/responses", route_class=JsonRoute, tags=["Responses"])
 
 
-async def _store(request: Request, caller: Caller) -> Store:
+async def _history(request: Request) -> History:
     state = request.app.state
     if not hasattr(state, "responses"):
         state.responses = Database(state.settings.home / "responses.sqlite3")
-    return Store(state.responses, caller)
+    return History(Store(state.responses, context_of(request.scope)))
 
 
-TheStore = Annotated[Store, Depends(_store)]
+TheHistory = Annotated[History, Depends(_history)]
 
 
-@router.post(
-    "",
-    response_model=shapes.ModelResponse,
-    responses={200: {"content": {EventStream.media_type: {}}}},
-)
+@router.post("", response_model=shapes.ModelResponse, responses=MAY_STREAM)
 @Access.KEY
-async def create_response(body: ResponseBody, service: TheService, store: TheStore) -> Response:
+async def create_response(body: ResponseBody, service: TheService, history: TheHistory) -> Response:
     """Reply to a conversation, which may go on from a stored response."""
-    history = History(store)
     reply = Reply(body, history)
 
     async def begin() -> Reply:
@@ -54,12 +50,13 @@ async def create_response(body: ResponseBody, service: TheService, store: TheSto
 
 
 async def conversation_of(body: PromptBody, history: History) -> tuple[Conversation, Toolbox]:
-    items = await history.context(body.previous_response_id, body.items())
+    items = await history.before_reply(body.previous_response_id, body.items())
 
     def build() -> tuple[Conversation, Toolbox]:
-        return body.conversation_of(items, toolbox := body.toolbox(items)), toolbox
+        toolbox = body.toolbox(items)
+        return body.conversation_of(items, toolbox, history.context.warn), toolbox
 
-    return await aside_if_large(build)
+    return await history.context.offload(build)
 
 
 async def _generate(service: Service, body: ResponseBody, conversation: Conversation) -> Generation:
@@ -68,37 +65,51 @@ async def _generate(service: Service, body: ResponseBody, conversation: Conversa
             return await service.generate(body.request(conversation))
         except InvalidRequest as error:
             may_shorten = body.truncation == "auto" and error.code == "context_length_exceeded"
-            if not (may_shorten and (shorter := shortened(conversation))):
+            if not (may_shorten and (shorter := _shortened(conversation))):
                 error.param = "input" if error.param == "messages" else error.param
                 raise
             conversation = shorter
 
 
-@router.post("/input_tokens", response_model=shapes.InputTokens)
+def _shortened(conversation: Conversation) -> Conversation | None:
+    """Without the oldest quarter of its turns. Instructions and the last turn always stay."""
+    messages = conversation.messages
+    later_turns = [at for at, message in enumerate(messages) if message.role == "user"][1:]
+    if not later_turns:
+        return None
+    cut = later_turns[ceil(len(later_turns) / 4) - 1]
+    instructions = [m for m in messages[:cut] if m.role in ("system", "developer")]
+    return replace(conversation, messages=[*instructions, *messages[cut:]])
+
+
+@router.post("/input_tokens", response_model=InputTokens)
 @Access.KEY
-async def count_input_tokens(body: PromptBody, service: TheService, store: TheStore) -> Response:
+async def count_input_tokens(
+    body: PromptBody, service: TheService, history: TheHistory
+) -> Response:
     """Count the tokens of a request's prompt, before any truncation."""
-    conversation, _ = await conversation_of(body, History(store))
+    conversation, _ = await conversation_of(body, history)
     tokens = await service.prompt_tokens(body.model, conversation)
     return Json({"object": "response.input_tokens", "input_tokens": len(tokens)})
 
 
 @router.get("/{response_id}", response_model=shapes.ModelResponse)
 @Access.KEY
-async def retrieve_response(response_id: str, store: TheStore, stream: bool = False) -> Response:
+async def retrieve_response(
+    response_id: str, history: TheHistory, stream: bool = False
+) -> Response:
     """A stored response."""
     if stream:
         message = "A stored response cannot be streamed. Leave stream out."
         raise InvalidRequest(message, param="stream", code="unsupported_parameter")
-    return Json(await History(store).response(response_id))
+    return Json(await history.response(response_id))
 
 
 @router.delete("/{response_id}", response_model=shapes.DeletedResponse)
 @Access.KEY
-async def delete_response(response_id: str, store: TheStore) -> Response:
+async def delete_response(response_id: str, history: TheHistory) -> Response:
     """Erase a stored response. Those that went on from it can no longer be continued."""
-    if not await store.delete(response_id):
-        raise no_response(response_id)
+    await history.delete(response_id)
     return Json({"id": response_id, "object": "response.deleted", "deleted": True})
 
 
@@ -106,13 +117,12 @@ async def delete_response(response_id: str, store: TheStore) -> Response:
 @Access.KEY
 async def list_input_items(
     response_id: str,
-    store: TheStore,
+    history: TheHistory,
     after: str | None = None,
     limit: Annotated[int, Query(ge=1, le=100)] = 20,
     order: Literal["asc", "desc"] = "desc",
 ) -> Response:
     """The items that a stored response followed, those of earlier responses included."""
-    history = History(store)
     items = await history.inputs(response_id)
     if order == "desc":
         items.reverse()

@@ -52,8 +52,3 @@ class ItemList(TypedDict):
     first_id: str | None
     last_id: str | None
     has_more: bool
-
-
-class InputTokens(TypedDict):
-    object: Literal["response.input_tokens"]
-    input_tokens: int

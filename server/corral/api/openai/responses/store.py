@@ -11,7 +11,8 @@ import msgspec
 
 from corral.api.openai.responses.database import Database
 from corral.api.openai.responses.forms import Object
-from corral.service.threads import aside_if_large
+from corral.service import RequestContext
+from corral.service.memory import Account
 
 _VISIBLE = "caller = :caller AND stored_at > :oldest"
 _ENTRY = "responses.id, position, length(items.body), items.id IS NULL"
@@ -47,27 +48,27 @@ class Store:
     """The responses that one caller can see."""
 
     database: Database
-    caller: str
+    context: RequestContext
     lifetime_seconds: float = 30 * 24 * 3600
     most_bytes: int = 2**30
     """Of all callers' responses together."""
 
     async def save(self, response: Object, inputs: Iterable[Object]) -> None:
-        body, rows = await aside_if_large(_encoded, response, inputs)
+        body, rows = await self.context.offload(_encoded, response, inputs)
 
         def work(connection: sqlite3.Connection) -> None:
             connection.execute("DELETE FROM responses WHERE stored_at <= :oldest", self._scope())
-            previous_id = response["previous_response_id"] or None
+            caller, previous_id = self.context.caller, response["previous_response_id"] or None
             input_count = len(rows) - len(response["output"])
             key = connection.execute(
                 "INSERT INTO responses VALUES (NULL, ?, ?, ?, ?, ?, ?)",
-                (response["id"], self.caller, previous_id, time.time(), input_count, body),
+                (response["id"], caller, previous_id, time.time(), input_count, body),
             ).lastrowid
             numbered = ((key, position, *row) for position, row in enumerate(rows))
             connection.executemany("INSERT INTO items VALUES (?, ?, ?, ?)", numbered)
             self._make_room(connection, key)
 
-        await self.database.write(work)
+        await self.database.write(self._account, work)
 
     async def size(self, response_id: str) -> int | None:
         """The bytes of what `response` gives."""
@@ -75,7 +76,9 @@ class Store:
                 WHERE response = key AND position >= inputs)
             FROM responses WHERE id = :id AND {_VISIBLE}"""
         scope = self._scope(id=response_id)
-        row = await self.database.read(lambda db: db.execute(query, scope).fetchone())
+        row = await self.database.read(
+            self._account, lambda db: db.execute(query, scope).fetchone()
+        )
         return row[0] if row else None
 
     async def response(self, response_id: str) -> Object | None:
@@ -89,7 +92,7 @@ class Store:
             output = [msgspec.Raw(body) for (body,) in connection.execute(query, row[:2])]
             return _decode_fields(row[2]) | {"output": output}
 
-        return await self.database.read(work)
+        return await self.database.read(self._account, work)
 
     async def chain(self, response_id: str, most: int) -> Chain:
         """Back to the first response that is gone, or until it has the newest `most` items."""
@@ -112,7 +115,7 @@ class Store:
                     return Chain(entries[:most][::-1], outputs, None, too_long=True)
             return Chain(entries[::-1], outputs, wanted)
 
-        return await self.database.read(work)
+        return await self.database.read(self._account, work)
 
     async def find(self, ids: Collection[str]) -> dict[str, Entry]:
         """The items that are stored. Clients may reuse an id, and then the newest counts."""
@@ -123,7 +126,7 @@ class Store:
             rows = {id_: connection.execute(query, self._scope(id=id_)).fetchone() for id_ in ids}
             return {id_: Entry._make(row) for id_, row in rows.items() if row}
 
-        return await self.database.read(work) if ids else {}
+        return await self.database.read(self._account, work) if ids else {}
 
     async def read(self, entries: Collection[Entry], *, logprobs: bool) -> dict[Entry, bytes]:
         """Each item's JSON, less any that has gone since it was found."""
@@ -135,18 +138,28 @@ class Store:
             rows = {entry: connection.execute(query, scope).fetchone() for entry, scope in scopes}
             return {entry: row[0] for entry, row in rows.items() if row}
 
-        return await self.database.read(work) if entries else {}
+        return await self.database.read(self._account, work) if entries else {}
 
     async def delete(self, response_id: str) -> bool:
         query = f"DELETE FROM responses WHERE id = :id AND {_VISIBLE}"
         scope = self._scope(id=response_id)
-        deleted = await self.database.write(lambda db: db.execute(query, scope).rowcount > 0)
+        deleted = await self.database.write(
+            self._account, lambda db: db.execute(query, scope).rowcount > 0
+        )
         if deleted:
-            await self.database.scrub()
+            await self.database.scrub(self._account)
         return deleted
 
+    @property
+    def _account(self) -> Account:
+        return self.context.memory.account
+
     def _scope(self, **more: object) -> Object:
-        return {"caller": self.caller, "oldest": time.time() - self.lifetime_seconds, **more}
+        return {
+            "caller": self.context.caller,
+            "oldest": time.time() - self.lifetime_seconds,
+            **more,
+        }
 
     def _make_room(self, connection: sqlite3.Connection, newest: int | None) -> None:
         """The caller who holds the most loses its oldest, so no key can crowd out a smaller one."""

@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from pydantic import Field, Tag
 
-from corral.api.core.replies import Body, Unsupported
+from corral.api.core import Body, Unsupported
 from corral.api.core.requests.tools import MOST_TOOLS, CustomGrammar, Function, Named
 from corral.api.openai.responses.forms import Object, told_apart_by
 from corral.chat.conversation import Tool, ToolChoice

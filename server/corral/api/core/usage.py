@@ -1,0 +1,52 @@
+"""Token counts and timings, which OpenAI's routes and llama-server's both report."""
+
+from typing import Literal
+
+from typing_extensions import TypedDict
+
+from corral.service import Generation
+
+StopType = Literal["eos", "word", "limit"]
+
+
+class InputTokens(TypedDict):
+    object: Literal["response.input_tokens"]
+    input_tokens: int
+
+
+class Timings(TypedDict):
+    cache_n: int
+    prompt_n: int
+    prompt_ms: float
+    prompt_per_token_ms: float
+    prompt_per_second: float
+    predicted_n: int
+    predicted_ms: float
+    predicted_per_token_ms: float
+    predicted_per_second: float
+    draft_n: int
+    draft_n_accepted: int
+    time_to_first_token_ms: float
+    total_time_ms: float
+
+
+def timings(generation: Generation) -> Timings:
+    usage = generation.usage
+    computed = usage.prompt_tokens - usage.cached_tokens
+    # A choice's first token comes from its prompt's last step, and is timed with the prompt.
+    stepped = usage.completion_tokens - generation.choices
+    return {
+        "cache_n": usage.cached_tokens,
+        "prompt_n": computed,
+        "prompt_ms": usage.prompt_ms,
+        "prompt_per_token_ms": usage.prompt_ms / computed,
+        "prompt_per_second": 1e3 * computed / usage.prompt_ms,
+        "predicted_n": usage.completion_tokens,
+        "predicted_ms": usage.generation_ms,
+        "predicted_per_token_ms": usage.generation_ms / stepped if stepped > 0 else 0.0,
+        "predicted_per_second": 1e3 * stepped / usage.generation_ms if stepped > 0 else 0.0,
+        "draft_n": usage.drafted_tokens,
+        "draft_n_accepted": usage.accepted_tokens,
+        "time_to_first_token_ms": usage.first_token_ms,
+        "total_time_ms": usage.total_ms,
+    }

@@ -1,0 +1,161 @@
+"""The server's models: describing, choosing, watching, loading and unloading them."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterable
+from contextlib import suppress
+
+from corral.chat.template.capabilities import TemplateCapabilities
+from corral.errors import InvalidRequest, Unavailable
+from corral.modelinfo.abilities import is_piper
+from corral.modelinfo.header import Header
+from corral.modelinfo.summary import Summary
+from corral.pool.feed import Phase as Phase
+from corral.pool.feed import State as State
+from corral.pool.model import ServedModel
+from corral.protocol import (
+    Ability,
+    Device,
+    Devices,
+    Facts,
+    ListDevices,
+    ReportStatus,
+    Sampling,
+    Status,
+)
+from corral.renderer.client import Template
+from corral.renderer.messages import TemplateSource
+from corral.service.context import RequestContext
+from corral.service.runtime import Runtime
+
+
+class ModelDescription:
+    """What a dialect may know of a model. Nothing here loads the model or changes it."""
+
+    def __init__(self, model: ServedModel) -> None:
+        instance, leases = model.instance, model.instance.usage
+        self.name, self.created, self.settings = model.name, model.created, model.settings
+        self.adapters = model.adapters
+        self.state, self.loaded = instance.state, model.loaded
+        self.pinned, self.keep_alive = leases.pinned, leases.keep_alive
+        self.expires_at = leases.expires_at if model.loaded else None
+        self.abilities, self.summary = model.abilities, instance.summary
+        self._model = model
+
+    @property
+    def facts(self) -> Facts:
+        """What the worker reported. The model must have been loaded."""
+        return self._model.facts
+
+    @property
+    def current_facts(self) -> Facts | None:
+        """The same, or None if the model has not been loaded from its present files."""
+        return self._model.instance.current_facts
+
+    @property
+    def sampling(self) -> Sampling:
+        return self._model.sampling
+
+    async def header(self) -> Header:
+        if is_piper(self._model.instance.here().path):
+            raise InvalidRequest(f"'{self.name}' is a Piper voice, not a GGUF file.", param="model")
+        return await self._model.instance.header()
+
+
+class Models:
+    """One request's view of the pool. A name of None stands for the first model that is able."""
+
+    def __init__(self, runtime: Runtime, context: RequestContext) -> None:
+        self._runtime, self._pool, self._context = runtime, runtime.pool, context
+
+    def listed(self) -> list[ModelDescription]:
+        return list(map(ModelDescription, self._pool.listed()))
+
+    def loaded(self, *, adapters: bool = True) -> list[ModelDescription]:
+        """`adapters` includes the names for adapters, which share their base model's worker."""
+        loaded = (model for model in self._pool.models.values() if model.loaded)
+        return [ModelDescription(m) for m in loaded if adapters or m.name == m.instance.name]
+
+    def named(self, name: str | None) -> ModelDescription:
+        return ModelDescription(self._pool.named(name))
+
+    async def choose(self, name: str | None, *abilities: Ability) -> ModelDescription:
+        """The model is loaded, and stays so until the request has submitted a job or ended."""
+        return ModelDescription(await self.lease(name, *abilities))
+
+    async def lease(self, name: str | None, *abilities: Ability) -> ServedModel:
+        """The same, for the rest of the service, which submits jobs to the model."""
+        self._runtime.callers[asyncio.current_task()] = self._context.caller
+        return await self._pool.choose(name, *abilities)
+
+    def changes(self) -> AsyncIterator[tuple[str, State]]:
+        return self._pool.changes()
+
+    def check_health(self) -> None:
+        if not self._pool.ready:
+            raise Unavailable("The models are still loading.", code="model_loading")
+        if self._pool.is_down:
+            raise Unavailable("Every model fails again and again.", code="models_failing")
+
+    async def load(self, name: str, pinned: bool | None, keep_alive: float | None) -> None:
+        self._runtime.callers[asyncio.current_task()] = self._context.caller
+        await (instance := self._pool.named(name).instance).load()
+        if pinned is not None:
+            instance.usage.pin(pinned)
+        if keep_alive is not None:
+            instance.usage.keep_for(keep_alive)
+
+    async def unload(self, name: str, *, only_if_idle: bool = False) -> None:
+        instance = self._pool.named(name).instance
+        if not only_if_idle:
+            await instance.unload()
+        elif not instance.usage.busy:
+            await instance.make_way(0)
+
+    def keep_for(self, name: str, seconds: float | None) -> bool:
+        """Set how long an idle model stays, and say whether that applied. Only an admin may."""
+        if seconds is None or not self._context.admin:
+            return False
+        if not (leases := self._pool.named(name).instance.usage).pinned:
+            leases.keep_for(seconds)
+        return not leases.pinned
+
+    async def set_adapters(self, name: str | None, scales: Iterable[tuple[int, float]]) -> None:
+        model = await self.lease(name, "complete")
+        model.adapters = model.chosen(scales)
+
+    async def template_capabilities(
+        self, model: ModelDescription, known: Facts | Summary
+    ) -> TemplateCapabilities:
+        """`known` is the model's facts or, if it has not been loaded, its file's summary."""
+        if isinstance(known, Facts):
+            return await self._runtime.template(model._model).capabilities(self._context.caller)
+        source = TemplateSource(known.chat_template or "")
+        return await Template(self._runtime.renderers, source).capabilities(self._context.caller)
+
+    async def status(self, model: ModelDescription) -> Status:
+        """Callers share a report, because a worker makes each one between two of its steps."""
+        reports, instance = self._runtime.pending_reports, model._model.instance
+        if instance not in reports:
+            reports[instance] = asyncio.create_task(self._report(model._model))
+            reports[instance].add_done_callback(lambda _: reports.pop(instance))
+        return await asyncio.shield(reports[instance])
+
+    async def _report(self, model: ServedModel) -> Status:
+        """This takes no lease, so that watching a model neither loads it nor keeps it loaded."""
+        if worker := model.instance.running:
+            with suppress(Unavailable):
+                status = await worker.submit(ReportStatus(caller=self._context.caller)).last(Status)
+                status.activities += self._runtime.dispatcher.waiting(model)
+                return status
+        return Status(0, [])
+
+    async def devices(self) -> list[Device]:
+        """Workers may have different builds of llama.cpp, so one of each is asked."""
+        instances = self._pool.instances
+        builds = {each.settings.lib_variant: each.running for each in instances if each.running}
+        found: dict[str, Device] = {}
+        for worker in builds.values():
+            with suppress(Unavailable):
+                listed = await worker.submit(ListDevices(caller=self._context.caller)).last(Devices)
+                found |= {device.name: device for device in listed.devices}
+        return list(found.values()) or await self._runtime.devices.recent()

@@ -1,0 +1,50 @@
+"""What the service keeps for as long as the server runs, and shares among requests."""
+
+import asyncio
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from corral.config.settings import Settings
+from corral.pool.children import DeviceList
+from corral.pool.instance import Instance
+from corral.pool.model import ServedModel
+from corral.pool.models import Pool
+from corral.protocol import Status
+from corral.renderer.client import Renderers, Template
+from corral.renderer.messages import TemplateSource
+from corral.service.dispatch import Dispatcher
+from corral.service.memory import ONE_OF_SEVERAL, ONLY_KEY, Ledger
+
+
+class Runtime:
+    """The HTTP server starts, drains and stops it. Routes use it only through a `Service`."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.renderers = Renderers()
+        self.callers: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
+        """The caller of each task that has asked for a model. The pool records it in leases."""
+        self.pool = pool = Pool(
+            settings,
+            self.renderers.check_template,
+            lambda: self.callers.get(asyncio.current_task(), ""),
+        )
+        self.start, self.drain, self.stop = pool.start, pool.drain, pool.stop
+        self.dispatcher = Dispatcher(settings)
+        self.ledger = Ledger(ONE_OF_SEVERAL if settings.several_keys else ONLY_KEY, pool.letting_go)
+        self.devices = DeviceList()
+        self.pending_reports: dict[Instance, asyncio.Task[Status]] = {}
+        self._templates: WeakKeyDictionary[ServedModel, Template] = WeakKeyDictionary()
+
+    async def __aenter__(self) -> None:
+        await self.renderers.start()
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.renderers.stop()
+        await self.stop()
+
+    def template(self, model: ServedModel) -> Template:
+        source = TemplateSource.of(model.facts)  # The file may have changed between two loads.
+        if model not in self._templates or self._templates[model].source != source:
+            self._templates[model] = Template(self.renderers, source)
+        return self._templates[model]
