@@ -3,8 +3,8 @@
 from collections.abc import Collection
 from itertools import count
 
-from corral.engine.generate.time_shares import TimeShares
 from corral.engine.sequence import Sequence
+from corral.engine.time_shares import TimeShares
 from corral.protocol import Adapters
 
 

@@ -12,8 +12,8 @@ from operator import attrgetter
 from corral.engine.cache.prefix_cache import Match, PrefixCache
 from corral.engine.cache.radix import common_length
 from corral.engine.generate.adapter_turns import AdapterTurns
-from corral.engine.generate.time_shares import TimeShares
 from corral.engine.sequence import Chunk, Sequence
+from corral.engine.time_shares import TimeShares
 
 WORTH_WAITING = 16
 """A sequence waits if another is about to compute at least this many of its tokens."""

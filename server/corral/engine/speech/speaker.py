@@ -12,11 +12,11 @@ import numpy as np
 import soxr
 
 from corral.backends.llama.batch import Floats
-from corral.engine.generate.time_shares import TimeShares
 from corral.engine.speech import formats
 from corral.engine.speech.sentences import pieces
 from corral.engine.speech.tempo import at_speed
 from corral.engine.speech.voice import Voice
+from corral.engine.time_shares import TimeShares
 from corral.errors import CorralError, InvalidRequest, ModelError
 from corral.protocol import Activity, AnyEvent, Audio, Failed, Sampling, Speak, Status
 
