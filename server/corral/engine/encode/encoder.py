@@ -7,6 +7,7 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from typing import Protocol
@@ -21,13 +22,13 @@ from corral.protocol import Activity, AnyEvent, Failed, Status
 
 PACK_TOKENS = 256
 """Attention spans a whole pack, padded to a multiple of this, so a larger one is slower."""
-STEP_SECONDS = 0.1
+_STEP_SECONDS = 0.1
 
 _log = logging.getLogger(__name__)
 
 
 class Lane(Protocol):
-    """Runs one pack at a time, as `EncoderContext` does."""
+    """A lane runs one pack at a time, as `EncoderContext` does."""
 
     batch_size: int
     slots: int
@@ -56,29 +57,24 @@ class Segments:
         return rows
 
 
+@dataclass(eq=False)
 class Encoder:
-    """Runs packs in lanes: contexts that each have a share of the threads.
+    """The encoder runs packs in lanes: contexts that each have a share of the threads.
 
     A pack is too small for many threads to work on together, so lanes that never wait for each
     other get more done. An input that is too long for the last lane runs alone, in the first.
     """
 
-    def __init__(
-        self,
-        lanes: list[Lane],
-        threads: int,
-        segments: Segments | None,
-        turn: AbstractContextManager[object],
-    ) -> None:
-        """`turn` is held while the model computes."""
-        self._lanes = lanes
-        self._threads = threads
-        self._segments = segments
-        self._turn = turn
-        self._helpers = ThreadPoolExecutor(len(lanes), thread_name_prefix="lane")
+    lanes: list[Lane]
+    threads: int
+    segments: Segments | None
+    cpu_lock: AbstractContextManager[object]
+
+    def __post_init__(self) -> None:
+        self._helpers = ThreadPoolExecutor(len(self.lanes), thread_name_prefix="lane")
         self._queue = EncoderQueue()
         self._answers: dict[int, AnyEvent] = {}
-        """The last event of each job that has ended in this step."""
+        """The last event of each job that has finished in this step."""
         self._packing = threading.Lock()
 
     @property
@@ -104,27 +100,27 @@ class Encoder:
         return Status(job, activities)
 
     def finish(self) -> None:
-        """It keeps nothing."""
+        """An encoder keeps nothing that must outlast the worker."""
 
     def step(self) -> list[AnyEvent]:
-        """Encode until a job has ended or the step's time is up."""
+        """Encode until a job has finished or the step's time is up."""
         firsts = [self._pack(longest=math.inf)]
         encoding, index = firsts[0][0]
-        if len(encoding.inputs[index]) <= self._lanes[-1].batch_size:
-            firsts += islice(iter(self._pack, []), len(self._lanes) - 1)
-        for lane in self._lanes[: len(firsts)]:
-            lane.use_threads(self._threads // len(firsts))
+        if len(encoding.inputs[index]) <= self.lanes[-1].batch_size:
+            firsts += islice(iter(self._pack, []), len(self.lanes) - 1)
+        for lane in self.lanes[: len(firsts)]:
+            lane.use_threads(self.threads // len(firsts))
         self._answers = {}
-        with self._turn:
-            work = partial(self._work, time.perf_counter() + STEP_SECONDS)
-            others = self._helpers.map(work, self._lanes[1:], firsts[1:])
-            work(self._lanes[0], firsts[0])
+        with self.cpu_lock:
+            work = partial(self._work, time.perf_counter() + _STEP_SECONDS)
+            others = self._helpers.map(work, self.lanes[1:], firsts[1:])
+            work(self.lanes[0], firsts[0])
             list(others)
         return list(self._answers.values())
 
     def _pack(self, longest: float | None = None) -> Pack:
         """By default, the pack is one that any lane can run."""
-        lane = self._lanes[-1]
+        lane = self.lanes[-1]
         room = min(PACK_TOKENS, lane.batch_size)
         return self._queue.pack(room, lane.slots, longest or lane.batch_size)
 
@@ -148,7 +144,7 @@ class Encoder:
                 self._record(encoding, index, output)
 
     def _encode(self, lane: Lane, inputs: list[Input]) -> Floats:
-        rows = self._segments.rows(inputs) if self._segments else None
+        rows = self.segments.rows(inputs) if self.segments else None
         outputs = lane.encode([each.tokens for each in inputs], rows)
         if not np.isfinite(outputs).all():
             raise CorralError("The model's output is not finite. Its file may be damaged.")

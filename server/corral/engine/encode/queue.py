@@ -50,7 +50,7 @@ class Encoding:
     kind: Literal["embedding", "rerank"]
     inputs: list[Input]
     result: Callable[[Floats], AnyEvent]
-    """Makes the answer from one row for each input."""
+    """A function that makes the answer from one row for each input."""
     rows: dict[int, Floats] = field(default_factory=dict)
     packed: int = 0
     """How many of the inputs have left the queue."""
@@ -66,10 +66,10 @@ Pack: TypeAlias = list[tuple[Encoding, int]]
 
 @dataclass
 class _Share:
-    """The waiting jobs of one API key."""
+    """The waiting jobs of one caller."""
 
     served: int
-    """The queue's clock when the key began to wait, plus the tokens packed for it since."""
+    """The queue's clock when the caller began to wait, plus the tokens packed for it since."""
     jobs: deque[Encoding] = field(default_factory=deque)
 
     @property
@@ -78,9 +78,9 @@ class _Share:
 
 
 class EncoderQueue:
-    """Self-clocked fair queueing: keys get equal numbers of tokens, however many jobs they send.
+    """Self-clocked fair queueing: callers get equal tokens, however many jobs they send.
 
-    A key's own jobs give one input each in turn, so a query never waits for a whole corpus.
+    A caller's own jobs give one input each in turn, so a query never waits for a whole corpus.
     """
 
     def __init__(self) -> None:

@@ -12,7 +12,7 @@ from corral.protocol import Speak
 from corral.text.markers import ESCAPE, Markers
 
 _FEWEST_FRAMES = 2
-"""Vocoders fail on less."""
+"""Vocoders fail on fewer frames than this."""
 
 
 class BackboneVoice:

@@ -2,7 +2,7 @@
 
 import io
 import struct
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import soundfile
@@ -13,7 +13,7 @@ from corral.errors import InvalidRequest
 from corral.protocol import AudioFormat
 
 RATE = 24_000
-"""What OpenAI's clients take raw samples to have."""
+"""OpenAI's clients take raw samples to have this rate."""
 
 _UNKNOWN_SIZE = 0xFFFFFFFF
 _WAV_HEADER = struct.pack(
@@ -28,55 +28,32 @@ _SNDFILE: dict[AudioFormat, dict[str, Any]] = {
     "opus": {"format": "OGG", "subtype": "OPUS"},
     "flac": {"format": "FLAC", "subtype": "PCM_16"},
 }
+_TO_AAC = f"ffmpeg -v error -f s16le -ar {RATE} -ac 1 -i pipe:0 -b:a 64k -f adts pipe:1"
+"""The libraries that encode AAC bundle GPL code. ADTS streams can be joined end to end."""
 
 
-class AudioEncoder(Protocol):
-    def encode(self, samples: Floats, *, last: bool) -> bytes: ...
-
-
-def encoder(name: AudioFormat) -> AudioEncoder:
-    if name in _SNDFILE:
-        return _Compressed(_SNDFILE[name])
-    if name == "aac":
-        return _Aac()
-    return _Raw(_WAV_HEADER if name == "wav" else b"")
-
-
-def _pcm(samples: Floats) -> bytes:
-    return np.rint(samples * 32767).astype("<i2").tobytes()
-
-
-class _Raw:
-    def __init__(self, header: bytes) -> None:
-        self._header = header
-
-    def encode(self, samples: Floats, *, last: bool) -> bytes:
-        header, self._header = self._header, b""
-        return header + _pcm(samples)
-
-
-class _Compressed:
-    def __init__(self, options: dict[str, Any]) -> None:
-        self._written = io.BytesIO()
-        self._sent = 0
-        self._file = soundfile.SoundFile(self._written, "w", RATE, 1, **options)
-
-    def encode(self, samples: Floats, *, last: bool) -> bytes:
-        self._file.write(samples)
-        if last:
-            self._file.close()
-        fresh = self._written.getbuffer()[self._sent :].tobytes()
-        self._sent += len(fresh)
-        return fresh
-
-
-class _Aac:
-    """The libraries that encode AAC bundle GPL code. ADTS streams can be joined end to end."""
-
-    def __init__(self) -> None:
-        if remedy := programs.missing("ffmpeg"):
+class AudioEncoder:
+    def __init__(self, name: AudioFormat) -> None:
+        if name == "aac" and (remedy := programs.missing("ffmpeg")):
             raise InvalidRequest(f"aac needs {remedy}", param="response_format")
+        self._name = name
+        self._header = _WAV_HEADER if name == "wav" else b""
+        self._written, self._sent = io.BytesIO(), 0
+        options = _SNDFILE.get(name)
+        self._file = (
+            soundfile.SoundFile(self._written, "w", RATE, 1, **options) if options else None
+        )
 
     def encode(self, samples: Floats, *, last: bool) -> bytes:
-        command = f"ffmpeg -v error -f s16le -ar {RATE} -ac 1 -i pipe:0 -b:a 64k -f adts pipe:1"
-        return programs.run(command.split(), _pcm(samples)) if len(samples) else b""
+        if self._file is not None:
+            self._file.write(samples)
+            if last:
+                self._file.close()
+            fresh = self._written.getbuffer()[self._sent :].tobytes()
+            self._sent += len(fresh)
+            return fresh
+        pcm = np.rint(samples * 32767).astype("<i2").tobytes()
+        if self._name == "aac" and pcm:
+            return programs.run(_TO_AAC.split(), pcm)
+        header, self._header = self._header, b""
+        return header + pcm

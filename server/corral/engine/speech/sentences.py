@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from corral.text.clauses import CLAUSE_END, CLOSERS, abbreviates
 
 LONGEST = 200
-"""Characters. A voice's cost grows faster than its text, and others wait for each piece."""
+"""A piece has at most this many characters, since cost outgrows length and other jobs wait."""
 LONGEST_FIRST = 80
-"""The listener waits for all of the first piece."""
+"""The first piece is shorter, because the listener waits for all of it."""
 
 _SENTENCE_END = re.compile(
     rf"(?<![.!?\u2026])[.!?\u2026]++[{CLOSERS}]*+(?=\s)"
@@ -22,7 +22,7 @@ _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
 
 def pieces(text: str) -> list[str]:
-    """Sentences, or parts of long ones. What has no letter or digit joins no piece of its own."""
+    """The text's sentences, or parts of long ones, without any that has no letter or digit."""
     found: list[str] = []
     for sentence in _sentences(text):
         rest = " ".join(_CONTROLS.sub(" ", sentence).split())

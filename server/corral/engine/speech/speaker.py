@@ -1,6 +1,6 @@
 """Speaking for many listeners, a piece at a time.
 
-API keys get equal time. Among one key's listeners, next is whoever would run dry first.
+Callers get equal time. Of one caller's listeners, the one whose audio would run out first is next.
 """
 
 import time
@@ -30,15 +30,15 @@ class Reading:
         if not self.pieces:
             raise InvalidRequest("input has no letter or digit to speak.", param="input")
         self.started: float | None = None
-        self.dry_at = time.perf_counter()
+        self.runs_out_at = time.perf_counter()
         """When a listener who plays the audio as it comes will have heard all of it."""
-        self._encoder = formats.encoder(job.format)
+        self._encoder = formats.AudioEncoder(job.format)
 
     def deliver(self, samples: Floats, rate: int) -> Audio:
         if not np.isfinite(samples).all():
             raise CorralError("The model made no valid audio. Its file may be damaged.")
         samples = at_speed(soxr.resample(samples, rate, formats.RATE), formats.RATE, self.job.speed)
-        self.dry_at = max(self.dry_at, time.perf_counter()) + len(samples) / formats.RATE
+        self.runs_out_at = max(self.runs_out_at, time.perf_counter()) + len(samples) / formats.RATE
         last = not self.pieces
         return Audio(self.job.id, self._encoder.encode(samples.clip(-1, 1), last=last), last)
 
@@ -53,20 +53,20 @@ class Reading:
 
 
 class Speaker:
-    def __init__(self, voice: Voice, turn: AbstractContextManager[object]) -> None:
+    def __init__(self, voice: Voice, cpu_lock: AbstractContextManager[object]) -> None:
         self._voice = voice
-        self._turn = turn
+        self._cpu_lock = cpu_lock
         self._readings: dict[int, Reading] = {}
         self._shares = TimeShares()
         self._current: tuple[Reading, Iterator[Floats | None]] | None = None
-        """A voice has the state for one piece."""
+        """The job and the piece that are being spoken. A voice has the state for only one piece."""
 
     @property
     def busy(self) -> bool:
         return bool(self._readings)
 
     def rehearse(self, sampling: Sampling) -> None:
-        """A first run is slow, and shows whether the model can speak at all."""
+        """Say one word at load, since a first run is slow and shows whether the model works."""
         voice = next(iter(self._voice.names), "")
         self.add(Reading(Speak("Hello.", voice, 1.0, "pcm", sampling)))
         while self.busy:
@@ -86,7 +86,7 @@ class Speaker:
         return Status(job, [reading.activity() for reading in self._readings.values()])
 
     def finish(self) -> None:
-        pass
+        """A speaker keeps nothing that must outlast the worker."""
 
     def step(self) -> list[AnyEvent]:
         reading, work = self._current = self._current or self._begin()
@@ -100,7 +100,7 @@ class Speaker:
 
     def _advance(self, reading: Reading, work: Iterator[Floats | None]) -> list[AnyEvent]:
         try:
-            with self._turn:
+            with self._cpu_lock:
                 samples = next(work)
             if samples is None:
                 return []
@@ -116,6 +116,6 @@ class Speaker:
     def _begin(self) -> tuple[Reading, Iterator[Floats | None]]:
         resting = self._shares.ahead(self._callers())
         due = (each for each in self._readings.values() if each.job.caller not in resting)
-        reading = min(due, key=lambda each: each.dry_at)
+        reading = min(due, key=lambda each: each.runs_out_at)
         reading.started = reading.started or time.perf_counter()
         return reading, self._voice.say(reading.pieces.popleft(), reading.job)

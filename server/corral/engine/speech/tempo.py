@@ -9,7 +9,7 @@ from corral.backends.llama.batch import Floats
 
 _HOP_SECONDS = 0.012
 _SLACK_SECONDS = 0.007
-"""Either way, so that a search spans a period of the lowest voice."""
+"""The search looks this far each way, so that it spans one period of the lowest voice."""
 
 
 def at_speed(samples: Floats, rate: int, speed: float) -> Floats:

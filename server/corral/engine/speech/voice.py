@@ -10,8 +10,7 @@ from corral.protocol import Speak
 class Voice(Protocol):
     rate: int
     names: list[str]
-    """Of its speakers, the default first. Empty if they have no names."""
+    """The names of the model's speakers, the default first, if they have names."""
 
     def say(self, text: str, job: Speak) -> Iterator[Floats | None]:
-        """Speak a piece of a job: None after each short step, and at last the samples, in mono."""
-        ...
+        """Speak a piece of a job. Yield None after each short step, and at last mono samples."""
