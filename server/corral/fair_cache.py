@@ -1,4 +1,4 @@
-"""A cache of limited size that several API keys share."""
+"""A cache of limited size that several callers share."""
 
 import threading
 from collections import Counter
@@ -22,10 +22,10 @@ class FairCache(Generic[K, V]):
     must include the cache scope.
     """
 
-    def __init__(self, most: int) -> None:
-        self.most = most
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
         self._entries: dict[K, _Entry[V]] = {}
-        """Least recently used first."""
+        """The entries, least recently used first."""
         self._held = Counter[str]()
         self._lock = threading.RLock()
 
@@ -49,11 +49,11 @@ class FairCache(Generic[K, V]):
     def put(self, key: K, value: V, caller: str, size: int = 1) -> None:
         with self._lock:
             self.pop(key)
-            if size > self.most:
+            if size > self.capacity:
                 return
             self._entries[key] = _Entry(value, caller, size)
             self._held[caller] += size
-            while self._held.total() > self.most:
+            while self._held.total() > self.capacity:
                 ((largest, _),) = self._held.most_common(1)
                 self.pop(next(k for k, entry in self._entries.items() if entry.caller == largest))
 

@@ -1,10 +1,14 @@
 """A KV memory with no model behind it, which fails on anything that llama.cpp would get wrong."""
 
+import pickle
 from array import array
 from collections import Counter
+from concurrent.futures import Future
 from dataclasses import dataclass
 
 from corral.engine.cache.prefix_cache import PrefixCache
+from corral.engine.cache.state_store import RamStateStore
+from corral.engine.cache.tiers import Tiers
 from corral.engine.generate.scheduler import Scheduler
 from corral.engine.sequence import Sequence, Span
 
@@ -30,18 +34,27 @@ class SimulatedMemory:
         return len({cell for cells in self.held.values() for cell in cells})
 
     def can_resume(self, slot, position, beyond):
-        assert beyond == len(self.held[slot]) - position
+        assert position <= len(self.held[slot])
         return {"full": True, "window": beyond <= 3, "recurrent": beyond == 0}[self.kind]
 
     def share(self, source, target, length):
         assert not self.held[target]
         assert 0 < length <= len(self.held[source])
-        assert self.can_resume(source, length, len(self.held[source]) - length)
+        assert self.can_resume(source, length, beyond=len(self.held[source]) - length)
         assert self.held[source][length - 1].history[-1] not in SPAN[:-1], "a span was cut"
         self.held[target] = self.held[source][:length]
 
     def clear(self, slot):
         self.held[slot] = []
+
+    def save(self, slot):
+        return bytearray(pickle.dumps(self.held[slot]))
+
+    def restore(self, slot, state):
+        assert not self.held[slot]
+        self.held[slot] = pickle.loads(state)
+        assert self.used <= self.cells
+        return True
 
     def decode(self, slot, tokens, start, scope):
         cells = self.held[slot]
@@ -50,12 +63,30 @@ class SimulatedMemory:
             cells.append(Cell((*(cells[-1].history if cells else ()), token), scope))
 
 
+class SlowStore(RamStateStore):
+    """Its reads finish only when it is told to finish them."""
+
+    def __init__(self):
+        super().__init__(most_bytes=10**6)
+        self.reads = []
+
+    def read(self, entry):
+        self.reads.append((read := Future(), super().read(entry).result()))
+        return read
+
+    def finish_reads(self):
+        for read, state in self.reads:
+            if not read.done():
+                read.set_result(state)
+
+
 class Simulation:
     """Drives a scheduler as the engine does, and checks every step."""
 
-    def __init__(self, cells=400, slots=12, parallel=8, kind="full"):
+    def __init__(self, cells=400, slots=12, parallel=8, kind="full", store=None):
         self.memory = SimulatedMemory(cells, slots, kind)
         self.cache = PrefixCache(self.memory)
+        self.store, self.tiers = store, Tiers(self.cache, store, None, crowded=False)
         self.scheduler = Scheduler(self.cache, parallel)
         self.parallel = parallel
         self.active = []
@@ -80,15 +111,18 @@ class Simulation:
 
     def cancel(self, sequence):
         self.scheduler.remove(sequence)
+        self.tiers.cancel_restore(sequence)
         self.active.remove(sequence)
 
     def step(self, budget=32):
         oldest = self.active[0]
         may_wait = oldest.slot is None or len({each.caller for each in self.active}) > 1
-        self.scheduler.pass_turn()
-        chunks = self.scheduler.plan(budget)
+        chunks = self._plan(budget)
+        if not chunks and self.tiers.restoring:
+            self.store.finish_reads()
+            return []
         assert chunks, "work waits, and none was planned"
-        assert oldest.slot is not None or may_wait, "a lone key's oldest was preempted"
+        assert oldest.slot is not None or may_wait, "a lone caller's oldest was preempted"
         assert sum(chunk.size for chunk in chunks if chunk.size > 1) < budget + len(SPAN)
         assert len({chunk.sequence.adapters for chunk in chunks}) == 1
         for sequence, start, end, _ in chunks:
@@ -103,6 +137,7 @@ class Simulation:
         for chunk in chunks:
             self._commit(chunk)
         self._charge(chunks)
+        self.tiers.flush()
         assert self.cache.used_cells == self.memory.used
         return chunks
 
@@ -112,6 +147,20 @@ class Simulation:
                 return
             self.step(budget)
         raise AssertionError("the work never ended")
+
+    def _plan(self, budget):
+        self.tiers.flush()
+        self.scheduler.rotate_adapters()
+        for sequence in self.tiers.finish_restores():
+            self.scheduler.rematch(sequence)
+        before = self._snapshot()
+        operations, chunks = self.scheduler.plan(budget, paused=self.tiers.restoring)
+        assert self._snapshot() == before, "planning touched the memory or the store"
+        self.tiers.apply(operations)
+        return [chunk for chunk in chunks if chunk.sequence not in self.tiers.restoring]
+
+    def _snapshot(self):
+        return dict(self.memory.held), self.store and (self.store.entries(), len(self.store.reads))
 
     def _charge(self, chunks):
         """A step takes a second to read the weights, and a little more for each token."""
@@ -131,7 +180,7 @@ class Simulation:
         if chunk.outputs:
             assert chunk.end - chunk.outputs == self._outputs[sequence], "logits lost or repeated"
             self._outputs[sequence] = chunk.end
-        self.scheduler.commit(chunk)
+        self.scheduler.mark_computed(chunk)
         self.tokens_run += chunk.size
         if not sequence.gap:
             if len(sequence.tokens) < sequence.max_length:

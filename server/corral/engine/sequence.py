@@ -1,4 +1,4 @@
-"""What the scheduler knows of a piece of work."""
+"""A sequence, which is all that the scheduler knows of a choice, and the chunks that it runs in."""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -6,20 +6,20 @@ from typing import Any, NamedTuple
 from corral.engine.cache.radix import Tokens
 from corral.protocol import Adapters
 
-GROWTH = 64
-"""Cells set aside at admission for each sequence's next tokens."""
+_RESERVED_TOKENS = 64
+"""Admission keeps this many cells free for the next tokens of each running sequence."""
 
 
 class Span(NamedTuple):
     """The cells of a picture's tile or of a sound, which are computed whole or not at all.
 
-    Their tokens are negative numbers drawn from the content's hash, so prefixes match as ever.
+    Their tokens are negative numbers drawn from the content's hash, so they match as text does.
     """
 
     start: int
     end: int
     positions: int
-    """Fewer than the cells where a model lays a picture out in two dimensions."""
+    """A model that lays a picture out in two dimensions gives it fewer positions than cells."""
     media: Any
 
 
@@ -27,47 +27,52 @@ class Span(NamedTuple):
 class Sequence:
     tokens: Tokens
     scope: str
+    """Only sequences with the same cache scope share cells."""
     max_length: int
-    """The most cells that it will ever hold."""
     first_output: int
-    """The first position whose logits are still needed. Nothing from there on can be reused."""
+    """The index of the first token whose logits are needed. The cache can supply only earlier."""
     spans: list[Span] = field(default_factory=list)
     boundaries: set[int] = field(default_factory=set)
-    """Lengths from which later requests are likely to go on. A chunk ends at each."""
+    """The lengths at which other prompts are likely to fork from this one. Chunks end there."""
     adapters: Adapters = ()
     caller: str = ""
     computed: int = 0
+    """How many of the tokens are in the KV memory."""
     slot: int | None = None
     reused: int | None = None
-    """How many tokens it found computed when it was first admitted."""
-    arrival: int = 0
-    arrived_at: int = 0
-    """The scheduler's clock at arrival."""
-    turn_left: int = 0
-    """The steps that it may still generate for, before a key that has no slot can take its own."""
+    """How many tokens the cache had supplied when the sequence first ran."""
+    arrival_order: int = 0
+    queued_at: int = 0
+    """How many tokens the scheduler had run when the sequence began to wait."""
+    time_slice: int = 0
+    """The tokens that it may still generate before a caller with no slot can preempt it."""
+
+    @property
+    def running(self) -> bool:
+        return self.slot is not None
 
     @property
     def gap(self) -> int:
+        """The tokens that remain to be computed: one in decode, and more in prefill."""
         return len(self.tokens) - self.computed
 
     @property
-    def reserve(self) -> int:
-        """The cells that it will soon need, beyond those that it has."""
-        return min(len(self.tokens) + GROWTH, self.max_length) - self.computed
+    def claimed_cells(self) -> int:
+        """The cells that it has or will soon need."""
+        return min(len(self.tokens) + _RESERVED_TOKENS, self.max_length)
 
     def position(self, length: int) -> int:
         """The model's position for the token that follows the first `length`."""
         return length - sum(s.end - s.start - s.positions for s in self.spans if s.end <= length)
 
-    def whole(self, length: int) -> int:
-        """`length`, or less if it would end inside a span."""
+    def without_partial_span(self, length: int) -> int:
         return next((s.start for s in self.spans if s.start < length < s.end), length)
 
     def span_at(self, start: int) -> Span | None:
         return next((span for span in self.spans if span.start == start), None)
 
     def chunk_end(self, size: int) -> int:
-        """Where the next chunk ends if it may have `size` tokens. A span takes what it needs."""
+        """Where the next chunk ends if it may have `size` tokens. A span is never cut."""
         start = self.computed
         if span := self.span_at(start):
             return span.end
@@ -76,13 +81,12 @@ class Sequence:
 
 
 class Chunk(NamedTuple):
-    """Tokens `start` to `end` of a sequence, to be run in one step."""
+    """Tokens `start` to `end` of a sequence, and a draft of the next ones, to run in one step."""
 
     sequence: Sequence
     start: int
     end: int
     draft: tuple[int, ...] = ()
-    """Guesses at the tokens after them, which the model runs too."""
 
     @property
     def size(self) -> int:
@@ -90,4 +94,5 @@ class Chunk(NamedTuple):
 
     @property
     def outputs(self) -> int:
+        """How many rows of logits the model must return for it."""
         return max(0, self.end - max(self.start, self.sequence.first_output)) + len(self.draft)

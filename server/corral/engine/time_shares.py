@@ -1,16 +1,16 @@
-"""Sharing the engine's time among API keys, without giving up the batching of their work."""
+"""Sharing the engine's time among callers, without giving up the batching of their work."""
 
 from collections.abc import Collection, Mapping
 
 _FREE_STEPS = 1.5
-"""A step that takes up to this many times the quickest is one that any key would have needed."""
+"""Nobody is charged for this many times the quickest step, which any caller would have needed."""
 
 
 class TimeShares:
-    """A key owes the time by which its work makes steps slow, and sits out until that is repaid.
+    """A caller owes the time by which its work makes steps slow, and rests until that is repaid.
 
-    Keys whose work adds little to a step always run together. Beside a key that sends long prompts
-    or large batches, the others get half of the time for steps of their own.
+    Callers whose work adds little to a step always run together. Beside a caller that sends long
+    prompts or large batches, the others get half of the time for steps of their own.
     """
 
     def __init__(self) -> None:
@@ -18,22 +18,22 @@ class TimeShares:
         self._quickest = 0.0
 
     def ahead(self, callers: Collection[str]) -> set[str]:
-        """Those of `callers` that are to sit out a step. It is never all of them."""
+        """The callers that are to rest for a step, which are never all of `callers`."""
         if len(callers) < 2:
             return set()
         allowed = self._least_debt(callers) + _FREE_STEPS * self._quickest
         return {caller for caller in callers if self._debts.get(caller, 0) > allowed}
 
-    def note_single_token(self, seconds: float) -> None:
-        """Note the time of a step that ran one token and nothing else."""
-        self._quickest = min(self._quickest or seconds, seconds)
-
-    def charge(self, spent: Mapping[str, float], present: Collection[str]) -> None:
-        """`spent` divides a step's seconds among its keys. `present` are all that have work."""
+    def charge(
+        self, spent: Mapping[str, float], present: Collection[str], *, single_token: bool = False
+    ) -> None:
+        """`spent` divides a step's seconds among its callers. `present` are all that have work."""
         if not (seconds := sum(spent.values())):
             return
+        if single_token:
+            self._quickest = min(self._quickest or seconds, seconds)
         free = min(seconds, _FREE_STEPS * self._quickest)
-        # Only differences matter, so a key that has been alone owes no more than its last step.
+        # Only differences matter, so a caller that has been alone owes at most its last step.
         forgiven = self._least_debt({*present, *spent})
         debts = {
             caller: max(debt - forgiven - (0 if caller in spent else free), 0)

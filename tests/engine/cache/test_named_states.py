@@ -1,4 +1,4 @@
-"""Named states last: through upgrades, and through the writes of other keys."""
+"""Named states last: through upgrades, and through the writes of other callers."""
 
 import hashlib
 import os
@@ -13,7 +13,7 @@ from corral.backends.llama import runtime
 from corral.engine.cache import state_file
 from corral.engine.cache.disk import DiskStateStore
 from corral.engine.cache.state_file import Origin, StateFile
-from corral.engine.cache.state_store import Saved
+from corral.engine.cache.state_store import Prefix
 from corral.protocol import Load
 from corral.worker.load.fingerprint import origin_of
 from tests.engine.probing import assert_scores_as_alone, cached, complete, random_tokens
@@ -90,36 +90,36 @@ def test_states_are_computed_again_after_an_upgrade(tmp_path):
 
 
 def state(token, size=50_000, caller=""):
-    return StateFile(Saved("scope", array("i", [token]), caller), bytearray(size), ())
+    return StateFile(Prefix("scope", array("i", [token]), caller), bytearray(size), ())
 
 
 def held(folder):
     return sum(path.stat().st_size for path in folder.glob("*/*.kv"))
 
 
-def test_the_largest_holder_gives_way_and_keeps_its_tokens(tmp_path):
-    shelf = DiskStateStore(tmp_path, 220_000, ORIGIN)
+def test_the_largest_holder_loses_its_states_and_keeps_its_tokens(tmp_path):
+    store = DiskStateStore(tmp_path, 220_000, ORIGIN)
     for token in range(4):
-        shelf.save_named(f"s{token}", "ann", state(token))
+        store.save_named(f"s{token}", "ann", state(token))
     for token in range(2):
-        shelf.save_named(f"s{token}", "bob", state(token))
+        store.save_named(f"s{token}", "bob", state(token))
     for owner in ("ann", "bob"):
         with pytest.raises(OSError, match="does not fit"):
-            shelf.save_named("more", owner, state(9))
-    hers = [shelf.read_named(f"s{token}", "ann") for token in range(4)]
+            store.save_named("more", owner, state(9))
+    hers = [store.read_named(f"s{token}", "ann") for token in range(4)]
     assert [file.entry.tokens[0] for file in hers] == [0, 1, 2, 3]
     assert [len(file.state) for file in hers] == [0, 0, 50_000, 50_000]
-    assert all(shelf.read_named(f"s{token}", "bob").state for token in range(2))
+    assert all(store.read_named(f"s{token}", "bob").state for token in range(2))
     assert held(tmp_path) <= 220_000
 
 
 def test_a_flood_of_prompts_replaces_only_its_own_files(tmp_path):
-    shelf = DiskStateStore(tmp_path, 270_000, ORIGIN)
-    shelf.save_named("operators", "", state(0))
-    shelf.save_named("his", "bob", state(0, 20_000))
+    store = DiskStateStore(tmp_path, 270_000, ORIGIN)
+    store.save_named("operators", "", state(0))
+    store.save_named("his", "bob", state(0, 20_000))
     for token, caller in enumerate(["bob", *["ann"] * 9]):
-        shelf.put(*state(token, caller=caller)[:2])
-        shelf.finish()
-    assert sorted(entry.tokens[0] for entry in shelf.entries()) == [0, 8, 9]
-    assert shelf.read_named("operators", "").state
-    assert shelf.read_named("his", "bob").state
+        store.put(*state(token, caller=caller)[:2])
+        store.finish()
+    assert sorted(entry.tokens[0] for entry in store.entries()) == [0, 8, 9]
+    assert store.read_named("operators", "").state
+    assert store.read_named("his", "bob").state

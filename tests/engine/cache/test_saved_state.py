@@ -6,7 +6,7 @@ import pytest
 from corral.engine.cache import state_file
 from corral.engine.cache.disk import DiskStateStore
 from corral.engine.cache.state_file import Origin, StateFile
-from corral.engine.cache.state_store import Saved
+from corral.engine.cache.state_store import Prefix
 from tests.engine.probing import assert_scores_as_alone, cached, complete, random_tokens
 from tests.support import serve_config
 from tests.tiny_models import write_model
@@ -82,7 +82,7 @@ def test_erasing_leaves_the_prompt_nowhere(folder, more):
     assert not saved_files(folder)
 
 
-def test_a_state_that_has_moved_to_host_memory_can_be_saved(folder):
+def test_a_state_that_has_moved_to_ram_can_be_saved(folder):
     config = '[models.llama]\nsource = "llama.gguf"\nflash_attn_type = "off"'
     with serve_config(folder, config, *DISK) as server:
         complete(server, "llama", PROMPT, 5, id_slot=1)
@@ -101,43 +101,43 @@ def test_a_prefix_whose_file_has_gone_is_written_again(folder):
 
 
 def entry(size):
-    return Saved("scope", array("i", range(size)))
+    return Prefix("scope", array("i", range(size)))
 
 
-def shelve(shelf, *sizes):
+def put_all(store, *sizes):
     for size in sizes:
-        shelf.put(entry(size), bytearray(10_000))
-        shelf.finish()
-    return sorted(len(each.tokens) for each in shelf.entries())
+        store.put(entry(size), bytearray(10_000))
+        store.finish()
+    return sorted(len(each.tokens) for each in store.entries())
 
 
 def test_the_least_recently_used_files_leave_and_named_ones_stay(tmp_path):
-    shelf = DiskStateStore(tmp_path / "state", 35_000, ORIGIN)
-    shelf.save_named("mine", "", StateFile(entry(9), bytearray(10_000)))
-    assert shelve(shelf, 1, 2, 3) == [2, 3]
+    store = DiskStateStore(tmp_path / "state", 35_000, ORIGIN)
+    store.save_named("mine", "", StateFile(entry(9), bytearray(10_000)))
+    assert put_all(store, 1, 2, 3) == [2, 3]
     assert sum(path.stat().st_size for path in tmp_path.glob("state/*/*")) < 35_000
-    assert shelf.read_named("mine", "")[0].tokens == entry(9).tokens
+    assert store.read_named("mine", "")[0].tokens == entry(9).tokens
     with pytest.raises(OSError, match="does not fit"):
-        shelf.save_named("large", "", StateFile(entry(1), bytearray(30_000)))
+        store.save_named("large", "", StateFile(entry(1), bytearray(30_000)))
 
 
 def test_a_prefix_goes_only_when_its_longer_state_has_been_written(tmp_path):
-    shelf = DiskStateStore(tmp_path / "state", 25_000, ORIGIN)
-    shelve(shelf, 1, 2)
-    outgrown = shelf.entries()[1:]
+    store = DiskStateStore(tmp_path / "state", 25_000, ORIGIN)
+    put_all(store, 1, 2)
+    outgrown = store.entries()[1:]
     for size, left in [(24_900, [1, 2]), (10_000, [1, 3])]:
-        shelf.put(entry(3), bytearray(size), outgrown)
-        shelf.finish()
-        assert shelve(shelf) == left
+        store.put(entry(3), bytearray(size), outgrown)
+        store.finish()
+        assert put_all(store) == left
 
 
 def test_a_full_disk_fails_nothing_and_leaves_nothing(tmp_path, monkeypatch):
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    shelf = DiskStateStore(tmp_path / "state", 10**6, ORIGIN)
-    monkeypatch.setattr(state_file.zlib, "crc32", full)  # with the draft open
-    assert shelve(shelf, 1, 2, 3) == []
+    store = DiskStateStore(tmp_path / "state", 10**6, ORIGIN)
+    monkeypatch.setattr(state_file.zlib, "crc32", full)  # with the partial file open
+    assert put_all(store, 1, 2, 3) == []
     assert not list(tmp_path.glob("state/*/*"))
 
 

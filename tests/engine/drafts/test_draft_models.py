@@ -9,7 +9,7 @@ import pytest
 
 from corral.backends.llama.context import DecoderContext
 from corral.backends.llama.heads import has_usable_head
-from corral.engine.drafts.draft_model import DEEPEST, SLOTS, WINDOW, DraftModel
+from corral.engine.drafts.draft_model import MOST_DEPTH, SLOTS, WINDOW, DraftModel
 from corral.engine.sequence import Sequence
 from corral.errors import ModelError
 from corral.modelinfo.header import Header
@@ -76,7 +76,7 @@ def test_a_draft_model_that_agrees_is_followed_and_changes_nothing(server):
 
 
 @pytest.mark.parametrize("model", ["stranger", "hybrid", "headed"])
-def test_wrong_guesses_leave_no_trace_in_this_turn_or_the_next(server, model):
+def test_wrong_drafts_leave_no_trace_in_this_turn_or_the_next(server, model):
     def converse(seed):
         history, drafted = random_tokens(20, seed), 0
         for turn in range(3):
@@ -108,30 +108,30 @@ def drafter(tmp_path):
 
 def test_a_slot_never_outgrows_its_window(drafter):
     sequence = Sequence(array("i"), "", max_length=4096, first_output=0)
-    for gain in (WINDOW // 2, WINDOW // 2 - DEEPEST, WINDOW // 2, 1):
+    for gain in (WINDOW // 2, WINDOW // 2 - MOST_DEPTH, WINDOW // 2, 1):
         sequence.tokens.extend(random_tokens(gain))
         assert drafter.acceptance(sequence, generated=WINDOW)
-        assert drafter.guess([sequence], DEEPEST)[0].tokens
+        assert drafter.propose([sequence], MOST_DEPTH)[0].tokens
 
 
-def test_the_key_with_most_of_the_drafters_slots_gives_one_up(drafter):
-    def guessed(caller, seed):
+def test_the_caller_with_most_of_the_drafters_slots_gives_one_up(drafter):
+    def drafted(caller, seed):
         sequence = Sequence(array("i", random_tokens(9, seed)), "", 99, 0, caller=caller)
         assert drafter.acceptance(sequence, generated=1)
-        return sequence, drafter.guess([sequence], 2)[0].tokens
+        return sequence, drafter.propose([sequence], 2)[0].tokens
 
-    his, expected = guessed("bob", 0)
-    hers = [guessed("ann", seed)[0] for seed in range(1, 2 * SLOTS)]
+    his, expected = drafted("bob", 0)
+    hers = [drafted("ann", seed)[0] for seed in range(1, 2 * SLOTS)]
     holders = [each for each in (his, *hers) if drafter._tracks[each].slot is not None]
     assert holders == [his, *hers[1 - SLOTS :]]
-    assert guessed("cat", 0)[1] == expected, "a slot that changes hands keeps nothing"
+    assert drafted("cat", 0)[1] == expected, "a slot that changes hands keeps nothing"
 
 
 def test_a_drafter_that_was_once_slow_comes_to_look_worth_a_try_again(drafter):
-    drafter.seconds = 1.0
+    drafter.seconds_per_token = 1.0
     for _ in range(2000):
-        drafter.guess([], depth=0)
-    assert drafter.seconds < 0.05
+        drafter.propose([], depth=0)
+    assert drafter.seconds_per_token < 0.05
 
 
 @pytest.mark.parametrize(

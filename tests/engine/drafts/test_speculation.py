@@ -2,7 +2,7 @@ from collections import Counter
 
 import pytest
 
-from corral.engine.drafts.costs import StepCosts, draft_lengths, guessing_depth
+from corral.engine.drafts.costs import StepCosts, draft_lengths, drafting_depth
 from corral.engine.drafts.draft import Draft
 from corral.engine.drafts.lookup import Lookup
 from corral.engine.drafts.punctuation import AFTER_FORCED, Punctuation
@@ -51,11 +51,11 @@ def test_one_slow_timing_does_not_rule_a_size_out_for_long():
     assert draft_lengths([draft(0.9)], costs).lengths != [0]
 
 
-def test_a_draft_model_guesses_only_as_far_as_repays_its_own_time():
+def test_a_draft_model_drafts_only_as_far_as_repays_its_own_time():
     def depth(acceptance, seconds):
         costs = costs_of({size: 10 + size for size in range(1, 13)})
-        return guessing_depth(
-            [acceptance], 8, costs, seconds_per_guess=seconds, rate_to_beat=1 / 11
+        return drafting_depth(
+            [acceptance], 8, costs, seconds_per_token=seconds, rate_to_beat=1 / 11
         )
 
     assert depth(0.9, 0.1) == 8

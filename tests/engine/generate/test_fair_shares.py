@@ -1,4 +1,4 @@
-"""Several keys in one scheduler. Time is simulated: a step costs what its tokens do."""
+"""Several callers in one scheduler. Time is simulated: a step costs what its tokens do."""
 
 from array import array
 from collections import Counter
@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from corral.engine.cache.state_store import RamStateStore, Saved
-from corral.engine.generate.scheduler import TURN
+from corral.engine.cache.state_store import Prefix, RamStateStore
+from corral.engine.generate.policy import MIN_TIME_SLICE_TOKENS
 from corral.engine.speech import speaker as speech
 from corral.protocol import Sampling, Speak
 from tests.engine.generate.test_scheduler import KINDS, distinct
@@ -46,7 +46,7 @@ def test_a_reply_beside_a_flood_takes_about_twice_its_time_alone(flood):
     assert simulation.tokens_run - before > 190, "the flood has had its share too"
 
 
-def test_keys_whose_work_adds_little_to_a_step_always_run_together():
+def test_callers_whose_work_adds_little_to_a_step_always_run_together():
     simulation = Simulation(cells=5000, slots=40, parallel=32)
     simulation.seconds_per_token = 0.01
     run_until_done(simulation, simulation.add(distinct(1), 2))
@@ -57,7 +57,7 @@ def test_keys_whose_work_adds_little_to_a_step_always_run_together():
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("length", [2, 130], ids=["slots", "cells"])
-def test_the_key_that_holds_most_gives_way_to_a_newcomer(kind, length):
+def test_the_caller_that_holds_most_is_preempted_for_a_newcomer(kind, length):
     simulation = Simulation(cells=400, slots=6, parallel=4, kind=kind)
     hers = [simulation.add(distinct(length), 90, caller="ann") for _ in range(6)]
     for _ in range(12):
@@ -69,20 +69,20 @@ def test_the_key_that_holds_most_gives_way_to_a_newcomer(kind, length):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize(("parallel", "keys"), [(1, 1), (2, 2), (2, 4)])
-def test_a_short_reply_passes_endless_ones_that_are_each_their_keys_only(kind, parallel, keys):
+@pytest.mark.parametrize(("parallel", "callers"), [(1, 1), (2, 2), (2, 4)])
+def test_a_short_reply_passes_endless_ones_of_a_caller_each(kind, parallel, callers):
     simulation = Simulation(cells=20_000, slots=12, parallel=parallel, kind=kind)
-    endless = [simulation.add(distinct(5), 3000, caller=f"key {at}") for at in range(keys)]
+    endless = [simulation.add(distinct(5), 3000, caller=f"caller {at}") for at in range(callers)]
     for _ in range(3):
         before = simulation.tokens_run
         simulation.step()
         run_until_done(simulation, simulation.add(distinct(5), 5, caller="bob"))
-        assert simulation.tokens_run - before < (keys + 1) * (TURN + 10)
-    assert all(len(each.tokens) > TURN for each in endless)
+        assert simulation.tokens_run - before < (callers + 1) * (MIN_TIME_SLICE_TOKENS + 10)
+    assert all(len(each.tokens) > MIN_TIME_SLICE_TOKENS for each in endless)
     assert simulation.tokens_run < sum(len(each.tokens) for each in endless) + 3 * 10
 
 
-def test_keys_that_do_not_fit_together_take_turns_long_enough_to_repay_their_prompts():
+def test_callers_that_do_not_fit_together_take_turns_long_enough_to_repay_their_prompts():
     simulation = Simulation(cells=1500)
     hers, his = (simulation.add(distinct(800), 600, caller=key) for key in ("ann", "bob"))
     while len(his.tokens) == 800:
@@ -102,7 +102,7 @@ def test_a_prompt_that_needs_the_whole_memory_lets_short_replies_end_but_not_end
     assert simulation.scheduler.preemptions == 2
 
 
-def test_a_prompt_that_waits_for_room_keeps_no_other_keys_short_one_out():
+def test_a_prompt_that_waits_for_room_keeps_no_other_callers_short_one_out():
     simulation = Simulation(cells=1000)
     stream = simulation.add(distinct(200), 700, caller="bob")
     large = simulation.add(distinct(900), 1, caller="ann")
@@ -121,14 +121,14 @@ def test_a_flood_evicts_its_own_prefixes_first(length):
     assert simulation.cache.match(simulation.add(his, 1, caller="bob")).length == 49
 
 
-def test_the_largest_holder_leaves_host_memory_first():
-    shelf = RamStateStore(350)
+def test_the_largest_holder_leaves_the_ram_store_first():
+    store = RamStateStore(350)
     for token, caller in enumerate(["bob", *["ann"] * 9]):
-        shelf.put(Saved("", array("i", [token]), caller), bytearray(100))
-    assert [entry.tokens[0] for entry in shelf.entries()] == [0, 8, 9]
+        store.put(Prefix("", array("i", [token]), caller), bytearray(100))
+    assert [entry.tokens[0] for entry in store.entries()] == [0, 8, 9]
 
 
-def test_keys_get_equal_time_at_a_voice(monkeypatch):
+def test_callers_get_equal_time_at_a_voice(monkeypatch):
     said = []
 
     def say(text, job):

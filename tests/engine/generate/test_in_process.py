@@ -1,13 +1,15 @@
 """What a job costs a worker and leaves in it, seen from inside."""
 
+import threading
 import tracemalloc
 
 import pytest
 
 from corral.backends.llama.chain import DryStage
 from corral.backends.llama.context import DecoderContext
+from corral.engine.cache import state_file
 from corral.engine.drafts.costs import MOST_TOKENS, StepCosts
-from corral.engine.generate.scheduler import TURN
+from corral.engine.generate.policy import MIN_TIME_SLICE_TOKENS
 from corral.errors import CorralError, InvalidRequest
 from corral.protocol import Generate, Load, ManageState, Sampling, Sliding
 from corral.worker.load.loader import load
@@ -35,7 +37,7 @@ def test_a_job_without_a_cache_scope_leaves_nothing(tmp_path, kind):
     events = list(events_of(served, Generate(prompts, GREEDY, 2, 3, cache_scope=None)))
     assert sum(event.finish.cached_tokens for event in events if event.finish) == 4 * 199
     assert served.engine.status(0).cached_cells == 0
-    assert not served.engine._tiers._host.entries()
+    assert not served.engine._tiers._ram.entries()
 
 
 def test_memory_does_not_grow_with_the_number_of_choices(tmp_path):
@@ -60,7 +62,7 @@ def test_the_prompts_of_a_job_are_limited_together(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma3", "qwen35"])
-def test_two_keys_share_one_slot_and_get_the_replies_that_they_would_alone(tmp_path, kind):
+def test_two_callers_share_one_slot_and_get_the_replies_that_they_would_alone(tmp_path, kind):
     served = served_tiny(tmp_path, kind, parallel=1)
     hers, his = (
         Generate([random_tokens(9, at)], GREEDY, 1, length, cache_scope=None, id=at, caller=key)
@@ -70,7 +72,7 @@ def test_two_keys_share_one_slot_and_get_the_replies_that_they_would_alone(tmp_p
     served.prepare(hers)[1]()
     events = list(events_of(served, his))
     turn = [event.job for event in events].index(his.id)
-    assert TURN < turn < len(hers_alone)
+    assert MIN_TIME_SLICE_TOKENS < turn < len(hers_alone)
     assert [event.tokens for event in events] == hers_alone[:turn] + his_alone + hers_alone[turn:]
 
 
@@ -101,7 +103,7 @@ def test_a_dry_stage_is_reused_only_within_its_cache_scope(tmp_path, monkeypatch
 def test_a_reply_goes_on_unchanged_when_its_drafter_fails(tmp_path, monkeypatch):
     monkeypatch.setattr(StepCosts, "table", lambda self, least: [1.0] * (MOST_TOKENS + 1 - least))
     served = served_tiny(tmp_path, draft_path=str(tmp_path / "llama.gguf"))
-    context, failures = served.engine._runner.drafter._context, []
+    context, failures = served.engine._runner.drafter.context, []
 
     def reply():
         job = Generate([random_tokens(9)], GREEDY, max_tokens=24, cache_scope=None)
@@ -116,5 +118,26 @@ def test_a_reply_goes_on_unchanged_when_its_drafter_fails(tmp_path, monkeypatch)
         patch.setattr(context, "decode", fail_afterwards)
         assert reply() == expected
     assert failures
-    served.engine._runner.drafter.seconds = 0
+    served.engine._runner.drafter.seconds_per_token = 0
     assert reply() == expected
+
+
+def test_a_stream_goes_on_while_a_state_is_read_from_disk(tmp_path, monkeypatch):
+    disk = {"cache_disk": 2**26, "state_folder": str(tmp_path / "state")}
+    returning = Generate([random_tokens(400)], GREEDY, max_tokens=4, id=1)
+    first = served_tiny(tmp_path, **disk)
+    expected = [event.tokens for event in events_of(first, returning)]
+    first.engine.finish()
+
+    may_read, read = threading.Event(), state_file.read
+    monkeypatch.setattr(state_file, "read", lambda *file: may_read.wait(60) and read(*file))
+    restarted = load(
+        Load(str(tmp_path / "llama.gguf"), n_threads=1, parallel=4, **disk), lambda share: None
+    )
+    restarted.prepare(returning)[1]()
+    events = events_of(restarted, Generate([random_tokens(9, 1)], GREEDY, max_tokens=20, id=2))
+    assert [next(events).job for _ in range(20)] == [2] * 20
+    may_read.set()
+    rest = list(events)
+    assert [event.tokens for event in rest] == expected
+    assert rest[-1].finish.cached_tokens == 399

@@ -4,7 +4,7 @@ from random import Random
 import pytest
 
 from corral.engine.cache.prefix_cache import Match
-from tests.engine.simulation import SPAN, Simulation
+from tests.engine.simulation import SPAN, Simulation, SlowStore
 
 KINDS = ["full", "window", "recurrent"]
 FRESH_TOKENS = count(10)
@@ -45,28 +45,35 @@ def random_traffic(simulation, random, callers):
                 )
         elif action < 0.36 and simulation.active:
             simulation.cancel(random.choice(simulation.active))
+        elif action < 0.5 and simulation.store:
+            simulation.store.finish_reads()
         elif simulation.active:
             simulation.step(budget=random.randint(1, 64))
 
 
+@pytest.mark.parametrize("stores", [False, True], ids=["memory alone", "a slow store"])
 @pytest.mark.parametrize("kind", KINDS)
-def test_random_traffic_keeps_every_invariant_and_leaks_nothing(kind):
-    preemptions = reused = 0
-    for seed in range(25):
+def test_random_traffic_keeps_every_invariant_and_leaks_nothing(kind, stores, monkeypatch):
+    monkeypatch.setattr("corral.engine.cache.tiers._MIN_MOVED_TOKENS", 4)
+    preemptions = reused = reads = 0
+    for seed in range(12 if stores else 25):
         random = Random(seed)
         parallel = random.randint(1, 8)
         cells, slots = random.randint(110, 500), parallel + random.randint(1, 6)
-        simulation = Simulation(cells, slots, parallel, kind)
+        simulation = Simulation(cells, slots, parallel, kind, SlowStore() if stores else None)
         random_traffic(simulation, random, callers="aaabc" if seed % 2 else "a")
         simulation.drain()
 
-        assert simulation.cache.live_cells == 0
+        assert simulation.cache.live_cells() == 0
         while simulation.cache.evict():
             pass
+        simulation.tiers.flush()
         assert simulation.memory.used == simulation.cache.used_cells == 0
         assert {simulation.cache.acquire(Match()) for _ in range(slots)} == set(range(slots))
         preemptions += simulation.scheduler.preemptions
         reused += sum(sequence.reused for sequence in simulation.finished)
+        reads += len(simulation.store.reads) if stores else 0
+    assert reads > 25 or not stores
     assert preemptions > 10
     assert reused > 100
 
@@ -87,6 +94,22 @@ def test_choices_fork_after_one_prefill(kind):
         simulation.add(prompt, 1)
     simulation.drain()
     assert simulation.tokens_run == 100 + 3
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_choices_wait_for_one_read_of_their_stored_prefix_while_a_stream_goes_on(kind):
+    simulation, history = Simulation(kind=kind, store=SlowStore()), distinct(150)
+    simulation.add(history, 1)
+    simulation.drain()
+    simulation.cache.evict()
+    stream, prompt = simulation.add(distinct(1), 100), history + distinct(5)
+    choices = [simulation.add(prompt, 1) for _ in range(3)]
+    for _ in range(10):
+        assert [chunk.sequence for chunk in simulation.step()] == [stream]
+    simulation.store.finish_reads()
+    simulation.drain()
+    assert [choice.reused for choice in choices] == [150, 154, 154]
+    assert len(simulation.store.reads) == 1
 
 
 def test_followers_take_over_when_their_leader_is_cancelled():

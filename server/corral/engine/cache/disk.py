@@ -5,26 +5,26 @@ import os
 import time
 import uuid
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
 from filelock import FileLock
 
 from corral.engine.cache import state_file
-from corral.engine.cache.disk_space import file_name, giving_way, stored_in
+from corral.engine.cache.disk_space import file_name, files_to_evict, stored_in
 from corral.engine.cache.state_file import Origin, StateFile, Unusable
-from corral.engine.cache.state_store import Saved, StateStore
+from corral.engine.cache.state_store import Prefix, StateStore
 
 _MOST_PENDING = 2
-"""For each key. A state that waits to be written is a copy in memory."""
+"""A caller may have this many states waiting to be written, since each is a copy in memory."""
 _ABANDONED_SECONDS = 3600
 
 _log = logging.getLogger(__name__)
 
 
 class DiskStateStore(StateStore):
-    """Files that it makes by itself leave when room is needed. Named ones stay."""
+    """Automatic files are evicted when room is needed. Files that a client has named stay."""
 
     def __init__(self, folder: Path, most_bytes: int, origin: Origin) -> None:
         self._automatic, self._named = folder / "automatic", folder / "named"
@@ -33,34 +33,26 @@ class DiskStateStore(StateStore):
         self._most_bytes = most_bytes
         self._origin = origin
         self._changing = FileLock(folder / "lock", mode=0o600)
-        """Keeps other workers from changing a file that this one has chosen to give way."""
-        self._writer = ThreadPoolExecutor(1, thread_name_prefix="disk")
-        self._paths: dict[Saved, Path] = {}
-        self._unwritten: dict[Saved, bytearray] = {}
+        """This keeps other workers from changing a file that this one has chosen to evict."""
+        self._writer = ThreadPoolExecutor(1, thread_name_prefix="disk-writer")
+        self._reader = ThreadPoolExecutor(1, thread_name_prefix="disk-reader")
+        self._paths: dict[Prefix, Path] = {}
+        self._unwritten: dict[Prefix, bytearray] = {}
         for path in self._automatic.glob(f"{origin.fingerprint[:16]}-*.kv"):
             with suppress(OSError, Unusable):
                 self._paths[state_file.describe(path, origin)] = path
-        for draft in folder.glob("*/*.draft"):  # left by a worker that was killed
+        for partial in folder.glob("*/*.draft"):  # A worker was killed while it wrote these.
             with suppress(OSError):
-                if draft.stat().st_mtime < time.time() - _ABANDONED_SECONDS:
-                    draft.unlink()
+                if partial.stat().st_mtime < time.time() - _ABANDONED_SECONDS:
+                    partial.unlink()
 
-    def entries(self) -> list[Saved]:
+    def entries(self) -> list[Prefix]:
         return list(self._paths)
 
-    def read(self, entry: Saved) -> bytearray | None:
-        if state := self._unwritten.get(entry):
-            return state
-        if path := self._paths.get(entry):
-            try:
-                os.utime(path)
-                return state_file.read(path, self._origin).state
-            except (OSError, Unusable) as error:
-                _log.warning("A saved prefix is passed over: %s", error)
-                self.discard(entry)
-        return None
+    def read(self, entry: Prefix) -> Future[bytearray | None]:
+        return self._reader.submit(self._read, entry)
 
-    def refresh(self, entry: Saved) -> bool:
+    def refresh(self, entry: Prefix) -> bool:
         if entry in self._unwritten:
             return True
         try:
@@ -70,7 +62,7 @@ class DiskStateStore(StateStore):
             return False
         return True
 
-    def put(self, entry: Saved, state: bytearray, outgrown: Sequence[Saved] = ()) -> None:
+    def put(self, entry: Prefix, state: bytearray, outgrown: Sequence[Prefix] = ()) -> None:
         pending = sum(other.caller == entry.caller for other in list(self._unwritten))
         if len(state) < self._most_bytes and pending < _MOST_PENDING:
             name = f"{self._origin.fingerprint[:16]}-{uuid.uuid4().hex}"
@@ -78,12 +70,12 @@ class DiskStateStore(StateStore):
             self._paths[entry], self._unwritten[entry] = path, state
             self._writer.submit(self._keep, path, entry, state, outgrown)
 
-    def discard(self, entry: Saved) -> None:
+    def discard(self, entry: Prefix) -> None:
         if path := self._paths.pop(entry, None):
-            self._writer.submit(path.unlink, missing_ok=True)  # after its write, if that waits
+            self._writer.submit(path.unlink, missing_ok=True)  # It follows any pending write.
 
     def save_named(self, name: str, owner: str, file: StateFile) -> None:
-        """Returns when the file has been written."""
+        """Return when the file has been written."""
         self._writer.submit(self._write, self._named / file_name(name, owner), file, owner).result()
 
     def read_named(self, name: str, owner: str) -> StateFile:
@@ -98,7 +90,21 @@ class DiskStateStore(StateStore):
         """Wait for the writes that are under way."""
         self._writer.submit(lambda: None).result()
 
-    def _keep(self, path: Path, entry: Saved, state: bytearray, outgrown: Sequence[Saved]) -> None:
+    def _read(self, entry: Prefix) -> bytearray | None:
+        state = self._unwritten.get(entry)
+        if not state and (path := self._paths.get(entry)):
+            try:
+                os.utime(path)
+                state = state_file.read(path, self._origin).state
+            except (OSError, Unusable) as error:
+                _log.warning("A saved prefix is passed over: %s", error)
+        if not state:
+            self.discard(entry)
+        return state or None
+
+    def _keep(
+        self, path: Path, entry: Prefix, state: bytearray, outgrown: Sequence[Prefix]
+    ) -> None:
         old_paths = [old for old in map(self._paths.get, outgrown) if old]
         try:
             self._write(path, StateFile(entry, state), entry.caller, old_paths)
@@ -111,13 +117,13 @@ class DiskStateStore(StateStore):
             del self._unwritten[entry]
 
     def _write(
-        self, path: Path, file: StateFile, holder: str, outgrown: Sequence[Path] = ()
+        self, path: Path, file: StateFile, owner: str, outgrown: Sequence[Path] = ()
     ) -> None:
         size = len(file.state) + 5 * len(file.entry.tokens) + 512
         with self._changing:
-            stored = stored_in(self._automatic, named=False) + stored_in(self._named, named=True)
+            stored = *stored_in(self._automatic, named=False), *stored_in(self._named, named=True)
             others = [other for other in stored if other.path != path]
-            for other in giving_way(others, self._most_bytes, holder, size, outgrown):
+            for other in files_to_evict(others, self._most_bytes, owner, size, outgrown):
                 if other.named:
                     state_file.drop_state(other.path)
                 else:

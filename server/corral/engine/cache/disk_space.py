@@ -1,9 +1,9 @@
-"""Choosing which state files give way when a new one would take the folder past its limit."""
+"""Choosing which state files to evict when a new one would take the folder past its limit."""
 
 import errno
 import math
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -11,63 +11,55 @@ from typing import NamedTuple
 from corral.engine.cache import state_file
 
 _BLOCK_BYTES = 4096
-"""A smaller file takes as much of the disk."""
+"""A file takes at least this much of the disk."""
 
 
 class Stored(NamedTuple):
+    path: Path
     named: bool
+    owner: str
+    """The caller that the file's name holds. The operator's files name none."""
     used_at: int
     size: int
-    path: Path
-
-    @property
-    def holder(self) -> str:
-        """The caller whose file it is. It is empty for the operator's."""
-        return self.path.stem.partition("@")[2]
 
 
-def file_name(name: str, holder: str) -> str:
-    return f"{name}@{holder}.kv" if holder else f"{name}.kv"  # No client's name has an @.
+def file_name(name: str, owner: str) -> str:
+    return f"{name}@{owner}.kv" if owner else f"{name}.kv"  # No client's name has an @.
 
 
-def stored_in(folder: Path, *, named: bool) -> list[Stored]:
-    found = []
+def stored_in(folder: Path, *, named: bool) -> Iterator[Stored]:
     for path in folder.glob("*.kv"):
-        with suppress(FileNotFoundError):  # Other workers delete too.
-            status = path.stat()
-            found.append(Stored(named, status.st_mtime_ns, max(status.st_size, _BLOCK_BYTES), path))
-    return found
+        with suppress(FileNotFoundError):  # Other workers delete files too.
+            status, owner = path.stat(), path.stem.partition("@")[2]
+            yield Stored(path, named, owner, status.st_mtime_ns, max(status.st_size, _BLOCK_BYTES))
 
 
-def giving_way(
-    files: list[Stored], most_bytes: int, holder: str, size: int, outgrown: Collection[Path]
+def files_to_evict(
+    files: list[Stored], most_bytes: int, owner: str, size: int, outgrown: Collection[Path]
 ) -> list[Stored]:
-    """The files that make room for `size` more bytes of `holder`'s, largest holder first.
+    """The files that make room for `size` more bytes of `owner`'s, from whoever has most.
 
-    A holder gives its automatic files first. A named file gives only its computed part, and only
-    to another holder that has less. The operator's named files give nothing.
+    Automatic files go first. A named file loses only its state and keeps its tokens, and only for
+    another owner that has less. The operator's named files lose nothing.
     """
-    held = Counter({holder: max(size, _BLOCK_BYTES)})
+    held = Counter({owner: max(size, _BLOCK_BYTES)})
     offers: dict[str, list[Stored]] = {}
     for file in sorted(files, key=lambda f: (not f.named, f.path in outgrown, -f.used_at)):
-        held[file.holder] += file.size
-        if not file.named or file.holder not in ("", holder):
-            offers.setdefault(file.holder, []).append(file)  # The last is the first to go.
+        held[file.owner] += file.size
+        if not file.named or file.owner not in ("", owner):
+            offers.setdefault(file.owner, []).append(file)  # The last is the first to go.
 
     def claim(other: str) -> float:
-        return held[other] if other else math.inf  # What no key holds has no share to defend.
+        return held[other] if other else math.inf  # The operator's automatic files go first.
 
     chosen = []
     while held.total() > most_bytes:
         largest = max((other for other in offers if offers[other]), key=claim, default=None)
-        if largest is None or (holder and claim(largest) < held[holder]):
+        if largest is None or (owner and claim(largest) < held[owner]):
             raise OSError(errno.EDQUOT, "It does not fit in cache_disk beside the named states")
         file = offers[largest].pop()
-        if (freed := file.size - _remainder(file)) > 0:
+        kept = max(state_file.size_without_state(file.path), _BLOCK_BYTES) if file.named else 0
+        if (freed := file.size - kept) > 0:
             held[largest] -= freed
             chosen.append(file)
     return chosen
-
-
-def _remainder(file: Stored) -> int:
-    return max(state_file.size_without_state(file.path), _BLOCK_BYTES) if file.named else 0

@@ -1,10 +1,11 @@
-"""The prefix cache: hands out slots, and keeps finished ones until their room is needed."""
+"""The prefix cache: it hands out slots, and keeps finished ones until their room is needed."""
 
 import uuid
-from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
+from corral.engine.cache.operations import Clear, Offload, Operation, Share, Shift
 from corral.engine.cache.radix import RadixTree, Tokens
+from corral.engine.cache.state_store import Prefix
 from corral.engine.sequence import Sequence
 
 
@@ -15,7 +16,9 @@ class Memory(Protocol):
     slots: int
 
     @property
-    def rewinds(self) -> bool: ...
+    def rewinds(self) -> bool:
+        """Whether a slot can resume at any length. Sliding-window and recurrent ones cannot."""
+
     @property
     def shifts(self) -> bool: ...
     @property
@@ -30,7 +33,7 @@ class Memory(Protocol):
 
 
 class Match(NamedTuple):
-    """The longest computed prefix that a sequence can start from."""
+    """The longest computed prefix that a sequence can start from, and a slot that holds it."""
 
     length: int = 0
     slot: int | None = None
@@ -38,20 +41,24 @@ class Match(NamedTuple):
 
 
 class PrefixCache:
-    """A slot is free, live (a sequence runs in it) or idle (it holds a prefix for later)."""
+    """A slot is free, live (a sequence runs in it) or idle (it holds a prefix for later).
+
+    The cache only keeps the books, and never changes the memory. It queues an operation for each
+    change, and those must be applied, in order, before the memory is next computed on or saved.
+    """
 
     def __init__(self, memory: Memory) -> None:
         self.memory = memory
-        self.before_eviction: Callable[[int], None] = lambda slot: None
+        self.operations: list[Operation] = []
         self._tree = RadixTree()
         self._free = list(reversed(range(memory.slots)))
         self._live: set[int] = set()
         self._idle: dict[int, None] = {}
-        """Least recently used first."""
+        """The idle slots, least recently used first."""
         self._callers = [""] * memory.slots
-        """For each slot, the key whose request last filled it."""
-        self._spoilt: set[int] = set()
-        """Live slots whose cells are not what their tokens would give, and so are not kept."""
+        self._unreusable: set[int] = set()
+        self._shared_from: dict[int, int] = {}
+        """For each target of a queued `Share`, the slot that has its cells in the memory now."""
 
     @property
     def used_cells(self) -> int:
@@ -61,46 +68,42 @@ class PrefixCache:
     def free_cells(self) -> int:
         return self.memory.cells - self._tree.cells
 
-    @property
-    def live_cells(self) -> int:
-        return self._tree.cells_of(self._live)
+    def live_cells(self, sharers: int = 1) -> int:
+        """The cells that at least `sharers` live slots hold."""
+        return self._tree.cells_of(self._live, sharers)
 
-    @property
-    def shared_cells(self) -> int:
-        return self._tree.cells_of(self._live, least=2)
+    def take_operations(self) -> list[Operation]:
+        operations, self.operations = self.operations, []
+        self._shared_from.clear()
+        return operations
 
-    def contents(self, slot: int) -> tuple[str, Tokens]:
-        """A slot's scope and tokens."""
-        return self._tree.contents(slot)
+    def prefix(self, slot: int) -> Prefix:
+        return Prefix(*self._tree.contents(slot), self._callers[slot])
 
-    def caller(self, slot: int) -> str:
-        return self._callers[slot]
-
-    def length(self, slot: int) -> int:
-        return self._tree.length(slot)
-
-    def holders(self, scope: str, tokens: Tokens) -> list[int]:
-        """The idle slots that hold all of `tokens`, shortest first."""
-        matches = self._tree.matches(scope, tokens, len(tokens))
-        slots = {slot for length, owners in matches if length == len(tokens) for slot in owners}
-        return sorted(slots & self._idle.keys(), key=self._tree.length)
+    def idle_prefixes(self, scope: str) -> dict[int, Prefix]:
+        """What each idle slot of a scope holds, shortest first."""
+        slots = sorted(self._tree.slots_in(scope) & self._idle.keys(), key=self._tree.length)
+        return {slot: self.prefix(slot) for slot in slots}
 
     def match(self, sequence: Sequence) -> Match:
         tree = self._tree
-        for common, owners in tree.matches(sequence.scope, sequence.tokens, sequence.first_output):
-            length = sequence.whole(common)
+        for common, slots in tree.matches(sequence.scope, sequence.tokens, sequence.first_output):
+            length = sequence.without_partial_span(common)
             position = sequence.position(length)
-            for slot in sorted(owners, key=tree.length) if length else ():
-                if self.memory.can_resume(slot, position, beyond=tree.length(slot) - length):
+            for slot in sorted(slots, key=tree.length) if length else ():
+                # The books cannot say what a sliding window has lost, since any call may reuse its
+                # old cells. So the memory is asked, which only looks a number up.
+                holder = self._shared_from.get(slot, slot)
+                if self.memory.can_resume(holder, position, beyond=tree.length(slot) - length):
                     return Match(length, slot, position)
         return Match()
 
     def match_length(self, sequence: Sequence) -> int:
-        """Cheaper than `match` where any slot would do, since many may hold the same prefix."""
+        """The length of `match`, without the cost of choosing a slot where any would do."""
         if not self.memory.rewinds:
             return self.match(sequence).length
         found = self._tree.matches(sequence.scope, sequence.tokens, sequence.first_output)
-        return sequence.whole(found[0][0]) if found else 0
+        return sequence.without_partial_span(found[0][0]) if found else 0
 
     def live_length(self, match: Match) -> int:
         """How much of a match running sequences hold already, so that it takes no more room."""
@@ -109,118 +112,109 @@ class PrefixCache:
         return min(match.length, self._tree.shared_length(match.slot, self._live))
 
     def acquire(self, match: Match, caller: str = "") -> int:
-        """A live slot that holds the match. Two slots must be free or idle."""
-        source = match.slot
-        if source in self._idle and self._tree.length(source) == match.length:
-            del self._idle[source]
-            if self.memory.rewinds:  # A longer slot serves every request that this one would.
-                self._live.add(source)
-                self._callers[source] = caller
-                return source
-            self._idle[source] = None
-        slot = self._copy(match, caller)
+        """Return a live slot that holds the match. Two slots must be free or idle."""
+        slot = match.slot
+        if slot in self._idle and self._tree.length(slot) == match.length:
+            del self._idle[slot]
+            if self.memory.rewinds:  # The slot is taken over, since it can still serve its prefix.
+                self._live.add(slot)
+                self._callers[slot] = caller
+                return slot
+            self._idle[slot] = None  # It stays as a checkpoint, now the most recently used.
+        slot = self._fork(match, caller)
         self._live.add(slot)
         return slot
 
     def extend(self, slot: int, scope: str, tokens: Tokens) -> None:
-        """Note that the model has added `tokens` to a live slot."""
+        """Note that `tokens` have been computed or restored at the end of a live slot."""
         self._tree.extend(slot, scope, tokens)
 
     def checkpoint(self, slot: int, position: int) -> None:
-        """Keep a live slot's present state, which its memory could not come back to."""
+        """Keep a live slot's present state in an idle one, for a memory that cannot rewind."""
         if self._free or self._idle:
             whole = Match(self._tree.length(slot), slot, position)
-            self._idle[self._copy(whole, self._callers[slot])] = None
-
-    def adopt(self, scope: str, tokens: Tokens, state: bytearray, caller: str) -> bool:
-        """Put a saved state in an idle slot, if running sequences leave room for it."""
-        if self.live_cells + len(tokens) > self.memory.cells:
-            return False
-        while self.free_cells < len(tokens) or not self._free:
-            self.evict()
-        slot = self._free.pop()
-        if not self.memory.restore(slot, state):
-            self._free.append(slot)
-            return False
-        self._tree.extend(slot, scope, tokens)
-        self._idle[slot], self._callers[slot] = None, caller
-        return True
+            self._idle[self._fork(whole, self._callers[slot])] = None
 
     def shift(self, slot: int, keep: int, discard: int) -> str | None:
         """Drop cells from the midst of a live slot, and return its new scope. None if it cannot."""
         if not self.memory.shifts:
             return None
-        # Shifting moves a cell for all of its owners, so the slot first needs cells of its own.
+        # Shifting moves a cell for every slot that shares it, so this one needs its own cells.
         while (shared := self._shared_length(slot)) > self.free_cells:
             if not self.evict():
                 return None
-        if shared and not self.memory.restore(slot, self.memory.save(slot)):
-            raise AssertionError("a state that was just saved, and has room, did not restore")
-        self.memory.shift(slot, keep, discard)
+        self.operations.append(Shift(slot, keep, discard, shares_cells=shared > 0))
         scope, (_, tokens) = uuid.uuid4().hex, self._tree.contents(slot)
         self._tree.remove(slot)
         self._tree.extend(slot, scope, tokens[:keep] + tokens[keep + discard :])
-        self.spoil(slot)
+        self.forbid_reuse(slot)
         return scope
 
-    def private_length(self, slot: int) -> int:
-        """The cells that dropping a slot would free."""
-        return self._tree.length(slot) - self._shared_length(slot)
-
-    def spoil(self, slot: int) -> None:
-        self._spoilt.add(slot)
-
-    def forget(self, scope: str, tokens: Tokens) -> None:
-        """Drop the idle slots that hold all of `tokens`, or nothing but a start of them."""
-        for length, owners in self._tree.matches(scope, tokens, len(tokens)):
-            for slot in owners & self._idle.keys():
-                if length in (len(tokens), self._tree.length(slot)):
-                    self.drop(slot)
-
-    def forget_scope(self, scope: str) -> None:
-        for slot in self._tree.slots_in(scope) & self._idle.keys():
-            self.drop(slot)
+    def forbid_reuse(self, slot: int) -> None:
+        """Have a live slot dropped on release, because its cells no longer match its tokens."""
+        self._unreusable.add(slot)
 
     def release(self, slot: int) -> None:
         self._live.remove(slot)
         self._idle[slot] = None
-        if slot in self._spoilt or not self._tree.length(slot):
-            self._spoilt.discard(slot)
+        if slot in self._unreusable or not self._tree.length(slot):
+            self._unreusable.discard(slot)
             self.drop(slot)
 
+    def has_room(self, cells: int, replacing: int | None = None) -> bool:
+        """Whether `cells` more would fit beside all live slots but `replacing`."""
+        return self._tree.cells_of(self._live - {replacing}) + cells <= self.memory.cells
+
+    def make_room(self, cells: int, replacing: int | None = None) -> bool:
+        """Empty the live slot `replacing` and evict until `cells` are free, if that can suffice."""
+        if not self.has_room(cells, replacing):
+            return False
+        if replacing is not None:
+            self._clear(replacing)
+        while self.free_cells < cells:
+            self.evict()
+        return True
+
     def evict(self, spare: int | None = None) -> bool:
-        """Drop an idle slot but `spare`, if there is one: the largest holder's least recent."""
+        """Evict the least recent idle slot, except `spare`, of the caller that holds most."""
         held: dict[str, list[int]] = {}
         for slot in self._idle:
             if slot != spare:
                 held.setdefault(self._callers[slot], []).append(slot)
         if not held:
             return False
-        slot, *_ = max(held.values(), key=self._share) if len(held) > 1 else held.popitem()[1]
-        self.before_eviction(slot)
+        slot, *_ = max(held.values(), key=self._usage) if len(held) > 1 else held.popitem()[1]
+        unshared = self._tree.length(slot) - self._shared_length(slot)
+        self.operations.append(Offload(slot, self.prefix(slot), unshared))
         self.drop(slot)
         return True
 
     def drop(self, slot: int) -> None:
+        """Free an idle slot without saving its state."""
         del self._idle[slot]
-        self.memory.clear(slot)
-        self._tree.remove(slot)
+        self._clear(slot)
         self._free.append(slot)
 
-    def _share(self, slots: list[int]) -> float:
-        """How much of the memory some slots take, in cells or in slots, whichever is more."""
-        cells = self._tree.cells_of(set(slots))
-        return max(cells / self.memory.cells, len(slots) / self.memory.slots)
+    def _clear(self, slot: int) -> None:
+        self.operations.append(Clear(slot))
+        self._tree.remove(slot)
 
-    def _copy(self, match: Match, caller: str) -> int:
+    def _fork(self, match: Match, caller: str) -> int:
+        """Take a free slot, and have it share the match's cells."""
         if not self._free:
             self.evict(spare=match.slot)
         slot = self._free.pop()
         self._callers[slot] = caller
         if match.slot is not None:
-            self.memory.share(match.slot, slot, match.position)
+            self.operations.append(Share(match.slot, slot, match.position))
+            self._shared_from[slot] = self._shared_from.get(match.slot, match.slot)
             self._tree.share(match.slot, slot, match.length)
         return slot
+
+    def _usage(self, slots: list[int]) -> float:
+        """The fraction of the memory that `slots` take, in cells or in slots, whichever is more."""
+        cells = self._tree.cells_of(set(slots))
+        return max(cells / self.memory.cells, len(slots) / self.memory.slots)
 
     def _shared_length(self, slot: int) -> int:
         return self._tree.shared_length(slot, (self._live | self._idle.keys()) - {slot})

@@ -20,15 +20,15 @@ def common_length(ours: Tokens, theirs: Tokens, skip: int = 0) -> int:
 
 
 @dataclass(eq=False, slots=True)
-class Run:
-    """Consecutive cells with the same owners."""
+class Node:
+    """Consecutive cells that the same slots share."""
 
     tokens: Tokens
     start: int
     scope: str
-    owners: set[int]
-    parent: "Run | None"
-    children: list["Run"] = field(default_factory=list)
+    slots: set[int]
+    parent: "Node | None"
+    children: list["Node"] = field(default_factory=list)
 
     @property
     def end(self) -> int:
@@ -44,101 +44,97 @@ class RadixTree:
 
     def __init__(self) -> None:
         self.cells = 0
-        self._root = Run(array("i"), 0, "", set(), None)
-        self._last: dict[int, Run] = {}
+        self._root = Node(array("i"), 0, "", set(), None)
+        self._last: dict[int, Node] = {}
 
     def length(self, slot: int) -> int:
         return self._last.get(slot, self._root).end
 
     def contents(self, slot: int) -> tuple[str, Tokens]:
         tokens = array("i")
-        for run in reversed(list(self._path(slot))):
-            tokens += run.tokens
+        for node in reversed(list(self._path(slot))):
+            tokens += node.tokens
         return self._last.get(slot, self._root).scope, tokens
 
     def slots_in(self, scope: str) -> set[int]:
-        return {slot for run in self._root.children if run.scope == scope for slot in run.owners}
+        return {slot for node in self._root.children if node.scope == scope for slot in node.slots}
 
     def cells_of(self, slots: Set[int], least: int = 1) -> int:
         """The cells that at least `least` of `slots` own."""
-        seen: set[Run] = set()
+        seen: set[Node] = set()
         for slot in slots:
-            for run in self._path(slot):
-                if run in seen:
+            for node in self._path(slot):
+                if node in seen:
                     break
-                seen.add(run)
-        return sum(len(run.tokens) for run in seen if len(run.owners & slots) >= least)
+                seen.add(node)
+        return sum(len(node.tokens) for node in seen if len(node.slots & slots) >= least)
 
     def shared_length(self, slot: int, others: Set[int]) -> int:
         """How many of a slot's first cells one of `others` owns."""
-        return next((run.end for run in self._path(slot) if run.owners & others), 0)
+        return next((node.end for node in self._path(slot) if node.slots & others), 0)
 
     def matches(self, scope: str, tokens: Tokens, limit: int) -> list[tuple[int, Set[int]]]:
-        """Lengths up to `limit` at which slots hold a prefix of `tokens`, longest first."""
+        """The lengths, longest first and up to `limit`, that slots match, each with its slots."""
         found: list[tuple[int, Set[int]]] = []
         firsts = tokens[:1]
-        pending = [r for r in self._root.children if r.tokens[0] in firsts and r.scope == scope]
+        pending = [n for n in self._root.children if n.tokens[0] in firsts and n.scope == scope]
         while pending:
-            run = pending.pop()
-            end = min(run.start + common_length(run.tokens, tokens, run.start), limit)
-            if end > run.start:
-                found.append((end, run.owners))
-            if end == run.end < limit:
-                pending += [child for child in run.children if child.tokens[0] == tokens[end]]
+            node = pending.pop()
+            end = min(node.start + common_length(node.tokens, tokens, node.start), limit)
+            if end > node.start:
+                found.append((end, node.slots))
+            if end == node.end < limit:
+                pending += [child for child in node.children if child.tokens[0] == tokens[end]]
         return sorted(found, key=lambda match: -match[0])
 
     def extend(self, slot: int, scope: str, tokens: Tokens) -> None:
         last = self._last.get(slot, self._root)
-        if last.owners == {slot}:
+        if last.slots == {slot}:
             last.tokens += tokens
         else:
-            self._last[slot] = Run(tokens[:], last.end, scope, {slot}, last)
+            self._last[slot] = Node(tokens[:], last.end, scope, {slot}, last)
             last.children.append(self._last[slot])
         self.cells += len(tokens)
 
     def share(self, source: int, target: int, length: int) -> None:
-        run = next(run for run in self._path(source) if run.start < length)
-        self._last[target] = run if run.end == length else _split(run, length)
+        node = next(node for node in self._path(source) if node.start < length)
+        self._last[target] = node if node.end == length else _split(node, length)
         for shared in self._path(target):
-            shared.owners.add(target)
+            shared.slots.add(target)
 
     def remove(self, slot: int) -> None:
-        for run in list(self._path(slot)):
-            run.owners.remove(slot)
-            if not run.owners:
-                _siblings(run).remove(run)
-                self.cells -= len(run.tokens)
-            elif len(run.children) == 1 and run.children[0].owners == run.owners:
-                _merge(run, run.children[0])
+        for node in list(self._path(slot)):
+            node.slots.remove(slot)
+            if not node.slots:
+                _replace(node)
+                self.cells -= len(node.tokens)
+            elif len(node.children) == 1 and node.children[0].slots == node.slots:
+                _merge(node, node.children[0])
         self._last.pop(slot, None)
 
-    def _path(self, slot: int) -> Iterator[Run]:
-        """From the slot's last run to its first."""
-        run = self._last.get(slot, self._root)
-        while run.parent:
-            yield run
-            run = run.parent
+    def _path(self, slot: int) -> Iterator[Node]:
+        """The slot's nodes, from its last to its first."""
+        node = self._last.get(slot, self._root)
+        while node.parent:
+            yield node
+            node = node.parent
 
 
-def _split(run: Run, position: int) -> Run:
-    """Return a new head for `run`. The tail keeps its identity, since slots may end there."""
-    cut = position - run.start
-    head = Run(run.tokens[:cut], run.start, run.scope, set(run.owners), run.parent, [run])
-    _replace(run, head)
-    run.tokens, run.start, run.parent = run.tokens[cut:], position, head
+def _split(node: Node, position: int) -> Node:
+    """Return a new head for `node`. The tail keeps its identity, since slots may end there."""
+    cut = position - node.start
+    head = Node(node.tokens[:cut], node.start, node.scope, set(node.slots), node.parent, [node])
+    _replace(node, head)
+    node.tokens, node.start, node.parent = node.tokens[cut:], position, head
     return head
 
 
-def _merge(head: Run, tail: Run) -> None:
+def _merge(head: Node, tail: Node) -> None:
     _replace(head, tail)
     tail.tokens, tail.start, tail.parent = head.tokens + tail.tokens, head.start, head.parent
 
 
-def _replace(old: Run, new: Run) -> None:
-    siblings = _siblings(old)
-    siblings[siblings.index(old)] = new
-
-
-def _siblings(run: Run) -> list[Run]:
-    assert run.parent is not None
-    return run.parent.children
+def _replace(old: Node, *new: Node) -> None:
+    assert old.parent is not None
+    at = old.parent.children.index(old)
+    old.parent.children[at : at + 1] = new

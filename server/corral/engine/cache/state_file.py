@@ -14,7 +14,7 @@ from typing import BinaryIO, NamedTuple
 
 import msgspec
 
-from corral.engine.cache.state_store import Saved
+from corral.engine.cache.state_store import Prefix
 from corral.protocol import Adapters
 
 MAGIC = b"corralKV"
@@ -28,22 +28,22 @@ class Unusable(Exception):
 
 
 class Origin(NamedTuple):
-    """What a worker's states are computed by."""
+    """Hashes of what a worker computes its states with."""
 
     fingerprint: str
-    """Of the model's files, the llama.cpp and the settings. llama.cpp's bytes need all the same."""
+    """The hash of the model, the llama.cpp and the settings. A state loads only if it matches."""
     model: str
-    """Of the model's files alone. With the same, a state can be computed again from its tokens."""
+    """The hash of the model alone. If it matches, a state can be computed from its tokens."""
     first_fingerprint: str = ""
     """What `fingerprint` was under the llama.cpp that wrote the files which name no model."""
 
 
 class StateFile(NamedTuple):
-    entry: Saved
+    entry: Prefix
     state: bytearray
-    """Empty if the file holds only tokens, or bytes that this worker cannot load."""
+    """llama.cpp's bytes, or none if the file has only tokens or this worker cannot load them."""
     adapters: Adapters | None = None
-    """Those that it was computed with. None if they are not known."""
+    """The adapters that the state was computed with, or None if they are not known."""
 
 
 class _Header(msgspec.Struct):
@@ -56,28 +56,28 @@ class _Header(msgspec.Struct):
 
 
 def write(path: Path, origin: Origin, file: StateFile) -> None:
-    """The file appears whole or not at all, and only its owner can read it."""
+    """The file appears whole or not at all, and only this user can read it."""
     scope, tokens = file.entry.scope, file.entry.tokens.tolist()
     header = _Header(FORMAT_VERSION, origin.fingerprint, scope, tokens, origin.model, file.adapters)
     _write(path, msgspec.msgpack.encode(header), file.state)
 
 
-def describe(path: Path, origin: Origin) -> Saved:
-    """Reads only the header, so the state may yet prove damaged."""
+def describe(path: Path, origin: Origin) -> Prefix:
+    """Read only the header, so the state may yet prove damaged."""
     with path.open("rb") as file:
-        return _entry(_decode(_read_header(file)[0], origin))
+        return _decode(_read_header(file)[0], origin)[1]
 
 
 def read(path: Path, origin: Origin) -> StateFile:
     with path.open("rb") as file:
         encoded, expected = _read_header(file)
-        header = _decode(encoded, origin)
+        header, entry = _decode(encoded, origin)
         state = bytearray(os.fstat(file.fileno()).st_size - file.tell())
         file.readinto(state)
     if zlib.crc32(state, zlib.crc32(encoded)) != expected:
         raise Unusable("it is damaged")
     loadable = header.fingerprint == origin.fingerprint
-    return StateFile(_entry(header), state if loadable else bytearray(), header.adapters)
+    return StateFile(entry, state if loadable else bytearray(), header.adapters)
 
 
 def size_without_state(path: Path) -> int:
@@ -97,14 +97,14 @@ def drop_state(path: Path) -> None:
 
 
 def _write(path: Path, header: bytes, state: bytearray) -> None:
-    descriptor, draft = tempfile.mkstemp(suffix=".draft", dir=path.parent)
+    descriptor, partial = tempfile.mkstemp(suffix=".draft", dir=path.parent)
     try:
         with os.fdopen(descriptor, "wb") as file:
             checksum = zlib.crc32(state, zlib.crc32(header))
             file.writelines([_LEAD.pack(MAGIC, len(header), checksum), header, state])
-        Path(draft).replace(path)
+        Path(partial).replace(path)
     finally:
-        Path(draft).unlink(missing_ok=True)
+        Path(partial).unlink(missing_ok=True)
 
 
 def _read_header(file: BinaryIO) -> tuple[bytes, int]:
@@ -117,21 +117,15 @@ def _read_header(file: BinaryIO) -> tuple[bytes, int]:
     raise Unusable("it is damaged, or is no saved state")
 
 
-def _decode(encoded: bytes, origin: Origin) -> _Header:
+def _decode(encoded: bytes, origin: Origin) -> tuple[_Header, Prefix]:
     try:
         header = msgspec.msgpack.decode(encoded, type=_Header)
-    except ValueError as error:
+        entry = Prefix(header.scope, array("i", header.tokens))
+    except (ValueError, OverflowError) as error:
         raise Unusable("it is damaged") from error
     if header.format != FORMAT_VERSION:
         raise Unusable("it was saved by a later corral")
     known = header.fingerprint in (origin.fingerprint, origin.first_fingerprint)
     if not known and header.model != origin.model:
         raise Unusable("it was saved by another model")
-    return header
-
-
-def _entry(header: _Header) -> Saved:
-    try:
-        return Saved(header.scope, array("i", header.tokens))
-    except OverflowError as error:
-        raise Unusable("it is damaged") from error
+    return header, entry

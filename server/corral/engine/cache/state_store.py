@@ -1,49 +1,46 @@
 """States that are kept outside the KV memory, and can be put back faster than computed."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
+from typing import Protocol
 
 from corral.engine.cache.radix import Tokens, common_length
 from corral.fair_cache import FairCache
 
 
 @dataclass(eq=False, frozen=True, slots=True)
-class Saved:
+class Prefix:
+    """The tokens that a state was computed from, and the caller in whose share it is kept."""
+
     scope: str
     tokens: Tokens
     caller: str = ""
-    """The key whose share of a shelf it takes."""
 
-    def starts(self, other: "Saved") -> bool:
-        return self.scope == other.scope and other.tokens[: len(self.tokens)] == self.tokens
+    def extends(self, other: "Prefix") -> bool:
+        return self.scope == other.scope and self.tokens[: len(other.tokens)] == other.tokens
 
 
-class StateStore(ABC):
-    @abstractmethod
-    def entries(self) -> list[Saved]: ...
+class StateStore(Protocol):
+    def entries(self) -> list[Prefix]: ...
 
-    @abstractmethod
-    def read(self, entry: Saved) -> bytearray | None:
-        """None if the state is gone or damaged."""
+    def read(self, entry: Prefix) -> Future[bytearray | None]:
+        """The result is None if the state is gone or damaged. The entry is then discarded."""
 
-    @abstractmethod
-    def put(self, entry: Saved, state: bytearray, outgrown: Sequence[Saved] = ()) -> None:
-        """The `outgrown` entries go, but only if there is a place for the new one."""
+    def put(self, entry: Prefix, state: bytearray, outgrown: Sequence[Prefix] = ()) -> None:
+        """The `outgrown` entries are discarded, but only if there is room for the new one."""
 
-    @abstractmethod
-    def refresh(self, entry: Saved) -> bool:
-        """Count an entry as just used. False if it is gone."""
+    def refresh(self, entry: Prefix) -> bool:
+        """Count an entry as just used, and return whether it is still there."""
 
-    @abstractmethod
-    def discard(self, entry: Saved) -> None: ...
+    def discard(self, entry: Prefix) -> None: ...
 
-    def best(self, wanted: Saved, limit: int, *, rewinds: bool) -> tuple[int, Saved | None]:
-        """The entry that holds most of the first `limit` tokens, and how many."""
-        best: tuple[int, Saved | None] = (0, None)
+    def best(self, wanted: Prefix, rewinds: bool) -> tuple[int, Prefix | None]:
+        """The most tokens of `wanted` that one entry can supply, and that entry."""
+        best: tuple[int, Prefix | None] = (0, None)
         for entry in self.entries():
             if entry.scope == wanted.scope:
-                length = min(common_length(entry.tokens, wanted.tokens), limit)
+                length = common_length(entry.tokens, wanted.tokens)
                 # A state that cannot be rewound is of use only whole.
                 if length > best[0] and (rewinds or length == len(entry.tokens)):
                     best = length, entry
@@ -51,26 +48,25 @@ class StateStore(ABC):
 
 
 class RamStateStore(StateStore):
-    """In the host's memory."""
-
     def __init__(self, most_bytes: int) -> None:
-        self._states = FairCache[Saved, bytearray](most_bytes)
+        self._states = FairCache[Prefix, bytearray](most_bytes)
 
-    def entries(self) -> list[Saved]:
+    def entries(self) -> list[Prefix]:
         return self._states.keys()
 
-    def read(self, entry: Saved) -> bytearray | None:
-        return self._states.get(entry)
+    def read(self, entry: Prefix) -> Future[bytearray | None]:
+        done = Future[bytearray | None]()
+        done.set_result(self._states.get(entry))
+        return done
 
-    def refresh(self, entry: Saved) -> bool:
+    def refresh(self, entry: Prefix) -> bool:
         return self._states.get(entry) is not None
 
-    def put(self, entry: Saved, state: bytearray, outgrown: Sequence[Saved] = ()) -> None:
-        if len(state) > self._states.most:
-            return
-        for old in outgrown:
-            self.discard(old)
-        self._states.put(entry, state, entry.caller, len(state))
+    def put(self, entry: Prefix, state: bytearray, outgrown: Sequence[Prefix] = ()) -> None:
+        if len(state) <= self._states.capacity:
+            for old in outgrown:
+                self.discard(old)
+            self._states.put(entry, state, entry.caller, len(state))
 
-    def discard(self, entry: Saved) -> None:
+    def discard(self, entry: Prefix) -> None:
         self._states.pop(entry)

@@ -1,100 +1,176 @@
-"""Moving prefixes between the KV memory and the shelves."""
+"""Applying the prefix cache's operations, and moving states between KV memory, RAM and disk."""
 
+from array import array
+from collections.abc import Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+
+from corral.engine.cache import operations as op
 from corral.engine.cache.disk import DiskStateStore
 from corral.engine.cache.prefix_cache import Match, PrefixCache
-from corral.engine.cache.state_store import RamStateStore, Saved, StateStore
+from corral.engine.cache.state_store import Prefix, RamStateStore, StateStore
 from corral.engine.sequence import Sequence
 
-WORTH_MOVING = 64
-"""Tokens. Fewer are computed again about as fast."""
-WORTH_WRITING = 256
+_MIN_MOVED_TOKENS = 64
+"""Fewer tokens are computed again about as fast as their state is moved."""
+_MIN_WRITTEN_TOKENS = 256
+_READ_WAIT_SECONDS = 0.002
 
 
 class Tiers:
     def __init__(
         self,
         cache: PrefixCache,
-        host: RamStateStore | None,
+        ram: RamStateStore | None,
         disk: DiskStateStore | None,
         *,
         crowded: bool,
     ) -> None:
-        """`crowded` says that attention pays for every cell, the idle ones too."""
-        self._crowded = crowded
+        """`crowded` says that attention reads every cell, so that idle ones slow each step."""
+        self.restoring: dict[Sequence, tuple[Prefix, Future[bytearray | None]]] = {}
+        """The sequences that wait for a stored state, each with the read that is under way."""
         self.disk = disk
-        self._shelves: list[StateStore] = [shelf for shelf in (host, disk) if shelf]
+        self._ram = ram
+        self._stores: list[StateStore] = [store for store in (ram, disk) if store]
         self._cache = cache
-        self._host = host
-        self._rewinds = cache.memory.rewinds
-        if host:
-            cache.before_eviction = self._park
+        self._memory = cache.memory
+        self._crowded = crowded
 
-    def recall(self, sequence: Sequence, match: Match) -> None:
-        """Bring back a saved prefix that is well longer than `match`."""
-        wanted = Saved(sequence.scope, sequence.tokens)
-        found = [
-            (*shelf.best(wanted, sequence.first_output, rewinds=self._rewinds), shelf)
-            for shelf in self._shelves
-        ]
-        for length, entry, shelf in sorted(found, key=lambda each: -each[0]):
-            # All of an entry is read, however little of it matches.
-            if entry and length - match.length >= max(WORTH_MOVING, len(entry.tokens) // 32):
-                state = shelf.read(entry)
-                if state and self._cache.adopt(entry.scope, entry.tokens, state, sequence.caller):
-                    return
+    def apply(self, operations: list[op.Operation]) -> None:
+        memory = self._memory
+        for operation in operations:
+            match operation:
+                case op.Share(source, target, position):
+                    memory.share(source, target, position)
+                case op.Truncate(slot, position):
+                    memory.truncate(slot, position)
+                case op.Clear(slot):
+                    memory.clear(slot)
+                case op.Shift(slot, keep, discard, shares_cells):
+                    # Restoring a slot's own state gives it cells that no other slot shares.
+                    if shares_cells and not memory.restore(slot, memory.save(slot)):
+                        raise AssertionError("a state that was just saved did not restore")
+                    memory.shift(slot, keep, discard)
+                case op.Offload():
+                    self._offload(*operation)
+                case op.Restore(sequence):
+                    self._begin_restore(sequence)
 
-    def find(self, wanted: Saved) -> tuple[Saved, bytearray] | None:
-        """A state that holds all of `wanted`, from wherever it is."""
-        for slot in self._cache.holders(wanted.scope, wanted.tokens):
-            return Saved(*self._cache.contents(slot)), self._cache.memory.save(slot)
-        for shelf in self._shelves:
-            for entry in shelf.entries():
-                if wanted.starts(entry) and (state := shelf.read(entry)):
-                    return entry, state
-        return None
+    def flush(self) -> None:
+        """Apply the operations that the cache has queued since the last plan."""
+        if self._cache.operations:
+            self.apply(self._cache.take_operations())
 
-    def forget(self, unwanted: Saved) -> None:
-        """Drop every state that holds all of `unwanted`, or nothing but a start of it."""
-        self._cache.forget(unwanted.scope, unwanted.tokens)
-        for shelf in self._shelves:
-            for entry in shelf.entries():
-                if entry.starts(unwanted) or unwanted.starts(entry):
-                    shelf.discard(entry)
+    def finish_restores(self) -> Iterator[Sequence]:
+        """Load each state that has been read into its sequence's slot, and yield the sequence.
 
-    def forget_scope(self, scope: str) -> None:
-        """Drop the states of a scope that no request can have again. None of them is on disk."""
-        self._cache.forget_scope(scope)
-        if self._host:
-            for entry in self._host.entries():
-                if entry.scope == scope:
-                    self._host.discard(entry)
+        The slot then holds the stored prefix, or less if loading failed, so it needs a new match.
+        """
+        for sequence, (entry, read) in list(self.restoring.items()):
+            if not read.done():
+                continue
+            del self.restoring[sequence]
+            if not (state := read.result()):
+                self._begin_restore(sequence)  # The entry is gone now, so the next best is tried.
+            elif sequence.slot is not None:
+                self._load(sequence.slot, entry, state)
+                yield sequence
 
-    def reached_boundary(self, sequence: Sequence) -> None:
+    def wait_for_a_read(self) -> None:
+        """Wait only briefly, because new jobs and cancellations wait for the step to end."""
+        wait([read for _, read in self.restoring.values()], _READ_WAIT_SECONDS, FIRST_COMPLETED)
+
+    def cancel_restore(self, sequence: Sequence) -> None:
+        if sequence in self.restoring:
+            self.restoring.pop(sequence)[1].cancel()
+
+    def adopt(self, prefix: Prefix, state: bytearray, caller: str) -> bool:
+        """Load a state into an idle slot, if running sequences leave room for it."""
+        slot = self._cache.acquire(Match(), caller)
+        loaded = self._load(slot, prefix, state)
+        self._cache.release(slot)
+        return loaded
+
+    def find(self, wanted: Prefix) -> Iterable[tuple[Prefix, bytearray]]:
+        """States that hold all of `wanted`. A stored one is read by the thread that iterates."""
+        self.flush()
+        for slot, prefix in self._cache.idle_prefixes(wanted.scope).items():
+            if prefix.extends(wanted):
+                return [(prefix, self._memory.save(slot))]
+        found = [(store, e) for store in self._stores for e in store.entries() if e.extends(wanted)]
+        return ((entry, state) for store, entry in found if (state := store.read(entry).result()))
+
+    def forget(self, scope: str, tokens: Iterable[int] = ()) -> None:
+        """Drop every state of a scope that starts with `tokens`, or that they start with."""
+        unwanted = Prefix(scope, array("i", tokens))
+
+        def related(prefix: Prefix) -> bool:
+            return prefix.extends(unwanted) or unwanted.extends(prefix)
+
+        for slot, prefix in self._cache.idle_prefixes(scope).items():
+            if related(prefix):
+                self._cache.drop(slot)
+        self.flush()  # A queued `Offload` would otherwise store such a state afterwards.
+        for store in self._stores:
+            for entry in filter(related, store.entries()):
+                store.discard(entry)
+        for sequence in [s for s, (entry, _) in self.restoring.items() if related(entry)]:
+            self.cancel_restore(sequence)
+
+    def save_to_disk(self, sequence: Sequence) -> None:
         if self.disk and sequence.slot is not None:
+            self.flush()
             # A long chat is written again each time that it has grown by an eighth.
-            self._shelve(self.disk, sequence.slot, max(WORTH_WRITING, sequence.computed // 8))
+            min_gain = max(_MIN_WRITTEN_TOKENS, sequence.computed // 8)
+            self._save(self.disk, sequence.slot, self._cache.prefix(sequence.slot), min_gain)
 
-    def clear_idle(self) -> None:
-        """Keep idle cells few, where every step pays for them."""
+    def evict_if_crowded(self) -> None:
         cache = self._cache
-        while self._crowded and cache.used_cells > 1.25 * cache.live_cells + 2 * WORTH_MOVING:
+        while (
+            self._crowded and cache.used_cells > 1.25 * cache.live_cells() + 2 * _MIN_MOVED_TOKENS
+        ):
             cache.evict()
 
-    def _park(self, slot: int) -> None:
-        assert self._host is not None
-        # All of a state is copied, though other slots may go on holding most of it.
-        least = max(WORTH_MOVING, self._cache.length(slot) // 8)
-        if not self._rewinds:  # A longer slot holds a checkpoint's cells, but cannot stand for it.
-            self._shelve(self._host, slot, least)
-        elif self._cache.private_length(slot) >= least:
-            self._shelve(self._host, slot, WORTH_MOVING)
-
-    def _shelve(self, shelf: StateStore, slot: int, least_gain: int) -> None:
-        entry = Saved(*self._cache.contents(slot), self._cache.caller(slot))
-        size = len(entry.tokens)
-        held, holder = shelf.best(entry, size, rewinds=self._rewinds)
-        if holder and size - held < least_gain and shelf.refresh(holder):
+    def _begin_restore(self, sequence: Sequence) -> None:
+        self.cancel_restore(sequence)  # A read may be left from before a preemption.
+        if not sequence.running:
             return
-        if size >= least_gain:
-            outgrown = [old for old in shelf.entries() if self._rewinds and old.starts(entry)]
-            shelf.put(entry, self._cache.memory.save(slot), outgrown)
+        wanted = Prefix(sequence.scope, sequence.tokens[: sequence.first_output])
+        found = [(*store.best(wanted, self._memory.rewinds), store) for store in self._stores]
+        for length, entry, store in sorted(found, key=lambda each: -each[0]):
+            # All of an entry is read, however little of it matches, so a long one must save more.
+            if (
+                entry
+                and length - sequence.computed >= max(_MIN_MOVED_TOKENS, len(entry.tokens) // 32)
+                and self._cache.has_room(len(entry.tokens), replacing=sequence.slot)
+            ):
+                self.restoring[sequence] = entry, store.read(entry)
+                return
+
+    def _load(self, slot: int, prefix: Prefix, state: bytearray) -> bool:
+        """Replace what a live slot holds. A failure leaves the slot as it was, or empty."""
+        if not self._cache.make_room(len(prefix.tokens), replacing=slot):
+            return False
+        self.flush()
+        if loaded := self._memory.restore(slot, state):
+            self._cache.extend(slot, prefix.scope, prefix.tokens)
+        return loaded
+
+    def _offload(self, slot: int, prefix: Prefix, unshared_cells: int) -> None:
+        if not self._ram:
+            return
+        # All of a state is copied, so it must add a fair part to what is kept elsewhere.
+        min_gain = max(_MIN_MOVED_TOKENS, len(prefix.tokens) // 8)
+        if not self._memory.rewinds:  # No longer slot can stand in for a checkpoint.
+            self._save(self._ram, slot, prefix, min_gain)
+        elif unshared_cells >= min_gain:
+            self._save(self._ram, slot, prefix, _MIN_MOVED_TOKENS)
+
+    def _save(self, store: StateStore, slot: int, prefix: Prefix, min_gain: int) -> None:
+        """Store a slot's state, if that adds `min_gain` tokens to what the store can supply."""
+        size, rewinds = len(prefix.tokens), self._memory.rewinds
+        stored, entry = store.best(prefix, rewinds)
+        if entry and size - stored < min_gain and store.refresh(entry):
+            return
+        if size >= min_gain:
+            outgrown = [old for old in store.entries() if rewinds and prefix.extends(old)]
+            store.put(prefix, self._memory.save(slot), outgrown)

@@ -1,27 +1,28 @@
 """Deciding how far to draft, from what steps have been measured to cost.
 
-A draft is checked by choosing each token as ever, from logits that one call gave for all of them.
+A draft is verified by sampling each token as usual, from logits that one call gave for them all.
 It survives as long as it agrees, so it changes the speed of a reply and never its distribution.
 """
 
-from bisect import bisect_left
+import math
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from corral.engine.drafts.draft import Draft
 
 MOST_TOKENS = 32
-"""In a call that holds drafts."""
+"""A call that holds drafts has at most this many tokens."""
 MOST_SEQUENCES = 16
-"""With more, a call is as efficient as drafts could make it."""
+"""With more sequences in decode, a call is as efficient as drafts could make it."""
 
 _MARGIN = 1.05
-"""What a draft must promise, since both its cost and its chances are estimates."""
+"""A draft must promise this speed-up, since both its cost and its chances are estimates."""
 _FRESH_CALLS = 500
 _FRESH_CALLS_AT_FIRST = 20
-"""A single timing may have been a slow one, and would keep its size from being tried again."""
+"""A size's first timing expires early, since a slow one would keep it from being tried again."""
 _UNMEASURED_GROWTH = 0.15
-"""Hopeful, so that a size which has not been measured gets tried."""
+"""The cost of a size that has not been measured is estimated low, so that it gets tried."""
 
 
 class StepCosts:
@@ -49,35 +50,33 @@ class StepCosts:
             self._fresh_until[oldest] = self._calls + _FRESH_CALLS
 
     def table(self, least: int) -> list[float] | None:
-        """From `least` tokens up to the most. None until that first size has been measured."""
+        """The seconds for each size from `least` up. None until `least` has been measured."""
         if least not in self._seconds:
             return None
-        sizes, table = sorted(self._seconds), []
-        for tokens in range(least, MOST_TOKENS + 1):
-            at = bisect_left(sizes, tokens)
-            if at < len(sizes) and sizes[at] == tokens:
-                table.append(self._seconds[tokens])
-            else:
-                below = sizes[at - 1]
-                hoped = self._seconds[below] * (
-                    1 + _UNMEASURED_GROWTH * (tokens - below) / below**0.5
-                )
-                table.append(min(hoped, self._seconds[sizes[at]]) if at < len(sizes) else hoped)
+        measured = sorted(size for size in self._seconds if size >= least)
+        table: list[float] = []
+        for below, above in pairwise([*measured, MOST_TOKENS + 1]):
+            seconds, ceiling = self._seconds[below], self._seconds.get(above, math.inf)
+            growth = seconds * _UNMEASURED_GROWTH / below**0.5
+            table += [
+                seconds,
+                *(min(seconds + growth * n, ceiling) for n in range(1, above - below)),
+            ]
         return table
 
 
-class Plan(NamedTuple):
+class DraftPlan(NamedTuple):
     lengths: list[int]
     rate: float
-    """The tokens a second that another plan would have to promise."""
+    """The tokens a second that this plan is expected to give, which another would have to beat."""
 
 
-def draft_lengths(drafts: Sequence[Draft], costs: StepCosts) -> Plan:
+def draft_lengths(drafts: Sequence[Draft], costs: StepCosts) -> DraftPlan:
     """How much of each sequence's draft gives the most tokens a second, which is often none."""
     lengths = [0] * len(drafts)
     table = costs.table(len(drafts))
     if not table:
-        return Plan(lengths, 0.0)
+        return DraftPlan(lengths, 0.0)
     # A draft's chances only fall, so taking the likeliest tokens takes a start of each.
     likeliest = sorted(
         ((chance, at) for at, draft in enumerate(drafts) for chance in draft.chances),
@@ -91,25 +90,25 @@ def draft_lengths(drafts: Sequence[Draft], costs: StepCosts) -> Plan:
             best, best_rate = taken, expected / seconds
     for _, at in likeliest[:best]:
         lengths[at] += 1
-    return Plan(lengths, best_rate)
+    return DraftPlan(lengths, best_rate)
 
 
-def guessing_depth(
+def drafting_depth(
     acceptances: Sequence[float],
     deepest: int,
     costs: StepCosts,
     *,
-    seconds_per_guess: float,
+    seconds_per_token: float,
     rate_to_beat: float,
 ) -> int:
-    """How far a draft model, whose guesses cost time themselves, should look ahead. Often 0."""
-    guessing = sum(map(bool, acceptances))
+    """How far a draft model, whose own calls take time, should look ahead. It is often 0."""
+    drafting = sum(map(bool, acceptances))
     table = costs.table(len(acceptances))
-    if not (table and guessing):
+    if not (table and drafting):
         return 0
     best, expected = 0, float(len(acceptances))
-    for depth, seconds in enumerate(table[guessing::guessing][:deepest], 1):
+    for depth, seconds in enumerate(table[drafting::drafting][:deepest], 1):
         expected += sum(acceptance**depth for acceptance in acceptances)
-        if (rate := expected / (seconds + depth * seconds_per_guess)) > rate_to_beat:
+        if (rate := expected / (seconds + depth * seconds_per_token)) > rate_to_beat:
             best, rate_to_beat = depth, rate
     return best

@@ -6,8 +6,8 @@ import numpy as np
 from llguidance import LLMatcher
 
 from corral.backends.llama.batch import Floats
-from corral.engine.drafts.draft import HOPELESS, Draft
-from corral.engine.drafts.punctuation import AFTER_FORCED, Guess, Punctuation
+from corral.engine.drafts.draft import MIN_CHANCE, Draft
+from corral.engine.drafts.punctuation import AFTER_FORCED, DraftToken, Punctuation
 from corral.errors import InvalidRequest
 
 
@@ -33,7 +33,7 @@ class Constraint:
         return self._matcher.validate_tokens(list(tokens)) == len(tokens)
 
     def spells(self, token: int) -> bool:
-        """Whether the token is a marker that can only be text as the next token."""
+        """Whether `token` is a marker that the grammar allows here only as its spelling."""
         return token in self._spellings and not self.allows([token])
 
     @property
@@ -41,28 +41,26 @@ class Constraint:
         """Whether only the end of the text may follow."""
         return self._matcher.is_stopped()
 
-    def draft(self, guessed: Draft, most: int) -> Draft:
-        """The forced runs, joined by the likeliest allowed token of `guessed` or of punctuation."""
+    def draft(self, proposed: Draft, most: int) -> Draft:
+        """Draft what the grammar forces. Where it forces nothing, try `proposed` or punctuation."""
         matcher, previous = self._matcher, self._previous
         draft, chance = Draft([], []), 1.0
-        while len(draft.tokens) < most and chance > HOPELESS:
+        while len(draft.tokens) < most and chance > MIN_CHANCE:
             if tokens := matcher.compute_ff_tokens():
                 previous = AFTER_FORCED
             else:
-                guesses = filter(
-                    None, [_next_of(guessed, draft), self._punctuation.after(previous)]
-                )
-                allowed = [guess for guess in guesses if matcher.validate_tokens([guess.token])]
+                options = _next_of(proposed, draft), self._punctuation.after(previous)
+                allowed = [o for o in options if o and matcher.validate_tokens([o.token])]
                 if not allowed:
                     break
-                best = max(allowed, key=lambda guess: guess.chance)
+                best = max(allowed, key=lambda option: option.chance)
                 tokens, previous, chance = [best.token], best.token, chance * best.chance
             draft.tokens.extend(tokens)
             draft.chances.extend([chance] * len(tokens))
             matcher = matcher.deep_copy() if matcher is self._matcher else matcher
             if not matcher.consume_tokens(tokens) or matcher.is_stopped():
                 break
-        return Draft(draft.tokens[:most], draft.chances[:most])
+        return draft.cut(most)
 
     def mask(self, logits: Floats) -> None:
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
@@ -75,12 +73,10 @@ class Constraint:
     def accept(self, token: int) -> None:
         self._matcher.consume_tokens(self._spellings[token] if self.spells(token) else [token])
         self._check()
-        forced, guess = (
-            np.count_nonzero(self._allowed) == 1,
-            self._punctuation.after(self._previous),
-        )
-        # A guess that the grammar ruled out would not have been made, so it was not wrong.
-        if not forced and (not guess or self._allowed[guess.token : guess.token + 1].any()):
+        forced = np.count_nonzero(self._allowed) == 1
+        usual = self._punctuation.after(self._previous)
+        # Punctuation that the grammar ruled out would not have been drafted, so it was not wrong.
+        if not forced and (not usual or self._allowed[usual.token : usual.token + 1].any()):
             self._punctuation.note(self._previous, token)
         self._previous = AFTER_FORCED if forced else token
 
@@ -93,9 +89,9 @@ class Constraint:
             )
 
 
-def _next_of(guessed: Draft, so_far: Draft) -> Guess | None:
+def _next_of(proposed: Draft, so_far: Draft) -> DraftToken | None:
     at = len(so_far.tokens)
-    if len(guessed.tokens) <= at or guessed.tokens[:at] != so_far.tokens:
+    if len(proposed.tokens) <= at or proposed.tokens[:at] != so_far.tokens:
         return None
-    before = guessed.chances[at - 1] if at else 1.0
-    return Guess(guessed.tokens[at], guessed.chances[at] / before) if before else None
+    before = proposed.chances[at - 1] if at else 1.0
+    return DraftToken(proposed.tokens[at], proposed.chances[at] / before) if before else None

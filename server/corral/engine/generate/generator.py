@@ -13,7 +13,6 @@ from corral.engine.generate.choice import Choice
 from corral.engine.generate.drafting import Drafting
 from corral.engine.generate.job import GenerationJob
 from corral.engine.generate.named_states import NamedStates
-from corral.engine.generate.prompt import Prompt
 from corral.engine.generate.runner import Runner
 from corral.engine.generate.scheduler import Scheduler
 from corral.engine.generate.shapes import split_calls
@@ -26,13 +25,13 @@ _LOGITS_PER_THREAD = 1_000_000
 
 
 @dataclass(slots=True)
-class _Result:
-    """What a call gave one choice, and what the choice made of it."""
+class _Output:
+    """The logits that a call gave one choice, and then the events and seconds of sampling them."""
 
     choice: Choice
-    rows: Floats
+    logits: Floats
     draft: tuple[int, ...]
-    events: list[Delta | Failed] = field(default_factory=list)
+    events: list[AnyEvent] = field(default_factory=list)
     seconds: float = 0.0
 
 
@@ -48,23 +47,22 @@ class Generator:
         threads: int,
     ) -> None:
         """`shares_cores` says whether another model is at work on the same CPU."""
-        self.states = NamedStates(cache, tiers)
+        self.states = NamedStates(tiers)
         self._runner = runner
         self._cache = cache
-        self._drafting = Drafting(cache, runner.costs, runner.drafter)
         self._tiers = tiers
-        self._scheduler = Scheduler(cache, parallel, tiers.recall)
+        self._scheduler = Scheduler(cache, parallel)
+        self._drafting = Drafting(cache, runner.costs, runner.drafter)
         self._shares_cores = shares_cores
+        self._parallel = parallel
         self._threads = threads
         self._samplers = ThreadPoolExecutor(threads, thread_name_prefix="sampler")
-        self._choices: dict[Sequence, Choice] = {}
-        self._unanswered: dict[Sequence, Prompt] = {}
-        """The prompts of the choices that have given no delta yet."""
         self._jobs: dict[int, GenerationJob] = {}
+        self._choices: dict[Sequence, Choice] = {}
+        self._unanswered: set[Choice] = set()
+        """The choices that have given no delta yet."""
         self._chores: list[tuple[str, Callable[[], None]]] = []
-        self._callers: set[str] = set()
-        """Every key that has sent a job."""
-        self._parallel = parallel
+        self._callers_seen: set[str] = set()
         self._totals = Totals()
 
     @property
@@ -73,28 +71,28 @@ class Generator:
 
     def add(self, job: GenerationJob) -> None:
         self._jobs[job.request.id] = job
-        self._callers.add(job.request.caller)
-        # The rest join the back of the queue as these end, so a large job keeps nobody out.
-        for _ in range(min(self._parallel, len(job.held))):
-            self._begin_choice(job)
+        self._callers_seen.add(job.request.caller)
+        # Further choices are queued only as these finish, so a large job keeps nobody out.
+        for _ in range(min(self._parallel, len(job.unqueued))):
+            self._queue_choice(job)
 
     def add_chore(self, caller: str, chore: Callable[[], None]) -> None:
-        """Have slow work on the KV memory done between two steps, in a key's share of the time."""
+        """Have slow work on the KV memory done between two steps, in a caller's share of time."""
         self._chores.append((caller, chore))
 
     def cancel(self, job: int) -> None:
         if running := self._jobs.get(job):
-            running.held.clear()
+            running.unqueued.clear()
             for sequence in list(running.sequences):
                 self._remove(sequence)
 
     def status(self, job: int) -> Status:
-        live = self._cache.live_cells
         activities = [choice.activity() for choice in self._choices.values()]
-        activities += [held for each in self._jobs.values() for held in each.held_activities()]
-        cached = self._cache.used_cells - live
-        preemptions, shared = self._scheduler.preemptions, self._cache.shared_cells
-        return Status(job, activities, live, cached, preemptions, shared, self._totals)
+        for each in self._jobs.values():
+            activities += each.unqueued_activities()
+        live, shared = self._cache.live_cells(), self._cache.live_cells(sharers=2)
+        idle, preemptions = self._cache.used_cells - live, self._scheduler.preemptions
+        return Status(job, activities, live, idle, preemptions, shared, self._totals)
 
     def finish(self) -> None:
         if self._tiers.disk:
@@ -102,25 +100,18 @@ class Generator:
 
     def step(self) -> list[AnyEvent]:
         self._do_a_chore()
-        # Beside other keys or models, steps stay short for the one whose request may come next.
-        shared = len(self._callers) > 1 or self._shares_cores()
-        self._runner.begin_step(shared=shared)
-        if self._runner.adapters_had_their_turn():
-            self._scheduler.pass_turn()
-        chunks = self._scheduler.plan(self._prompt_budget(shared=shared))
-        self._tiers.clear_idle()
+        chunks = self._plan()
         events: list[AnyEvent] = []
         spent = defaultdict[str, float](float)
         for call in split_calls(self._drafting.add_to(chunks, self._choices)):
             try:
-                events += self._compute(call, spent)
+                outputs = self._run(call, spent)
+                self._sample(outputs)
+                for output in outputs:
+                    events += self._commit(output, spent)
             except CorralError as error:
                 events += self._fail(call, error)
-        self._scheduler.charge(spent, single_token=[chunk.size for chunk in chunks] == [1])
-        for event in events:
-            if isinstance(event, Failed):
-                self.cancel(event.job)
-        self._slide([chunk.sequence for chunk in chunks])
+        self._end_step(chunks, events, spent)
         return events
 
     def _do_a_chore(self) -> None:
@@ -132,72 +123,81 @@ class Generator:
                 self._scheduler.charge({caller: time.perf_counter() - started})
                 return
 
-    def _prompt_budget(self, *, shared: bool) -> int:
-        budget = self._runner.budget.tokens(shared or self._scheduler.generating > 0)
-        scoring = budget > self._runner.most_outputs and any(
-            prompt.offsets for prompt in self._unanswered.values()
-        )
-        return self._runner.most_outputs if scoring else budget
+    def _plan(self) -> list[Chunk]:
+        """Have the scheduler plan the step, and make the KV memory ready for its chunks."""
+        scheduler, tiers = self._scheduler, self._tiers
+        tiers.flush()  # The cache asks the memory where a slot can resume, so it must be current.
+        # Beside other callers or models, steps stay short, since their request may come next.
+        shared = len(self._callers_seen) > 1 or self._shares_cores()
+        if self._runner.media:
+            self._runner.media.begin_step(shared=shared)
+        if self._runner.adapter_turn_is_over():
+            scheduler.rotate_adapters()
+        for sequence in tiers.finish_restores() if tiers.restoring else ():
+            scheduler.rematch(sequence)
+        operations, chunks = scheduler.plan(self._prefill_budget(shared), paused=tiers.restoring)
+        tiers.apply(operations)
+        tiers.evict_if_crowded()
+        if tiers.restoring and not chunks:
+            tiers.wait_for_a_read()
+        elif tiers.restoring and any(chunk.sequence in tiers.restoring for chunk in chunks):
+            # A newcomer was granted tokens that a stored state will supply. So this step only
+            # decodes, and the next plan shares the prefill budget out without that sequence.
+            return [chunk for chunk in chunks if chunk.sequence.gap == 1]
+        return chunks
 
-    def _compute(self, call: list[Chunk], spent: dict[str, float]) -> list[AnyEvent]:
-        """Run and sample a call, and add its seconds to what each key has `spent`."""
-        started = time.perf_counter()
-        results = self._run(call)
+    def _prefill_budget(self, shared: bool) -> int:
+        budget = self._runner.budget.tokens(streaming=shared or self._scheduler.decoding)
+        # A prompt that is scored needs a row of logits for each of its tokens.
+        most_rows = self._runner.most_outputs
+        if budget > most_rows and any(choice.prompt.offsets for choice in self._unanswered):
+            return most_rows
+        return budget
+
+    def _run(self, call: list[Chunk], spent: dict[str, float]) -> list[_Output]:
+        """Compute one call's chunks, and divide its seconds among their callers by tokens."""
+        self._tiers.flush()
+        started, outputs = time.perf_counter(), []
+        for chunk in call:
+            self._choices[chunk.sequence].start()
+        if (logits := self._runner.run(call)) is not None:
+            for chunk in call:
+                choice = self._choices[chunk.sequence]
+                if rows := chunk.outputs:
+                    outputs.append(_Output(choice, logits[:rows], chunk.draft))
+                    logits = logits[rows:]
+                self._scheduler.mark_computed(chunk)
+                if chunk.end in chunk.sequence.boundaries and choice.job.cache_scope is not None:
+                    self._tiers.save_to_disk(chunk.sequence)
         per_token = (time.perf_counter() - started) / sum(chunk.size for chunk in call)
         for chunk in call:
             spent[chunk.sequence.caller] += per_token * chunk.size
-        self._sample(results)
-        events: list[AnyEvent] = []
-        for result in results:
-            spent[result.choice.sequence.caller] += result.seconds
-            events += self._settle(result)
-        return events
+        return outputs
 
-    def _fail(self, call: list[Chunk], error: CorralError) -> list[Failed]:
-        for chunk in call:
-            self._scheduler.spoil(chunk.sequence)
-        jobs = {self._choices[chunk.sequence].job.id for chunk in call}
-        return [Failed.of(job, error) for job in jobs]
-
-    def _run(self, call: list[Chunk]) -> list[_Result]:
-        """Compute the chunks, and return each choice that has logits to read."""
-        for chunk in call:
-            self._choices[chunk.sequence].start()
-        if not self._runner.ready(call):
-            return []
-        logits, results = self._runner.run(call), []
-        for chunk in call:
-            choice = self._choices[chunk.sequence]
-            if outputs := chunk.outputs:
-                results.append(_Result(choice, logits[:outputs], chunk.draft))
-                logits = logits[outputs:]
-            self._scheduler.commit(chunk)
-            if chunk.end in chunk.sequence.boundaries and choice.job.cache_scope is not None:
-                self._tiers.reached_boundary(chunk.sequence)
-        return results
-
-    def _sample(self, results: list[_Result]) -> None:
-        size = sum(result.rows.size for result in results)
-        threads = min(self._threads, len(results), size // _LOGITS_PER_THREAD)
+    def _sample(self, outputs: list[_Output]) -> None:
+        size = sum(output.logits.size for output in outputs)
+        threads = min(self._threads, len(outputs), size // _LOGITS_PER_THREAD)
         if threads > 1:
-            shares = [results[first::threads] for first in range(threads)]
-            list(self._samplers.map(_advance, shares, [threads] * threads))
+            shares = [outputs[first::threads] for first in range(threads)]
+            list(self._samplers.map(_sample_each, shares, [threads] * threads))
         else:
-            _advance(results, 1)
+            _sample_each(outputs, 1)
 
-    def _settle(self, result: _Result) -> list[AnyEvent]:
-        """Act on what a choice has made of its logits, and return the events to send."""
-        choice, sequence = result.choice, result.choice.sequence
-        events: list[AnyEvent] = list(result.events)
-        choice.count(self._totals)
-        if result.draft:
-            self._scheduler.settle_draft(sequence, accepted=len(events) - 1)
+    def _commit(self, output: _Output, spent: dict[str, float]) -> list[AnyEvent]:
+        """Act on the tokens that a choice has sampled, and return the events to send."""
+        choice, sequence, events = output.choice, output.choice.sequence, output.events
+        spent[sequence.caller] += output.seconds
+        if output.draft:
+            self._scheduler.accept_draft(sequence, accepted=len(events) - 1)
         if not (events and isinstance(last := events[-1], Delta)):
             return events
-        if prompt := self._unanswered.pop(sequence, None):
-            prompt.release_media()
-            if prompt.unscored_echo:
-                events.insert(0, Delta(last.job, last.choice, prompt.unscored_echo))
+        self._totals.generated_tokens += len(events) if last.tokens else 0
+        if choice in self._unanswered:
+            self._unanswered.remove(choice)
+            choice.count_prompt(self._totals)
+            choice.prompt.release_media()
+            if echo := choice.prompt.unscored_echo:
+                events.insert(0, Delta(last.job, last.choice, echo))
         if last.finish:
             if answer := self._jobs[last.job].answer:
                 events = [answer]
@@ -205,41 +205,58 @@ class Generator:
             self._remove(sequence)
         return events
 
-    def _slide(self, sequences: list[Sequence]) -> None:
-        for sequence in sequences:
-            choice = self._choices.get(sequence)
-            if choice and sequence.slot is not None and (cut := choice.overflow()):
-                self._scheduler.slide(sequence, *cut)
+    def _fail(self, call: list[Chunk], error: CorralError) -> list[Failed]:
+        for chunk in call:  # A call that fails part of the way leaves its slots in unknown states.
+            assert chunk.sequence.slot is not None
+            self._cache.forbid_reuse(chunk.sequence.slot)
+        jobs = {self._choices[chunk.sequence].job.id for chunk in call}
+        return [Failed.of(job, error) for job in jobs]
 
-    def _begin_choice(self, job: GenerationJob) -> None:
+    def _end_step(
+        self, chunks: list[Chunk], events: list[AnyEvent], spent: dict[str, float]
+    ) -> None:
+        """Charge the callers, cancel failed jobs, and slide sequences that outgrew their window."""
+        self._scheduler.charge(spent, single_token=len(chunks) == 1 and chunks[0].size == 1)
+        for event in events:
+            if isinstance(event, Failed):
+                self.cancel(event.job)
+        for chunk in chunks:
+            if (choice := self._choices.get(chunk.sequence)) and (cut := choice.overflow()):
+                self._scheduler.slide(chunk.sequence, *cut)
+
+    def _queue_choice(self, job: GenerationJob) -> None:
         choice = next(job.choices)
         self._choices[choice.sequence] = choice
-        self._unanswered[choice.sequence] = job.held.popleft()
+        self._unanswered.add(choice)
+        job.unqueued.popleft()
         job.sequences.add(choice.sequence)
         self._scheduler.add(choice.sequence)
 
     def _remove(self, sequence: Sequence) -> None:
-        job = self._jobs[self._choices.pop(sequence).job.id]
-        self._unanswered.pop(sequence, None)
+        choice = self._choices.pop(sequence)
+        job = self._jobs[choice.job.id]
+        self._unanswered.discard(choice)
         self._scheduler.remove(sequence)
-        self._drafting.forget(sequence)
+        self._tiers.cancel_restore(sequence)
+        if self._runner.drafter:
+            self._runner.drafter.forget(sequence)
         job.sequences.remove(sequence)
-        if sequence.scope != job.scope:  # It has slid, and no later prompt can have its scope.
-            self._tiers.forget_scope(sequence.scope)
-        if job.held:
-            self._begin_choice(job)
+        if sequence.scope != job.scope:  # Sliding gave it a scope that no later prompt can have.
+            self._tiers.forget(sequence.scope)
+        if job.unqueued:
+            self._queue_choice(job)
         elif not job.sequences:
             del self._jobs[job.request.id]
             if job.request.cache_scope is None:
-                self._tiers.forget_scope(job.scope)
+                self._tiers.forget(job.scope)
 
 
-def _advance(results: list[_Result], threads: int) -> None:
+def _sample_each(outputs: list[_Output], threads: int) -> None:
     """`threads` do this at once, so each holds the step up by only a part of its time."""
-    for result in results:
+    for output in outputs:
         started = time.perf_counter()
         try:
-            result.events += result.choice.advance(result.rows, result.draft)
+            output.events += output.choice.advance(output.logits, output.draft)
         except CorralError as error:
-            result.events.append(Failed.of(result.choice.job.id, error))
-        result.seconds = (time.perf_counter() - started) / threads
+            output.events.append(Failed.of(output.choice.job.id, error))
+        output.seconds = (time.perf_counter() - started) / threads

@@ -12,22 +12,22 @@ from corral.protocol import Activity, AnyEvent, Generate
 
 @dataclass(eq=False)
 class GenerationJob:
-    """Each choice has its own copy of a prompt and its own samplers, so it is made only to run."""
+    """A choice copies its prompt and has its own samplers, so each is made only when it is due."""
 
     request: Generate
     scope: str
-    held: deque[Prompt]
+    unqueued: deque[Prompt]
     """The prompt of each choice that has not been given to the scheduler yet."""
     choices: Iterator[Choice]
-    """Makes those choices, in the same order."""
+    """An iterator that makes those choices, in the same order."""
     answer: AnyEvent | None = None
-    """If it is set, it takes the place of the job's deltas when its one choice ends."""
+    """An event to send in place of the deltas, when the job's one choice finishes."""
     sequences: set[Sequence] = field(default_factory=set)
-    """Those that the scheduler has."""
+    """The job's sequences that the scheduler has."""
 
-    def held_activities(self) -> list[Activity]:
+    def unqueued_activities(self) -> list[Activity]:
         job = self.request.id
         return [
             Activity(job=job, kind="completion", state="queued", prompt_tokens=len(prompt.tokens))
-            for prompt in self.held
+            for prompt in self.unqueued
         ]

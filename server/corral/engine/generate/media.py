@@ -12,7 +12,7 @@ from corral.backends.llama.projector import MediaChunk, Pixels, Projector
 from corral.engine.generate.shapes import STREAMING_SECONDS
 
 _SHARED_SECONDS = 0.1
-"""Unlike a prompt's, an encoding's slices can be this short at no cost."""
+"""Unlike prefill, encoding loses nothing by running in slices this short."""
 
 
 @dataclass(eq=False)
@@ -24,7 +24,7 @@ class Medium:
     pixels: dict[MediaChunk, Pixels]
     """The input of the chunks that are still to be encoded, if there was room to keep it."""
     unpack: Callable[[], Future[list[Pixels]]]
-    """Begins to read the file again, for the input of all its chunks."""
+    """A function that begins to read the file again, for the input of all its chunks."""
     unpacking: Future[list[Pixels]] | None = None
 
     def keep(self, pixels: list[Pixels]) -> None:
@@ -49,19 +49,18 @@ class MediaEncoder:
     it, and stops between two operations when the step's time is up.
     """
 
-    def __init__(self, projector: Projector, turn: AbstractContextManager[object]) -> None:
-        """`turn` is held while the projector computes."""
-        self.projector = projector
-        self._turn = turn
+    def __init__(self, projector: Projector, cpu_lock: AbstractContextManager[object]) -> None:
+        self._projector = projector
+        self._cpu_lock = cpu_lock
         self._resumed, self._stopped = threading.Semaphore(0), threading.Semaphore(0)
         self._encoding: tuple[MediaChunk, Future[None]] | None = None
         self._seconds = STREAMING_SECONDS
         self._until: float | None = None
         self._callers: set[str] = set()
-        """The keys that have asked for a tile in this step."""
+        """The callers that have asked for a tile in this step."""
 
     def begin_step(self, *, shared: bool) -> None:
-        """`shared` says that another key or model may be waiting for the step to end."""
+        """`shared` says that another caller or model may be waiting for the step to end."""
         self._seconds = _SHARED_SECONDS if shared else STREAMING_SECONDS
         self._until = None
         self._callers.clear()
@@ -70,7 +69,7 @@ class MediaEncoder:
         """Work on a tile for what is left of the step's time, and say whether it is encoded."""
         medium, chunk = tile
         self._until = self._until or time.perf_counter() + self._seconds
-        # Only a key's first tile has its file read again, so few pictures are unpacked at once.
+        # Only a caller's first tile has its file read again, so few are unpacked at once.
         if chunk.rows is None and chunk not in medium.pixels and medium.caller not in self._callers:
             self._unpack(medium)
         self._callers.add(medium.caller)
@@ -93,7 +92,7 @@ class MediaEncoder:
     def _advance(self, tile: Tile) -> None:
         """The projector holds one encoding at a time, so an unfinished one comes before `tile`."""
         chunk, work = self._encoding = self._encoding or (tile.chunk, self._begin(tile))
-        with self._turn:
+        with self._cpu_lock:
             self._resumed.release()
             self._stopped.acquire()
         if work.done():
@@ -106,7 +105,7 @@ class MediaEncoder:
 
         def encode() -> None:
             self._resumed.acquire()
-            self.projector.encode(tile.chunk, pixels, self._pause_if_late)
+            self._projector.encode(tile.chunk, pixels, self._pause_if_late)
 
         # The thread ends with its tile, since OpenMP slows every team while it keeps a second one.
         thread = ThreadPoolExecutor(1, "encoder")

@@ -10,7 +10,7 @@ from corral.protocol import Generate
 
 
 class Window(NamedTuple):
-    """When a sequence would hold more than `size` tokens, those after the first `keep` go."""
+    """A sequence that outgrows `size` tokens drops the `discard` after its first `keep`."""
 
     size: int
     keep: int
@@ -27,10 +27,10 @@ class Prompt:
     offsets: tuple[int, ...] = ()
     """Where each token starts in `echo`."""
     unscored_echo: str = ""
-    """It can be megabytes long, so it goes in a delta of its own and no choice copies it."""
+    """An echo without scores. It can be megabytes long, so choices share it in a delta apart."""
     window: Window | None = None
     dropped: int = 0
-    """Tokens that the window had no room for."""
+    """How many of the prompt's tokens were dropped to fit the window."""
     read_at: float = field(default_factory=time.perf_counter)
     """When its choices began to wait, though they may be made later."""
 
@@ -48,6 +48,6 @@ class Prompt:
         )
 
     def release_media(self) -> None:
-        """Once the prompt has been computed, pixels that it found no need for are let go."""
+        """Free the pixels that were never encoded, because the cache had their cells."""
         for span in self.spans:
             span.media.medium.release()

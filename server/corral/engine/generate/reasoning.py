@@ -7,8 +7,8 @@ from typing import Literal
 
 from corral.protocol import ReasoningRules
 
-_WINDOW = 400
-"""Bytes of recent text: enough for any tag, and for a call's head with the longest name."""
+_RECENT_BYTES = 400
+"""This much recent text holds any tag, or the head of a tool call with the longest name."""
 
 
 class ReasoningWatch:
@@ -34,16 +34,15 @@ class ReasoningWatch:
         return self._forcing.popleft() if self._forcing else None
 
     def see(self, piece: bytes) -> int:
-        """Read a token, tagged if it is a marker. Returns how many bytes precede the answer."""
-        self._recent = self._recent[-_WINDOW:] + piece
+        """Read a token, tagged if it is a marker. Return how many bytes precede the answer."""
+        self._recent = self._recent[-_RECENT_BYTES:] + piece
         if self._phase == "inside":
             self.tokens += 1
             if self._close in self._recent:
                 self._phase, self._recent = "closed", self._recent.partition(self._close)[2]
-            elif any(head.search(self._recent) for head in self._call_heads):
-                self._phase, self._recent = "answer", b""
-                return len(piece)
             else:
+                if any(head.search(self._recent) for head in self._call_heads):
+                    self._phase, self._recent = "answer", b""
                 return len(piece)
         if self._opens():
             self._phase, self._recent = "inside", b""

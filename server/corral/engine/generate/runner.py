@@ -2,6 +2,7 @@
 
 import time
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -16,61 +17,52 @@ from corral.engine.generate.media import MediaEncoder
 from corral.engine.generate.shapes import PromptBudget
 from corral.engine.sequence import Chunk
 
-ADAPTER_SECONDS = 0.25
-"""How long one set of adapters runs while another waits. A switch costs a few steps."""
-_MOST_LOGITS = 2**25
-"""In one call. llama.cpp keeps two copies, and never gives their memory back."""
+_ADAPTER_TURN_SECONDS = 0.25
+"""One set of adapters runs this long while another waits, because a switch costs a few steps."""
+_MOST_LOGITS_PER_CALL = 2**25
+"""llama.cpp keeps two copies of a call's logits, and never gives their memory back."""
 
 
+@dataclass(eq=False)
 class Runner:
-    def __init__(
-        self,
-        context: DecoderContext,
-        budget: PromptBudget,
-        adapters: AdapterSwitch,
-        layouts: Layouts,
-        projector: Projector | None,
-        drafter: DraftModel | None,
-        turn: AbstractContextManager[object],
-    ) -> None:
-        """`turn` is held while the model computes."""
-        self.budget = budget
+    context: DecoderContext
+    budget: PromptBudget
+    adapters: AdapterSwitch
+    layouts: Layouts
+    projector: Projector | None
+    drafter: DraftModel | None
+    cpu_lock: AbstractContextManager[object]
+
+    def __post_init__(self) -> None:
         self.costs = StepCosts()
-        self.drafter = drafter
-        self.most_outputs = _MOST_LOGITS // context.model.vocab.size
-        self._context = context
-        self._adapters = adapters
-        self._layouts = layouts
-        self._encoder = MediaEncoder(projector, turn) if projector else None
-        self._turn = turn
-        self._switched = 0.0
+        self.most_outputs = _MOST_LOGITS_PER_CALL // self.context.model.vocab.size
+        self.media = MediaEncoder(self.projector, self.cpu_lock) if self.projector else None
+        self._switched_at = 0.0
 
-    def adapters_had_their_turn(self) -> bool:
-        return time.perf_counter() - self._switched > ADAPTER_SECONDS
+    def adapter_turn_is_over(self) -> bool:
+        return time.perf_counter() - self._switched_at > _ADAPTER_TURN_SECONDS
 
-    def begin_step(self, *, shared: bool) -> None:
-        if self._encoder:
-            self._encoder.begin_step(shared=shared)
-
-    def ready(self, call: list[Chunk]) -> bool:
-        """False for a span whose encoding needs more steps than this one."""
-        span = call[0].sequence.span_at(call[0].start)
-        return not (self._encoder and span) or self._encoder.ready(span.media)
-
-    def run(self, call: list[Chunk]) -> Floats:
-        """The logits that the chunks ask for. A span has a call to itself."""
-        first = call[0].sequence
-        switching = first.adapters != self._adapters.active
-        with self._turn:
+    def run(self, call: list[Chunk]) -> Floats | None:
+        """The logits that the chunks ask for. None if the call is a span that is still encoding."""
+        first, start = call[0].sequence, call[0].start
+        span = first.span_at(start)
+        if span and self.media and not self.media.ready(span.media):
+            return None
+        switching = first.adapters != self.adapters.active
+        with self.cpu_lock:
             if switching:
-                self._adapters.use(first.adapters)
-            self._layouts.fit(sum(chunk.size + len(chunk.draft) for chunk in call))
-            logits = self._media(call[0]) if first.span_at(call[0].start) else self._text(call)
+                self.adapters.use(first.adapters)
+            self.layouts.fit(sum(chunk.size + len(chunk.draft) for chunk in call))
+            if span and self.projector:
+                assert first.slot is not None
+                position = first.position(start)
+                self.projector.decode(self.context, span.media.chunk, first.slot, position)
+            logits = np.empty((0, 0), np.float32) if span else self._decode(call)
         if switching:
-            self._switched = time.perf_counter()
+            self._switched_at = time.perf_counter()
         return logits
 
-    def _text(self, call: list[Chunk]) -> Floats:
+    def _decode(self, call: list[Chunk]) -> Floats:
         runs = []
         for chunk in call:
             sequence, start, end, draft = chunk
@@ -79,23 +71,14 @@ class Runner:
             tokens.extend(draft)
             runs.append((sequence.slot, tokens, sequence.position(start), chunk.outputs))
         started = time.perf_counter()
-        logits = self._context.decode(runs)
+        logits = self.context.decode(runs)
         seconds, size = time.perf_counter() - started, sum(len(run[1]) for run in runs)
         self.budget.observe(size, seconds)
         if all(chunk.size == 1 for chunk in call):
             self.costs.observe(size, seconds)
         if self.drafter and self.drafter.reads_states:
-            states = self._context.states(size)
+            states = self.context.states(size)
             for chunk, (_, ran, _, _) in zip(call, runs, strict=True):
                 self.drafter.see(chunk.sequence, chunk.start, states[: len(ran)])
                 states = states[len(ran) :]
         return logits
-
-    def _media(self, chunk: Chunk) -> Floats:
-        sequence, span = chunk.sequence, chunk.sequence.span_at(chunk.start)
-        assert self._encoder
-        assert span
-        assert sequence.slot is not None
-        position = sequence.position(chunk.start)
-        self._encoder.projector.decode(self._context, span.media.chunk, sequence.slot, position)
-        return np.empty((0, 0), np.float32)

@@ -20,7 +20,7 @@ _COLUMNS = 1024
 _SEEDS = 0xFFFFFFFF
 """llama.cpp's seeds are below this, which itself means "random"."""
 _SEED_STRIDE = 0x9E3779B9
-"""Keeps one seed's later choices apart from the first choices of the seeds that follow it."""
+"""A job's choices have seeds this far apart, so they do not repeat those of a nearby seed."""
 _PENALTIES: tuple[SamplerName, ...] = ("penalties", "dry")
 
 
@@ -77,7 +77,7 @@ class Bias:
 
 
 class Sampler:
-    """Chooses the tokens of one sequence, from a random stream of its own."""
+    """A sampler chooses the tokens of one sequence, from a random stream of its own."""
 
     def __init__(
         self,
@@ -98,7 +98,7 @@ class Sampler:
         )
 
     def choose(self, logits: Floats) -> int:
-        """Overwrites `logits`."""
+        """Choose a token. This changes `logits` in place."""
         self._bias.apply(logits)
         tokens = self._candidates(logits)
         tokens = tokens[np.isfinite(logits[tokens])]

@@ -1,115 +1,120 @@
-"""Deciding whose tokens the model runs next. No model is needed to run or test it.
+"""Deciding whose tokens the model runs next. The result is plain data, which the step acts on.
 
 A sequence is its tokens and a count of those already in KV memory. Each step spends a budget
-closing the gaps. Prefill in chunks, prefix reuse and resuming after preemption are all a gap.
+closing the gaps. Chunked prefill, prefix reuse and resuming after preemption are all a gap.
+`policy` holds the rules for order, admission and preemption, and `TimeShares` those for time.
 """
 
-from collections import Counter
-from collections.abc import Callable, Mapping, Set
-from itertools import count, islice
-from operator import attrgetter
+from collections.abc import Container, Mapping, Set
+from dataclasses import dataclass, field
+from itertools import count
+from typing import NamedTuple
 
+from corral.engine.cache.operations import Operation, Restore, Truncate
 from corral.engine.cache.prefix_cache import Match, PrefixCache
-from corral.engine.cache.radix import common_length
+from corral.engine.generate import policy
 from corral.engine.generate.adapter_turns import AdapterTurns
 from corral.engine.sequence import Chunk, Sequence
 from corral.engine.time_shares import TimeShares
 
-WORTH_WAITING = 16
-"""A sequence waits if another is about to compute at least this many of its tokens."""
-PATIENCE = 8
-"""A prompt lets shorter ones pass until the model has run this many times its length."""
-TURN = 64
-"""The fewest tokens that a key's last sequence generates before it makes way for another key."""
-LOOKAHEAD = 256
-"""How far into the queue a step looks, so that its cost does not grow with the queue."""
+
+class Plan(NamedTuple):
+    """What a step does: apply the operations to the KV memory, in order, then run the chunks."""
+
+    operations: list[Operation]
+    chunks: list[Chunk]
+
+
+@dataclass(slots=True)
+class _Round:
+    """One pass over the sequences that want prefill. A newcomer is one that has no slot yet."""
+
+    budget: int
+    grants: dict[Sequence, int]
+    """The tokens that each sequence is to run."""
+    prefilling: list[Sequence]
+    paused: Container[Sequence]
+    may_preempt: bool
+    blocked: set[str] = field(default_factory=set)
+    """The callers that have had a sequence turned away for lack of room."""
 
 
 class Scheduler:
-    def __init__(
-        self,
-        cache: PrefixCache,
-        parallel: int,
-        recall: Callable[[Sequence, Match], None] = lambda sequence, match: None,
-    ) -> None:
-        """`recall` may bring a longer prefix than the match into the cache, at admission."""
+    def __init__(self, cache: PrefixCache, parallel: int) -> None:
         assert parallel < cache.memory.slots, "a newcomer needs a slot beside the one it reuses"
         self.preemptions = 0
         self._cache = cache
         self._parallel = parallel
-        self._recall = recall
         self._waiting: dict[str, dict[Sequence, None]] = {}
-        """By caller, oldest first."""
+        """Each caller's queue, oldest first."""
         self._running: list[Sequence] = []
         self._arrivals = count()
         self._clock = 0
-        """Tokens run so far. Ageing by work, not by seconds, suits any speed of machine."""
+        """The tokens run so far. Prompts age by work, not by seconds, to suit any machine."""
         self._shares = TimeShares()
-        self._turns = AdapterTurns(self._shares)
+        self._adapter_turns = AdapterTurns(self._shares)
 
     @property
-    def generating(self) -> int:
-        """How many sequences wait only for their next token."""
-        return sum(sequence.gap == 1 for sequence in self._running)
+    def decoding(self) -> bool:
+        return any(sequence.gap == 1 for sequence in self._running)
 
     def add(self, sequence: Sequence) -> None:
-        sequence.arrival, sequence.arrived_at = next(self._arrivals), self._clock
+        sequence.arrival_order, sequence.queued_at = next(self._arrivals), self._clock
         self._waiting.setdefault(sequence.caller, {})[sequence] = None
 
     def remove(self, sequence: Sequence) -> None:
         """Finish or cancel a sequence. What it computed stays in the cache."""
         if sequence.slot is None:
-            self._stop_waiting(sequence)
-            return
-        self._running.remove(sequence)
-        self._cache.release(sequence.slot)
-        sequence.slot, sequence.computed = None, 0
-        self._turns.leave(sequence, self._running)
+            del self._waiting[sequence.caller][sequence]
+            if not self._waiting[sequence.caller]:
+                del self._waiting[sequence.caller]
+        else:
+            self._running.remove(sequence)
+            self._cache.release(sequence.slot)
+            sequence.slot, sequence.computed = None, 0
+            self._adapter_turns.leave(sequence, self._running)
 
-    def pass_turn(self) -> None:
-        """Let the next adapter set run, if another waits."""
-        self._turns.pass_on(self._running)
+    def plan(self, budget: int, paused: Container[Sequence] = ()) -> Plan:
+        """Plan a token for each sequence in decode, and about `budget` tokens of prefill.
 
-    def plan(self, budget: int) -> list[Chunk]:
-        """A token for every generating sequence, and about `budget` tokens of prompts."""
+        The `paused` sequences, which wait for a stored state, keep their slots but get no tokens.
+        """
+        chunks: list[Chunk] = []
         callers = self._running_callers() | self._waiting.keys()
-        while callers:
+        while callers and not chunks:
+            # Callers that have had more than their share of time rest, unless no other can run.
             resting = self._shares.ahead(callers)
-            if chunks := self._plan(budget, resting):
-                return chunks
-            callers = resting  # The others have nothing that can run now.
-        return []
+            chunks, callers = self._plan_chunks(budget, resting, paused), resting
+        return Plan(self._cache.take_operations(), chunks)
 
-    def is_ahead(self, caller: str) -> bool:
-        """Whether a key has had more than its share of the time."""
-        return caller in self._shares.ahead(self._running_callers() | {caller})
-
-    def charge(self, spent: Mapping[str, float], *, single_token: bool = False) -> None:
-        """Note the seconds that a step took for each key."""
-        if single_token:
-            self._shares.note_single_token(sum(spent.values()))
-        self._shares.charge(spent, self._running_callers())
-
-    def commit(self, chunk: Chunk) -> None:
-        """Note that the model has run `chunk`."""
+    def mark_computed(self, chunk: Chunk) -> None:
         sequence, start, end, _ = chunk
         assert sequence.slot is not None
-        if start == end:
-            return
         self._cache.extend(sequence.slot, sequence.scope, sequence.tokens[start:end])
+        if sequence.reused is None:
+            sequence.reused = start
         sequence.computed = end
         sequence.first_output = max(sequence.first_output, end)
-        self._clock += chunk.size
+        self._clock += end - start
         if end == len(sequence.tokens):
-            sequence.turn_left -= 1
+            sequence.time_slice -= 1
         if end in sequence.boundaries and not self._cache.memory.rewinds:
             self._cache.checkpoint(sequence.slot, sequence.position(end))
 
-    def settle_draft(self, sequence: Sequence, accepted: int) -> None:
-        """Keep the cells of the drafted tokens that the sequence has taken, and free the rest."""
+    def accept_draft(self, sequence: Sequence, accepted: int) -> None:
+        """Keep the cells of a draft's first `accepted` tokens, and free those of the rest."""
         assert sequence.slot is not None
-        self.commit(Chunk(sequence, sequence.computed, sequence.computed + accepted))
-        self._cache.memory.truncate(sequence.slot, sequence.position(sequence.computed))
+        if accepted:
+            self.mark_computed(Chunk(sequence, sequence.computed, sequence.computed + accepted))
+        self._cache.operations.append(Truncate(sequence.slot, sequence.position(sequence.computed)))
+
+    def rematch(self, sequence: Sequence) -> None:
+        """Start a sequence from the longest prefix that the cache has for it, in a new slot."""
+        if sequence.slot is not None:
+            self._cache.release(sequence.slot)
+        match = self._cache.match(sequence)
+        sequence.slot, sequence.computed = self._cache.acquire(match, sequence.caller), match.length
+        sequence.time_slice = policy.time_slice(sequence)
 
     def slide(self, sequence: Sequence, keep: int, discard: int) -> None:
         """Drop tokens from the midst of a running sequence, in place or by computing it again."""
@@ -121,205 +126,121 @@ class Scheduler:
             sequence.scope = scope
             sequence.computed -= discard
         else:
-            self._send_back(sequence)
+            self._requeue(sequence)
 
-    def spoil(self, sequence: Sequence) -> None:
-        """Note that a call failed part of the way, which leaves its slots in an unknown state."""
-        assert sequence.slot is not None
-        self._cache.spoil(sequence.slot)
+    def rotate_adapters(self) -> None:
+        self._adapter_turns.rotate(self._running)
+
+    def is_ahead(self, caller: str) -> bool:
+        """Whether a caller has had more than its share of the time."""
+        return caller in self._shares.ahead(self._running_callers() | {caller})
+
+    def charge(self, spent: Mapping[str, float], *, single_token: bool = False) -> None:
+        """Note the seconds that a step took for each caller."""
+        self._shares.charge(spent, self._running_callers(), single_token=single_token)
 
     def _running_callers(self) -> set[str]:
         return {sequence.caller for sequence in self._running}
 
-    def _plan(self, budget: int, resting: Set[str]) -> list[Chunk]:
-        adapters = self._turns.current
+    def _plan_chunks(
+        self, budget: int, resting: Set[str], paused: Container[Sequence], may_preempt: bool = True
+    ) -> list[Chunk]:
+        adapters = self._adapter_turns.current
         awake = [sequence for sequence in self._running if sequence.caller not in resting]
         grants = {s: 1 for s in awake if s.gap == 1 and s.adapters == adapters}
-        self._grant_prompts(grants, budget, [s for s in awake if s.gap > 1], resting)
-        chunks = [Chunk(s, s.computed, s.chunk_end(n)) for s, n in grants.items() if _runs(s)]
+        if (prefilling := [s for s in awake if s.gap > 1]) or self._waiting:
+            self._share_budget(_Round(budget, grants, prefilling, paused, may_preempt), resting)
+        chunks = [Chunk(s, s.computed, s.chunk_end(n)) for s, n in grants.items() if s.running]
         while sum(chunk.size for chunk in chunks) > self._cache.free_cells:
-            self._make_room()
-            chunks = [chunk for chunk in chunks if _runs(chunk.sequence)]
-        # Preemption may have taken all that was granted, or the whole of the current adapter set.
-        disturbed = grants or adapters != self._turns.current
-        return chunks or (self._plan(budget, resting) if disturbed else [])
+            if not self._cache.evict():
+                self._preempt(policy.victim_when_full(self._running))
+                chunks = [chunk for chunk in chunks if chunk.sequence.running]
+        if not chunks and (grants or adapters != self._adapter_turns.current):
+            # Preemption took all that was granted, or the whole adapter set, so others can run.
+            # Newcomers do not preempt again, or a victim could be admitted and preempted for ever.
+            return self._plan_chunks(budget, resting, paused, may_preempt=False)
+        return chunks
 
-    def _make_room(self) -> None:
-        """Drop an idle prefix or, if there is none, preempt a sequence other than the oldest."""
-        if self._cache.evict():
-            return
-        assert len(self._running) > 1, "a lone sequence always fits"
-        cells = self._holdings(_cells)
-        _, *younger = sorted(self._running, key=attrgetter("arrival"))
-        self._preempt(max(younger, key=lambda s: (cells[s.caller], s.arrival)))
+    def _share_budget(self, round_: _Round, resting: Set[str]) -> None:
+        """Grant prefill in the policy's order, and admit waiting sequences as their turns come."""
+        order = policy.prefill_order(
+            round_.prefilling, self._waiting, resting, self._running, self._parallel, self._cache
+        )
+        newcomers = {sequence for sequence in order if not sequence.running}
+        for sequence in order:
+            if round_.budget > 0:
+                is_new = sequence in newcomers
+                self._grant(self._follow_or_admit(sequence, round_) if is_new else sequence, round_)
+            elif self._cache.memory.rewinds:
+                break
+            elif sequence in newcomers:
+                # The budget is spent, but a leader must learn of a fork before it runs past it.
+                self._follow(sequence, self._cache.match(sequence), round_)
 
-    def _holdings(self, measure: Callable[[Sequence], int]) -> Counter[str]:
-        """How much of something each key's running sequences have."""
-        held = Counter[str]()
-        for sequence in self._running:
-            held[sequence.caller] += measure(sequence)
-        return held
+    def _grant(self, sequence: Sequence, round_: _Round) -> None:
+        can_run = sequence.running and sequence.adapters == self._adapter_turns.current
+        if can_run and sequence not in round_.grants and sequence not in round_.paused:
+            round_.grants[sequence] = sequence.chunk_end(round_.budget) - sequence.computed
+            round_.budget -= round_.grants[sequence]
+
+    def _follow_or_admit(self, newcomer: Sequence, round_: _Round) -> Sequence:
+        """Return who gets a newcomer's turn at the budget: its leader, or else the newcomer."""
+        memory = self._cache.memory
+        may_enter = not round_.blocked or policy.may_overtake(
+            newcomer, round_.blocked, self._waiting.keys(), self._running, memory.cells
+        )
+        if not may_enter and memory.rewinds and all(s in round_.grants for s in round_.prefilling):
+            return newcomer  # Every possible leader has its grant, so matching would be wasted.
+        match = self._cache.match(newcomer)
+        if leader := self._follow(newcomer, match, round_):
+            return leader
+        if may_enter and self._make_way(newcomer, match, round_.may_preempt):
+            self._admit(newcomer)
+        else:
+            round_.blocked.add(newcomer.caller)
+        round_.prefilling = [s for s in (*round_.prefilling, newcomer) if s.running]
+        return newcomer
+
+    def _follow(self, newcomer: Sequence, match: Match, round_: _Round) -> Sequence | None:
+        """Return the leader whose prefill a newcomer should wait for and then share, if any."""
+        if not (found := policy.find_leader(newcomer, match, round_.prefilling)):
+            return None
+        leader, fork = found
+        if not self._cache.memory.rewinds:
+            leader.boundaries.add(fork)  # The leader will leave a checkpoint there.
+        return leader
+
+    def _make_way(self, newcomer: Sequence, match: Match, may_preempt: bool) -> bool:
+        """Preempt as far as the policy allows, and return whether the newcomer then fits."""
+        while (missing := policy.missing_cells(newcomer, match, self._running, self._cache)) > 0:
+            if not (may_preempt and self._preempt_for(newcomer, match, policy.CELLS, missing)):
+                return False
+        has_slot = len(self._running) < self._parallel
+        return has_slot or (may_preempt and self._preempt_for(newcomer, match, policy.SLOTS, 1))
+
+    def _preempt_for(
+        self, newcomer: Sequence, match: Match, resource: policy.Resource, missing: int
+    ) -> bool:
+        if victim := policy.victim_over_share(newcomer, self._running, resource):
+            self._preempt(victim)
+        elif victim := policy.victim_out_of_time(newcomer, match, self._running, resource, missing):
+            self._preempt(victim)
+            victim.queued_at = self._clock  # It goes behind the callers that have waited meanwhile.
+        return victim is not None
+
+    def _admit(self, newcomer: Sequence) -> None:
+        # The restore is queued first, since what `rematch` evicts could push its state out of RAM.
+        self._cache.operations.append(Restore(newcomer))
+        self.remove(newcomer)
+        self._running.append(newcomer)
+        self.rematch(newcomer)
+        self._adapter_turns.join(newcomer)
 
     def _preempt(self, sequence: Sequence) -> None:
-        self._send_back(sequence)
+        self._requeue(sequence)
         self.preemptions += 1
 
-    def _send_back(self, sequence: Sequence) -> None:
+    def _requeue(self, sequence: Sequence) -> None:
+        """Put a running sequence first in its caller's queue. Its cells stay until evicted."""
         self.remove(sequence)
         self._waiting[sequence.caller] = {sequence: None} | self._waiting.get(sequence.caller, {})
-
-    def _stop_waiting(self, sequence: Sequence) -> None:
-        del self._waiting[sequence.caller][sequence]
-        if not self._waiting[sequence.caller]:
-            del self._waiting[sequence.caller]
-
-    def _grant_prompts(
-        self,
-        grants: dict[Sequence, int],
-        budget: int,
-        prefilling: list[Sequence],
-        resting: Set[str],
-    ) -> None:
-        rewinds = self._cache.memory.rewinds
-        blocked: set[str] = set()  # These keys have a newcomer that found no room.
-        for sequence, is_newcomer in self._in_order(prefilling, resting):
-            if budget <= 0 and rewinds:
-                break  # Otherwise followers must still say where their leaders are to stop.
-            if is_newcomer:
-                held_back = self._held_back(sequence, blocked)
-                if held_back and rewinds and all(other in grants for other in prefilling):
-                    continue  # It cannot be admitted, and no prompt is left for it to help on.
-                match = self._cache.match(sequence)
-                if leader := self._follow(sequence, match, prefilling):
-                    sequence = leader  # The follower's turn goes to the work that it waits for.
-                elif not held_back and budget > 0 and self._make_way(sequence, match):
-                    self._admit(sequence, match)
-                    prefilling = [*filter(_runs, prefilling), sequence]
-                else:
-                    blocked.add(sequence.caller)
-                    prefilling = [*filter(_runs, prefilling)]
-            in_turn = _runs(sequence) and sequence.adapters == self._turns.current
-            if budget > 0 and in_turn and sequence not in grants:
-                grants[sequence] = sequence.chunk_end(budget) - sequence.computed
-                budget -= grants[sequence]
-
-    def _in_order(
-        self, prefilling: list[Sequence], resting: Set[str]
-    ) -> list[tuple[Sequence, bool]]:
-        """The prompts to consider, and which of them wait. The key with fewest slots is first."""
-        if not (prefilling or self._waiting):
-            return []
-        slots = Counter(map(attrgetter("caller"), self._running))
-        prompts, has_slot = [*prefilling], len(self._running) < self._parallel
-        for caller, waiting in self._waiting.items():
-            may_enter = has_slot or not slots[caller] or slots[caller] + 1 < max(slots.values())
-            if may_enter and caller not in resting:
-                prompts += islice(waiting, LOOKAHEAD // len(self._waiting) or 1)
-        prompts.sort(key=lambda sequence: (slots[sequence.caller], self._deadline(sequence)))
-        return [(sequence, not _runs(sequence)) for sequence in prompts]
-
-    def _held_back(self, newcomer: Sequence, blocked: Set[str]) -> bool:
-        """Whether it waits behind a newcomer that found no room, which would otherwise starve.
-
-        Another key passes while it stays within half of an equal share of the memory.
-        """
-        if not blocked or newcomer.caller in blocked:
-            return bool(blocked)
-        held = self._holdings(_cells)
-        keys = len(held.keys() | self._waiting.keys())
-        return 2 * keys * (held[newcomer.caller] + _cells(newcomer)) > self._cache.memory.cells
-
-    def _deadline(self, sequence: Sequence) -> int:
-        """Orders prompts by what remains of them, shortest first, with ageing."""
-        done = self._cache.match_length(sequence) if sequence.slot is None else sequence.computed
-        return sequence.arrived_at + PATIENCE * (len(sequence.tokens) - done)
-
-    def _follow(self, sequence: Sequence, match: Match, others: list[Sequence]) -> Sequence | None:
-        """Another sequence that is still computing much, or all, of what this one lacks."""
-        for other in others:
-            if other.scope != sequence.scope:
-                continue
-            common = common_length(other.tokens, sequence.tokens)
-            fork = sequence.whole(min(common, sequence.first_output))
-            gain = fork - match.length
-            worthwhile = gain >= WORTH_WAITING or (gain > 0 and fork == sequence.first_output)
-            if worthwhile and other.computed < fork:
-                if not self._cache.memory.rewinds:
-                    other.boundaries.add(fork)
-                return other
-        return None
-
-    def _make_way(self, newcomer: Sequence, match: Match) -> bool:
-        """Whether it has cells and a slot, once other keys have given way."""
-        while (lacking := self._lacking_cells(newcomer, match)) > 0:
-            if not (
-                self._preempt_for(newcomer, _cells)
-                or self._end_a_turn(newcomer, match, _promised_cells, lacking)
-            ):
-                return False
-        return (
-            len(self._running) < self._parallel
-            or self._preempt_for(newcomer, _slots)
-            or self._end_a_turn(newcomer, match, _slots, 1)
-        )
-
-    def _lacking_cells(self, newcomer: Sequence, match: Match) -> int:
-        promised = self._cache.live_cells + sum(other.reserve for other in self._running)
-        needed = newcomer.reserve - self._cache.live_length(match)
-        return promised + needed - self._cache.memory.cells
-
-    def _preempt_for(self, newcomer: Sequence, measure: Callable[[Sequence], int]) -> bool:
-        """Preempt the youngest of the largest holder, if that has more than the newcomer's would.
-
-        A key keeps its last sequence, so that it always makes progress.
-        """
-        held, slots = self._holdings(measure), self._holdings(_slots)
-        least = held[newcomer.caller] + measure(newcomer)
-        victims = [s for s in self._running if held[s.caller] > least and slots[s.caller] > 1]
-        if victims:
-            self._preempt(max(victims, key=lambda s: (held[s.caller], s.arrival)))
-        return bool(victims)
-
-    def _end_a_turn(
-        self, newcomer: Sequence, match: Match, measure: Callable[[Sequence], int], lacking: int
-    ) -> bool:
-        """For a key that runs nothing, preempt a sequence that has had its turn, if such suffice.
-
-        The more there is to compute after the change, the longer a turn lasts.
-        """
-        if newcomer.caller in self._running_callers():
-            return False
-        unread = len(newcomer.tokens) - match.length
-        over = [s for s in self._running if s.turn_left + (measure(s) + unread) // PATIENCE <= 0]
-        if sum(map(measure, over)) < lacking:
-            return False
-        self._preempt(victim := min(over, key=attrgetter("turn_left")))
-        victim.arrived_at = self._clock  # It goes behind the keys that have waited meanwhile.
-        return True
-
-    def _admit(self, sequence: Sequence, match: Match) -> None:
-        self._recall(sequence, match)
-        match = self._cache.match(sequence)
-        self._stop_waiting(sequence)
-        self._running.append(sequence)
-        sequence.slot, sequence.computed = self._cache.acquire(match, sequence.caller), match.length
-        sequence.turn_left = TURN + sequence.gap // PATIENCE
-        if sequence.reused is None:
-            sequence.reused = match.length
-        self._turns.join(sequence)
-
-
-def _runs(sequence: Sequence) -> bool:
-    return sequence.slot is not None
-
-
-def _cells(sequence: Sequence) -> int:
-    return len(sequence.tokens)
-
-
-def _promised_cells(sequence: Sequence) -> int:
-    return sequence.computed + sequence.reserve
-
-
-def _slots(_: Sequence) -> int:
-    return 1

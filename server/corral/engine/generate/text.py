@@ -10,20 +10,20 @@ _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 class TextStream:
-    """Holds back half a character, and anything that may turn out to begin a stop string."""
+    """The stream holds back half a character, and anything that may begin a stop string."""
 
     def __init__(self, stop: Sequence[str] = ()) -> None:
         self.word: str | None = None
         """The stop string that ended the text, once one has."""
         self.released = 0
-        """Characters given out so far."""
+        """How many characters have been given out."""
         self._stop = stop
         self._decoder = _Utf8Decoder(errors="replace")
         self._held = ""
 
     @property
     def length(self) -> int:
-        """Characters seen so far, held ones included."""
+        """How many characters have been seen, held ones included."""
         return self.released + len(self._held)
 
     @property

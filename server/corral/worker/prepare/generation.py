@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from corral.backends.llama.chain import DrySettings, DryStage
 from corral.engine.cache.disk import DiskStateStore
 from corral.engine.drafts.lookup import Lookup
-from corral.engine.generate.choice import Choice, Steering
+from corral.engine.generate.choice import Choice
 from corral.engine.generate.generator import Generator
 from corral.engine.generate.job import GenerationJob
 from corral.engine.generate.prompt import Prompt
@@ -67,14 +67,17 @@ class ServedGenerator:
             for at, prompt in enumerate(prompts):
                 lookup = Lookup(prompt.tokens, prediction) if drafts else None
                 for k in range(job.n):
-                    steering = Steering(
+                    yield Choice(
+                        job,
+                        at * job.n + k,
+                        prompt,
+                        prompt.sequence(job, scope, ctx_size),
+                        vocab,
                         Sampler(vocab, job.sampling, bias, k, ctx_size, dry),
                         constraint.copy() if constraint else None,
                         ReasoningWatch(rules, closing) if rules else None,
                         copy.deepcopy(lookup),
                     )
-                    sequence = prompt.sequence(job, scope, ctx_size)
-                    yield Choice(job, at * job.n + k, prompt, sequence, steering, vocab)
 
         later = choices()
         first = list(islice(later, self.facts.parallel))

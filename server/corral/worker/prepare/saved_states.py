@@ -43,7 +43,11 @@ class SavedStates:
 
     def _save(self, job: ManageState) -> StateManaged:
         disk = self._disk
-        file = self._in_engine(job, self.served.engine.states.copy)
+        if not (file := next(self._in_engine(job, self.served.engine.states.copies), None)):
+            raise InvalidRequest(
+                f"Slot {job.slot} holds nothing: it has had no request with cache_prompt, or the "
+                "last one has been evicted or has slid past its context."
+            )
         disk.save_named(job.name, job.owner, file)
         return StateManaged(job.id, len(file.entry.tokens), len(file.state))
 
