@@ -2,7 +2,6 @@
 
 import asyncio
 from contextlib import asynccontextmanager, suppress
-from contextvars import ContextVar
 
 import pytest
 
@@ -13,8 +12,6 @@ from corral.pool.models import Pool
 from tests.tiny_models import write_model
 from tests.tiny_server import bearer, serve_tiny
 
-CALLER = ContextVar("caller", default="")
-
 
 class Request:
     """It keeps its model busy from the time that it gets it until it is ended."""
@@ -24,9 +21,8 @@ class Request:
         self._task = asyncio.create_task(self._run(pool, caller, model))
 
     async def _run(self, pool, caller, model):
-        CALLER.set(caller)
         with suppress(Unavailable):  # Some are still waiting when the pool stops.
-            await pool.choose(model)
+            await pool.choose(model, caller=caller)
             self.served.set()
             await asyncio.Future()
 
@@ -73,7 +69,7 @@ def pool_of(tmp_path):
     @asynccontextmanager
     async def pool_of(max_loaded):
         flags = {"home": tmp_path, "max_loaded": max_loaded, "ctx_size": 64, "parallel": 1}
-        pool = Pool(load_settings([], flags, config, {}), caller=CALLER.get)
+        pool = Pool(load_settings([], flags, config, {}))
         try:
             async with asyncio.timeout(60):
                 await pool.start()

@@ -35,7 +35,6 @@ class PoolContext(NamedTuple):
     feed: StatusFeed
     cpu_lock_folder: str
     check_loaded: LoadCheck | None
-    caller: Callable[[], str]
 
 
 class Instance:
@@ -132,11 +131,11 @@ class Instance:
         except ModelError as error:
             raise ModelError(self.without_folders(error.message)) from error
 
-    async def worker(self) -> WorkerProcess:
+    async def worker(self, caller: str = "") -> WorkerProcess:
         """Load the model if need be, and lease it until this task submits a job or ends."""
         self.here()
         if (task := this_task()) not in self.usage:
-            await self.usage.wait_for_drains(caller := self.context.caller())
+            await self.usage.wait_for_drains(caller)
             await self._wait_for_stale_workers()
             self.usage.acquire_for_task(task, caller)
         (replica,) = self.replicas  # With several replicas, this is where one would be chosen.
@@ -149,8 +148,8 @@ class Instance:
 
     async def submit(self, job: AnyJob) -> Replies:
         """The lease passes from this task to the job, which may be over long before the task."""
-        replies = (await self.worker()).submit(job)
-        self.usage.acquire(replies, self.context.caller())
+        replies = (await self.worker(job.caller)).submit(job)
+        self.usage.acquire(replies, job.caller)
         replies.when_over.append(self.usage.release)
         self.usage.release_task(this_task())
         return replies
@@ -158,19 +157,19 @@ class Instance:
     @asynccontextmanager
     async def letting_go(self) -> AsyncIterator[None]:
         """Give up this task's lease during the block, and take one again after it."""
-        version = self._facts_version
+        version, caller = self._facts_version, self.usage.caller_of(this_task())
         self.usage.release_task(this_task())
         yield
-        await self.worker()
+        await self.worker(caller)
         if self._facts_version != version:  # The request has been prepared for the old files.
             raise files_changed(self.name)
 
-    async def load(self) -> None:
+    async def load(self, caller: str = "") -> None:
         """Load because the operator asks, so without backing off for earlier failures."""
         for replica in self.replicas:
             replica.backoff.reset()
         try:
-            await self.worker()
+            await self.worker(caller)
         finally:
             self.usage.release_task(this_task())
 
@@ -186,9 +185,6 @@ class Instance:
         if not self.usage.busy:
             self._begin_unload()
             await self._wait_until_stopped()
-
-    async def make_way(self, _: float) -> None:
-        await self.unload_if_idle()
 
     async def close(self, error: CorralError) -> None:
         """Stop for good. Every request, present or future, ends with `error`."""

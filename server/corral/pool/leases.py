@@ -81,6 +81,9 @@ class Leases:
     def __contains__(self, holder: Hashable) -> bool:
         return holder in self._leases
 
+    def caller_of(self, holder: Hashable) -> str:
+        return self._leases[holder].caller or ""
+
     def keep_for(self, seconds: float) -> None:
         self._keep_alive = seconds
         self._on_change()

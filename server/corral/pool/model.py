@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from corral.errors import InvalidRequest, ModelError
 from corral.pool.instance import Instance
 from corral.pool.replies import Replies
-from corral.pool.worker import WorkerProcess
 from corral.protocol import Ability, Adapters, AnyJob, Facts, Sampling
 
 
@@ -36,9 +35,6 @@ class ServedModel:
     def sampling(self) -> Sampling:
         """The defaults for requests: the model's settings over those in its file."""
         return self.settings.over(self.facts.sampling)
-
-    async def worker(self) -> WorkerProcess:
-        return await self.instance.worker()
 
     async def submit(self, job: AnyJob) -> Replies:
         return await self.instance.submit(job)

@@ -2,7 +2,7 @@
 
 import asyncio
 import tempfile
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
 from corral.config.settings import Settings
@@ -23,13 +23,7 @@ _SECONDS_BETWEEN_RETRIES = 1
 
 
 class Pool:
-    def __init__(
-        self,
-        settings: Settings,
-        check_loaded: LoadCheck | None = None,
-        caller: Callable[[], str] = lambda: "",
-    ) -> None:
-        """`caller` returns the caller of the request that the present task serves."""
+    def __init__(self, settings: Settings, check_loaded: LoadCheck | None = None) -> None:
         self.settings = settings
         self.ready = False
         """Whether the models that load at the start have done so."""
@@ -37,7 +31,7 @@ class Pool:
         self._feed, notifier = StatusFeed(), Notifier()
         loads = LoadQueue(settings.max_loaded, self._residents, notifier)
         context = PoolContext(
-            settings, loads, notifier, self._feed, self._cpu_locks.name, check_loaded, caller
+            settings, loads, notifier, self._feed, self._cpu_locks.name, check_loaded
         )
         self._registry = Registry(context)
         self._configured = self._registry.configured
@@ -88,7 +82,7 @@ class Pool:
                     if self.is_down:
                         # The attempt has its own task, because a lease lasts until its task ends.
                         with suppress(CorralError):
-                            await asyncio.create_task(model.worker())
+                            await asyncio.create_task(model.instance.worker())
 
     def drain(self) -> None:
         """Prepare to stop, by ending the status streams and retries, which would never end."""
@@ -129,13 +123,13 @@ class Pool:
             code="model_not_found",
         )
 
-    async def choose(self, name: str | None, *abilities: Ability) -> ServedModel:
+    async def choose(self, name: str | None, *abilities: Ability, caller: str = "") -> ServedModel:
         """Load and lease the named model or, with no name, the first configured one that can."""
         candidates = [self.named(name)] if name else list(self._configured.values())
         for model in candidates:
             # A header does not show every ability, so a named model is loaded before it is refused.
             if (name and not model.instance.current_facts) or await model.can(abilities):
-                await model.worker()
+                await model.instance.worker(caller)
                 if set(abilities).issubset(model.facts.abilities):
                     return model
         loaded = (model for model in self.models.values() if model.loaded)

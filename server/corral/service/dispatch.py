@@ -7,18 +7,16 @@ from corral.config.access import AccessSettings
 from corral.errors import Busy
 from corral.pool.model import ServedModel
 from corral.pool.replies import Replies
-from corral.protocol import (
-    Accepted,
-    Activity,
+from corral.protocol.commands import (
     Detokenize,
     Embed,
-    Event,
     Generate,
     ManageState,
     Rerank,
     Speak,
     Tokenize,
 )
+from corral.protocol.reports import Accepted, Activity, Event
 from corral.service.admission import Admission, Permit
 from corral.service.context import RequestContext
 from corral.service.metrics import metrics_of

@@ -12,16 +12,8 @@ from corral.modelinfo.summary import Summary
 from corral.pool.feed import Phase as Phase
 from corral.pool.feed import State as State
 from corral.pool.model import ServedModel
-from corral.protocol import (
-    Ability,
-    Device,
-    Devices,
-    Facts,
-    ListDevices,
-    ReportStatus,
-    Sampling,
-    Status,
-)
+from corral.protocol import Ability, Device, Devices, Facts, Sampling, Status
+from corral.protocol.commands import ListDevices, ReportStatus
 from corral.renderer.client import Template
 from corral.renderer.messages import TemplateSource
 from corral.service.context import RequestContext
@@ -48,7 +40,7 @@ class ModelDescription:
 
     @property
     def current_facts(self) -> Facts | None:
-        """The same, or None if the model has not been loaded from its present files."""
+        """The facts, or None if the model has not been loaded from its present files."""
         return self._model.instance.current_facts
 
     @property
@@ -65,7 +57,8 @@ class Models:
     """One request's view of the pool. A name of None stands for the first model that is able."""
 
     def __init__(self, runtime: Runtime, context: RequestContext) -> None:
-        self._runtime, self._pool, self._context = runtime, runtime.pool, context
+        self._runtime, self._pool = runtime, runtime.pool
+        self._caller, self._is_admin = context.caller, context.admin
 
     def listed(self) -> list[ModelDescription]:
         return list(map(ModelDescription, self._pool.listed()))
@@ -83,9 +76,8 @@ class Models:
         return ModelDescription(await self.lease(name, *abilities))
 
     async def lease(self, name: str | None, *abilities: Ability) -> ServedModel:
-        """The same, for the rest of the service, which submits jobs to the model."""
-        self._runtime.callers[asyncio.current_task()] = self._context.caller
-        return await self._pool.choose(name, *abilities)
+        """This is `choose` for the rest of the service, which submits jobs to the model."""
+        return await self._pool.choose(name, *abilities, caller=self._caller)
 
     def changes(self) -> AsyncIterator[tuple[str, State]]:
         return self._pool.changes()
@@ -97,8 +89,7 @@ class Models:
             raise Unavailable("Every model fails again and again.", code="models_failing")
 
     async def load(self, name: str, pinned: bool | None, keep_alive: float | None) -> None:
-        self._runtime.callers[asyncio.current_task()] = self._context.caller
-        await (instance := self._pool.named(name).instance).load()
+        await (instance := self._pool.named(name).instance).load(self._caller)
         if pinned is not None:
             instance.usage.pin(pinned)
         if keep_alive is not None:
@@ -106,14 +97,11 @@ class Models:
 
     async def unload(self, name: str, *, only_if_idle: bool = False) -> None:
         instance = self._pool.named(name).instance
-        if not only_if_idle:
-            await instance.unload()
-        elif not instance.usage.busy:
-            await instance.make_way(0)
+        await (instance.unload_if_idle() if only_if_idle else instance.unload())
 
     def keep_for(self, name: str, seconds: float | None) -> bool:
         """Set how long an idle model stays, and say whether that applied. Only an admin may."""
-        if seconds is None or not self._context.admin:
+        if seconds is None or not self._is_admin:
             return False
         if not (leases := self._pool.named(name).instance.usage).pinned:
             leases.keep_for(seconds)
@@ -128,9 +116,9 @@ class Models:
     ) -> TemplateCapabilities:
         """`known` is the model's facts or, if it has not been loaded, its file's summary."""
         if isinstance(known, Facts):
-            return await self._runtime.template(model._model).capabilities(self._context.caller)
+            return await self._runtime.template(model._model).capabilities(self._caller)
         source = TemplateSource(known.chat_template or "")
-        return await Template(self._runtime.renderers, source).capabilities(self._context.caller)
+        return await Template(self._runtime.renderers, source).capabilities(self._caller)
 
     async def status(self, model: ModelDescription) -> Status:
         """Callers share a report, because a worker makes each one between two of its steps."""
@@ -144,7 +132,7 @@ class Models:
         """This takes no lease, so that watching a model neither loads it nor keeps it loaded."""
         if worker := model.instance.running:
             with suppress(Unavailable):
-                status = await worker.submit(ReportStatus(caller=self._context.caller)).last(Status)
+                status = await worker.submit(ReportStatus(caller=self._caller)).last(Status)
                 status.activities += self._runtime.dispatcher.waiting(model)
                 return status
         return Status(0, [])
@@ -156,6 +144,6 @@ class Models:
         found: dict[str, Device] = {}
         for worker in builds.values():
             with suppress(Unavailable):
-                listed = await worker.submit(ListDevices(caller=self._context.caller)).last(Devices)
+                listed = await worker.submit(ListDevices(caller=self._caller)).last(Devices)
                 found |= {device.name: device for device in listed.devices}
         return list(found.values()) or await self._runtime.devices.recent()

@@ -1,7 +1,6 @@
 """What the service keeps for as long as the server runs, and shares among requests."""
 
 import asyncio
-from typing import Any
 from weakref import WeakKeyDictionary
 
 from corral.config.settings import Settings
@@ -22,13 +21,7 @@ class Runtime:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.renderers = Renderers()
-        self.callers: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
-        """The caller of each task that has asked for a model. The pool records it in leases."""
-        self.pool = pool = Pool(
-            settings,
-            self.renderers.check_template,
-            lambda: self.callers.get(asyncio.current_task(), ""),
-        )
+        self.pool = pool = Pool(settings, self.renderers.check_template)
         self.start, self.drain, self.stop = pool.start, pool.drain, pool.stop
         self.dispatcher = Dispatcher(settings)
         self.ledger = Ledger(ONE_OF_SEVERAL if settings.several_keys else ONLY_KEY, pool.letting_go)

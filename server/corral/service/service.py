@@ -1,9 +1,8 @@
 """One method for each job that a client can give a model."""
 
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from typing import Literal, NamedTuple, TypeVar
 
@@ -14,7 +13,15 @@ from corral.chat.parser.reply import ReplyParser
 from corral.chat.template.chat_template import RenderedChat
 from corral.errors import InvalidRequest
 from corral.pool.model import ServedModel
-from corral.protocol import AudioFormat, Infill, Rendered, StateManaged, Text, Tokenized
+from corral.protocol import (
+    AudioFormat,
+    Detokenized,
+    Infill,
+    Rendered,
+    StateManaged,
+    Text,
+    Tokenized,
+)
 from corral.service.context import RequestContext
 from corral.service.decisions import Decision, DecisionRequest, decide
 from corral.service.downloads import Downloads
@@ -26,7 +33,7 @@ from corral.service.metrics import metrics_of
 from corral.service.models import Models
 from corral.service.rendering import render, requester
 from corral.service.runtime import Runtime
-from corral.service.speech import Speech, voice_named
+from corral.service.speech import audio_of, voice_named
 
 T = TypeVar("T")
 
@@ -40,8 +47,7 @@ _SPELLING_BYTES, _MOST_SPELLING_BYTES = 256, 96 * 2**20
 """The memory of the answer to `Detokenize`, for each token and in all."""
 
 
-@dataclass(frozen=True, slots=True)
-class Embeddings:
+class Embeddings(NamedTuple):
     model: str
     vectors: list[bytes]
     """A vector for each input, in little-endian float32."""
@@ -61,8 +67,7 @@ class Ranked(NamedTuple):
         return math.exp(self.logit) / (1 + math.exp(self.logit))  # This form cannot overflow.
 
 
-@dataclass(frozen=True, slots=True)
-class Ranking:
+class Ranking(NamedTuple):
     model: str
     best_first: list[Ranked]
     prompt_tokens: int
@@ -76,9 +81,8 @@ class Service:
     def __init__(self, runtime: Runtime, context: RequestContext) -> None:
         self.context = context
         self.models = Models(runtime, context)
-        self._runtime = runtime
-        self._counted = partial(runtime.dispatcher.counted, context)
-        self._submit = partial(runtime.dispatcher.submit, context)
+        self._runtime, self._renderers = runtime, runtime.renderers
+        self._dispatcher = runtime.dispatcher
 
     async def generate(self, request: GenerationRequest) -> Generation:
         """Returns once the request is known to be sound, before any token is generated."""
@@ -89,34 +93,24 @@ class Service:
             chat = await render(self.context, template, conversation, output, request.n, scope)
             job = request.job(model, [chat.rendered])
             job.grammar, job.reasoning, job.tagged = chat.grammar, chat.reasoning, chat.tagged
-            return await start(model, job, chat.parser)
-
-        async def start(
-            model: ServedModel, job: protocol.Generate, parser: Callable[[], ReplyParser] | None
-        ) -> Generation:
-            check_choices(job)
-            replies, tokens = await self._submit(model, job)
-            check_scores(job, tokens)
-            hides = request.hides_reasoning
-            return Generation(self.context, model.name, job, replies, tokens, parser, hides)
+            return await self._start(model, request, job, chat.parser)
 
         if isinstance(prompt, Conversation):
             return await self._with_conversation(request.model, prompt, reply_to)
         ability: protocol.Ability = "infill" if isinstance(prompt, Infill) else "complete"
         model = await self.models.lease(request.model, ability)
-        with self._counted(model):
+        with self._dispatcher.counted(self.context, model):
             job = request.job(model, [*prompt] if isinstance(prompt, list) else [prompt])
             if output:
-                job.grammar = await self._runtime.renderers.answer_grammar(
-                    output, requester(self.context, scope)
-                )
-            return await start(model, job, None)
+                asker = requester(self.context, scope)
+                job.grammar = await self._renderers.answer_grammar(output, asker)
+            return await self._start(model, request, job)
 
     async def render(
         self, name: str | None, conversation: Conversation, output: OutputFormat | None
     ) -> RenderedChat:
         model = await self.models.lease(name, "chat")
-        with self._counted(model):
+        with self._dispatcher.counted(self.context, model):
             conversation = await without_unsupported_media(self.context, model.facts, conversation)
             return await render(self.context, self._runtime.template(model), conversation, output)
 
@@ -130,26 +124,18 @@ class Service:
         return (await self._with_conversation(name, conversation, tokenize)).tokens
 
     async def decide(self, request: DecisionRequest) -> Decision:
-        images = request.images
+        context, images = self.context, request.images
         model = await self.models.lease(request.model, "decide", *abilities_for(images))
-        with self._counted(model):
-            facts, downloads = (
-                model.facts,
-                Downloads(self.context.memory, self._runtime.settings.media_hosts),
-            )
+        with self._dispatcher.counted(context, model):
+            downloads = Downloads(context.memory, self._runtime.settings.media_hosts)
             for image in images:
                 await downloads.fill(image)
-            await self.context.memory.reserve(
-                "prompts", await self.context.offload(request.size_of_prompts)
-            )
-            inquiry = Inquiry(
-                request.state, images, request.questions, facts.deciding, facts.markers
-            )
+            await context.memory.reserve("prompts", await context.offload(request.size_of_prompts))
+            deciding, markers = model.facts.deciding, model.facts.markers
+            inquiry = Inquiry(request.state, images, request.questions, deciding, markers)
             # A model that was trained to decide brings a template of its own for that.
-            renderer = (
-                self._runtime.renderers if facts.deciding.kind else self._runtime.template(model)
-            )
-            prompts = await renderer.question_prompts(inquiry, requester(self.context))
+            renderer = self._renderers if deciding.kind else self._runtime.template(model)
+            prompts = await renderer.question_prompts(inquiry, requester(context))
             return await decide(model, request, prompts, self.generate)
 
     async def embed(
@@ -165,9 +151,9 @@ class Service:
         model = await self.models.lease(name, "embed")
         job = protocol.Embed(inputs, dimensions, normalize, truncate, prompt_name)
         values = len(inputs) * min(dimensions or math.inf, model.facts.dimensions)
-        with self._counted(model):
+        with self._dispatcher.counted(self.context, model):
             await self.context.memory.reserve("vectors", int(values) * _VALUE_BYTES)
-            replies, tokens = await self._submit(model, job)
+            replies, tokens = await self._dispatcher.submit(self.context, model, job)
         vectors = await replies.last(protocol.Vectors)
         return Embeddings(model.name, vectors.rows, tokens, vectors.truncated)
 
@@ -181,7 +167,7 @@ class Service:
     ) -> Ranking:
         model = await self.models.lease(name, "rerank")
         job = protocol.Rerank(query, documents, max_document_tokens, truncate)
-        replies, tokens = await self._submit(model, job)
+        replies, tokens = await self._dispatcher.submit(self.context, model, job)
         scores = await replies.last(protocol.Scores)
         ranked = [Ranked(*scored) for scored in enumerate(scores.logits)]
         ranked.sort(key=lambda each: -each.logit)
@@ -194,14 +180,14 @@ class Service:
         voice: str | None,
         speed: float,
         audio_format: AudioFormat,
-    ) -> Speech:
+    ) -> AsyncIterator[bytes]:
         """Returns with the first audio, since raw audio has no way to report a later failure."""
         model = await self.models.lease(name, "speak")
         job = protocol.Speak(text, voice_named(model, voice), speed, audio_format, model.sampling)
-        replies, _ = await self._submit(model, job)
+        replies, _ = await self._dispatcher.submit(self.context, model, job)
         first = await replies.next(protocol.Audio)
         metrics_of(model.name).output_began(self.context)
-        return Speech(self.context, first, replies)
+        return audio_of(self.context, first, replies)
 
     async def tokenize(
         self,
@@ -219,18 +205,16 @@ class Service:
         size = _TOKEN_BYTES * (earlier + min(tokens, _MOST_TOKENS))
         size += _PIECE_BYTES * min(tokens, _MOST_PIECES) if with_pieces else 0
         job = protocol.Tokenize(prompt, add_special, parse_special, with_pieces)
-        with self._counted(model):
+        with self._dispatcher.counted(self.context, model):
             await self.context.memory.reserve("tokens", size)
-            return await self._runtime.dispatcher.query(self.context, model, job, Tokenized)
+            return await self._dispatcher.query(self.context, model, job, Tokenized)
 
     async def detokenize(self, name: str | None, tokens: list[int]) -> str:
         model, job = await self.models.lease(name), protocol.Detokenize(tokens)
         size = min(_SPELLING_BYTES * len(tokens), _MOST_SPELLING_BYTES)
-        with self._counted(model):
+        with self._dispatcher.counted(self.context, model):
             await self.context.memory.reserve("text", size)
-            return (
-                await self._runtime.dispatcher.query(self.context, model, job, protocol.Detokenized)
-            ).text
+            return (await self._dispatcher.query(self.context, model, job, Detokenized)).text
 
     async def manage_state(
         self,
@@ -241,7 +225,20 @@ class Service:
     ) -> StateManaged:
         model = await self.models.lease(name, "complete")
         job = protocol.ManageState(action, label, filename)
-        return await self._runtime.dispatcher.query(self.context, model, job, StateManaged)
+        return await self._dispatcher.query(self.context, model, job, StateManaged)
+
+    async def _start(
+        self,
+        model: ServedModel,
+        request: GenerationRequest,
+        job: protocol.Generate,
+        parser: Callable[[], ReplyParser] | None = None,
+    ) -> Generation:
+        check_choices(job)
+        replies, tokens = await self._dispatcher.submit(self.context, model, job)
+        check_scores(job, tokens)
+        hides_reasoning = request.hides_reasoning
+        return Generation(self.context, model.name, job, replies, tokens, parser, hides_reasoning)
 
     async def _with_conversation(
         self,
@@ -255,8 +252,6 @@ class Service:
             with suppress(InvalidRequest):
                 model = await self.models.lease(None, "chat", *abilities_for(new + earlier))
         model = model or await self.models.lease(name, "chat", *abilities_for(new))
-        with self._counted(model):
-            hosts, use_model = self._runtime.settings.media_hosts, partial(use, model)
-            return await with_usable_media(
-                self.context, model.facts, conversation, hosts, use_model
-            )
+        with self._dispatcher.counted(self.context, model):
+            hosts, step = self._runtime.settings.media_hosts, partial(use, model)
+            return await with_usable_media(self.context, model.facts, conversation, hosts, step)

@@ -1,7 +1,6 @@
 """Choosing a voice, and its audio as a stream."""
 
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
 
 from corral.errors import CorralError, InvalidRequest
 from corral.pool.model import ServedModel
@@ -16,24 +15,18 @@ _OPENAI_VOICES = (
 _MOST_NAMED = 20
 
 
-@dataclass(frozen=True, slots=True)
-class Speech:
-    _context: RequestContext
-    _first: Audio
-    _replies: Replies
-
-    async def __aiter__(self) -> AsyncIterator[bytes]:
-        audio = self._first
+async def audio_of(context: RequestContext, audio: Audio, replies: Replies) -> AsyncIterator[bytes]:
+    """The bytes of `audio`, which is the job's first, and then those of the rest."""
+    try:
         while True:
             if audio.data:
                 yield audio.data
             if audio.last:
                 return
-            try:
-                audio = await self._replies.next(Audio)
-            except CorralError as error:
-                self._context.failed(error)
-                raise
+            audio = await replies.next(Audio)
+    except CorralError as error:
+        context.failed(error)
+        raise
 
 
 def voice_named(model: ServedModel, name: str | None) -> str:

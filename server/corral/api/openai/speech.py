@@ -12,7 +12,6 @@ from corral.api.core import Access, Body, JsonRoute, TheService, Unsupported
 from corral.api.core.replies import EventStream, event
 from corral.protocol.values import AudioFormat
 from corral.service import Service
-from corral.service.speech import Speech
 
 MOST_CHARACTERS = 32_768
 
@@ -54,7 +53,7 @@ class _SpeechBody(Body):
     voice: Name | CustomVoice | None = Field(None, description="One of those that /props lists.")
     speed: float = Field(1.0, ge=0.25, le=4)
 
-    async def speak(self, service: Service, audio_format: AudioFormat) -> Speech:
+    async def speak(self, service: Service, audio_format: AudioFormat) -> AsyncIterator[bytes]:
         voice = self.voice.id if isinstance(self.voice, CustomVoice) else self.voice
         return await service.speak(self.model, self.input, voice, self.speed, audio_format)
 
@@ -89,7 +88,7 @@ async def tts(body: TtsBody, service: TheService) -> Response:
     return _audio(await body.speak(service, "pcm"), media_type)
 
 
-def _audio(spoken: Speech, media_type: str) -> Response:
+def _audio(spoken: AsyncIterator[bytes], media_type: str) -> Response:
     """A failure on the way breaks the connection, so that cut audio never passes for whole."""
     return StreamingResponse(spoken, media_type=media_type, headers={"x-accel-buffering": "no"})
 
