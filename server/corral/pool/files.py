@@ -81,7 +81,7 @@ class ModelFiles:
             draft_path=str(self.draft) if self.draft else None,
             cache_disk=int(server.cache_disk),
             state_folder=str(Path(server.home, "state")),
-            turns_folder=cpu_lock_folder,
+            lock_folder=cpu_lock_folder,
         )
 
 

@@ -56,7 +56,7 @@ class Load(Struct, tag=True):
     cache_ram: int | None = None
     cache_disk: int = 0
     state_folder: str = ""
-    turns_folder: str | None = None
+    lock_folder: str | None = None
     """The folder of the locks by which the workers of one server take turns at the CPU."""
 
 

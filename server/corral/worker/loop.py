@@ -43,7 +43,7 @@ from corral.protocol import (
     Unframer,
     frame,
 )
-from corral.worker.host import cpu_lock
+from corral.worker.compute_lock import cpu_lock
 from corral.worker.intake import Intake
 from corral.worker.load.loader import load
 from corral.worker.prepare.generation import ServedGenerator

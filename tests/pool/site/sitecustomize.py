@@ -20,7 +20,7 @@ def shrink_memory(total):
 
 def obey_faults(folder):
     """A file named for a worker's process says what its next turn does first."""
-    from corral.worker.host import ComputeLock
+    from corral.worker.compute_lock import ComputeLock
 
     enter, order = ComputeLock.__enter__, folder / str(os.getpid())
 

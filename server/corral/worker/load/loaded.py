@@ -18,7 +18,7 @@ from corral.modelinfo.abilities import ModelFile
 from corral.modelinfo.header import Header
 from corral.protocol import Ability, Facts, Load, Sampling
 from corral.system import allowed_cores
-from corral.worker.host import ComputeLock, cpu_lock
+from corral.worker.compute_lock import ComputeLock, cpu_lock
 from corral.worker.load import sizing
 from corral.worker.load.decisions import refuse_special_head
 from corral.worker.load.placement import place

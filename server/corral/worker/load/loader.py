@@ -9,7 +9,7 @@ from corral.modelinfo.abilities import ModelFile
 from corral.modelinfo.kinds import kind_of
 from corral.protocol import Load
 from corral.system import confine_to
-from corral.worker.host import ComputeLock
+from corral.worker.compute_lock import ComputeLock
 from corral.worker.load.loaded import LoadedModel
 from corral.worker.served import Served
 
@@ -25,5 +25,5 @@ def load(spec: Load, progress: Callable[[float], None]) -> Served:
         return serve(spec)
     # Models that loaded at once would each plan to fill the same free memory of the GPUs.
     has_gpu = any(device.kind != "cpu" for device in list_devices())
-    with ComputeLock(Path(spec.turns_folder, "gpus") if spec.turns_folder and has_gpu else None):
+    with ComputeLock(Path(spec.lock_folder, "gpus") if spec.lock_folder and has_gpu else None):
         return serve(LoadedModel(file, progress))

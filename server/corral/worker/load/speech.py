@@ -10,7 +10,7 @@ from corral.backends.llama.projector import Projector
 from corral.errors import ModelError
 from corral.protocol import Facts, Load
 from corral.text.markers import Markers
-from corral.worker.host import ComputeLock, cpu_lock
+from corral.worker.compute_lock import ComputeLock, cpu_lock
 from corral.worker.load.loaded import LoadedModel
 from corral.worker.load.sizing import thread_count
 

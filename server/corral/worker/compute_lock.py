@@ -95,7 +95,7 @@ class ComputeLock:
 def cpu_lock(spec: Load) -> ComputeLock:
     """The process's one lock for its cores. Only workers with the same `cpu_mask` take turns."""
     cores = hashlib.sha256(repr(spec.cpu_mask).encode()).hexdigest()[:8]
-    return _lock_in(Path(spec.turns_folder, cores) if spec.turns_folder else None)
+    return _lock_in(Path(spec.lock_folder, cores) if spec.lock_folder else None)
 
 
 _lock_in = cache(ComputeLock)

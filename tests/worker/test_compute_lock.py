@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from corral.worker import host
+from corral.worker import compute_lock
 
 
 class Worker:
@@ -14,7 +14,7 @@ class Worker:
 
     def __init__(self, folder):
         self.now = 0.0
-        self.turn = host.ComputeLock(folder)
+        self.turn = compute_lock.ComputeLock(folder)
         self._rival = os.open(folder / "cores.lock", os.O_RDONLY)
         self._rivals_step = 0.0
 
@@ -27,7 +27,7 @@ class Worker:
         self._rivals_step = seconds
         return True
 
-    def wait(self, futures, timeout, real=host.wait):
+    def wait(self, futures, timeout, real=compute_lock.wait):
         self.now += self._rivals_step
         fcntl.flock(self._rival, fcntl.LOCK_UN)
         return real(futures, 10)
@@ -47,8 +47,8 @@ class Worker:
 @pytest.fixture
 def worker(tmp_path, monkeypatch):
     worker = Worker(tmp_path)
-    monkeypatch.setattr(host, "time", SimpleNamespace(monotonic=lambda: worker.now))
-    monkeypatch.setattr(host, "wait", worker.wait)
+    monkeypatch.setattr(compute_lock, "time", SimpleNamespace(monotonic=lambda: worker.now))
+    monkeypatch.setattr(compute_lock, "wait", worker.wait)
     return worker
 
 
