@@ -1,8 +1,9 @@
 import gguf
 import pytest
 
-from corral.config.model import ModelSettings
+from corral.modelinfo.model_file import ModelFile
 from corral.modelinfo.summary import summarize
+from corral.protocol import Load
 from tests.tiny_models import write_model
 
 GENERATES = ["chat", "complete", "decide"]
@@ -32,10 +33,10 @@ def test_a_header_tells_what_a_model_can_do(tmp_path, architecture, keys, settin
             writer.add_uint32(key, value)
 
     path = write_model(tmp_path, architecture, extend=extend)
-    assert summarize(ModelSettings(source="", **settings).spec(path, None)).abilities == abilities
+    assert summarize(ModelFile(Load(str(path), **settings))).abilities == abilities
 
 
 def test_infill_is_known_by_its_tokens_alone(tmp_path):
     markers = ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"]
     path = write_model(tmp_path, "llama", markers=markers)
-    assert summarize(ModelSettings(source="").spec(path, None)).abilities == INFILLS
+    assert summarize(ModelFile(Load(str(path)))).abilities == INFILLS

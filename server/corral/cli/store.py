@@ -14,9 +14,9 @@ from corral.config.model import ModelSettings
 from corral.config.settings import Settings
 from corral.config.sources import parse_source
 from corral.errors import ModelError
-from corral.modelinfo.summary import Summary, summarize
 from corral.pool.children import free_on_gpus, list_devices, run_store
 from corral.pool.files import ModelFiles
+from corral.protocol import Summary
 from corral.store.names import Stored, find_stored, register, stored_model, stored_models
 
 
@@ -129,7 +129,7 @@ def _card(model: Stored, settings: Settings) -> dict[str, Any]:
         "pulled_at": modified if model.pulled else None,
     }
     try:
-        summary = summarize(settings.for_stored(model.source).spec(model.path, model.projector))
+        summary = ModelFiles(model.path, model.projector).summary(settings.for_stored(model.source))
     except ModelError as error:
         return card | {"error": error.message}
     return card | _facts(summary)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from corral.modelinfo.abilities import ModelFile, is_piper
+from corral.modelinfo.model_file import ModelFile, is_piper
 from corral.protocol import Ability
 
 
@@ -14,7 +14,7 @@ class Kind(NamedTuple):
     loader: str
     """The `module:function` in `worker/load/` that serves it. Only a worker imports that."""
     gguf: bool = True
-    """Whether the loader is given llama.cpp's `LoadedModel`, and not just the `Load` command."""
+    """Whether the loader is given llama.cpp's `LoadedModel`, and not just the `ModelFile`."""
 
     def abilities(self, file: ModelFile) -> list[Ability]:
         return file.generator_abilities() if self.ability == "complete" else [self.ability]

@@ -1,44 +1,25 @@
-"""What a model is and can do, as far as its files tell without loading it."""
+"""What a model is, can do and needs, as far as its files tell without loading it."""
 
 import math
-from dataclasses import dataclass
+from pathlib import Path
 
 from corral.errors import ModelError
-from corral.modelinfo.abilities import ModelFile
-from corral.modelinfo.embedding_prompts import EmbeddingPrompts, read_prompts
 from corral.modelinfo.footprint import SMALLEST_KV
+from corral.modelinfo.header import read_header
 from corral.modelinfo.kinds import Kind, kind_of
-from corral.protocol import Ability, Load
+from corral.modelinfo.model_file import ModelFile, read_prompts
+from corral.protocol import Summary
 
 _MEMORY_PER_FILE_BYTE = 4
 """A runtime other than llama.cpp copies the weights, and has buffers that nothing predicts."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class Summary:
-    abilities: list[Ability]
-    architecture: str
-    weight_type: str
-    size: int
-    """The bytes of the weights."""
-    least_memory: int
-    """The bytes that the model needs with the smallest sizes that its settings allow."""
-    parameters: int = 0
-    trained_ctx_size: int = 0
-    dimensions: int = 0
-    chat_template: str | None = None
-    prompts: EmbeddingPrompts | None = None
-
-    @property
-    def parameter_size(self) -> str:
-        millions = self.parameters / 1e6
-        return f"{millions:.2f}M" if millions < 1000 else f"{millions / 1000:.1f}B"
-
-
-def summarize(spec: Load) -> Summary:
-    file = ModelFile(spec)
-    kind = kind_of(file)
-    return _of_gguf(file, kind) if kind.gguf else _of_other_format(file, kind)
+def summarize(file: ModelFile) -> Summary:
+    kind, spec = kind_of(file), file.spec
+    summary = _of_gguf(file, kind) if kind.gguf else _of_other_format(file, kind)
+    for path in filter(None, [*spec.adapters, spec.draft_path]):
+        summary.least_memory += sum(read_header(Path(path)).tensors.values())
+    return summary
 
 
 def _of_gguf(file: ModelFile, kind: Kind) -> Summary:

@@ -1,6 +1,6 @@
 """The files of a model, once they are all on this machine."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Self, TypeAlias
@@ -11,11 +11,11 @@ from corral.config.model import ModelSettings
 from corral.config.settings import Settings
 from corral.config.sources import Source, parse_source
 from corral.errors import Unavailable
-from corral.modelinfo.abilities import is_piper
-from corral.modelinfo.header import part_names, read_header
-from corral.modelinfo.summary import Summary, summarize
+from corral.modelinfo.header import part_names
+from corral.modelinfo.model_file import ModelFile, is_piper
+from corral.modelinfo.summary import summarize
 from corral.pool.children import run_store
-from corral.protocol import Load
+from corral.protocol import Load, Summary
 from corral.store.catalog import locate, locate_projector
 from corral.store.stamps import Stamp, stamp_of
 
@@ -61,10 +61,7 @@ class ModelFiles:
         return [*parts, Path(f"{self.path}.json")] if is_piper(self.path) else parts
 
     def summary(self, settings: ModelSettings) -> Summary:
-        summary = summarize(settings.spec(self.path, self.projector))
-        headers = map(read_header, filter(None, [*self.adapters, self.draft]))
-        extra_bytes = sum(size for header in headers for size in header.tensors.values())
-        return replace(summary, least_memory=summary.least_memory + extra_bytes)
+        return summarize(ModelFile(self._spec(settings)))
 
     def without_folders(self, text: str, settings: ModelSettings, server: Settings) -> str:
         """Word `text` for clients. Only the operator, who has the log, may see where files are."""
@@ -76,13 +73,17 @@ class ModelFiles:
 
     def spec(self, settings: ModelSettings, server: Settings, cpu_lock_folder: str) -> Load:
         return msgspec.structs.replace(
-            settings.spec(self.path, self.projector),
-            adapters=list(map(str, self.adapters)),
-            draft_path=str(self.draft) if self.draft else None,
+            self._spec(settings),
             cache_disk=int(server.cache_disk),
             state_folder=str(Path(server.home, "state")),
             lock_folder=cpu_lock_folder,
         )
+
+    def _spec(self, settings: ModelSettings) -> Load:
+        spec = settings.spec(self.path, self.projector)
+        spec.adapters = list(map(str, self.adapters))
+        spec.draft_path = str(self.draft) if self.draft else None
+        return spec
 
 
 def is_intact(version: Version) -> bool:

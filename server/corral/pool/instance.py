@@ -10,7 +10,6 @@ from corral.config.model import ModelSettings
 from corral.config.settings import Settings
 from corral.errors import CorralError, ModelError, Unavailable
 from corral.modelinfo.header import Header, read_header
-from corral.modelinfo.summary import Summary
 from corral.pool.feed import State, StatusFeed
 from corral.pool.files import ModelFiles, Version, files_changed
 from corral.pool.headers import HeaderCache
@@ -19,7 +18,7 @@ from corral.pool.load_queue import LoadQueue
 from corral.pool.replica import Replica
 from corral.pool.replies import Replies, this_task
 from corral.pool.worker import LoadCheck, WorkerProcess
-from corral.protocol import AnyJob, Facts
+from corral.protocol import AnyJob, Facts, Summary
 
 T = TypeVar("T")
 

@@ -7,9 +7,9 @@ from itertools import count
 from typing import TYPE_CHECKING, TypeAlias
 
 from corral.errors import Unavailable
-from corral.modelinfo.summary import Summary
 from corral.pool.eviction import choose_victim, free_on_host
 from corral.pool.leases import Leases, Notifier
+from corral.protocol import Summary
 
 if TYPE_CHECKING:
     from corral.pool.instance import Instance

@@ -1,6 +1,6 @@
 """The messages from the front to a worker."""
 
-from typing import Literal
+from typing import ClassVar, Literal
 
 from msgspec import Struct
 
@@ -10,6 +10,7 @@ from corral.protocol.values import (
     CacheType,
     FlashAttention,
     Grammar,
+    JobKind,
     Pooling,
     Prompt,
     ReasoningRules,
@@ -67,7 +68,14 @@ class Job(Struct, tag=True, kw_only=True):
     """It stands for the API key. A worker shares its threads, time and caches fairly by caller."""
 
 
-class GenerateOptions(Job, kw_only=True):
+class EngineJob(Job):
+    """A job that must be admitted, and that the engine computes in steps."""
+
+    kind: ClassVar[JobKind]
+    """What status reports call such a job."""
+
+
+class GenerateOptions(EngineJob, kw_only=True):
     """The fields of `Generate` that a request gives as they are, whatever its model."""
 
     n: int = 1
@@ -89,6 +97,7 @@ class GenerateOptions(Job, kw_only=True):
 class Generate(GenerateOptions):
     """Continue each prompt `n` times. Choice `p * n + k` is the k-th for prompt p."""
 
+    kind = "completion"
     prompts: list[Prompt]
     sampling: Sampling
     grammar: Grammar | None = None
@@ -98,10 +107,11 @@ class Generate(GenerateOptions):
     adapters: Adapters = ()
     sliding: Sliding | None = None
     owner: str = ""
-    """Of the label."""
+    """Whose labels `slot` is among, as for `ManageState`."""
 
 
-class Embed(Job):
+class Embed(EngineJob):
+    kind = "embedding"
     inputs: list[Text]
     dimensions: int | None = None
     normalize: int = 2
@@ -111,7 +121,8 @@ class Embed(Job):
     """Which of the model's own prompts goes before each text. None is the model's default."""
 
 
-class Rerank(Job):
+class Rerank(EngineJob):
+    kind = "rerank"
     query: str
     documents: list[str]
     max_document_tokens: int | None = None
@@ -119,7 +130,8 @@ class Rerank(Job):
     """Whether to cut a pair that is too long, instead of refusing it."""
 
 
-class Speak(Job):
+class Speak(EngineJob):
+    kind = "speech"
     text: str
     voice: str
     speed: float

@@ -6,27 +6,42 @@ from msgspec import Struct, field
 
 from corral.errors import CorralError, InvalidRequest
 from corral.protocol.decisions import Deciding
-from corral.protocol.values import Ability, Marker, Sampling
+from corral.protocol.embedding_prompts import EmbeddingPrompts
+from corral.protocol.values import Ability, JobKind, Marker, Sampling
 
 
-class Facts(Struct, kw_only=True):
-    """What a loaded model is and can do. The fields with defaults are those of a GGUF model."""
+class Summary(Struct, kw_only=True):
+    """What a model is and can do, as its files tell. Only GGUF files give the defaulted fields."""
 
     abilities: list[Ability]
     architecture: str
     weight_type: str
     size: int
+    """The bytes of the weights."""
+    least_memory: int
+    """The bytes that the model needs with the smallest sizes that its settings allow."""
+    parameters: int = 0
+    trained_ctx_size: int = 0
+    dimensions: int = 0
+    chat_template: str | None = None
+    prompts: EmbeddingPrompts | None = None
+
+    @property
+    def parameter_size(self) -> str:
+        millions = self.parameters / 1e6
+        return f"{millions:.2f}M" if millions < 1000 else f"{millions / 1000:.1f}B"
+
+
+class Facts(Summary, kw_only=True):
+    """A model's summary, with what only loading it can tell."""
+
     devices: list[str]
     parallel: int
-    parameters: int = 0
     gpu_layers: int = 0
     rewinds: bool = True
     """Whether a sequence can resume at any position. If not, prompts must give their boundaries."""
-    trained_ctx_size: int = 0
     ctx_size: int = 0
     kv_size: int = 0
-    dimensions: int = 0
-    chat_template: str | None = None
     bos_token: str = ""
     eos_token: str = ""
     markers: dict[str, Marker] = {}
@@ -150,7 +165,7 @@ class Activity(Struct, kw_only=True):
     """One choice, or one job of another kind, in progress."""
 
     job: int
-    kind: Literal["completion", "embedding", "rerank", "speech"]
+    kind: JobKind
     state: Literal["queued", "processing_prompt", "generating"]
     prompt_tokens: int
     completion_tokens: int = 0

@@ -15,6 +15,7 @@ CacheType: TypeAlias = Literal[
     "f32", "f16", "bf16", "q8_0", "q4_0", "q4_1", "iq4_nl", "q5_0", "q5_1"
 ]
 FlashAttention: TypeAlias = Literal["auto", "on", "off"]
+JobKind: TypeAlias = Literal["completion", "embedding", "rerank", "speech"]
 Pooling: TypeAlias = Literal["mean", "cls", "last"]
 SamplerName: TypeAlias = Literal[
     "penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"

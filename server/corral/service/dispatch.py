@@ -1,7 +1,7 @@
 """Handing a job to a model's worker, in its caller's name and once it is admitted."""
 
 from collections import defaultdict
-from typing import Literal, TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar
 
 from corral.config.access import AccessSettings
 from corral.errors import Busy
@@ -9,10 +9,9 @@ from corral.pool.model import ServedModel
 from corral.pool.replies import Replies
 from corral.protocol.commands import (
     Detokenize,
-    Embed,
+    EngineJob,
     Generate,
     ManageState,
-    Rerank,
     Speak,
     Tokenize,
 )
@@ -21,18 +20,11 @@ from corral.service.admission import Admission, Permit
 from corral.service.context import RequestContext
 from corral.service.metrics import metrics_of
 
-_Work: TypeAlias = Generate | Embed | Rerank | Speak
 _Query: TypeAlias = Tokenize | Detokenize | ManageState
 """A job that takes no place in a batch, and is answered by one event."""
 
 E = TypeVar("E", bound=Event)
 
-_KINDS: dict[type, Literal["completion", "embedding", "rerank", "speech"]] = {
-    Generate: "completion",
-    Embed: "embedding",
-    Rerank: "rerank",
-    Speak: "speech",
-}
 _SHORT_QUERIES, _LONG_QUERIES = 4, 1
 """How many of each a worker is taken to run at once."""
 
@@ -75,7 +67,7 @@ class Dispatcher:
         return _Count(requests, context)
 
     async def submit(
-        self, context: RequestContext, model: ServedModel, job: _Work
+        self, context: RequestContext, model: ServedModel, job: EngineJob
     ) -> tuple[Replies, int]:
         """Returns once the worker has accepted the job, with the number of its prompts' tokens."""
         sequences = 1
@@ -110,7 +102,7 @@ class Dispatcher:
         return self._admission(model).waiting
 
     async def _send(
-        self, context: RequestContext, model: ServedModel, job: _Work | _Query, permit: Permit
+        self, context: RequestContext, model: ServedModel, job: EngineJob | _Query, permit: Permit
     ) -> Replies:
         job.caller, settings = context.caller, self._settings
         # An admin manages everyone's saved states. Without an admin key, each key has its own.
@@ -138,5 +130,5 @@ class Dispatcher:
         return self._admissions[key]
 
 
-def _queued(job: _Work) -> Activity:
-    return Activity(job=0, kind=_KINDS[type(job)], state="queued", prompt_tokens=0)
+def _queued(job: EngineJob) -> Activity:
+    return Activity(job=0, kind=job.kind, state="queued", prompt_tokens=0)

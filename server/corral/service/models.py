@@ -6,13 +6,12 @@ from contextlib import suppress
 
 from corral.chat.template.capabilities import TemplateCapabilities
 from corral.errors import InvalidRequest, Unavailable
-from corral.modelinfo.abilities import is_piper
 from corral.modelinfo.header import Header
-from corral.modelinfo.summary import Summary
+from corral.modelinfo.model_file import is_piper
 from corral.pool.feed import Phase as Phase
 from corral.pool.feed import State as State
 from corral.pool.model import ServedModel
-from corral.protocol import Ability, Device, Devices, Facts, Sampling, Status
+from corral.protocol import Ability, Device, Devices, Facts, Sampling, Status, Summary
 from corral.protocol.commands import ListDevices, ReportStatus
 from corral.renderer.client import Template
 from corral.renderer.messages import TemplateSource
@@ -112,7 +111,7 @@ class Models:
         model.adapters = model.chosen(scales)
 
     async def template_capabilities(
-        self, model: ModelDescription, known: Facts | Summary
+        self, model: ModelDescription, known: Summary
     ) -> TemplateCapabilities:
         """`known` is the model's facts or, if it has not been loaded, its file's summary."""
         if isinstance(known, Facts):

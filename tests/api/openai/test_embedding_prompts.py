@@ -5,7 +5,7 @@ import pytest
 from gguf import PoolingType
 
 from corral.errors import ModelError
-from corral.modelinfo.embedding_prompts import EmbeddingPrompts
+from corral.protocol.embedding_prompts import EmbeddingPrompts
 from corral.store.fetch import fetch
 from corral.store.sources import Folder
 from tests.store import tiny

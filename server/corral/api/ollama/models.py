@@ -12,8 +12,7 @@ from typing_extensions import TypedDict
 from corral.api.core import Access, JsonRoute, TheService
 from corral.api.ollama.request import ModelBody
 from corral.errors import CorralError
-from corral.modelinfo.summary import Summary
-from corral.protocol.reports import Facts
+from corral.protocol.reports import Summary
 from corral.protocol.values import Ability
 from corral.service import ModelDescription, Service
 from corral.store.sources import LATEST
@@ -180,9 +179,7 @@ def _details(summary: Summary) -> ModelDetails:
     }
 
 
-async def _capabilities(
-    service: Service, model: ModelDescription, known: Facts | Summary
-) -> list[str]:
+async def _capabilities(service: Service, model: ModelDescription, known: Summary) -> list[str]:
     capabilities = [name for ability, name in _CAPABILITIES.items() if ability in known.abilities]
     if "chat" not in known.abilities or not known.chat_template:
         return capabilities

@@ -4,7 +4,8 @@ import msgspec
 from gguf import GGUFWriter, PoolingType
 
 from corral.errors import ModelError
-from corral.modelinfo.embedding_prompts import PROMPTS_KEY, EmbeddingPrompts
+from corral.modelinfo.model_file import PROMPTS_KEY
+from corral.protocol.embedding_prompts import EmbeddingPrompts
 from corral.store.importer.checkpoint import Checkpoint, Json, Unsupported
 
 _CONFIG = "config_sentence_transformers.json"

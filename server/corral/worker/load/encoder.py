@@ -5,7 +5,6 @@ from msgspec.structs import replace
 from corral.backends.llama.tensors import TensorFile
 from corral.engine.encode.encoder import Encoder, Segments
 from corral.errors import ModelError
-from corral.modelinfo.embedding_prompts import EmbeddingPrompts, read_prompts
 from corral.worker.load.lanes import make_lanes
 from corral.worker.load.loaded import LoadedModel
 from corral.worker.prepare.encoding import ServedEncoder
@@ -37,10 +36,8 @@ def serve(loaded: LoadedModel) -> ServedEncoder:
         more_lanes = min(loaded.threads, _MOST_LANES) - 1 if several else 0
         batch_sizes = [size] + [min(size, _LONGEST_BESIDE_OTHERS)] * more_lanes
     lanes = make_lanes(loaded, pooling, batch_sizes, size=size, slots=slots)
-    facts = loaded.facts(["rerank" if pairs else "embed"], size, slots)
     engine = Encoder(lanes, loaded.threads, _segments(loaded) if pairs else None, loaded.lock)
-    prompts = read_prompts(loaded.header) or EmbeddingPrompts()
-    return ServedEncoder(facts, loaded.tokenizer, engine, pairs, prompts)
+    return ServedEncoder(loaded.facts(size, slots), loaded.tokenizer, engine, pairs)
 
 
 def _pairs(loaded: LoadedModel) -> Pairs:

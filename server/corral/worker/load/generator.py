@@ -95,7 +95,8 @@ def _context(
 def _facts(loaded: LoadedModel, sizes: ContextSizes, *, rewinds: bool) -> Facts:
     vocab = loaded.model.vocab
     infills = None not in (vocab.fim_prefix, vocab.fim_suffix, vocab.fim_middle)
-    facts = loaded.facts(loaded.file.generator_abilities(infills), sizes.ctx_size, sizes.parallel)
+    facts = loaded.facts(sizes.ctx_size, sizes.parallel)
+    facts.abilities = loaded.file.generator_abilities(infills)
     facts.kv_size, facts.rewinds = sizes.kv_size, rewinds
     if "decide" in facts.abilities:
         facts.deciding = read_deciding(loaded.header, loaded.tokenizer)

@@ -14,9 +14,10 @@ from corral.backends.llama.model import Model
 from corral.backends.llama.options import ContextOptions
 from corral.backends.llama.threads import pin_threads
 from corral.errors import ModelError
-from corral.modelinfo.abilities import ModelFile
 from corral.modelinfo.header import Header
-from corral.protocol import Ability, Facts, Load, Sampling
+from corral.modelinfo.model_file import ModelFile
+from corral.modelinfo.summary import summarize
+from corral.protocol import Facts, Load, Sampling
 from corral.system import allowed_cores
 from corral.worker.compute_lock import ComputeLock, cpu_lock
 from corral.worker.load import sizing
@@ -86,26 +87,23 @@ class LoadedModel:
         stretched = int(self.model.trained_ctx_size / min(spec.rope_freq_scale or 1, 1))
         return sizing.choose_sizes(spec, stretched, costs, policy, free)
 
-    def facts(self, abilities: list[Ability], ctx_size: int, parallel: int) -> Facts:
+    def facts(self, ctx_size: int, parallel: int) -> Facts:
         model, tokenizer = self.model, self.tokenizer
-        return Facts(
-            abilities=abilities,
-            architecture=model.architecture,
-            weight_type=self.header.weight_type,
-            parameters=model.parameters,
-            size=model.size,
+        facts = Facts(
+            **msgspec.structs.asdict(summarize(self.file)),
             devices=self.placement.device_names,
             gpu_layers=self.placement.gpu_layers,
-            trained_ctx_size=model.trained_ctx_size,
             ctx_size=ctx_size,
             parallel=parallel,
-            dimensions=model.dimensions,
-            chat_template=self.file.chat_template,
             bos_token=tokenizer.text_of(model.vocab.bos),
             eos_token=tokenizer.text_of(model.vocab.eos),
             markers=tokenizer.markers,
             sampling=_sampling_defaults(self.header),
         )
+        # Only llama.cpp knows the sizes of uncommon types, and each architecture's output width.
+        facts.size, facts.dimensions = model.size, model.dimensions
+        facts.trained_ctx_size = model.trained_ctx_size
+        return facts
 
     def no_pooling(self) -> ModelError:
         return ModelError(

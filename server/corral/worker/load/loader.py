@@ -5,8 +5,8 @@ from pathlib import Path
 from pkgutil import resolve_name
 
 from corral.backends.llama.devices import list_devices
-from corral.modelinfo.abilities import ModelFile
 from corral.modelinfo.kinds import kind_of
+from corral.modelinfo.model_file import ModelFile
 from corral.protocol import Load
 from corral.system import confine_to
 from corral.worker.compute_lock import ComputeLock
@@ -20,9 +20,11 @@ def load(spec: Load, progress: Callable[[float], None]) -> Served:
     file = ModelFile(spec)
     kind = kind_of(file)
     # A loader is imported only now, because some need packages that may not be installed.
-    serve: Callable[[Load | LoadedModel], Served] = resolve_name(f"{__package__}.{kind.loader}")
+    serve: Callable[[ModelFile | LoadedModel], Served] = resolve_name(
+        f"{__package__}.{kind.loader}"
+    )
     if not kind.gguf:
-        return serve(spec)
+        return serve(file)
     # Models that loaded at once would each plan to fill the same free memory of the GPUs.
     has_gpu = any(device.kind != "cpu" for device in list_devices())
     with ComputeLock(Path(spec.lock_folder, "gpus") if spec.lock_folder and has_gpu else None):

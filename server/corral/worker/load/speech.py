@@ -1,14 +1,15 @@
 """Serving a model that speaks: a Piper voice, or a GGUF file with a vocoder."""
 
 import dataclasses
-from pathlib import Path
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from corral.backends.llama.audio import AudioGenerator
 from corral.backends.llama.projector import Projector
 from corral.errors import ModelError
-from corral.protocol import Facts, Load
+from corral.modelinfo.model_file import ModelFile
+from corral.modelinfo.summary import summarize
+from corral.protocol import Facts
 from corral.text.markers import Markers
 from corral.worker.compute_lock import ComputeLock, cpu_lock
 from corral.worker.load.loaded import LoadedModel
@@ -35,19 +36,12 @@ _REPEAT_PENALTY = 1.05
 """The default where a file states none. Without a penalty, a model may say its sentence again."""
 
 
-def serve_piper(spec: Load) -> ServedSpeaker:
+def serve_piper(file: ModelFile) -> ServedSpeaker:
+    spec = file.spec
     if spec.adapters or spec.projector or spec.n_gpu_layers:
         raise ModelError("A Piper voice runs on the CPU, and takes no adapter or projector.")
-    path = Path(spec.path)
-    voice = PiperVoice(path, thread_count(spec))
-    facts = Facts(
-        abilities=["speak"],
-        architecture="piper",
-        weight_type="ONNX",
-        size=path.stat().st_size,
-        devices=["CPU"],
-        parallel=_LISTENERS,
-    )
+    voice = PiperVoice(file.path, thread_count(spec))
+    facts = Facts(**asdict(summarize(file)), devices=["CPU"], parallel=_LISTENERS)
     return _served(facts, voice, cpu_lock(spec))
 
 
@@ -64,7 +58,7 @@ def serve_backbone(loaded: LoadedModel) -> ServedSpeaker:
     options = dataclasses.replace(loaded.options, embeddings=True)
     context = loaded.decoder(options, cells=size, slots=1, batch_size=min(size, _BATCH_SIZE))
     generator = AudioGenerator(context, vocoder)
-    facts = loaded.facts(["speak"], size, _LISTENERS)
+    facts = loaded.facts(size, _LISTENERS)
     if "general.sampling.penalty_repeat" not in loaded.header.metadata:
         facts.sampling = replace(facts.sampling, repeat_penalty=_REPEAT_PENALTY)
     voice = BackboneVoice(generator, model.vocab, Markers(facts.markers), size)

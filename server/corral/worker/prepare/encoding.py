@@ -10,8 +10,8 @@ from corral.backends.llama.batch import Floats
 from corral.engine.encode.encoder import Encoder, normalize
 from corral.engine.encode.queue import Encoding, Input
 from corral.errors import InvalidRequest
-from corral.modelinfo.embedding_prompts import EmbeddingPrompts
 from corral.protocol import Accepted, Embed, Facts, Job, Rerank, Scores, Text, Vectors
+from corral.protocol.embedding_prompts import EmbeddingPrompts
 from corral.worker.prepare.excerpts import MOST_BYTES, Excerpt, excerpt
 from corral.worker.prepare.pairs import Pairs
 from corral.worker.prepare.tokenizer import Tokenizer
@@ -29,7 +29,6 @@ class ServedEncoder:
     tokenizer: Tokenizer
     engine: Encoder
     pairs: Pairs | None
-    prompts: EmbeddingPrompts
 
     def prepare(self, job: Job) -> Prepared:
         assert isinstance(job, Embed | Rerank)
@@ -56,7 +55,7 @@ class ServedEncoder:
 
     def _texts(self, job: Embed, truncated: list[int]) -> Iterator[Input]:
         limit, closing = self.facts.ctx_size, self.tokenizer.closing
-        prompt = self.prompts.text(job.prompt_name)
+        prompt = (self.facts.prompts or EmbeddingPrompts()).text(job.prompt_name)
         for index, text in enumerate(job.inputs):
             read = self._prompted(prompt, text, limit if job.truncate else limit + _COUNTED_TOKENS)
             tokens = self.tokenizer.frame(read.tokens)

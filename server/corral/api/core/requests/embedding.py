@@ -8,7 +8,7 @@ from corral.api.core.body import Body, Unsupported
 from corral.api.core.requests.texts import Texts, as_list
 from corral.config.sampling import INT32_MAX
 from corral.errors import InvalidRequest
-from corral.modelinfo.embedding_prompts import NO_PROMPT
+from corral.protocol.embedding_prompts import NO_PROMPT
 from corral.service import Embeddings, ModelDescription, Service
 
 

@@ -1,12 +1,19 @@
-"""What a model can do, read from its files, so that the front and a worker agree on it."""
+"""A model's file. The front and a worker both read it through this, and so agree on it."""
 
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
+import msgspec
+
+from corral.errors import ModelError
 from corral.modelinfo.footprint import Footprint, estimate
 from corral.modelinfo.header import Header, read_header
 from corral.protocol import Ability, Load, Pooling
+from corral.protocol.embedding_prompts import EmbeddingPrompts
+
+PROMPTS_KEY = "corral.embedding_prompts"
+"""The GGUF key under which imported files store their prompts, as JSON. It must never change."""
 
 _POOLING_TYPES: dict[int, Pooling | Literal["rank"]] = {1: "mean", 2: "cls", 3: "last", 4: "rank"}
 _CLASSIFIERS = {"cls.weight", "cls.output.weight"}
@@ -73,3 +80,13 @@ class ModelFile:
             "decide": self.chat_template or header.chat_template("systemone"),
         }
         return [ability for ability in able if able[ability]]
+
+
+def read_prompts(header: Header) -> EmbeddingPrompts | None:
+    """Returns None if the file does not say whether its model has prompts."""
+    if PROMPTS_KEY not in header.metadata:
+        return None
+    try:
+        return msgspec.json.decode(str(header.metadata[PROMPTS_KEY]), type=EmbeddingPrompts)
+    except msgspec.DecodeError as error:
+        raise ModelError(f"The file's {PROMPTS_KEY} is not valid: {error}.") from error

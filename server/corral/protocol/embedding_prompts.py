@@ -4,11 +4,8 @@ import re
 
 import msgspec
 
-from corral.errors import InvalidRequest, ModelError
-from corral.modelinfo.header import Header
+from corral.errors import InvalidRequest
 
-PROMPTS_KEY = "corral.embedding_prompts"
-"""The GGUF key under which imported files store their prompts, as JSON. It must never change."""
 NO_PROMPT = ""
 """The name that turns a default prompt off."""
 
@@ -59,16 +56,6 @@ class EmbeddingPrompts(msgspec.Struct):
         known = f"Its prompts are: {', '.join(self.prompts)}." if self.prompts else "It has none."
         message = f"{param}: this model has no prompt named {name[:64]!r}. {known}{advice}"
         return InvalidRequest(message, param=param)
-
-
-def read_prompts(header: Header) -> EmbeddingPrompts | None:
-    """Returns None if the file does not say whether its model has prompts."""
-    if PROMPTS_KEY not in header.metadata:
-        return None
-    try:
-        return msgspec.json.decode(str(header.metadata[PROMPTS_KEY]), type=EmbeddingPrompts)
-    except msgspec.DecodeError as error:
-        raise ModelError(f"The file's {PROMPTS_KEY} is not valid: {error}.") from error
 
 
 def _plain(name: str) -> str:

@@ -1,5 +1,5 @@
-from corral.modelinfo.embedding_prompts import read_prompts
 from corral.modelinfo.header import Header
+from corral.modelinfo.model_file import read_prompts
 
 
 def test_prompts_are_found_under_the_key_that_stored_imports_have():
