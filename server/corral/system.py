@@ -3,9 +3,11 @@
 Every process imports this module, so it imports nothing heavy.
 """
 
+import ctypes
 import fcntl
 import math
 import os
+import platform
 import resource
 import signal
 import threading
@@ -22,6 +24,8 @@ CPU_LIMIT_STATUS = -signal.SIGPROF
 
 _CGROUP = Path("/sys/fs/cgroup")
 _MACOS_OPEN_FILES = 10_240
+_GLIBC = ctypes.CDLL(None) if psutil.LINUX and platform.libc_ver()[0] == "glibc" else None
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
 def free_memory() -> int:
@@ -42,6 +46,24 @@ def private_memory(pid: int) -> int:
         memory = psutil.Process(pid).memory_info()
         return int(memory.rss - getattr(memory, "shared", 0))
     return 0
+
+
+def use_one_heap() -> None:
+    """glibc can shrink only its first heap. This must be called before any thread starts."""
+    if _GLIBC:
+        _GLIBC.mallopt(_M_ARENA_MAX, 1)
+
+
+def trim_heap() -> None:
+    if _GLIBC:
+        _GLIBC.malloc_trim(0)
+
+
+def return_freed_blocks(least_bytes: int) -> None:
+    """glibc would keep a freed block in its thread's own heap, where no other could use it."""
+    if _GLIBC:
+        _GLIBC.mallopt(_M_MMAP_THRESHOLD, least_bytes)
+        _GLIBC.mallopt(_M_TRIM_THRESHOLD, 4 * least_bytes)
 
 
 def core_count() -> int:

@@ -4,7 +4,6 @@ import asyncio
 import gc
 import logging
 import os
-import resource
 import socket
 import sys
 import threading
@@ -21,7 +20,7 @@ from corral.config.access import is_loopback
 from corral.config.settings import Settings
 from corral.errors import ConfigError
 from corral.service import Runtime
-from corral.service.heap import use_one_heap
+from corral.system import raise_open_file_limit, use_one_heap
 
 _LAST_WORDS_SECONDS = 1
 """For clients to read the error that ends their request, once the drain's time is up."""
@@ -81,10 +80,7 @@ class _Server(uvicorn.Server):
 def run(settings: Settings) -> None:
     settings.check_guarded()
     # Each waiting request holds a descriptor, and the usual limit of 1,024 is short of a queue.
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(
-        resource.RLIMIT_NOFILE, (10_240 if most == resource.RLIM_INFINITY else most, most)
-    )
+    raise_open_file_limit()
     use_one_heap()
     sys.setswitchinterval(_SWITCH_SECONDS)
     with _listen(settings.host, settings.port) as listener:

@@ -5,10 +5,10 @@ not by their size. glibc then keeps what is freed.
 """
 
 import asyncio
-import ctypes
 import gc
-import platform
 import time
+
+from corral.system import trim_heap
 
 _LARGE_BYTES = 2**20
 _SWEEP_BYTES = 2**26
@@ -16,15 +16,6 @@ _UNWINDING_SECONDS = 0.01
 """The request that has ended still holds its memory until its task has."""
 _PAUSE_PER_SWEEP = 20
 """A sweep stops the event loop, so the next waits for this many times as long as it took."""
-_M_ARENA_MAX = -8
-
-_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
-
-
-def use_one_heap() -> None:
-    """Call it before any thread starts. glibc can give back the end of its first heap alone."""
-    if _GLIBC:
-        _GLIBC.mallopt(_M_ARENA_MAX, 1)
 
 
 class Sweeper:
@@ -44,6 +35,5 @@ class Sweeper:
     def _sweep(self) -> None:
         self._freed, self._due, began = 0, False, time.thread_time()
         gc.collect()
-        if _GLIBC:
-            _GLIBC.malloc_trim(0)
+        trim_heap()
         self._not_before = time.monotonic() + _PAUSE_PER_SWEEP * (time.thread_time() - began)

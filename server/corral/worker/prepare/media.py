@@ -16,7 +16,6 @@ from weakref import WeakSet
 import numpy as np
 from PIL import Image, UnidentifiedImageError
 
-from corral.backends.llama.allocator import return_large_blocks
 from corral.backends.llama.projector import MediaChunk, Projector, Split, sound_seconds
 from corral.engine.cache.radix import Tokens
 from corral.engine.generate.media import Medium, Tile
@@ -24,6 +23,7 @@ from corral.engine.sequence import Span
 from corral.errors import CorralError, InvalidRequest
 from corral.fair_cache import FairCache
 from corral.protocol import Media
+from corral.system import return_freed_blocks
 from corral.worker.intake import lower_priority, stop_if_cancelled, wait_until
 from corral.worker.prepare.pictures import FORMATS, MOST_PIXELS, open_picture, pixel_count
 
@@ -39,6 +39,8 @@ _LEAST_REMEMBERED_BYTES = 2**17
 _UNENCODED_CELLS = 1024
 """A caller keeps pixels (up to 48 KiB a cell) for about this many cells that await encoding."""
 _SECONDS_FOR_ROOM = 5
+_LARGE_BLOCK_BYTES = 2 * 2**20
+"""A picture's tile is larger than this, and the row of logits that each step needs is smaller."""
 _SOUND = re.compile(rb"RIFF....WAVE|(?:ID3|fLaC|\xff[\xe0-\xff]).{10}", re.DOTALL)
 
 
@@ -62,7 +64,7 @@ class MediaReader:
     def __init__(
         self, projector: Projector, most_in_a_call: int, most_bytes: int = _REMEMBERED_BYTES
     ) -> None:
-        return_large_blocks()
+        return_freed_blocks(_LARGE_BLOCK_BYTES)
         self._projector = projector
         self._most_in_a_call = most_in_a_call
         self._recent = FairCache[tuple[str, bytes], _Shape](most_bytes)
