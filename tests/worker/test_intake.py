@@ -49,7 +49,7 @@ def jobs(monkeypatch):
     jobs.end()
 
 
-def test_a_flood_of_long_jobs_holds_up_neither_shorter_ones_nor_another_key(jobs):
+def test_a_flood_of_long_jobs_holds_up_neither_shorter_ones_nor_another_caller(jobs):
     threads = threading.active_count()
     for at in range(40):
         jobs.add(at, "ann", LONG)
@@ -60,7 +60,7 @@ def test_a_flood_of_long_jobs_holds_up_neither_shorter_ones_nor_another_key(jobs
     assert threading.active_count() <= threads
 
 
-def test_keys_take_turns_when_every_thread_is_taken(jobs):
+def test_callers_take_turns_when_every_thread_is_taken(jobs):
     for caller in "abc":
         jobs.add(caller, caller, 1)
         jobs.begun()
@@ -124,7 +124,7 @@ def test_only_slow_jobs_give_way_to_the_engine(jobs):
     assert os.nice(0) == own
 
 
-def test_a_slow_job_pauses_only_while_another_key_may_need_the_engine(jobs, monkeypatch):
+def test_a_slow_job_pauses_only_while_another_caller_may_need_the_engine(jobs, monkeypatch):
     pauses, done, job_ids = [], SimpleQueue(), count()
     clock = SimpleNamespace(thread_time=lambda: 0, sleep=pauses.append, monotonic=lambda: 0)
     monkeypatch.setattr(intake, "time", clock)

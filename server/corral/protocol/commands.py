@@ -65,7 +65,7 @@ class Job(Struct, tag=True, kw_only=True):
     id: int = 0
     """The front sets it when it submits the job."""
     caller: str = ""
-    """It stands for the API key. A worker shares its threads, time and caches fairly by caller."""
+    """Who sent the request, by API key. A worker shares threads, time and caches by caller."""
 
 
 class EngineJob(Job):
@@ -107,7 +107,7 @@ class Generate(GenerateOptions):
     adapters: Adapters = ()
     sliding: Sliding | None = None
     owner: str = ""
-    """Whose labels `slot` is among, as for `ManageState`."""
+    """The owner of that label (`ManageState.owner`)."""
 
 
 class Embed(EngineJob):

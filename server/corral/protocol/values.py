@@ -20,7 +20,7 @@ Pooling: TypeAlias = Literal["mean", "cls", "last"]
 SamplerName: TypeAlias = Literal[
     "penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"
 ]
-"""They stand in their default order."""
+"""The samplers, in their default order."""
 Text: TypeAlias = str | list[int]
 """A text, or token ids that the client made itself."""
 

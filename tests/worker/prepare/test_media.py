@@ -48,7 +48,7 @@ def test_a_picture_is_found_only_in_the_scope_that_sent_it(projector):
     assert again is apart[0]
 
 
-def test_the_key_with_most_pictures_loses_its_least_recent(projector):
+def test_the_caller_with_most_pictures_loses_its_least_recent(projector):
     reader = MediaReader(projector, 512, 3 * media._LEAST_REMEMBERED_BYTES)
     his = tile(reader, 0, "bob", "bob").chunk
     hers = [tile(reader, seed, "ann", "ann").chunk for seed in range(5)]
@@ -57,7 +57,7 @@ def test_the_key_with_most_pictures_loses_its_least_recent(projector):
     assert tile(reader, 2, "ann", "ann").chunk is not hers[2]
 
 
-def test_a_key_keeps_few_pixels_and_the_rest_are_read_again(projector, monkeypatch):
+def test_a_caller_keeps_few_pixels_and_the_rest_are_read_again(projector, monkeypatch):
     monkeypatch.setattr(media, "_UNENCODED_CELLS", 1)
     reader, encoder = MediaReader(projector, 512), MediaEncoder(projector, nullcontext())
     tiles = [tile(reader, 0, caller, None) for caller in ("ann", "ann", "bob")]

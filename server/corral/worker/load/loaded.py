@@ -26,6 +26,7 @@ from corral.worker.load.placement import place
 from corral.worker.prepare.tokenizer import Tokenizer
 
 _SPARE_SHARE = 0.2
+"""The share of the host's free memory that a second copy of the weights may take by default."""
 _SAMPLING_KEYS = {
     "temp": "temperature",
     "penalty_last_n": "repeat_last_n",

@@ -20,9 +20,7 @@ def load(spec: Load, progress: Callable[[float], None]) -> Served:
     file = ModelFile(spec)
     kind = kind_of(file)
     # A loader is imported only now, because some need packages that may not be installed.
-    serve: Callable[[ModelFile | LoadedModel], Served] = resolve_name(
-        f"{__package__}.{kind.loader}"
-    )
+    serve: Callable[..., Served] = resolve_name(f"{__package__}.{kind.loader}")
     if not kind.gguf:
         return serve(file)
     # Models that loaded at once would each plan to fill the same free memory of the GPUs.

@@ -41,8 +41,8 @@ def thread_count(spec: Load) -> int:
 def choose_sizes(
     spec: Load, trained: int, costs: StateCosts, policy: Policy, free: int
 ) -> ContextSizes:
+    """`trained` is the model's longest context, and `free` the bytes left after the weights."""
     budget = int(free * policy.share)
-
     affordable_slots = max(2, budget // 2 // costs.per_slot)
     parallel = spec.parallel or min(policy.parallel, affordable_slots // 2)
     wanted_slots = parallel + max(parallel, _SPARE_SLOTS)

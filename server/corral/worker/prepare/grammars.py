@@ -38,7 +38,7 @@ class _Vocabulary:
 
 
 class Grammars:
-    """Compiling is safe here, because the renderer has done it under a deadline, in less stack."""
+    """Compiling needs no limits here: the renderer has compiled each grammar within its own."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer

@@ -129,7 +129,8 @@ class PromptReader:
         if isinstance(source, Rendered) and source.boundaries and not prompt.dropped:
             starts = (self._rendered(source.text[:end], media) for end in source.boundaries)
             lengths = [common_length(start.tokens, prompt.tokens[:-1]) for start in starts]
-        lengths += [span.end for span in prompt.spans[-1:]]  # Questions on it may differ.
+        # Later prompts may ask other questions about the same picture or sound.
+        lengths += [span.end for span in prompt.spans[-1:]]
         return frozenset(length for length in lengths if length >= _SHORTEST_CHECKPOINT)
 
     def _slide(self, job: Generate, prompt: Prompt, *, scored: bool) -> None:
