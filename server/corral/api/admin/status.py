@@ -9,6 +9,7 @@ from typing_extensions import TypedDict
 
 from corral.api.core import Access, TheService
 from corral.protocol.reports import Activity
+from corral.protocol.values import JobKind
 from corral.service import ModelDescription, Service
 
 router = APIRouter(tags=["Inspect"])
@@ -20,7 +21,7 @@ class Health(TypedDict):
 
 class RequestStatus(TypedDict):
     request_id: int
-    type: Literal["completion", "embedding", "rerank", "speech"]
+    type: JobKind
     state: Literal["queued", "processing_prompt", "generating"]
     prompt_length: int
     tokens_generated: int
