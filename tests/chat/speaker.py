@@ -53,7 +53,7 @@ class Speaker:
             if matcher.validate_tokens(tokens) < len(tokens) or random.random() < 0.3:
                 allowed = np.flatnonzero(np.frombuffer(matcher.compute_logit_bias(), np.uint8))
                 tokens = [int(random.choice(allowed))]
-            if tokens[0] in vocab.endings:
+            if tokens[0] in vocab.eog:
                 continue
             assert matcher.consume_tokens(tokens), matcher.get_error()
             for token in tokens:

@@ -42,8 +42,8 @@ class Vocab:
         self._pieces: dict[int, bytes] = {}
 
     @functools.cached_property
-    def endings(self) -> frozenset[int]:
-        """Every token that ends generation."""
+    def eog(self) -> frozenset[int]:
+        """The end-of-generation tokens, of which `eos` is one."""
         ends_generation = functools.partial(llama_cpp.llama_vocab_is_eog, self.handle)
         return frozenset(filter(ends_generation, range(self.size)))
 

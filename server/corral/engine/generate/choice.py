@@ -145,7 +145,7 @@ class Choice:
         if self.lookup:
             self.lookup.see(token)
         delta.tokens = [token]
-        if token in self.vocab.endings:
+        if token in self.vocab.eog:
             return self._finish(delta, "eos")
 
         if scores:

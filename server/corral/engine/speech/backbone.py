@@ -37,7 +37,7 @@ class BackboneVoice:
             yield None
             logits = generator.logits()
             if frame < _FEWEST_FRAMES:
-                logits[list(vocab.endings)] = -np.inf
+                logits[list(vocab.eog)] = -np.inf
             if not generator.advance(sampler.choose(logits)):
                 break
         yield generator.samples().reshape(-1, generator.channels).mean(axis=1)

@@ -58,6 +58,7 @@ def serve(loaded: LoadedModel) -> ServedGenerator:
     budget, adapters = PromptBudget(_prefill_tokens(loaded)), AdapterSwitch(context, spec.adapters)
     runner = Runner(context, budget, adapters, loaded.layouts, projector, drafter, loaded.lock)
     cache = PrefixCache(context)
+    # Where attention reads every cell, idle sequences slow each step and are better kept in RAM.
     crowded = model.attends and not context.skips_idle_cells
     tiers = Tiers(cache, _ram_store(spec, sizes, crowded), _disk_store(spec), crowded=crowded)
     media = MediaReader(projector, context.batch_size) if projector else None

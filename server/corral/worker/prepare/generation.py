@@ -111,7 +111,7 @@ class ServedGenerator:
             amounts |= {token: amounts.get(token, 0) + amount for token in tokens}
         amounts |= dict.fromkeys(vocab.suppressed, -math.inf)
         if sampling.ignore_eos:
-            amounts |= dict.fromkeys(vocab.endings, -math.inf)
+            amounts |= dict.fromkeys(vocab.eog, -math.inf)
         if list(amounts.values()).count(-math.inf) == vocab.size:
             raise InvalidRequest("logit_bias bans every token.", param="logit_bias")
         return Bias(amounts)

@@ -30,8 +30,8 @@ class _Vocabulary:
         vocab = tokenizer.vocab
         self._tokenizer = tokenizer
         self.tokens = [vocab.piece(token) for token in range(vocab.size)]
-        self.eos_token_id = min(vocab.endings)
-        self.special_token_ids = sorted(tokenizer.marker_tokens | vocab.unknown | vocab.endings)
+        self.eos_token_id = min(vocab.eog)
+        self.special_token_ids = sorted(tokenizer.marker_tokens | vocab.unknown | vocab.eog)
 
     def __call__(self, text: bytes) -> list[int]:
         return self._tokenizer.encode_exactly(text)
@@ -49,7 +49,7 @@ class Grammars:
         self._spellings = {
             marker.token: tokenizer.encode_exactly(text.encode())
             for text, marker in tokenizer.markers.items()
-            if not marker.control and marker.token not in tokenizer.vocab.endings
+            if not marker.control and marker.token not in tokenizer.vocab.eog
         }
 
     def constraint(self, grammar: Grammar, job: Generate) -> Constraint:
@@ -73,7 +73,7 @@ class Grammars:
             tokens = [token]
             # A marker that the grammar has no use for at this place is only text.
             if token in tokenizer.marker_tokens and (
-                token in tokenizer.vocab.endings or not matcher.validate_tokens(tokens)
+                token in tokenizer.vocab.eog or not matcher.validate_tokens(tokens)
             ):
                 tokens = tokenizer.encode_exactly(tokenizer.vocab.piece(token))
             if matcher.try_consume_tokens(tokens) < len(tokens):
@@ -86,7 +86,7 @@ class Grammars:
 
     def _read_vocabulary(self) -> llguidance.LLTokenizer:
         wrapper = llguidance.TokenizerWrapper(_Vocabulary(self._tokenizer))
-        return llguidance.LLTokenizer(wrapper, eos_token=sorted(self._tokenizer.vocab.endings))
+        return llguidance.LLTokenizer(wrapper, eos_token=sorted(self._tokenizer.vocab.eog))
 
     def _compile(self, grammar: Grammar) -> LLMatcher:
         matcher = LLMatcher(
