@@ -34,7 +34,7 @@ def events_of(served, job):
 def test_a_job_without_a_cache_scope_leaves_nothing(tmp_path, kind):
     served = served_tiny(tmp_path, kind, kv_size=512, cache_ram=2**26)
     prompts = [random_tokens(200, seed) for seed in range(4)]
-    events = list(events_of(served, Generate(prompts, GREEDY, 2, 3, cache_scope=None)))
+    events = list(events_of(served, Generate(prompts, GREEDY, n=2, max_tokens=3, cache_scope=None)))
     assert sum(event.finish.cached_tokens for event in events if event.finish) == 4 * 199
     assert served.engine.status(0).cached_cells == 0
     assert not served.engine._tiers._ram.entries()
@@ -44,7 +44,9 @@ def test_memory_does_not_grow_with_the_number_of_choices(tmp_path):
     served, text = served_tiny(tmp_path), "ab " * 40_000
 
     def peak(n):
-        job = Generate([text], GREEDY, n, 2, echo=True, sliding=Sliding(0, 0, 0), prediction=text)
+        job = Generate(
+            [text], GREEDY, n=n, max_tokens=2, echo=True, sliding=Sliding(0, 0, 0), prediction=text
+        )
         tracemalloc.start()
         try:
             assert sum(event.text == text for event in events_of(served, job)) == n
@@ -65,7 +67,9 @@ def test_the_prompts_of_a_job_are_limited_together(tmp_path, monkeypatch):
 def test_two_callers_share_one_slot_and_get_the_replies_that_they_would_alone(tmp_path, kind):
     served = served_tiny(tmp_path, kind, parallel=1)
     hers, his = (
-        Generate([random_tokens(9, at)], GREEDY, 1, length, cache_scope=None, id=at, caller=key)
+        Generate(
+            [random_tokens(9, at)], GREEDY, max_tokens=length, cache_scope=None, id=at, caller=key
+        )
         for at, (key, length) in enumerate([("ann", 150), ("bob", 8)])
     )
     hers_alone, his_alone = ([e.tokens for e in events_of(served, job)] for job in (hers, his))
