@@ -7,7 +7,7 @@ import pytest
 
 from corral.config.settings import load_settings
 from corral.errors import ModelError, Unavailable
-from corral.pool.models import Pool
+from corral.pool.pool import Pool
 from tests.tiny_models import TEMPLATE, write_model
 
 

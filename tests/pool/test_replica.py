@@ -8,7 +8,7 @@ import pytest
 
 from corral.config.settings import load_settings
 from corral.errors import Unavailable
-from corral.pool.models import Pool
+from corral.pool.pool import Pool
 from corral.protocol import ReportStatus, Status
 from tests.tiny_models import write_model
 

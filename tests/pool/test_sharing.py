@@ -8,7 +8,7 @@ import pytest
 from corral.config.settings import load_settings
 from corral.errors import Unavailable
 from corral.pool import load_queue
-from corral.pool.models import Pool
+from corral.pool.pool import Pool
 from tests.tiny_models import write_model
 from tests.tiny_server import bearer, serve_tiny
 

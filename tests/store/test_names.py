@@ -8,7 +8,7 @@ import pytest
 from corral.config.settings import load_settings
 from corral.config.sources import Folder, GgufFile, Repository
 from corral.errors import ModelError
-from corral.pool.models import Pool
+from corral.pool.pool import Pool
 from corral.store import names
 from corral.store.catalog import Entry
 from corral.store.fetch import fetch

@@ -16,7 +16,7 @@ from corral.cli.store import resolve
 from corral.config.settings import Settings
 from corral.errors import InvalidRequest
 from corral.pool.model import ServedModel
-from corral.pool.models import Pool
+from corral.pool.pool import Pool
 from corral.protocol import Accepted, Delta, Embed, Finish, Generate, Sampling, Vectors
 
 _TOKEN_IDS = range(256)

@@ -7,7 +7,7 @@ from corral.config.settings import Settings
 from corral.pool.children import DeviceList
 from corral.pool.instance import Instance
 from corral.pool.model import ServedModel
-from corral.pool.models import Pool
+from corral.pool.pool import Pool
 from corral.protocol import Status
 from corral.renderer.client import Renderers, Template
 from corral.renderer.messages import TemplateSource

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from gguf import PoolingType
 
+from corral.config.sources import Folder
 from corral.errors import ModelError
 from corral.protocol.embedding_prompts import EmbeddingPrompts
 from corral.store.fetch import fetch
-from corral.store.sources import Folder
 from tests.store import tiny
 from tests.support import serve
 from tests.tiny_models import write_model

@@ -11,11 +11,11 @@ from typing_extensions import TypedDict
 
 from corral.api.core import Access, JsonRoute, TheService
 from corral.api.ollama.request import ModelBody
+from corral.config.sources import LATEST
 from corral.errors import CorralError
 from corral.protocol.reports import Summary
 from corral.protocol.values import Ability
 from corral.service import ModelDescription, Service
-from corral.store.sources import LATEST
 
 router = APIRouter(prefix="/api", route_class=JsonRoute, tags=["Ollama"])
 
