@@ -9,7 +9,9 @@ import pytest
 from corral.config.settings import load_settings
 from corral.errors import Unavailable
 from corral.pool.pool import Pool
-from corral.protocol import ReportStatus, Status
+from corral.pool.replica import Replica
+from corral.protocol import Accepted, Delta, Generate, ReportStatus, Sampling, Status
+from corral.service.models import add_fields
 from tests.tiny_models import write_model
 
 
@@ -59,13 +61,13 @@ def test_an_unload_cancels_a_load_and_ends_its_requests(started):
             await model.unload()
             request = asyncio.create_task(model.worker())
             await asyncio.sleep(0)
-            assert model.state.phase == "loading"
+            assert model.status.phase == "loading"
             await model.unload()
             with pytest.raises(Unavailable, match="was unloaded before"):
                 await request
-            assert (model.state.phase, model.state.error) == ("unloaded", None)
+            assert (model.status.phase, model.status.error) == ("unloaded", None)
             await asyncio.sleep(0)  # A task's lease is released by a callback after its end.
-            assert not model.usage.busy
+            assert not model.leases.busy
 
     asyncio.run(scenario())
 
@@ -84,5 +86,29 @@ def test_a_restart_keeps_its_place_until_an_unload_ends_its_jobs(started):
             with pytest.raises(Unavailable, match="was unloaded before"):
                 await job.last(Status)
             assert not model.resident
+
+    asyncio.run(scenario())
+
+
+def test_a_model_counts_and_unloads_every_replica(started):
+    async def scenario():
+        async with started() as (_, model, _):
+            first = await model.worker()
+            model.replicas.append(second := Replica(model))
+            assert await second.advance() is None
+            assert model.workers == [first, second.worker]
+            assert model.memory > model.mapped_memory + first.private_memory
+
+            reports = []
+            for worker in model.workers:
+                job = worker.submit(Generate([[1, 2, 3]], Sampling(), max_tokens=1))
+                await job.next(Accepted)
+                while not (await job.next(Delta)).finish:
+                    pass
+                reports.append(await worker.submit(ReportStatus()).last(Status))
+            assert add_fields(*reports).totals.prompt_tokens == 6
+
+            await model.unload()
+            assert (model.status.phase, model.resident) == ("unloaded", False)
 
     asyncio.run(scenario())

@@ -42,7 +42,7 @@ class Harness:
 
     async def queue(self, caller, model):
         request = Request(self.pool, caller, model)
-        await until(lambda: self.instance(model).state.phase == "loading")
+        await until(lambda: self.instance(model).status.phase == "loading")
         await self.instance(model).summary()
         return request
 
@@ -85,7 +85,7 @@ def test_a_key_cannot_make_others_wait_for_its_own_endless_request(pool_of):
         async with pool_of(1) as server:
             endless = await server.serve("ann", "a")
             newcomer = await server.queue("ann", "b")
-            await until(lambda: server.instance("a").usage.is_draining)
+            await until(lambda: server.instance("a").leases.is_draining)
             anns_next = Request(server.pool, "ann", "a")
             await (await server.serve("bob", "a")).end()
             await endless.end()
@@ -100,9 +100,9 @@ def test_keys_take_turns_to_load_and_an_abandoned_load_evicts_nothing(pool_of):
         async with pool_of(1) as server:
             first = await server.serve("cat", "a")
             abandoned = await server.queue("ann", "b")
-            await until(lambda: server.instance("a").usage.is_draining)
+            await until(lambda: server.instance("a").leases.is_draining)
             await abandoned.end()
-            await until(lambda: server.instance("b").state.phase == "unloaded")
+            await until(lambda: server.instance("b").status.phase == "unloaded")
             await (await server.serve("cat", "a")).end()
 
             anns = [await server.queue("ann", model) for model in "bc"]
@@ -122,7 +122,7 @@ def test_a_load_takes_whichever_place_comes_free(pool_of):
             oldest = await server.serve("ann", "a")
             await server.serve("bob", "b")
             newcomer = await server.queue("cat", "c")
-            await until(lambda: server.instance("b").usage.is_draining)
+            await until(lambda: server.instance("b").leases.is_draining)
             await oldest.end()
             await newcomer.served.wait()
             await server.serve("bob", "b")

@@ -20,9 +20,9 @@ async def choose_victim(
     model: "Instance", needed: int, residents: Sequence["Instance"], max_loaded: int | None
 ) -> "Instance | None":
     """The next resident to evict, or None if `model` fits. Raises if evicting all is too little."""
-    evictable = [each for each in residents if not each.usage.pinned]
-    evictable.sort(key=lambda each: _eviction_order(each.usage, model.usage.callers))
-    idle_on_gpu = [each for each in evictable if each.on_gpu and not each.usage.busy]
+    evictable = [each for each in residents if not each.leases.pinned]
+    evictable.sort(key=lambda each: _eviction_order(each.leases, model.leases.callers))
+    idle_on_gpu = [each for each in evictable if each.on_gpu and not each.leases.busy]
 
     on_host = free_on_host(residents)
     # Listing the GPUs starts a process, so it is skipped where their memory would change nothing.
@@ -43,14 +43,14 @@ async def choose_victim(
     return idle_on_gpu[0] if idle_on_gpu and needed > on_gpus else None
 
 
-def _eviction_order(usage: Leases, callers: frozenset[str]) -> tuple[bool, bool, float]:
+def _eviction_order(leases: Leases, callers: frozenset[str]) -> tuple[bool, bool, float]:
     """Idle models go first, least recently used first. `callers` are waiting for the new model."""
-    if usage.busy:
+    if leases.busy:
         # A drain that has begun goes on. A request that has run for long may never finish, so
         # among the other busy models, the one with the youngest requests drains first.
-        return True, not usage.is_draining, usage.oldest_lease_age
+        return True, not leases.is_draining, leases.oldest_lease_age
     # A caller that goes through many models evicts its own before it evicts another's.
-    return False, usage.last_caller not in callers, usage.last_used
+    return False, leases.last_caller not in callers, leases.last_used
 
 
 def _too_large(name: str, needed: int, free: int, freeable: int) -> Unavailable:

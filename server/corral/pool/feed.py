@@ -11,7 +11,7 @@ _MOST_UNREAD_CHANGES = 1024
 """A subscriber that falls further behind loses the oldest changes."""
 
 
-class State(NamedTuple):
+class LoadStatus(NamedTuple):
     phase: Phase
     progress: float = 0.0
     """How much of the model has loaded, from 0 to 1."""
@@ -19,7 +19,7 @@ class State(NamedTuple):
     """Why it is unloaded, if nobody asked for that."""
 
 
-Change: TypeAlias = tuple[str, State]
+Change: TypeAlias = tuple[str, LoadStatus]
 
 
 class StatusFeed:
@@ -27,9 +27,9 @@ class StatusFeed:
         self._subscribers: dict[asyncio.Event, deque[Change]] = {}
         self._closed = False
 
-    def publish(self, name: str, state: State) -> None:
+    def publish(self, name: str, status: LoadStatus) -> None:
         for arrived, unread in self._subscribers.items():
-            unread.append((name, state))
+            unread.append((name, status))
             arrived.set()
 
     def close(self) -> None:
@@ -38,7 +38,7 @@ class StatusFeed:
             arrived.set()
 
     async def subscribe(self, present: Callable[[], Iterable[Change]]) -> AsyncIterator[Change]:
-        """The present states, then each change until the server stops."""
+        """The present statuses, then each change until the server stops."""
         arrived, unread = asyncio.Event(), deque(present(), _MOST_UNREAD_CHANGES)
         self._subscribers[arrived] = unread
         try:

@@ -10,7 +10,7 @@ from corral.config.model import ModelSettings
 from corral.config.settings import Settings
 from corral.errors import CorralError, ModelError, Unavailable
 from corral.modelinfo.header import Header, read_header
-from corral.pool.feed import State, StatusFeed
+from corral.pool.feed import LoadStatus, StatusFeed
 from corral.pool.files import ModelFiles, Version, files_changed
 from corral.pool.headers import HeaderCache
 from corral.pool.leases import Leases, Notifier
@@ -49,27 +49,23 @@ class Instance:
         self.context = context
         self.files = files
         """The model's files, or None until they have been fetched."""
-        self.state = State("unloaded" if files else "downloading")
+        self.status = LoadStatus("unloaded" if files else "downloading")
         self.replicas = [Replica(self)]
         own = settings.keep_alive
         keep_alive = context.settings.keep_alive if own is None else own
-        self.usage = Leases(keep_alive, self._expire, context.notifier, pinned=settings.is_pinned)
+        self.leases = Leases(keep_alive, self._expire, context.notifier, pinned=settings.is_pinned)
         self.last_facts: Facts | None = None
         """What the last worker to load reported. It is kept after that worker has gone."""
         self.closed_with: CorralError | None = None
         self._facts_version: Version = ()
-        self.summaries = HeaderCache(lambda: self.here().summary(settings))
-        self._headers = HeaderCache(lambda: read_header(self.here().path))
+        self.summaries = HeaderCache(lambda: self.fetched_files().summary(settings))
+        self._headers = HeaderCache(lambda: read_header(self.fetched_files().path))
         self._retiring: asyncio.Task[None] | None = None
         """The task that drains and stops the workers whose files have changed."""
 
     @property
     def workers(self) -> list[WorkerProcess]:
         return [worker for replica in self.replicas if (worker := replica.worker)]
-
-    @property
-    def running(self) -> WorkerProcess | None:
-        return next(iter(self.workers), None)
 
     @property
     def loaded(self) -> bool:
@@ -110,13 +106,13 @@ class Instance:
     def _weight_bytes(self) -> int:
         return self.last_facts.size if self.last_facts else 0
 
-    def here(self) -> ModelFiles:
+    def fetched_files(self) -> ModelFiles:
         if not self.files:
             raise Unavailable(f"Model '{self.name}' is still loading.", code="model_loading")
         return self.files
 
     def without_folders(self, text: str) -> str:
-        return self.here().without_folders(text, self.settings, self.context.settings)
+        return self.fetched_files().without_folders(text, self.settings, self.context.settings)
 
     async def summary(self) -> Summary:
         return await self._read_for_client(self.summaries)
@@ -126,20 +122,20 @@ class Instance:
 
     async def _read_for_client(self, cache: HeaderCache[T]) -> T:
         try:
-            return await cache.get(self.here().version())
+            return await cache.get(self.fetched_files().version())
         except ModelError as error:
             raise ModelError(self.without_folders(error.message)) from error
 
     async def worker(self, caller: str = "") -> WorkerProcess:
         """Load the model if need be, and lease it until this task submits a job or ends."""
-        self.here()
-        if (task := this_task()) not in self.usage:
-            await self.usage.wait_for_drains(caller)
+        self.fetched_files()
+        if (task := this_task()) not in self.leases:
+            await self.leases.wait_for_drains(caller)
             await self._wait_for_stale_workers()
-            self.usage.acquire_for_task(task, caller)
+            self.leases.acquire_for_task(task, caller)
         (replica,) = self.replicas  # With several replicas, this is where one would be chosen.
         error = self.closed_with
-        while not (error := self.usage.revocation_of(task) or error):
+        while not (error := self.leases.revocation_of(task) or error):
             if worker := replica.worker:
                 return worker
             error = await replica.advance()
@@ -148,16 +144,16 @@ class Instance:
     async def submit(self, job: AnyJob) -> Replies:
         """The lease passes from this task to the job, which may be over long before the task."""
         replies = (await self.worker(job.caller)).submit(job)
-        self.usage.acquire(replies, job.caller)
-        replies.when_over.append(self.usage.release)
-        self.usage.release_task(this_task())
+        self.leases.acquire(replies, job.caller)
+        replies.when_over.append(self.leases.release)
+        self.leases.release_task(this_task())
         return replies
 
     @asynccontextmanager
-    async def letting_go(self) -> AsyncIterator[None]:
+    async def without_lease(self) -> AsyncIterator[None]:
         """Give up this task's lease during the block, and take one again after it."""
-        version, caller = self._facts_version, self.usage.caller_of(this_task())
-        self.usage.release_task(this_task())
+        version, caller = self._facts_version, self.leases.caller_of(this_task())
+        self.leases.release_task(this_task())
         yield
         await self.worker(caller)
         if self._facts_version != version:  # The request has been prepared for the old files.
@@ -170,18 +166,18 @@ class Instance:
         try:
             await self.worker(caller)
         finally:
-            self.usage.release_task(this_task())
+            self.leases.release_task(this_task())
 
     async def unload(self) -> None:
         """Unload when its requests are done, or end them once the drain timeout has passed."""
-        self.here()
-        with self.usage.draining():
-            await self._wait_for_drain(lambda: not self.usage.busy)
+        self.fetched_files()
+        with self.leases.draining():
+            await self._wait_for_drain(lambda: not self.leases.busy)
             self._begin_unload()
             await self._wait_until_stopped()
 
     async def unload_if_idle(self) -> None:
-        if not self.usage.busy:
+        if not self.leases.busy:
             self._begin_unload()
             await self._wait_until_stopped()
 
@@ -198,8 +194,8 @@ class Instance:
         """The model's status is that of the replica that is nearest to serving."""
         statuses = (replica.status for replica in self.replicas)
         status = max(statuses, key=lambda each: (each.phase == "loaded", each.phase == "loading"))
-        if status != self.state:
-            self.state = status
+        if status != self.status:
+            self.status = status
             self.context.feed.publish(self.name, status)
 
     def _open_versions(self) -> set[Version]:
@@ -207,14 +203,14 @@ class Instance:
 
     async def _wait_for_stale_workers(self) -> None:
         """Return once no worker has other files open than those that are on the disk now."""
-        while (versions := self._open_versions()) and versions != {self.here().version()}:
+        while (versions := self._open_versions()) and versions != {self.fetched_files().version()}:
             # Requests share one task, so the drain timeout runs on when the first of them leaves.
             if not self._retiring or self._retiring.done():
                 self._retiring = asyncio.create_task(self._retire(versions))
             await asyncio.wait([self._retiring])
 
     async def _retire(self, stale: set[Version]) -> None:
-        await self._wait_for_drain(lambda: self._open_versions() != stale or not self.usage.busy)
+        await self._wait_for_drain(lambda: self._open_versions() != stale or not self.leases.busy)
         if self._open_versions() == stale:
             _log.info("%s: its files have changed", self.name)
             self._begin_stop(files_changed(self.name))
@@ -228,12 +224,12 @@ class Instance:
             self._begin_unload()
 
     def _begin_unload(self) -> None:
-        self.usage.restore_defaults()
+        self.leases.restore_defaults()
         message = f"Model '{self.name}' was unloaded before the request was done."
         self._begin_stop(self.closed_with or Unavailable(message, code="model_unloaded"))
 
     def _begin_stop(self, error: CorralError) -> None:
-        self.usage.revoke_all(error)
+        self.leases.revoke_all(error)
         for replica in self.replicas:
             replica.stop(error)
 

@@ -82,7 +82,7 @@ class LoadQueue:
         if self._may_skip_queue(summary):
             yield
             return
-        with closing(_Load(model.usage, self._notifier)) as load:
+        with closing(_Load(model.leases, self._notifier)) as load:
             while True:
                 # The lock is released while a busy victim drains, so that others load meanwhile.
                 async with self._lock(load):
@@ -99,7 +99,7 @@ class LoadQueue:
                         f"busy after {EVICTION_TIMEOUT_SECONDS} s.",
                         code="no_room",
                     )
-                load.drain(victim.usage)
+                load.drain(victim.leases)
 
     def _may_skip_queue(self, summary: Summary) -> bool:
         """A small model of a fixed size takes too little to affect another's load."""
@@ -109,16 +109,16 @@ class LoadQueue:
 
     async def _evict_idle(self, model: "Instance", needed: int) -> "Instance | None":
         """Evict idle models until `model` fits. Returns the busy one that must go too, if any."""
-        if not model.usage.callers:
+        if not model.leases.callers:
             raise Abandoned
         while True:
             victim = await choose_victim(model, needed, self._residents(), self._max_loaded)
-            if not victim or victim.usage.busy:
+            if not victim or victim.leases.busy:
                 return victim
             await victim.unload_if_idle()
 
     def _obstacles(self) -> _Obstacles:
-        return {m: m.usage.pinned for m in self._residents() if m.usage.pinned or m.usage.busy}
+        return {m: m.leases.pinned for m in self._residents() if m.leases.pinned or m.leases.busy}
 
     @asynccontextmanager
     async def _lock(self, load: _Load) -> AsyncIterator[None]:

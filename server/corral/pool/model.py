@@ -18,7 +18,8 @@ class ServedModel:
         self.settings = instance.settings
         self.created = int(time.time())
         listed = enumerate(self.settings.lora_list)
-        self.adapters = self.chosen((at, a.scale) for at, a in listed if a.name in (None, adapter))
+        scales = ((number, each.scale) for number, each in listed if each.name in (None, adapter))
+        self.adapters = self.adapter_set(scales)
         """The adapters that apply to a request that names none."""
 
     @property
@@ -52,8 +53,8 @@ class ServedModel:
                 raise
             return set(abilities).issubset(facts.abilities)
 
-    def chosen(self, scales: Iterable[tuple[int, float]]) -> Adapters:
-        """Adapters by id and scale, in the one form that equal sets share."""
+    def adapter_set(self, scales: Iterable[tuple[int, float]]) -> Adapters:
+        """Check pairs of id and scale, and sort them so that equal sets compare equal."""
         by_id, count = dict(scales), len(self.settings.lora_list)
         if unknown := [number for number in by_id if not 0 <= number < count]:
             message = f"There is no adapter {unknown[0]}: '{self.name}' has {count}, from id 0."

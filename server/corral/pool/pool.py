@@ -100,12 +100,15 @@ class Pool:
         """The configured models, then the pulled ones whose files are there."""
         self._registry.refresh()
         pulled = self._registry.pulled.values()
-        return [*self._configured.values(), *(m for m in pulled if m.instance.here().path.exists())]
+        return [
+            *self._configured.values(),
+            *(m for m in pulled if m.instance.fetched_files().path.exists()),
+        ]
 
     def changes(self) -> AsyncIterator[Change]:
         def present() -> list[Change]:
             instances = dict.fromkeys(model.instance for model in self.listed())
-            return [(instance.name, instance.state) for instance in instances]
+            return [(instance.name, instance.status) for instance in instances]
 
         return self._feed.subscribe(present)
 
@@ -141,12 +144,12 @@ class Pool:
         raise InvalidRequest(f"{refusal}. {way_out}.", param="model", code="model_not_supported")
 
     @asynccontextmanager
-    async def letting_go(self) -> AsyncIterator[None]:
+    async def without_leases(self) -> AsyncIterator[None]:
         """Give up all of this task's leases during the block, and take them again after it."""
         async with AsyncExitStack() as stack:
             for instance in self._all_instances():
-                if asyncio.current_task() in instance.usage:
-                    await stack.enter_async_context(instance.letting_go())
+                if asyncio.current_task() in instance.leases:
+                    await stack.enter_async_context(instance.without_lease())
             yield
 
     def _all_instances(self) -> list[Instance]:

@@ -60,10 +60,10 @@ class Registry:
             else:
                 self.pulled[stored.name] = self._model_of(stored, before.pop(stored.name, None))
         for instance in (model.instance for model in before.values()):
-            instance.usage.pin(False)
-            instance.usage.keep_for(0)
+            instance.leases.pin(False)
+            instance.leases.keep_for(0)
             self.removed.append(instance)
-        self.removed = [each for each in self.removed if each.resident or each.usage.busy]
+        self.removed = [each for each in self.removed if each.resident or each.leases.busy]
         self._by_repository = {
             key: model
             for name, model in reversed(list(self._spellings()))

@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from corral.errors import CorralError, ModelError, Unavailable
 from corral.pool.backoff import Backoff
-from corral.pool.feed import State
+from corral.pool.feed import LoadStatus
 from corral.pool.files import Version, files_changed, is_intact
 from corral.pool.load_queue import Abandoned
 from corral.pool.replies import Replies
@@ -94,14 +94,14 @@ class Replica:
         return not isinstance(self._state, Stopped)
 
     @property
-    def status(self) -> State:
+    def status(self) -> LoadStatus:
         match self._state:
             case Starting(progress=progress):
-                return State("loading", progress)
+                return LoadStatus("loading", progress)
             case Running() | Crashed():  # Clients are told of a crash together with its cause.
-                return State("loaded")
+                return LoadStatus("loaded")
             case Stopped(error=error) | Stopping(error=error):
-                return State("unloaded", error=error)
+                return LoadStatus("unloaded", error=error)
 
     async def advance(self) -> CorralError | None:
         """Wait for the next state on the way to Running. Returns the reason if a start fails."""
@@ -124,19 +124,21 @@ class Replica:
                 _fail_all(jobs, error)
 
     def _start(self, retries: list[Replies]) -> CorralError | None:
-        if refusal := self.backoff.refusal(self._model.here().version(), self.status.error):
+        if refusal := self.backoff.refusal(
+            self._model.fetched_files().version(), self.status.error
+        ):
             _fail_all(retries, refusal)
             return refusal
         task = self._begin(self._load(retries))
         # The load has a lease of its own, so that the keep-alive time counts from its end.
-        self._model.usage.acquire_for_task(task, caller=None)
+        self._model.leases.acquire_for_task(task, caller=None)
         self._enter(Starting(task, retries))
         return None
 
     async def _load(self, retries: list[Replies]) -> CorralError | None:
         model = self._model
         try:
-            summary = await model.summaries.get(model.here().version())
+            summary = await model.summaries.get(model.fetched_files().version())
             # A restart after a crash has kept its place, so it does not queue.
             async with nullcontext() if retries else model.context.loads.admit(model, summary):
                 await self._run_worker(retries)
@@ -159,9 +161,9 @@ class Replica:
 
     async def _run_worker(self, retries: list[Replies]) -> None:
         model, context = self._model, self._model.context
-        began, version = time.monotonic(), model.here().version()
+        began, version = time.monotonic(), model.fetched_files().version()
         self._update_start(version=version)
-        spec = model.here().spec(model.settings, context.settings, context.cpu_lock_folder)
+        spec = model.fetched_files().spec(model.settings, context.settings, context.cpu_lock_folder)
         worker = WorkerProcess(
             on_progress=lambda progress: self._update_start(progress=progress),
             on_death=self._on_death,
@@ -181,7 +183,7 @@ class Replica:
             self._enter(self._state._replace(**fields))
 
     def _on_death(self, worker: WorkerProcess, unfinished: list[Replies]) -> None:
-        if self.version == self._model.here().version():
+        if self.version == self._model.fetched_files().version():
             self.backoff.record_crash()
             self._enter(Crashed(self._begin(self._recover(worker, unfinished)), unfinished))
         else:
@@ -189,7 +191,7 @@ class Replica:
             error = files_changed(self._model.name)
             _log.warning("%s", error.message)
             self.stop(error, report=True)
-            self._model.usage.revoke_all(error)
+            self._model.leases.revoke_all(error)
 
     async def _recover(self, dead: WorkerProcess, unfinished: list[Replies]) -> None:
         message = f"The worker of model '{self._model.name}' {await dead.cause_of_death()}."

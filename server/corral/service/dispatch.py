@@ -124,7 +124,7 @@ class Dispatcher:
         return replies
 
     def _admission(self, model: ServedModel) -> Admission[Activity]:
-        parallel = model.facts.parallel
+        parallel = model.facts.parallel * len(model.instance.replicas)
         if (key := (model.instance.name, parallel)) not in self._admissions:
             self._admissions[key] = Admission(parallel, several_keys=self._settings.several_keys)
         return self._admissions[key]

@@ -39,7 +39,7 @@ class GenerationRequest(GenerateOptions, kw_only=True):
         return Generate(
             prompts=prompts,
             sampling=self.sampling.over(model.sampling),
-            adapters=model.adapters if self.lora is None else model.chosen(self.lora),
+            adapters=model.adapters if self.lora is None else model.adapter_set(self.lora),
             sliding=self.overflow.sliding(_NO_OVERFLOW_OPTIONS if fixed else model.settings),
             **{name: getattr(self, name) for name in GenerateOptions.__struct_fields__},
         )

@@ -3,13 +3,17 @@
 import asyncio
 from collections.abc import AsyncIterator, Iterable
 from contextlib import suppress
+from typing import TypeVar
+
+from msgspec import Struct
+from msgspec.structs import astuple
 
 from corral.chat.template.capabilities import TemplateCapabilities
 from corral.errors import InvalidRequest, Unavailable
 from corral.modelinfo.header import Header
 from corral.modelinfo.model_file import is_piper
+from corral.pool.feed import LoadStatus as LoadStatus
 from corral.pool.feed import Phase as Phase
-from corral.pool.feed import State as State
 from corral.pool.model import ServedModel
 from corral.protocol import Ability, Device, Devices, Facts, Sampling, Status, Summary
 from corral.protocol.commands import ListDevices, ReportStatus
@@ -18,15 +22,17 @@ from corral.renderer.messages import TemplateSource
 from corral.service.context import RequestContext
 from corral.service.runtime import Runtime
 
+S = TypeVar("S", bound=Struct)
+
 
 class ModelDescription:
     """What a dialect may know of a model. Nothing here loads the model or changes it."""
 
     def __init__(self, model: ServedModel) -> None:
-        instance, leases = model.instance, model.instance.usage
+        instance, leases = model.instance, model.instance.leases
         self.name, self.created, self.settings = model.name, model.created, model.settings
         self.adapters = model.adapters
-        self.state, self.loaded = instance.state, model.loaded
+        self.state, self.loaded = instance.status, model.loaded
         self.pinned, self.keep_alive = leases.pinned, leases.keep_alive
         self.expires_at = leases.expires_at if model.loaded else None
         self.abilities, self.summary = model.abilities, instance.summary
@@ -47,7 +53,7 @@ class ModelDescription:
         return self._model.sampling
 
     async def header(self) -> Header:
-        if is_piper(self._model.instance.here().path):
+        if is_piper(self._model.instance.fetched_files().path):
             raise InvalidRequest(f"'{self.name}' is a Piper voice, not a GGUF file.", param="model")
         return await self._model.instance.header()
 
@@ -78,7 +84,7 @@ class Models:
         """This is `choose` for the rest of the service, which submits jobs to the model."""
         return await self._pool.choose(name, *abilities, caller=self._caller)
 
-    def changes(self) -> AsyncIterator[tuple[str, State]]:
+    def changes(self) -> AsyncIterator[tuple[str, LoadStatus]]:
         return self._pool.changes()
 
     def check_health(self) -> None:
@@ -90,9 +96,9 @@ class Models:
     async def load(self, name: str, pinned: bool | None, keep_alive: float | None) -> None:
         await (instance := self._pool.named(name).instance).load(self._caller)
         if pinned is not None:
-            instance.usage.pin(pinned)
+            instance.leases.pin(pinned)
         if keep_alive is not None:
-            instance.usage.keep_for(keep_alive)
+            instance.leases.keep_for(keep_alive)
 
     async def unload(self, name: str, *, only_if_idle: bool = False) -> None:
         instance = self._pool.named(name).instance
@@ -102,13 +108,13 @@ class Models:
         """Set how long an idle model stays, and say whether that applied. Only an admin may."""
         if seconds is None or not self._is_admin:
             return False
-        if not (leases := self._pool.named(name).instance.usage).pinned:
+        if not (leases := self._pool.named(name).instance.leases).pinned:
             leases.keep_for(seconds)
         return not leases.pinned
 
     async def set_adapters(self, name: str | None, scales: Iterable[tuple[int, float]]) -> None:
         model = await self.lease(name, "complete")
-        model.adapters = model.chosen(scales)
+        model.adapters = model.adapter_set(scales)
 
     async def template_capabilities(
         self, model: ModelDescription, known: Summary
@@ -129,9 +135,12 @@ class Models:
 
     async def _report(self, model: ServedModel) -> Status:
         """This takes no lease, so that watching a model neither loads it nor keeps it loaded."""
-        if worker := model.instance.running:
+        if workers := model.instance.workers:
             with suppress(Unavailable):
-                status = await worker.submit(ReportStatus(caller=self._caller)).last(Status)
+                status = Status(0, [])
+                for worker in workers:
+                    report = await worker.submit(ReportStatus(caller=self._caller)).last(Status)
+                    status = add_fields(status, report)
                 status.activities += self._runtime.dispatcher.waiting(model)
                 return status
         return Status(0, [])
@@ -139,10 +148,16 @@ class Models:
     async def devices(self) -> list[Device]:
         """Workers may have different builds of llama.cpp, so one of each is asked."""
         instances = self._pool.instances
-        builds = {each.settings.lib_variant: each.running for each in instances if each.running}
+        builds = {each.settings.lib_variant: each.workers[0] for each in instances if each.loaded}
         found: dict[str, Device] = {}
         for worker in builds.values():
             with suppress(Unavailable):
                 listed = await worker.submit(ListDevices(caller=self._caller)).last(Devices)
                 found |= {device.name: device for device in listed.devices}
         return list(found.values()) or await self._runtime.devices.recent()
+
+
+def add_fields(one: S, other: S) -> S:
+    """Combine two workers' reports, by adding their counts and joining their lists."""
+    pairs = zip(astuple(one), astuple(other), strict=True)
+    return type(one)(*(add_fields(a, b) if isinstance(a, Struct) else a + b for a, b in pairs))

@@ -24,7 +24,9 @@ class Runtime:
         self.pool = pool = Pool(settings, self.renderers.check_template)
         self.start, self.drain, self.stop = pool.start, pool.drain, pool.stop
         self.dispatcher = Dispatcher(settings)
-        self.ledger = Ledger(ONE_OF_SEVERAL if settings.several_keys else ONLY_KEY, pool.letting_go)
+        self.ledger = Ledger(
+            ONE_OF_SEVERAL if settings.several_keys else ONLY_KEY, pool.without_leases
+        )
         self.devices = DeviceList()
         self.pending_reports: dict[Instance, asyncio.Task[Status]] = {}
         self._templates: WeakKeyDictionary[ServedModel, Template] = WeakKeyDictionary()

@@ -15,7 +15,7 @@ from corral.config.durations import Duration
 from corral.errors import Busy
 from corral.protocol.values import Ability
 from corral.service import ModelDescription, Service
-from corral.service.models import Phase, State
+from corral.service.models import LoadStatus, Phase
 
 router = APIRouter(route_class=JsonRoute, tags=["Models"])
 
@@ -132,7 +132,7 @@ async def _card(model: ModelDescription) -> dict[str, Any]:
     return {**await card_of(model, None), **more}
 
 
-def _particulars(state: State) -> Particulars:
+def _particulars(state: LoadStatus) -> Particulars:
     if state.phase == "loading":
         return {"progress": {"stages": [_STAGE], "current": _STAGE, "value": state.progress}}
     return {"failed": True, "error": state.error} if state.error else {}
