@@ -13,11 +13,13 @@ from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 from random import Random
+from typing import NamedTuple
 
 import httpx
 import psutil
 
 from tests.soak_traffic import ClearError, Traffic
+from tests.support import wait_for
 from tests.tiny_models import TEMPLATE
 from tests.tiny_server import bearer, serve_tiny
 
@@ -26,14 +28,43 @@ CLIENTS = 12
 ROUNDS = (True, True, False, False)
 """Whether workers are killed. The calm rounds show whether one that lives long leaks."""
 MOST_GROWTH_MIB = 24
+MOST_IDLE_RENDERERS = 2
+PIPES_PER_RENDERER = 2
 SECONDS_TO_ANSWER = 60
 
 
-def footprint(processes):
-    """MiB of memory and open files."""
+class Footprint(NamedTuple):
+    mib: int
+    files: int
+
+    @classmethod
+    def of(cls, processes):
+        return cls(
+            sum(process.memory_info().rss for process in processes) >> 20,
+            sum(process.num_fds() for process in processes),
+        )
+
+
+def footprints(server):
+    """The idle server's front and its children, however many renderers there happen to be.
+
+    The front starts a spare renderer whenever one is slow, which depends on the machine's load. So
+    their number is checked apart, and the largest stands for as many as there may be.
+    """
+    # After this request, at least one renderer has finished starting, and any surplus has ended.
+    chat = {"model": "chat", "messages": [{"role": "user", "content": "a"}], "max_tokens": 1}
+    url = server.http.base_url.join("/v1/chat/completions")
+    wait_for(lambda: httpx.post(url, json=chat, headers=bearer(KEYS[0]), timeout=60).is_success)
+    front = psutil.Process(server.process.pid)
+    wait_for(lambda: all(each.status == psutil.CONN_LISTEN for each in front.net_connections()))
+
+    renderers = server.renderers
+    assert len(renderers) <= MOST_IDLE_RENDERERS, "renderers piled up"
+    largest = max(renderers, key=lambda renderer: renderer.memory_info().rss)
+    mib, files = Footprint.of([front])
     return (
-        sum(process.memory_info().rss for process in processes) >> 20,
-        sum(process.num_fds() for process in processes),
+        Footprint(mib, files - PIPES_PER_RENDERER * len(renderers)),
+        Footprint.of(server.workers + [largest] * MOST_IDLE_RENDERERS),
     )
 
 
@@ -45,8 +76,7 @@ class Soak:
         self._traffic = Traffic(self._random)
 
     async def round(self, seconds, kills):
-        async with self._client(KEYS[0]) as client:
-            await self._traffic.learn(client)
+        await self._wait_for_models()
         until = time.monotonic() + seconds
         async with asyncio.TaskGroup() as group:
             for number in range(CLIENTS):
@@ -54,6 +84,12 @@ class Soak:
             group.create_task(self._watch_health(until))
             if kills:
                 group.create_task(self._kill_until(until))
+        if kills:
+            await self._wait_for_models()
+
+    async def _wait_for_models(self):
+        async with self._client(KEYS[0]) as client:
+            await self._traffic.learn(client)
 
     def _client(self, key):
         url = self._server.http.base_url
@@ -96,17 +132,18 @@ def soak(folder, seconds, seed=0):
     keys = [word for key in KEYS for word in ("--api-key", key)]
     models = {"chat": {"template": TEMPLATE.replace("<think>", "")}, "embed": {}, "rerank": {}}
     with serve_tiny(folder, *keys, models=models, parallel=4, kv_size=1024) as server:
-        run, fronts, workers = Soak(server, seed, min(seconds / 8, 10)), [], []
+        run, fronts, children = Soak(server, seed, min(seconds / 8, 10)), [], []
         for kills in ROUNDS:
             asyncio.run(run.round(seconds / len(ROUNDS), kills))
-            time.sleep(0.3)  # for the server to see that the connections have closed
-            fronts.append(footprint([psutil.Process(server.process.pid)]))
-            workers.append(None if kills else footprint(server.workers + server.renderers))
-            print(dict(run.counts), "(MiB, files): front", fronts[-1], "children", workers[-1])
-        for before, after in ((fronts[0], fronts[-1]), workers[-2:]):
-            assert after[0] - before[0] <= MOST_GROWTH_MIB, "memory grew"
-        assert fronts[-1][1] <= fronts[-2][1] <= fronts[0][1] + 2 * len(models), "open files grew"
-        assert workers[-1][1] <= workers[-2][1], "the children's open files grew"
+            front, its_children = footprints(server)
+            fronts.append(front)
+            children.append(its_children)
+            print(dict(run.counts), "front", front, "children", its_children)
+        for before, after in ((fronts[0], fronts[-1]), children[-2:]):
+            assert after.mib - before.mib <= MOST_GROWTH_MIB, "memory grew"
+        most_files = fronts[0].files + 2 * len(models)
+        assert fronts[-1].files <= fronts[-2].files <= most_files, "open files grew"
+        assert children[-1].files <= children[-2].files, "the children's open files grew"
         assert "Traceback" not in server.log
         return run.counts
 
