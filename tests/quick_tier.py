@@ -28,7 +28,7 @@ def is_left_out(report):
 
 
 def _reaches_outside(event, arguments):
-    """Python raises these audit events before it opens anything, so stopping there leaks nothing."""
+    """Python raises these audit events before it opens anything, so nothing is left open."""
     if event == "socket.__new__":
         return arguments[1] in (socket.AF_INET, socket.AF_INET6)
     return event in ("subprocess.Popen", "socket.getaddrinfo")
