@@ -1,4 +1,4 @@
-"""What can go wrong, raised once and worded by whoever faces the user."""
+"""The errors that corral raises. Each API dialect, and the command line, formats them."""
 
 
 class CorralError(Exception):

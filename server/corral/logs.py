@@ -22,7 +22,7 @@ class _JsonFormatter(logging.Formatter):
 
 
 def start_logging(level: str, log_format: str | None = None) -> None:
-    """A child process gives no format, and has its parent's."""
+    """A child process gives no format, and takes its parent's from the environment."""
     if log_format:
         os.environ[_FORMAT_VARIABLE] = log_format
     handler = logging.StreamHandler()

@@ -1,1 +1,1 @@
-"""HTTP: the app, its guards, and a thin translation for each API dialect."""
+"""HTTP: the app, its middleware, and a thin translation for each API dialect."""

@@ -40,7 +40,7 @@ def create_app(runtime: Runtime, settings: Settings) -> FastAPI:
     )
     app.state.runtime = runtime
     app.state.settings = settings
-    for route in iter_route_contexts(app.routes):  # These are /docs and what it reads.
+    for route in iter_route_contexts(app.routes):  # These are FastAPI's own: /docs and its schema.
         assert route.endpoint
         Access.KEY(route.endpoint)
     for dialect in reversed(DIALECTS):
@@ -50,7 +50,7 @@ def create_app(runtime: Runtime, settings: Settings) -> FastAPI:
     app.include_router(console.router)
     access = AccessTable(app.routes)
     app.add_middleware(Guard, settings=settings, access=access, ledger=runtime.ledger)
-    if settings.cors_origin:  # Outside the guard, because a browser's preflight carries no key.
+    if settings.cors_origin:  # It wraps the guard, as a browser's preflight carries no key.
         app.add_middleware(
             CORSMiddleware,
             allow_origins=settings.cors_origin,

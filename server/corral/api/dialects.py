@@ -42,7 +42,7 @@ from corral.errors import CorralError
 
 class Dialect(NamedTuple):
     prefix: str
-    """Failures on paths that begin so are worded by `error_body`."""
+    """`error_body` formats the failures of every path that has this prefix."""
     error_body: Callable[[CorralError, int], object]
     routers: tuple[APIRouter, ...]
 

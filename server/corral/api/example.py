@@ -18,7 +18,7 @@ _REQUESTS: dict[Ability, tuple[str, dict[str, object]]] = {
 
 
 async def curl_example(runtime: Runtime, url: str) -> str:
-    """For the first model. The key stays out of it, since it goes to the log."""
+    """A command for the first model. It goes to the log, so it never holds the API key."""
     model = Models(runtime, RequestContext("example")).named(None)
     key = ' -H "Authorization: Bearer $KEY"' if runtime.settings.api_key else ""
     with suppress(CorralError):  # A file that is not loaded at the start may be damaged.

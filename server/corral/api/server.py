@@ -22,11 +22,11 @@ from corral.errors import ConfigError
 from corral.service import Runtime
 from corral.system import raise_open_file_limit, use_one_heap
 
-_LAST_WORDS_SECONDS = 1
-"""For clients to read the error that ends their request, once the drain's time is up."""
+_GRACE_SECONDS = 1
+"""The time that clients get to read their last error, once the drain timeout has passed."""
 _KEEP_ALIVE_SECONDS = 75
-"""Longer than clients and load balancers keep a connection, so that it never closes under them."""
-_SWITCH_SECONDS = 0.0002
+"""It outlasts the idle timeouts of clients and load balancers, so they close a connection first."""
+_GIL_SWITCH_SECONDS = 0.0002
 """After each read and write, the event loop waits this long for a thread that is busy."""
 
 _log = logging.getLogger(__name__)
@@ -40,18 +40,18 @@ class _Server(uvicorn.Server):
         self._runtime = runtime
         self._url = url
         self._loop = asyncio.get_running_loop()
-        self._life: asyncio.Task[None] | None = None
+        self._serving: asyncio.Task[None] | None = None
 
     async def main_loop(self) -> None:
-        self._life = asyncio.create_task(self._live())
-        await asyncio.wait([self._life])
-        if not self._life.cancelled():
-            self._life.result()
+        self._serving = asyncio.create_task(self._start_and_serve())
+        await asyncio.wait([self._serving])
+        if not self._serving.cancelled():
+            self._serving.result()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         self.force_exit, self.should_exit = self.should_exit, True
-        if self._life:
-            self._loop.call_soon_threadsafe(self._life.cancel)
+        if self._serving:
+            self._loop.call_soon_threadsafe(self._serving.cancel)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._runtime.drain()
@@ -60,15 +60,15 @@ class _Server(uvicorn.Server):
         deadline.cancel()
 
     async def _cut_short(self) -> None:
-        """Where uvicorn's own deadline would cut streams off with no word, and log tracebacks."""
+        """End open requests with an error. uvicorn's own deadline would cut them off silently."""
         await asyncio.sleep(self._runtime.settings.drain_timeout)
         stopping = asyncio.create_task(self._runtime.stop())
-        await asyncio.sleep(_LAST_WORDS_SECONDS)
+        await asyncio.sleep(_GRACE_SECONDS)
         for connection in list(self.server_state.connections):
             connection.transport.abort()
         await stopping
 
-    async def _live(self) -> None:
+    async def _start_and_serve(self) -> None:
         await self._runtime.start()
         gc.freeze()  # Scanning all that was imported would stall a stream for tens of milliseconds.
         example = await curl_example(self._runtime, self._url)
@@ -79,28 +79,28 @@ class _Server(uvicorn.Server):
 
 def run(settings: Settings) -> None:
     settings.check_guarded()
-    # Each waiting request holds a descriptor, and the usual limit of 1,024 is short of a queue.
+    # Each waiting request holds a descriptor, and the usual limit of 1,024 is too low for them.
     raise_open_file_limit()
     use_one_heap()
-    sys.setswitchinterval(_SWITCH_SECONDS)
+    sys.setswitchinterval(_GIL_SWITCH_SECONDS)
     with _listen(settings.host, settings.port) as listener:
         uvloop.run(_serve(settings, listener))
 
 
 def run_in_background(settings: Settings) -> tuple[int, Future[None]]:
-    """Until the process ends. Returns the port, and what holds the failure if it cannot start."""
-    listener, life = _listen(settings.host, settings.port), Future[None]()
+    """Serve until the process ends. Returns the port, and a future that gets any failure."""
+    listener, failure = _listen(settings.host, settings.port), Future[None]()
 
     def serve() -> None:
         try:
             with listener:
                 uvloop.run(_serve(settings, listener))
         except Exception as error:
-            life.set_exception(error)
+            failure.set_exception(error)
 
     port: int = listener.getsockname()[1]
     threading.Thread(target=serve, name="server", daemon=True).start()
-    return port, life
+    return port, failure
 
 
 async def _serve(settings: Settings, listener: socket.socket) -> None:

@@ -44,7 +44,7 @@ class _Account(Generic[Entry]):
 
 
 class Admission(Generic[Entry]):
-    """The worker is given what it can run and some more. The rest wait here, where keys are known.
+    """The worker gets what it can run and a few more. The rest wait here, where keys are known.
 
     A key that holds less than an equal share goes through at once, so all that it ever waits for
     is the little that was let through before it.

@@ -17,7 +17,7 @@ MOST_WARNINGS = 32
 
 _KEYLESS = Ledger()
 _THREADS = FairThreads(4, "request")
-"""There are several, so that one key's short work does not wait for another's long work."""
+"""There are several threads, so that one key's short work does not wait for another's long work."""
 
 
 @dataclass(slots=True, eq=False)

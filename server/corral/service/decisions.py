@@ -17,7 +17,7 @@ from corral.service.generation_request import GenerationRequest
 from corral.service.memory import BODY_COPIES
 
 _NO_SLIDING = OverflowOptions(ctx_shift=False, kv_window=0)
-"""An answer about a part of the state would pass for one about all of it."""
+"""The context must not slide, or an answer about part of the state would pass for the whole."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

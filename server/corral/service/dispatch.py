@@ -26,7 +26,7 @@ _Query: TypeAlias = Tokenize | Detokenize | ManageState
 E = TypeVar("E", bound=Event)
 
 _SHORT_QUERIES, _LONG_QUERIES = 4, 1
-"""How many of each a worker is taken to run at once."""
+"""How many short queries and how many long ones a worker is assumed to run at once."""
 
 
 class _Count:

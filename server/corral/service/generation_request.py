@@ -20,7 +20,7 @@ _NO_OVERFLOW_OPTIONS = OverflowOptions()
 
 
 class GenerationRequest(GenerateOptions, kw_only=True):
-    """It adds the fields whose meaning depends on the model."""
+    """A request for text. It adds the fields whose meaning depends on the model."""
 
     model: str | None
     prompt: Conversation | Infill | list[Text] | list[Rendered]

@@ -13,7 +13,7 @@ from corral.system import trim_heap
 _LARGE_BYTES = 2**20
 _SWEEP_BYTES = 2**26
 _UNWINDING_SECONDS = 0.01
-"""The request that has ended still holds its memory until its task has."""
+"""A request still holds its memory for a moment after it ends, until its task has ended too."""
 _PAUSE_PER_SWEEP = 20
 """A sweep stops the event loop, so the next waits for this many times as long as it took."""
 

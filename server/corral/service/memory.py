@@ -46,7 +46,7 @@ class Share(NamedTuple):
 
 ONE_OF_SEVERAL = Share(requests=128 * 2**20, replies=192 * 2**20, in_all=432 * 2**20)
 ONLY_KEY = Share(requests=1536 * 2**20, replies=1024 * 2**20, in_all=2048 * 2**20)
-"""All of a server's clients are then in one account, and nothing is kept back for other keys."""
+"""With one key or none, all clients are in one account, and nothing is kept back for others."""
 
 
 class Ledger:

@@ -15,8 +15,8 @@ from corral.protocol.reports import Facts, Status
 from corral.service import ModelDescription
 from corral.service.metrics import REGISTRY
 
-_PATIENCE_SECONDS = 2
-"""A worker that takes longer is left out, so that the others are still reported."""
+_REPORT_TIMEOUT_SECONDS = 2
+"""A worker that takes longer to report is left out, so that the others are still shown."""
 
 router = APIRouter(tags=["Inspect"])
 
@@ -49,7 +49,7 @@ async def metrics(service: TheService) -> Response:
 
     async def report(model: ModelDescription) -> None:
         with suppress(TimeoutError, CorralError):
-            async with asyncio.timeout(_PATIENCE_SECONDS):
+            async with asyncio.timeout(_REPORT_TIMEOUT_SECONDS):
                 status = await service.models.status(model)
             for gauge, read in gauges.items():
                 gauge.labels(model.name).set(read(status, model.facts))

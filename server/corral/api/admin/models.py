@@ -20,7 +20,7 @@ from corral.service.models import LoadStatus, Phase
 router = APIRouter(route_class=JsonRoute, tags=["Models"])
 
 MOST_FOLLOWERS = 64
-"""Of `/models/sse`, for each key. Every change is written to each of them."""
+"""How many streams of `/models/sse` one key may have. Every change is written to each."""
 
 _STAGE = "text_model"
 _followers: Counter[str] = Counter()
@@ -58,7 +58,7 @@ class ModelStatus(Particulars):
 
 
 class PooledModel(TypedDict):
-    """Also has the other fields of `/v1/models`."""
+    """A model and its state. It also has the other fields of `/v1/models`."""
 
     id: str
     status: ModelStatus
@@ -122,17 +122,17 @@ async def follow_models(service: TheService) -> Response:
 
 async def _events(service: Service) -> AsyncIterator[bytes]:
     async for name, state in service.models.changes():
-        data = {"status": state.phase, **_particulars(state)}
+        data = {"status": state.phase, **_details(state)}
         yield event({"model": name, "event": "model_status", "data": data})
 
 
 async def _card(model: ModelDescription) -> dict[str, Any]:
-    status = {"value": model.state.phase, **_particulars(model.state)}
+    status = {"value": model.state.phase, **_details(model.state)}
     more = {"status": status, "pinned": model.pinned, "expires_at": model.expires_at}
     return {**await card_of(model, None), **more}
 
 
-def _particulars(state: LoadStatus) -> Particulars:
+def _details(state: LoadStatus) -> Particulars:
     if state.phase == "loading":
         return {"progress": {"stages": [_STAGE], "current": _STAGE, "value": state.progress}}
     return {"failed": True, "error": state.error} if state.error else {}

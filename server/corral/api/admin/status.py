@@ -31,17 +31,17 @@ class RequestStatus(TypedDict):
 
 
 class KvMemory(TypedDict):
-    """In tokens."""
+    """The use of the KV memory, in tokens."""
 
     size: int
     live: int
     shared: int
-    """Of the live ones, those that several requests hold."""
+    """The live tokens that several requests hold."""
     cached: int
 
 
 class Totals(TypedDict):
-    """Since the model was loaded."""
+    """What the model has done since it was loaded."""
 
     generated_tokens: int
     prompt_tokens: int
@@ -149,7 +149,7 @@ async def list_devices(service: TheService) -> DeviceList:
 
 
 def _request_status(activity: Activity) -> RequestStatus:
-    stepped = activity.completion_tokens - 1
+    decoded = activity.completion_tokens - 1
     return {
         "request_id": activity.job,
         "type": activity.kind,
@@ -158,5 +158,5 @@ def _request_status(activity: Activity) -> RequestStatus:
         "tokens_generated": activity.completion_tokens,
         "prompt_ms": activity.prompt_ms,
         "generation_ms": activity.generation_ms,
-        "tokens_per_second": 1e3 * stepped / activity.generation_ms if stepped > 0 else 0.0,
+        "tokens_per_second": 1e3 * decoded / activity.generation_ms if decoded > 0 else 0.0,
     }

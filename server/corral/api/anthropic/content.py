@@ -137,7 +137,7 @@ class ToolChangeBlock(Block):
 
     @property
     def name(self) -> str | None:
-        """A tool of an MCP server has none that the model could call."""
+        """The tool's name, or None for a tool of an MCP server, which the model cannot call."""
         if isinstance(self.tool, Other):
             return None
         return (self.tool.definition if isinstance(self.tool, ToolDefinition) else self.tool).name
@@ -194,7 +194,7 @@ class ThinkingBlock(Block):
 
 
 class SilentBlock(Other):
-    """Only Anthropic can use one, so it adds nothing to the prompt."""
+    """A block that only Anthropic can use. It adds nothing to the prompt."""
 
     type: Literal["redacted_thinking", "fallback", "mcp_tool_listing"]
 

@@ -25,13 +25,13 @@ from corral.api.anthropic.content import (
 from corral.api.core import Body, Unsupported
 from corral.api.core.packed_reasoning import unpack_reasoning
 from corral.api.core.requests.parts import (
-    Said,
+    Parsed,
     Unreadable,
     Warn,
     as_text,
     earlier_call,
-    legible,
     messages_from,
+    without_blobs,
 )
 from corral.chat.conversation import Effort, Message, Role, ToolCall
 
@@ -67,15 +67,15 @@ Turn: TypeAlias = Annotated[SpokenTurn | SystemTurn, Field(discriminator="role")
 
 
 def messages_of(system: Texts, turns: Sequence[Turn], warn: Warn) -> list[Message]:
-    history: list[Said] = []
+    history: list[Parsed] = []
     last_user = max((at for at, turn in enumerate(turns) if turn.role == "user"), default=0)
     for at, turn in enumerate(turns):
         if turn.role == "system" and turn.clear_at != "never" and at < last_user:
             continue
         for block in turn.blocks:
             if isinstance(block, CompactionBlock) and block.content:
-                history = [Said.of("user", [f"[Summary of the conversation]\n{block.content}"])]
-        history += _said_in(turn, f"messages[{at}].content")
+                history = [Parsed.of("user", [f"[Summary of the conversation]\n{block.content}"])]
+        history += _messages_in(turn, f"messages[{at}].content")
     messages = [Message("system", text_of(system)), *messages_from(history, warn)]
     return [
         each for each in map(_without_header, messages) if each.content or each.role != "system"
@@ -89,7 +89,7 @@ def tool_changes(turns: Sequence[Turn]) -> Iterator[ToolChangeBlock | ToolRefere
             inside = block.content
         elif isinstance(block, CompactionBlock):
             inside = block.tool_changes
-        elif isinstance(block, OtherBlock):  # The result of Anthropic's own search for tools.
+        elif isinstance(block, OtherBlock):  # It may be a result of Anthropic's tool search.
             inside = _found_tools(block)
         yield from (e for e in inside if isinstance(e, ToolChangeBlock | ToolReferenceBlock))
 
@@ -103,10 +103,10 @@ def _found_tools(block: OtherBlock) -> list[ToolReferenceBlock]:
     return []
 
 
-def _said_in(turn: Turn, param: str) -> Iterator[Said]:
-    """Each result is a message of its own. Those of Anthropic's own tools split a reply."""
+def _messages_in(turn: Turn, param: str) -> Iterator[Parsed]:
+    """Each tool result is a message of its own, so one inside a reply splits that reply."""
     if not turn.blocks:
-        yield Said.of(turn.role, [turn.content] if isinstance(turn.content, str) else [])
+        yield Parsed.of(turn.role, [turn.content] if isinstance(turn.content, str) else [])
     placed = [(block, f"{param}[{at}]") for at, block in enumerate(turn.blocks)]
     placed = [each for each in placed if not isinstance(each[0], CompactionBlock)]
     if turn.role == "user":  # Results come straight after their calls.
@@ -120,17 +120,17 @@ def _is_result(placed: tuple[AnyBlock, str]) -> bool:
     return placed[0].type.endswith("tool_result")
 
 
-def _result(block: AnyBlock, param: str) -> Said:
+def _result(block: AnyBlock, param: str) -> Parsed:
     if isinstance(block, ToolResultBlock):
-        return Said.of("tool", block.parts(param), call_id=block.tool_use_id)
+        return Parsed.of("tool", block.parts(param), call_id=block.tool_use_id)
     assert isinstance(block, OtherBlock)
-    result = as_text(legible(block.fields.get("content", "")))
-    return Said.of("tool", [result], call_id=str(block.fields.get("tool_use_id")))
+    result = as_text(without_blobs(block.fields.get("content", "")))
+    return Parsed.of("tool", [result], call_id=str(block.fields.get("tool_use_id")))
 
 
-def _message(role: Role, placed: Iterable[tuple[AnyBlock, str]]) -> Said:
+def _message(role: Role, placed: Iterable[tuple[AnyBlock, str]]) -> Parsed:
     parts: Parts = []
-    thoughts: list[str] = []
+    reasoning: list[str] = []
     calls: list[ToolCall] = []
     for block, param in placed:
         match block:
@@ -139,12 +139,12 @@ def _message(role: Role, placed: Iterable[tuple[AnyBlock, str]]) -> Said:
             case ToolUseBlock():
                 parts.append(Unreadable.of(f"A {role}'s {block.type}", param))
             case ThinkingBlock():
-                thoughts.append(block.thinking or unpack_reasoning(block.signature))
+                reasoning.append(block.thinking or unpack_reasoning(block.signature))
             case SilentBlock() | CompactionBlock():
                 pass
             case _:
                 parts += block.parts(param)
-    return Said.of(role, parts, reasoning="\n".join(thoughts), calls=calls)
+    return Parsed.of(role, parts, reasoning="\n".join(reasoning), calls=calls)
 
 
 def _without_header(message: Message) -> Message:

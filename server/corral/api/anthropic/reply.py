@@ -60,9 +60,9 @@ class AnthropicMessage(Stop):
 
 
 class Reply:
-    def __init__(self, generation: Generation, *, shows_thinking: bool) -> None:
+    def __init__(self, generation: Generation, *, shows_reasoning: bool) -> None:
         self._generation = generation
-        self._shows_thinking = shows_thinking
+        self._shows_reasoning = shows_reasoning
         self._index = -1
         self._open: type[Part] | None = None
         self._hidden: list[str] = []
@@ -74,7 +74,7 @@ class Reply:
 
     async def stream(self) -> AsyncIterator[bytes]:
         yield named_event({"type": "message_start", "message": self._blank()})
-        async for updates in self._generation if self._shows_thinking else self._generation.kept():
+        async for updates in self._generation if self._shows_reasoning else self._generation.kept():
             yield b"".join([named_event(e) for update in updates for e in self._events(update)])
 
     def _blank(self) -> AnthropicMessage:
@@ -114,7 +114,7 @@ class Reply:
             return block | {"text": part.text}
         if isinstance(part, Call):
             return block | {"input": _input(part)}
-        shown, hidden = (part.text, "") if self._shows_thinking else ("", part.text)
+        shown, hidden = (part.text, "") if self._shows_reasoning else ("", part.text)
         return block | {"thinking": shown, "signature": pack_reasoning(hidden)}
 
     def _events(self, update: Update) -> Iterator[Event]:
@@ -127,7 +127,7 @@ class Reply:
                 yield self._delta(type="text_delta", text=part.text)
             elif isinstance(part, Call):
                 yield self._delta(type="input_json_delta", partial_json=part.text)
-            elif self._shows_thinking:
+            elif self._shows_reasoning:
                 yield self._delta(type="thinking_delta", thinking=part.text)
             else:
                 self._hidden.append(part.text)
@@ -161,7 +161,7 @@ def _empty_block(part: Part) -> dict[str, Any]:
 
 
 def _input(call: Call) -> object:
-    """Of a call that was cut short, the values that are whole, as the SDKs make of its stream."""
+    """A call that was cut short keeps its whole values, as it does in the SDKs' streams."""
     try:
         return from_json(call.text, allow_partial=True)
     except ValueError:

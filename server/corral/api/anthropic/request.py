@@ -80,7 +80,7 @@ class PromptBody(ReasoningOptions):
             messages=messages,
             tools=self._loaded_tools(),
             tool_choice=self.tool_choice.choice(),
-            thinking=self._thinking(last),
+            thinking=self._reasoning(last),
             continue_last=last.role == "assistant" and not last.calls,
             variables=self.chat_template_kwargs,
         )
@@ -93,7 +93,7 @@ class PromptBody(ReasoningOptions):
         return None
 
     def _loaded_tools(self) -> list[Tool]:
-        """Those on offer at the end of the conversation, in the order of their definitions."""
+        """The tools on offer at the end of the conversation, in the order of their definitions."""
         tools = [(given, f"tools[{at}]") for at, given in enumerate(self.tools)]
         offered = {given.name for given in self.tools if not given.defer_loading}
         defined: dict[str, GivenTool] = {}
@@ -109,13 +109,13 @@ class PromptBody(ReasoningOptions):
             raise InvalidRequest(f"There are more than {MOST_TOOLS} tools in all.", param="tools")
         return [given.tool(param) for given, param in tools if given.name in offered]
 
-    def _thinking(self, last: Message) -> ReasoningRequest:
-        """Unless the request says anything of it, the model does not think."""
+    def _reasoning(self, last: Message) -> ReasoningRequest:
+        """As in Anthropic's API, reasoning is off unless the request mentions it."""
         effort = self.output_config.effort
         for turn in self.messages:
             if turn.role == "system":
                 effort = turn.output_config.effort or effort
-        asked = self.asked_thinking(after_a_result=last.role == "tool", effort=effort)
+        asked = self.asked_reasoning(after_a_result=last.role == "tool", effort=effort)
         return ReasoningRequest(enabled=False) if asked == ReasoningRequest() else asked
 
 
@@ -134,6 +134,6 @@ class MessageBody(PromptBody, SamplingOptions):
             max_tokens=self.max_tokens,
             stop=stop_strings(self.stop_sequences),
             cache_scope=self.cache_salt,
-            # Thinking that is not displayed still travels in its block's signature.
-            hides_reasoning=self.hides_reasoning and self.displays_thinking,
+            # Reasoning that is not displayed still travels in its block's signature.
+            hides_reasoning=self.hides_reasoning and self.displays_reasoning,
         )

@@ -33,7 +33,7 @@ async def create_message(body: MessageBody, service: TheService) -> Response:
 
     async def begin() -> Reply:
         request = await service.context.offload(body.request, service.context.warn)
-        return Reply(await service.generate(request), shows_thinking=body.displays_thinking)
+        return Reply(await service.generate(request), shows_reasoning=body.displays_reasoning)
 
     return await respond(begin, body.stream, _MessageStream)
 

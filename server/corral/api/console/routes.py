@@ -25,7 +25,7 @@ _POLICY = (
 _HEADERS = {
     "content-security-policy": "; ".join(_POLICY),
     "x-content-type-options": "nosniff",
-    "cache-control": "no-cache",  # Or an upgrade would leave browsers with a mix of old and new.
+    "cache-control": "no-cache",  # Browsers must not mix the files of two releases.
 }
 
 _files = StaticFiles(directory=Path(__file__).with_name("static"))

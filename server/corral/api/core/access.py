@@ -16,9 +16,9 @@ class Access(Enum):
     PUBLIC = auto()
     KEY = auto()
     ADMIN = auto()
-    """For whatever changes what the server does for others."""
+    """The route changes what the server does for other callers."""
     ADMIN_IF_SET = auto()
-    """For what an admin manages for everyone, and each key for itself if there is no admin key."""
+    """The route needs the admin key if one is set. If not, each key manages its own data."""
 
     def __call__(self, endpoint: Endpoint) -> Endpoint:
         vars(endpoint)["access"] = self
@@ -52,5 +52,5 @@ class AccessTable:
         for methods, pattern, access in self._rules:
             if (not methods or method in methods) and pattern.match(path):
                 return access
-        # The router gives a HEAD to the route for GET. Only a key's holder learns of a 404.
+        # The router gives a HEAD to the route for GET. Only a caller with a key is told of a 404.
         return self._search("GET", path) if method == "HEAD" else Access.KEY

@@ -51,7 +51,7 @@ class Body(BaseModel):
 
 
 def _note_unknown(name: str) -> None:
-    """Routers and newer SDKs add fields of their own, so these are no reason to refuse."""
+    """Routers and newer SDKs add fields of their own, so an unknown one is only logged."""
     if name not in _unknown_fields and len(_unknown_fields) < _MOST_UNKNOWN_FIELDS:
         _unknown_fields.add(name)
         _log.warning("Passing over the unknown request field %r", name)

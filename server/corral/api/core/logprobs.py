@@ -24,7 +24,7 @@ class TokenLogprob(Alternative):
 Logprobs: TypeAlias = list[
     Annotated[msgspec.Raw, GetPydanticSchema(lambda _, of: of(TokenLogprob))]
 ]
-"""Each is a `TokenLogprob`, encoded at once because its objects take five times the memory."""
+"""Each `TokenLogprob` is encoded at once, because as objects it takes five times the memory."""
 
 
 def token_text(piece: bytes) -> str:

@@ -57,7 +57,7 @@ async def card_of(model: ModelDescription, anthropic_version: str | None) -> Mod
         "lifecycle": "active",
     }
     if not anthropic_version:
-        with suppress(CorralError):  # It is still on its way, or its file is damaged.
+        with suppress(CorralError):  # Its file is still downloading, or is damaged.
             card["capabilities"] = await model.abilities()
     if model.loaded:
         facts = model.facts

@@ -14,7 +14,7 @@ import msgspec
 from corral.errors import InvalidRequest, TooLarge
 from corral.service.memory import BODY_COPIES
 
-Json: TypeAlias = bytes | bytearray
+JsonText: TypeAlias = bytes | bytearray
 
 MOST_DEPTH = 128
 MOST_VALUES = 2**21
@@ -22,7 +22,7 @@ MOST_CONTAINERS = 2**18
 MOST_FIELDS = 2**19
 
 _VALUE_BYTES, _CONTAINER_BYTES, _FIELD_BYTES = 64, 640, 64
-"""What each takes once it is parsed and validated."""
+"""The memory that each takes once it is parsed and validated."""
 _WIDEST_CHARACTER = 4
 """One emoji makes Python give this many bytes to every character of its string."""
 _STEP_BYTES = 2**18
@@ -30,7 +30,7 @@ _COLLECTIONS = {"list", "tuple", "set", "frozenset", "dict"}
 _SURROGATES = re.compile(
     rb"\\\\|\\u[dD][89abAB]..\\u[dD][c-fC-F]..|(\\u[dD][89a-fA-F][\da-fA-F]{2}|\xed[\xa0-\xbf][\x80-\xbf])"
 )
-"""Its group is half of a pair. The other forms are matched so that no part of them passes."""
+"""The group matches a lone surrogate. The other forms skip escaped backslashes and whole pairs."""
 
 
 class Shape(NamedTuple):
@@ -38,7 +38,7 @@ class Shape(NamedTuple):
 
     size: int = 0
     wide_bytes: int = 0
-    """Those in strings that go beyond ASCII."""
+    """The size of the strings that go beyond ASCII."""
     values: int = 0
     containers: int = 0
     fields: int = 0
@@ -50,7 +50,7 @@ class Shape(NamedTuple):
         return text + members + _CONTAINER_BYTES * self.containers
 
 
-def measure(text: Json) -> Shape:
+def measure(text: JsonText) -> Shape:
     """A short text is measured as if its strings' commas and brackets were JSON's own."""
     if len(text) <= _STEP_BYTES:
         return _shape(len(text), len(text) if _is_wide(text) else 0, text)
@@ -115,19 +115,19 @@ def _mend_surrogates(body: bytearray) -> None:
             body[found.start() : found.end()] = rb"\ufffd" if half.isascii() else "\ufffd".encode()
 
 
-def _shape(size: int, wide_bytes: int, outline: Json) -> Shape:
+def _shape(size: int, wide_bytes: int, outline: JsonText) -> Shape:
     containers = outline.count(b"[") + outline.count(b"{")
     return Shape(size, wide_bytes, outline.count(b","), containers, outline.count(b":"))
 
 
-def _is_wide(text: Json) -> bool:
+def _is_wide(text: JsonText) -> bool:
     return not text.isascii() or b"\\u" in text
 
 
-def _pieces(text: Json) -> Iterator[tuple[Json, bool, bool]]:
-    """What lies between quotes, each with whether it is in a string and whether a quote ends it.
+def _pieces(text: JsonText) -> Iterator[tuple[JsonText, bool, bool]]:
+    """The pieces between quotes, each with whether it is in a string and whether a quote ends it.
 
-    The text is taken in steps, so that it is never copied whole and other threads get their turns.
+    The text is taken in steps, so that it is never copied whole and other threads get to run.
     """
     in_string, escape = False, b""
     for start in range(0, len(text), _STEP_BYTES):

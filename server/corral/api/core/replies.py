@@ -16,14 +16,14 @@ from corral.errors import CorralError
 from corral.service import RequestContext
 
 KEEP_ALIVE_SECONDS = 4
-"""Of silence in a stream. Proxies and clients give up on a silent one, httpx after five."""
+"""The longest silence in a stream. Proxies and clients give up on one, httpx after 5 seconds."""
 
 MAY_STREAM: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream": {}}}}
 """The `responses` of a route that can answer with an `EventStream`."""
 
 
 class Json(Response):
-    """It is encoded as it is sent, and beside the event loop if it may be large."""
+    """A response that is encoded when it is sent, in a thread if it may be large."""
 
     media_type = "application/json"
 
@@ -44,8 +44,8 @@ def error_event(error: CorralError) -> bytes:
 class EventStream(Response):
     """Its headers wait for the first of `events`, so that a quick refusal has its own status.
 
-    That may be empty, to say that the request was accepted. If it is slow to come, the headers and
-    keep-alives go ahead, and a refusal is then worded by `failure`, as any later one is.
+    That event may be empty, to say that the request was accepted. If it is slow, the headers and
+    keep-alives go ahead, and `failure` then formats a refusal, as it does any later error.
     """
 
     media_type = "text/event-stream"
@@ -98,7 +98,7 @@ class EventStream(Response):
 
 
 class Reply(Protocol):
-    """A generation in a dialect's words."""
+    """A generation in a dialect's format."""
 
     async def whole(self) -> object: ...
 

@@ -41,7 +41,7 @@ class _ParsedRequest(Request):
 
 
 class JsonRoute(APIRoute):
-    """Reads the body as JSON whatever its label, since `curl -d` calls it a form."""
+    """Reads the body as JSON whatever its Content-Type, since `curl -d` calls it a form."""
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
@@ -67,7 +67,7 @@ class JsonRoute(APIRoute):
             request.parsed = parse(body, shape)
 
     def _validated(self, body: bytearray, shape: Shape) -> object:
-        """FastAPI would do this in the event loop. Given the finished model, it passes it on."""
+        """Validate a large body here, in a thread. FastAPI passes a finished model on as it is."""
         assert self.body_field
         data = parse(body, shape)
         body.clear()

@@ -33,8 +33,8 @@ class Timings(TypedDict):
 def timings(generation: Generation) -> Timings:
     usage = generation.usage
     computed = usage.prompt_tokens - usage.cached_tokens
-    # A choice's first token comes from its prompt's last step, and is timed with the prompt.
-    stepped = usage.completion_tokens - generation.choices
+    # A choice's first token comes from the last step of its prefill, and is timed with that.
+    decoded = usage.completion_tokens - generation.choices
     return {
         "cache_n": usage.cached_tokens,
         "prompt_n": computed,
@@ -43,8 +43,8 @@ def timings(generation: Generation) -> Timings:
         "prompt_per_second": 1e3 * computed / usage.prompt_ms,
         "predicted_n": usage.completion_tokens,
         "predicted_ms": usage.generation_ms,
-        "predicted_per_token_ms": usage.generation_ms / stepped if stepped > 0 else 0.0,
-        "predicted_per_second": 1e3 * stepped / usage.generation_ms if stepped > 0 else 0.0,
+        "predicted_per_token_ms": usage.generation_ms / decoded if decoded > 0 else 0.0,
+        "predicted_per_second": 1e3 * decoded / usage.generation_ms if decoded > 0 else 0.0,
         "draft_n": usage.drafted_tokens,
         "draft_n_accepted": usage.accepted_tokens,
         "time_to_first_token_ms": usage.first_token_ms,

@@ -17,7 +17,7 @@ class AdapterCard(TypedDict):
 
 
 class AdapterCards(RootModel[list[AdapterCard]]):
-    """A scale of 0 is off."""
+    """A model's adapters. One with a scale of 0 is off."""
 
 
 class AdaptersSet(TypedDict):

@@ -19,7 +19,7 @@ router = APIRouter(route_class=JsonRoute, tags=["llama-server"])
 
 
 class Continuations(RootModel[Continuation | list[Continuation]]):
-    """A list if there are several. With `stream`, chunks and then one of these for each."""
+    """One completion, or a list of several. With `stream`, chunks come before each completion."""
 
 
 @router.post("/completion", response_model=Continuations, responses=MAY_STREAM)

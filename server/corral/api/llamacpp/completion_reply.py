@@ -1,4 +1,4 @@
-"""A generation in llama-server's words."""
+"""A generation in llama-server's format."""
 
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass, field
@@ -28,7 +28,7 @@ class Chunk(TypedDict):
 
 
 class Continuation(Chunk):
-    """The cost is unknown, and left out, if a line limit ended the work."""
+    """A completion. `timings` and `tokens_cached` are left out if a line limit ended it."""
 
     model: str
     generation_settings: dict[str, Any]
@@ -53,7 +53,7 @@ class _Choice:
     text: StringIO = field(default_factory=StringIO)
     tokens: list[int] = field(default_factory=list)
     probabilities: Logprobs = field(default_factory=list)
-    """These three gather a reply that is not streamed."""
+    """`text`, `tokens` and `probabilities` gather a reply that is not streamed."""
 
 
 class PromptReply:
@@ -77,7 +77,7 @@ class PromptReply:
     async def stream(self) -> AsyncIterator[list[Mapping[str, object]]]:
         async for chunks in self._chunks(aiter(self._generation)):
             yield [chunk for _, chunk in chunks]
-        yield [self._ending(choice, self._chunk(choice, "", [])) for choice in self._choices]
+        yield [self._last_chunk(choice, self._chunk(choice, "", [])) for choice in self._choices]
 
     async def whole(self) -> list[Mapping[str, object]]:
         async for chunks in self._chunks(self._generation.kept()):
@@ -85,7 +85,7 @@ class PromptReply:
                 choice.text.write(chunk["content"])
                 choice.tokens += chunk["tokens"]
                 choice.probabilities += chunk.get("completion_probabilities", ())
-        return [self._ending(choice, self._joined(choice)) for choice in self._choices]
+        return [self._last_chunk(choice, self._joined(choice)) for choice in self._choices]
 
     async def _chunks(
         self, arrivals: AsyncIterator[list[Update]]
@@ -96,7 +96,7 @@ class PromptReply:
                 for update in updates
                 if not (choice := self._choices[update.choice]).finish
             ]
-            # What a line limit has cut short is cancelled when the request ends.
+            # If line limits have ended every choice, the job is cancelled as the request ends.
             if not self._generation.finished and all(choice.finish for choice in self._choices):
                 return
 
@@ -132,8 +132,8 @@ class PromptReply:
             joined["completion_probabilities"] = choice.probabilities
         return joined
 
-    def _ending(self, choice: _Choice, chunk: Chunk) -> Mapping[str, object]:
-        ending: dict[str, object] = {
+    def _last_chunk(self, choice: _Choice, chunk: Chunk) -> Mapping[str, object]:
+        last: dict[str, object] = {
             **chunk,
             "stop": True,
             "model": self._generation.model,
@@ -145,10 +145,10 @@ class PromptReply:
             "stopping_word": choice.stop_word or "",
         }
         if self._generation.finished:
-            ending["tokens_cached"] = self._generation.usage.cached_tokens
-            ending["timings"] = timings(self._generation)
+            last["tokens_cached"] = self._generation.usage.cached_tokens
+            last["timings"] = timings(self._generation)
         paths = self._body.response_fields
-        return _select(ending, paths) if paths else ending
+        return _select(last, paths) if paths else last
 
 
 def _select(reply: Mapping[str, object], paths: list[str]) -> dict[str, object]:

@@ -79,7 +79,7 @@ class ContinuationBody(GenerationBody):
     @model_validator(mode="before")
     @classmethod
     def _stop_at_the_context(cls, data: Any) -> Any:
-        """That is what an `n_predict` of -2 asks for, even of a model that slides."""
+        """An `n_predict` of -2 stops at a full context, even with a model whose context slides."""
         if isinstance(data, dict) and data.get("n_predict") == _UNTIL_CONTEXT_IS_FULL:
             return data | {"ctx_shift": False, "kv_window": 0}
         return data
@@ -110,7 +110,7 @@ class ContinuationBody(GenerationBody):
         return [_SAMPLER_ALIASES.get(name, name) for name in names if name not in _SKIPPED_SAMPLERS]
 
     def size_of_settings(self) -> int:
-        """The memory that one job and one choice's reply take for them."""
+        """The memory that the settings take in one job and in one choice's reply."""
         long: list[object] = [self.grammar, self.regex, self.choices, self.stop, self.logit_bias]
         long += [self.json_schema, self.response_format and self.response_format.model_dump()]
         return _CHOICE_BYTES + measure(msgspec.json.encode(long)).memory

@@ -12,7 +12,7 @@ router = APIRouter(tags=["llama-server"])
 
 
 class MemoryEstimate(TypedDict):
-    """In bytes, without projector or adapters. `total` is known once the sizes are."""
+    """An estimate in bytes, less projector and adapters. `total` needs `kv_size` and `parallel`."""
 
     weights: int
     experts: int

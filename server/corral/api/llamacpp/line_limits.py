@@ -16,7 +16,7 @@ class LineLimits:
         self._seconds = milliseconds / 1e3
         self._started: float | None = None
         self._indent: int | None = None
-        """That of the current line, while it is still blank."""
+        """The indentation of the current line, or None once that line is no longer blank."""
 
     def allowed(self, text: str) -> str:
         """As much of the next text as comes before a limit."""

@@ -20,7 +20,7 @@ class GrammarPart(TypedDict):
 
 
 class ReplyGrammar(TypedDict):
-    """In llguidance's Lark, where `@g0` is the first part. The prompt ends with `opening`."""
+    """A grammar in llguidance's Lark. `@g0` is the first part. The prompt ends with `opening`."""
 
     lark: str
     parts: list[GrammarPart]

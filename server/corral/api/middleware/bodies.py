@@ -44,7 +44,7 @@ DECODERS: dict[str, Callable[[bytes], Any]] = {
 
 
 async def read_body(context: RequestContext, headers: Headers, receive: Receive) -> bytearray:
-    """Until its key has the memory, the body stays unread and its client's upload waits."""
+    """The body stays unread, and the client's upload waits, until its key has the memory."""
     memory, stated = context.memory, int(headers.get("content-length", 0))
     _check_size(stated)
     pieces, body = _pieces(receive), bytearray()

@@ -19,24 +19,24 @@ MOST_IDLE_BYTES = 2**26
 _CONNECTION_BYTES = 2**13
 _HEADER_LINE_BYTES = 2**7
 """What Python's objects for one header take, beside its text."""
-_SHORT_READ, _LONG_READ = 2**14, 2**18
+_SHORT_READ_BYTES, _LONG_READ_BYTES = 2**14, 2**18
 
 
 class Connection(asyncio.BufferedProtocol):
     """Chooses how much is read at a time, which uvicorn's protocol cannot.
 
-    The event loop would read 256 kB at once. A request that waits for its turn holds whatever has
+    The event loop would read 256 kB at once. A request that waits for memory holds whatever has
     been read of its body, and thousands may wait.
     """
 
-    _buffer = memoryview(bytearray(_LONG_READ))
+    _buffer = memoryview(bytearray(_LONG_READ_BYTES))
     """All connections share it, because each read is copied out before the next begins."""
 
     def __init__(self, **options: Any) -> None:
         self._http = _Http(**options)
 
     def get_buffer(self, sizehint: int) -> memoryview:
-        return self._buffer if self._http.is_uploading else self._buffer[:_SHORT_READ]
+        return self._buffer if self._http.is_uploading else self._buffer[:_SHORT_READ_BYTES]
 
     def buffer_updated(self, nbytes: int) -> None:
         self._http.data_received(bytes(self._buffer[:nbytes]))
@@ -55,7 +55,7 @@ class Connection(asyncio.BufferedProtocol):
 
 
 class _IdleConnections:
-    """Anyone can open one, so past their limit the oldest is closed to let a newcomer in."""
+    """Anyone can open a connection, so past their limit the oldest is closed for a newcomer."""
 
     def __init__(self) -> None:
         self._sizes: dict[asyncio.Transport, int] = {}
@@ -73,8 +73,8 @@ class _IdleConnections:
 
 
 class _Http(HttpToolsProtocol):
-    """uvicorn's own takes any number of headers, waits for them for ever, and drops the body of a
-    request that offers an upgrade."""
+    """uvicorn's protocol takes any number of headers, waits for them for ever, and drops the body
+    of a request that offers an upgrade. This one mends those three."""
 
     _idle: ClassVar = _IdleConnections()
     _header_bytes = 0
@@ -85,12 +85,12 @@ class _Http(HttpToolsProtocol):
 
     @property
     def is_uploading(self) -> bool:
-        """Reading pauses after each piece of a body, so only one that the app reads gets so far."""
-        return self._body_bytes > _SHORT_READ
+        """Whether the app is reading a long body. Reading pauses after one piece unless it is."""
+        return self._body_bytes > _SHORT_READ_BYTES
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
-        self.transport.set_write_buffer_limits(_SHORT_READ)
+        self.transport.set_write_buffer_limits(_SHORT_READ_BYTES)
         self._close_after(self.timeout_keep_alive)
         self._idle.note(transport, _CONNECTION_BYTES)
 
@@ -189,7 +189,7 @@ class _Http(HttpToolsProtocol):
                 self.parser.set_dangerous_leniencies(lenient_data_after_close=True)
 
     def _await_headers(self) -> None:
-        """The rest of a body that was refused unread has the same deadline."""
+        """Set the deadline for the next headers, which also covers the rest of a refused body."""
         if not (self._header_bytes or self._body_bytes):
             self._headers_are_due = False
             self._close_after(self.timeout_keep_alive)

@@ -34,7 +34,7 @@ def error_response(
 ) -> Response:
     status = status or status_of(error)
     context_of(scope).failed(error)
-    # Not as `Json`, which would wait for a thread if the request was large.
+    # A `Json` response would wait for a thread if the request was large, and an error must not.
     body = msgspec.json.encode(dialect_of(scope["path"]).error_body(error, status))
     return Response(body, status, headers or _HEADERS.get(status), Json.media_type)
 

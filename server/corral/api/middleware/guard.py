@@ -1,4 +1,4 @@
-"""What a request passes before any route sees it, and its end when the client leaves."""
+"""Checking a request's origin and key, reading its body, and cancelling it if its client leaves."""
 
 import asyncio
 from collections import Counter
@@ -23,8 +23,8 @@ SPARE_REQUESTS = 256
 
 _HEADER_BYTES_OF_A_REQUEST = 2**12
 _SLICE_BYTES = 2**16
-_LAST_WORDS_SECONDS = 2
-"""For a request whose reply was cancelled to tell its client, before it is cut off."""
+_GRACE_SECONDS = 2
+"""The time that a request whose reply was evicted gets to tell its client, before it is cut off."""
 
 
 class Guard:
@@ -45,7 +45,7 @@ class Guard:
         access = self._access.of(scope["method"], scope["path"])
         try:
             self._origins.check(headers)
-            if access is Access.PUBLIC:  # Whoever has no key must not make the server hold a body.
+            if access is Access.PUBLIC:  # Its body is never read, since anyone can send one.
                 await self._app(scope, receive, send)
                 return
             self._keys.identify(headers, context)
@@ -100,7 +100,7 @@ class Guard:
             await receive()
             cut_off(0)
 
-        memory.when_evicted.append(lambda _: cut_off(_LAST_WORDS_SECONDS))
+        memory.when_evicted.append(lambda _: cut_off(_GRACE_SECONDS))
         watcher = loop.create_task(watch_for_disconnect())
         try:
             async with asyncio.timeout(None) as deadline:

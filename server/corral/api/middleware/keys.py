@@ -15,7 +15,7 @@ class Keys:
     def __init__(self, keys: Sequence[str], admin_key: str | None) -> None:
         self.required = bool(keys)
         self._all_are_admins = admin_key is None and len(keys) < 2
-        # Looking a hash up takes no time that would say how much of a guess was right.
+        # Keys are looked up by hash, so that timing does not reveal how much of a key was right.
         self._labels = {_digest(key.encode()): str(place) for place, key in enumerate(keys, 1)}
         if admin_key:
             self._labels[_digest(admin_key.encode())] = _ADMIN

@@ -20,7 +20,7 @@ _OWN_NAMES = {"0.0.0.0", "host.docker.internal", "host.containers.internal"}
 def origin_pattern(allowed: Sequence[str]) -> str:
     """A regular expression for the `cors_origin` setting, in which `*` stands for any text."""
     globs = (glob for each in allowed for glob in _as_browsers_write(each))
-    # The brackets of an IPv6 address are no set of characters.
+    # fnmatch would read the brackets of an IPv6 address as a set of characters.
     return "(?i)" + "|".join(fnmatch.translate(glob.replace("[", "[[]")) for glob in globs)
 
 

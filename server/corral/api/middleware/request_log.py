@@ -14,7 +14,7 @@ from corral.service import RequestContext
 from corral.service.metrics import request_ended
 
 _CLIENT_LEFT = 499
-"""nginx's code for it."""
+"""This is the status that nginx logs when a client leaves before its reply has ended."""
 _PROBES = {"/health", "/metrics", "/status", "/models", "/v1/devices", "/console/{path:path}"}
 _PLAIN_ID = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
 
@@ -66,7 +66,7 @@ def _record(scope: Scope, context: RequestContext, status: int) -> None:
 
 
 def _route(scope: Scope) -> str:
-    """Never the client's own words: a path can hold a key, and there is no end to new ones."""
+    """The route's pattern, since a client's path may hold a key or make endless metric labels."""
     if "route" not in scope:
         return "none"
     route: str = scope["route"].path if scope.get("path_params") else scope["path"].rstrip()

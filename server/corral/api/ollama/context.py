@@ -1,4 +1,4 @@
-"""`num_ctx`.
+"""Holding a request to its `num_ctx`.
 
 Ollama stays within it by dropping tokens, unless a request forbids that. Front ends send small
 values unasked, so corral keeps those tokens, and holds to `num_ctx` the requests that forbid it.
@@ -34,7 +34,7 @@ async def within_context(
 
 
 async def _prompt_length(service: Service, request: GenerationRequest) -> int:
-    """An infill's may be a token off, since the worker tokenizes its two texts apart."""
+    """For an infill it may be a token off, since the worker tokenizes its two texts apart."""
     model, prompt = request.model, request.prompt
     if isinstance(prompt, Conversation):
         return len(await service.prompt_tokens(model, prompt))

@@ -11,9 +11,9 @@ from corral.api.ollama.context import within_context
 from corral.api.ollama.reply import (
     ChatResponse,
     GenerateResponse,
+    Layout,
     Loaded,
     Reply,
-    Wording,
     as_message,
     as_response,
     error_line,
@@ -65,7 +65,7 @@ async def generate(body: GenerateBody, service: TheService) -> Response:
     return await respond(begin, body.stream, LineStream)
 
 
-async def _load(service: Service, body: ReplyBody, wording: Wording) -> Loaded:
+async def _load(service: Service, body: ReplyBody, layout: Layout) -> Loaded:
     """A request for no text loads its model or, with a `keep_alive` of 0, unloads it."""
     models, model = service.models, service.models.named(body.model)
     if leaves := body.keep_alive == 0 and models.keep_for(model.name, 0):
@@ -73,12 +73,12 @@ async def _load(service: Service, body: ReplyBody, wording: Wording) -> Loaded:
     else:
         await models.choose(model.name)
         models.keep_for(model.name, body.keep_alive)
-    return Loaded(body.model or model.name, wording, "unload" if leaves else "load")
+    return Loaded(body.model or model.name, layout, "unload" if leaves else "load")
 
 
 async def _reply(
-    service: Service, body: ReplyBody, request: GenerationRequest, wording: Wording
+    service: Service, body: ReplyBody, request: GenerationRequest, layout: Layout
 ) -> Reply:
     generation = await service.generate(await within_context(service, body, request))
     service.models.keep_for(generation.model, body.keep_alive)
-    return Reply(generation, body.model or generation.model, wording)
+    return Reply(generation, body.model or generation.model, layout)

@@ -92,7 +92,7 @@ async def list_tags(service: TheService) -> Tags:
     """Every model whose files are here, loaded or not."""
     listed = []
     for model in service.models.listed():
-        with suppress(CorralError):  # It is still on its way, or its file is damaged.
+        with suppress(CorralError):  # Its file is still downloading, or is damaged.
             listed.append(_listed(model, await model.summary()))
     return {"models": listed}
 

@@ -16,8 +16,8 @@ from corral.errors import CorralError
 from corral.service import Generation, RequestContext, Update
 
 Fields: TypeAlias = dict[str, object]
-Wording: TypeAlias = Callable[[str, Fields], Fields]
-"""Where a route puts the words, and any thinking and tool calls."""
+Layout: TypeAlias = Callable[[str, Fields], Fields]
+"""Puts the content, and any reasoning and tool calls, where a route's reply has them."""
 
 _NS_IN_MS = 1_000_000
 _encode_lines = msgspec.json.Encoder().encode_lines
@@ -60,16 +60,16 @@ class GenerateResponse(ResponseFrame):
     thinking: NotRequired[str]
 
 
-def as_message(words: str, more: Fields) -> Fields:
-    return {"message": {"role": "assistant", "content": words, **more}}
+def as_message(content: str, more: Fields) -> Fields:
+    return {"message": {"role": "assistant", "content": content, **more}}
 
 
-def as_response(words: str, more: Fields) -> Fields:
-    return {"response": words, **more}
+def as_response(content: str, more: Fields) -> Fields:
+    return {"response": content, **more}
 
 
 def waited_ns(context: RequestContext) -> int:
-    """Since the request came. Once its model is ready, this is Ollama's `load_duration`."""
+    """The time since the request arrived. Once its model is ready, this is `load_duration`."""
     return round(context.seconds * 1e3 * _NS_IN_MS)
 
 
@@ -84,8 +84,8 @@ def error_line(error: CorralError) -> bytes:
 class Loaded:
     """The answer to a request that asks for no text."""
 
-    def __init__(self, model: str, wording: Wording, reason: str) -> None:
-        self._fields = _frame(model, wording("", {})) | {"done": True, "done_reason": reason}
+    def __init__(self, model: str, layout: Layout, reason: str) -> None:
+        self._fields = _frame(model, layout("", {})) | {"done": True, "done_reason": reason}
 
     async def whole(self) -> Fields:
         return self._fields
@@ -95,10 +95,10 @@ class Loaded:
 
 
 class Reply:
-    def __init__(self, generation: Generation, model: str, wording: Wording) -> None:
+    def __init__(self, generation: Generation, model: str, layout: Layout) -> None:
         self._generation = generation
         self._model = model
-        self._wording = wording
+        self._layout = layout
         self._load_ns = waited_ns(generation.context)
         self._call: list[Call] = []
         """The parts so far of the call in progress. Ollama's clients take only whole ones."""
@@ -106,29 +106,29 @@ class Reply:
     async def whole(self) -> Fields:
         (update,) = await self._generation.fold()
         (piece,) = await self._generation.formatted(self._piece, [update])
-        return (piece or self._blank()) | self._ending(update)
+        return (piece or self._blank()) | self._finish_fields(update)
 
     async def stream(self) -> AsyncIterator[bytes]:
         async for updates in self._generation:
             lines = list(filter(None, await self._generation.formatted(self._piece, updates)))
             if updates[-1].finish:
                 # Some clients read nothing but the counts from the last line.
-                lines.append(self._blank() | self._ending(updates[-1]))
+                lines.append(self._blank() | self._finish_fields(updates[-1]))
             yield _encode_lines(lines)
 
     def _blank(self) -> Fields:
-        return _frame(self._model, self._wording("", {}))
+        return _frame(self._model, self._layout("", {}))
 
     def _piece(self, update: Update) -> Fields | None:
-        words = update.content
+        content = update.content
         more: Fields = {}
-        if thoughts := update.reasoning:
-            more["thinking"] = thoughts
+        if reasoning := update.reasoning:
+            more["thinking"] = reasoning
         if calls := list(self._whole_calls(update)):
             more["tool_calls"] = calls
-        if not (words or more or update.scored):
+        if not (content or more or update.scored):
             return None
-        piece = _frame(self._model, self._wording(words, more))
+        piece = _frame(self._model, self._layout(content, more))
         if update.scored:
             piece["logprobs"] = token_logprobs(update.scored)
         return piece
@@ -151,7 +151,7 @@ class Reply:
                 function = {"index": call.index, "name": call.name, "arguments": arguments}
                 yield {"id": call.id, "function": function}
 
-    def _ending(self, update: Update) -> Fields:
+    def _finish_fields(self, update: Update) -> Fields:
         usage = self._generation.usage
         return {
             "done": True,
@@ -168,5 +168,5 @@ class Reply:
         }
 
 
-def _frame(model: str, said: Fields) -> Fields:
-    return {"model": model, "created_at": datetime.now(UTC), **said, "done": False}
+def _frame(model: str, fields: Fields) -> Fields:
+    return {"model": model, "created_at": datetime.now(UTC), **fields, "done": False}

@@ -7,7 +7,7 @@ from pydantic import Field, field_validator, model_validator
 from corral.api.core import Unsupported
 from corral.api.core.requests.chat import MOST_MESSAGES
 from corral.api.core.requests.generation import Stops, TopLogprobs, stop_strings
-from corral.api.core.requests.parts import Part, Said, Warn, media_part, messages_from
+from corral.api.core.requests.parts import Parsed, Part, Warn, media_part, messages_from
 from corral.api.core.requests.reasoning import ReasoningOptions
 from corral.api.core.requests.tools import MOST_TOOLS, EarlierCall, Schema
 from corral.api.ollama.tools import GivenTool, GoBody
@@ -137,8 +137,8 @@ class OllamaMessage(GoBody):
     def _ignore_case(cls, role: Any) -> Any:
         return role.lower() if isinstance(role, str) else role
 
-    def said(self, param: str) -> Said:
-        return Said.of(
+    def parsed(self, param: str) -> Parsed:
+        return Parsed.of(
             self.role,
             _parts(self.images, self.content, f"{param}.images"),
             name=self.tool_name,
@@ -157,12 +157,12 @@ class OllamaChatBody(ReplyBody):
     given_tools: list[GivenTool] = Field([], alias="tools", max_length=MOST_TOOLS)
 
     def conversation(self, warn: Warn) -> Conversation:
-        history = (each.said(f"messages[{at}]") for at, each in enumerate(self.messages))
+        history = (each.parsed(f"messages[{at}]") for at, each in enumerate(self.messages))
         messages = messages_from(history, warn)
         return Conversation(
             messages=messages,
             tools=[each.tool(f"tools[{at}]") for at, each in enumerate(self.given_tools)],
-            thinking=self.asked_thinking(after_a_result=messages[-1].role == "tool"),
+            thinking=self.asked_reasoning(after_a_result=messages[-1].role == "tool"),
             continue_last=messages[-1].role == "assistant" and not messages[-1].calls,
         )
 
@@ -191,5 +191,5 @@ class GenerateBody(ReplyBody):
         if self.raw or not (can_chat or templated):
             return [self.prompt]
         system = [Message("system", self.system)] if self.system else []
-        asked = messages_from([Said.of("user", _parts(self.images, self.prompt, "images"))], warn)
-        return Conversation([*system, *asked], thinking=self.asked_thinking(after_a_result=False))
+        asked = messages_from([Parsed.of("user", _parts(self.images, self.prompt, "images"))], warn)
+        return Conversation([*system, *asked], thinking=self.asked_reasoning(after_a_result=False))

@@ -57,21 +57,21 @@ async def create_chat_completion(body: ChatBody, service: TheService) -> Respons
         generation = await service.generate(
             body.request(conversation, logprobs=logprobs, hides_reasoning=body.hides_reasoning)
         )
-        wording = _Wording(body)
+        formatter = _Formatter(body)
         if not body.stream:
-            return Reply(generation, body, "chatcmpl", "chat.completion", wording.whole)
+            return Reply(generation, body, "chatcmpl", "chat.completion", formatter.whole)
         role = {"role": "assistant", "content": ""}
         opening = [
             {"index": index, "delta": role, "logprobs": None, "finish_reason": None}
             for index in range(generation.choices)
         ]
-        return Reply(generation, body, "chatcmpl", "chat.completion.chunk", wording.part, opening)
+        return Reply(generation, body, "chatcmpl", "chat.completion.chunk", formatter.part, opening)
 
     return await respond(begin, body.stream)
 
 
-class _Wording:
-    """Updates as OpenAI's choices."""
+class _Formatter:
+    """Formats updates as the choices of a chat completion."""
 
     def __init__(self, body: ChatBody) -> None:
         self._body = body
@@ -81,11 +81,15 @@ class _Wording:
     def whole(self, update: Update) -> dict[str, object]:
         blank = {"role": "assistant", "content": None if update.calls else "", "refusal": None}
         logprobs = _logprobs(update) if self._body.logprobs else None
-        return {**self._frame(update), "message": blank | self._said(update), "logprobs": logprobs}
+        return {
+            **self._frame(update),
+            "message": blank | self._message(update),
+            "logprobs": logprobs,
+        }
 
     def part(self, update: Update) -> dict[str, object]:
         logprobs = _logprobs(update) if update.scored else None
-        return {**self._frame(update), "delta": self._said(update), "logprobs": logprobs}
+        return {**self._frame(update), "delta": self._message(update), "logprobs": logprobs}
 
     def _frame(self, update: Update) -> ChoiceFrame:
         frame = choice_frame(update, self._body)
@@ -93,16 +97,16 @@ class _Wording:
             frame["finish_reason"] = "function_call"
         return frame
 
-    def _said(self, update: Update) -> dict[str, object]:
-        said: dict[str, object] = {}
-        if thoughts := update.reasoning:
-            said["reasoning_content"] = thoughts
-        if words := update.content:
-            said["content"] = words
+    def _message(self, update: Update) -> dict[str, object]:
+        message: dict[str, object] = {}
+        if reasoning := update.reasoning:
+            message["reasoning_content"] = reasoning
+        if content := update.content:
+            message["content"] = content
         if calls := list(map(self._call, update.calls)):
             old = self._body.functions
-            said |= {"function_call": calls[0].get("function")} if old else {"tool_calls": calls}
-        return said
+            message |= {"function_call": calls[0].get("function")} if old else {"tool_calls": calls}
+        return message
 
     def _call(self, call: Call) -> dict[str, object]:
         kind, detail = "function", {"arguments": call.text}

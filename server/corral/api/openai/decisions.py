@@ -136,7 +136,7 @@ async def systemone(body: DecisionBody, service: TheService) -> Response:
     reply: DecisionReply = {
         "model": decision.model,
         "calibrated": decision.calibrated,
-        "answers": {answer.question.id: _worded(answer) for answer in decision.answers},
+        "answers": {answer.question.id: _formatted(answer) for answer in decision.answers},
         "usage": {
             "input_tokens": decision.usage.prompt_tokens,
             "cached_tokens": decision.usage.cached_tokens,
@@ -146,7 +146,7 @@ async def systemone(body: DecisionBody, service: TheService) -> Response:
     return Json(reply)
 
 
-def _worded(answer: Answer) -> ChoiceAnswer | ScoreAnswer | NoulAnswer:
+def _formatted(answer: Answer) -> ChoiceAnswer | ScoreAnswer | NoulAnswer:
     question = answer.question
     if question.type == "noul":
         return {"type": "noul", "noul": answer.truth}

@@ -14,7 +14,7 @@ from corral.service import FinishCause, Generation, Update
 
 FinishReason = Literal["stop", "length", "tool_calls", "function_call"]
 
-_ENDINGS: dict[FinishCause, tuple[FinishReason, StopType]] = {
+_FINISHES: dict[FinishCause, tuple[FinishReason, StopType]] = {
     "eos": ("stop", "eos"),
     "calls": ("tool_calls", "eos"),
     "word": ("stop", "word"),
@@ -65,7 +65,7 @@ def choice_frame(update: Update, body: GenerationBody) -> ChoiceFrame:
     if body.return_tokens:
         frame["tokens"] = update.tokens
     if update.finish:
-        frame["finish_reason"], frame["stop_type"] = _ENDINGS[update.finish]
+        frame["finish_reason"], frame["stop_type"] = _FINISHES[update.finish]
         if update.stop_word is not None:
             frame["stopping_word"] = update.stop_word
         if update.dropped_tokens:

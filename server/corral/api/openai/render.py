@@ -24,7 +24,7 @@ class RenderedPrompt(TypedDict):
 
 
 class RenderedPrompts(RootModel[list[RenderedPrompt]]):
-    """In the order of the request's prompts."""
+    """The tokens of each prompt, in the order of the request."""
 
 
 class ServerInfo(TypedDict):

@@ -81,7 +81,7 @@ async def speech(body: SpeechBody, service: TheService) -> Response:
 @router.post("/tts", response_class=Response, responses=_REPLIES)
 @Access.KEY
 async def tts(body: TtsBody, service: TheService) -> Response:
-    """The same, with llama-server's formats."""
+    """Speech as from `/v1/audio/speech`, in llama-server's formats."""
     if body.response_format == "wav":
         return _audio(await body.speak(service, "wav"), _MEDIA_TYPES["wav"])
     media_type = "audio/pcm;rate=24000;encoding=signed-int;bits=16"

@@ -77,19 +77,19 @@ class ChatBody(GenerationBody, ReasoningOptions):
         return self.reasoning_format == "hidden" or super().hides_reasoning
 
     def conversation(self, warn: Warn) -> Conversation:
-        messages = messages_from((each.said(at) for at, each in enumerate(self.messages)), warn)
+        messages = messages_from((each.parsed(at) for at, each in enumerate(self.messages)), warn)
         last, continues = messages[-1], self.continue_final_message
         if continues is None:
             continues = self.add_generation_prompt and last.role == "assistant" and not last.calls
-        thinking = self.asked_thinking(after_a_result=last.role == "tool")
+        asked = self.asked_reasoning(after_a_result=last.role == "tool")
         if self.reasoning_format in _SHOWN and not self.hides_reasoning:
-            thinking = replace(thinking, shown=_SHOWN[self.reasoning_format])
+            asked = replace(asked, shown=_SHOWN[self.reasoning_format])
         return Conversation(
             messages=with_verbosity(messages, self.verbosity),
             tools=[each.tool(f"tools[{at}]") for at, each in enumerate(self.given_tools)]
             + [each.tool(f"functions[{at}]") for at, each in enumerate(self.functions)],
             tool_choice=self._tool_choice(),
-            thinking=thinking,
+            thinking=asked,
             continue_last=continues,
             add_generation_prompt=self.add_generation_prompt,
             variables=self.chat_template_kwargs,

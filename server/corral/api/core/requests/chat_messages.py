@@ -9,13 +9,13 @@ from corral.api.core.requests import tools
 from corral.api.core.requests.parts import (
     KnownOrOther,
     Other,
+    Parsed,
     Part,
-    Said,
     Unreadable,
     as_text,
-    legible,
     media_part,
     parts_or_text,
+    without_blobs,
 )
 from corral.chat.conversation import Role
 from corral.service.history import left_out
@@ -75,13 +75,13 @@ def _read_part(part: GivenPart, param: str) -> Part:
             return media_part("image", given if isinstance(given, str) else given.url, param)
         case AudioPart():
             return media_part("audio", part.input_audio.data, param)
-        case Other(type="tool_use" | "tool_result"):  # Clients that also speak to Anthropic.
-            return as_text(legible(part.model_dump()))
+        case Other(type="tool_use" | "tool_result"):  # These are Anthropic's blocks.
+            return as_text(without_blobs(part.model_dump()))
     return part.unreadable(param)
 
 
 def _reasoning_in(given: object) -> str:
-    """It comes as a text, as an object that holds one, or as a list of either."""
+    """Reasoning comes as a text, as an object that holds one, or as a list of either."""
     match given:
         case str():
             return given
@@ -118,9 +118,9 @@ class ChatMessage(Body):
     def _take_any_result(cls, content: Any, info: ValidationInfo) -> Any:
         return parts_or_text(content) if info.data.get("role") in ("tool", "function") else content
 
-    def said(self, index: int) -> Said:
+    def parsed(self, index: int) -> Parsed:
         param, calls = f"messages[{index}].content", [each.call() for each in self.tool_calls]
-        return Said.of(
+        return Parsed.of(
             "tool" if self.role == "function" else self.role,
             self._parts(param),
             name=self.name,
@@ -137,11 +137,11 @@ class ChatMessage(Body):
             return [left_out("audio", "another server made it")]
         if isinstance(content, str):
             return [content]
-        said = (each for each in enumerate(content) if not isinstance(each[1], ThinkingPart))
-        return [_read_part(part, f"{param}[{at}]") for at, part in said]
+        kept = (each for each in enumerate(content) if not isinstance(each[1], ThinkingPart))
+        return [_read_part(part, f"{param}[{at}]") for at, part in kept]
 
     def _reasoning(self) -> str:
-        """Proxies repeat it under several names, so the first that holds any counts."""
+        """Proxies repeat the reasoning under several names, so the first that holds any counts."""
         if self.role != "assistant":
             return ""
         parts = self.content if isinstance(self.content, list) else []

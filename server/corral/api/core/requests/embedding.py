@@ -71,7 +71,7 @@ class EmbeddingBody(PromptedBody):
     async def embed(self, service: Service) -> Embeddings:
         inputs = as_list(self.input)
         if not isinstance(inputs[0], str) and not self.own_token_ids:
-            # Nothing in a list of ids tells whose they are, and OpenAI's API means OpenAI's.
+            # Ids do not show which tokenizer made them, and OpenAI's clients use OpenAI's.
             raise InvalidRequest(
                 "input holds token ids, which in OpenAI's API are those of OpenAI's tokenizer and "
                 "are other words to this model. Send text: in LangChain, give OpenAIEmbeddings "

@@ -15,10 +15,10 @@ from corral.errors import InvalidRequest
 from corral.protocol.values import Infill, Text
 from corral.service import GenerationRequest
 
-_LONGEST_PREDICTION = 2**18
-"""Every step searches it. What lies further on changes no reply, only its speed."""
+_MOST_PREDICTED_CHARACTERS = 2**18
+"""Every step searches a prediction, so it is cut. That changes only the speed of a reply."""
 _LONGEST_SCHEMA_STRING = 2**17
-"""What a string holds is not counted among a body's JSON values, so it must be little."""
+"""JSON inside a string is not measured with the body, so only a little of it is allowed."""
 SPELLINGS = {
     "guided_json": "json_schema",
     "guided_regex": "regex",
@@ -28,7 +28,7 @@ SPELLINGS = {
     "ebnf": "grammar",
     "random_seed": "seed",
 }
-"""vLLM's, SGLang's and Mistral's, each with the field that it stands for, if that is one."""
+"""Field names of vLLM, SGLang and Mistral, each with corral's, or None if it holds several."""
 _STRUCTURED = {"json": "json_schema", "regex": "regex", "choice": "choices", "grammar": "grammar"}
 
 StopString = Annotated[str, Field(max_length=1024)]
@@ -60,7 +60,7 @@ class Prediction(Body):
     def text(self) -> str:
         parts = self.content
         whole = parts if isinstance(parts, str) else "".join(part.text for part in parts)
-        return whole[:_LONGEST_PREDICTION]
+        return whole[:_MOST_PREDICTED_CHARACTERS]
 
 
 class StreamOptions(Body):
@@ -70,7 +70,7 @@ class StreamOptions(Body):
 
 
 _NO_STREAM_OPTIONS = StreamOptions()
-"""Shared, because pydantic would copy a default for every request."""
+"""All requests share it, because pydantic would copy a plain default for each."""
 
 
 def stop_strings(given: Stops) -> tuple[str, ...]:

@@ -10,11 +10,11 @@ from corral.protocol.values import Media
 
 _SPACE = string.whitespace.encode()
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
-_STEP = 2**20
+_STEP_CHARACTERS = 2**20
 
 
 def media_from(kind: Literal["image", "audio"], given: str, param: str) -> Media:
-    """`given` is base64, a data URL or an HTTP URL. What it holds decides its format."""
+    """`given` is base64, a data URL or an HTTP URL. The bytes decide the format, not a label."""
     if given[:8].lower().startswith(("http://", "https://")):
         return Media(kind, b"", param, url=given)
     try:
@@ -34,8 +34,10 @@ def _decoded(given: str) -> bytes:
     """
     start = given.index(";base64,") + len(";base64,") if given.startswith("data:") else 0
     data, rest = io.BytesIO(), b""
-    for at in range(start, len(given), _STEP):
-        letters = rest + given[at : at + _STEP].encode().translate(_URL_SAFE, _SPACE).rstrip(b"=")
+    for at in range(start, len(given), _STEP_CHARACTERS):
+        letters = rest + given[at : at + _STEP_CHARACTERS].encode().translate(
+            _URL_SAFE, _SPACE
+        ).rstrip(b"=")
         whole = len(letters) - len(letters) % 4
         data.write(base64.b64decode(letters[:whole], validate=True))
         rest = letters[whole:]

@@ -1,7 +1,7 @@
 """Messages from their parts, some of which the server may be unable to read.
 
-Such a part is refused in the newest words and replaced by a note in any other, for the reason that
-`corral.service.history` gives.
+Such a part is refused in the newest message and replaced by a note in any other, for the reason
+that `corral.service.history` gives.
 """
 
 import re
@@ -53,7 +53,7 @@ class Other(Body):
     type: str
 
     def model_post_init(self, _: Any) -> None:
-        """None of its fields is noted as unknown."""
+        """This replaces `Body`'s check, so that its fields are not logged as unknown."""
 
     @property
     def fields(self) -> dict[str, Any]:
@@ -80,14 +80,14 @@ KnownOrOther = GetPydanticSchema(_known_or_other)
 """Annotates a union that is told apart by `type`, and whose last member takes any unknown type."""
 
 
-class Said(NamedTuple):
+class Parsed(NamedTuple):
     """A message, with notes in the place of its unreadable parts."""
 
     message: Message
     unreadable: list[Unreadable]
 
     @classmethod
-    def of(cls, role: Role, parts: Iterable[Part], **more: Any) -> "Said":
+    def of(cls, role: Role, parts: Iterable[Part], **more: Any) -> "Parsed":
         readable: list[str | Media] = []
         unreadable: list[Unreadable] = []
         for part in parts:
@@ -100,15 +100,15 @@ class Said(NamedTuple):
         return cls(Message.of(role, readable, **more), unreadable)
 
 
-def messages_from(history: Iterable[Said], warn: Warn) -> list[Message]:
+def messages_from(history: Iterable[Parsed], warn: Warn) -> list[Message]:
     history = list(history)
-    messages = [said.message for said in history]
+    messages = [parsed.message for parsed in history]
     new = newest(messages)
-    for at, said in enumerate(history):
-        if said.unreadable and at in new:
-            _, cause, param, code = said.unreadable[0]
+    for at, parsed in enumerate(history):
+        if parsed.unreadable and at in new:
+            _, cause, param, code = parsed.unreadable[0]
             raise InvalidRequest(cause, param=param, code=code)
-        for part in said.unreadable:
+        for part in parsed.unreadable:
             warn(f"{part.param}: {part.note.strip('[]')}" if part.note else part.cause)
     return messages
 
@@ -123,7 +123,7 @@ def media_part(kind: Literal["image", "audio"], given: str, param: str) -> Media
 
 
 def earlier_call(call_id: str, name: str, arguments: object) -> ToolCall:
-    """Whatever a model once wrote for arguments comes back, and need not be an object."""
+    """Clients send back whatever arguments a model once wrote, which need not be an object."""
     if isinstance(arguments, Mapping):
         return ToolCall(call_id, name, arguments)
     return ToolCall.from_json(call_id, name, as_text(arguments))
@@ -136,23 +136,23 @@ def parts_or_text(result: object) -> object:
         named = [kind for kind in types if isinstance(kind, str)]
         if not result or (len(named) == len(result) and any(map(_PART_TYPE.fullmatch, named))):
             return result
-    return as_text(legible(result))
+    return as_text(without_blobs(result))
 
 
 def as_text(value: object) -> str:
     return value if isinstance(value, str) else msgspec.json.encode(value).decode()
 
 
-def legible(value: Any, opaque: Collection[str] = ()) -> Any:
-    """Without files in base64, encrypted content and the fields in `opaque`."""
+def without_blobs(value: Any, opaque: Collection[str] = ()) -> Any:
+    """The value without files in base64, encrypted content and the fields in `opaque`."""
     if isinstance(value, dict):
         return {
-            name: legible(each)
+            name: without_blobs(each)
             for name, each in value.items()
             if name not in opaque and name != "encrypted_content"
         }
     if isinstance(value, list):
-        return list(map(legible, value))
+        return list(map(without_blobs, value))
     if isinstance(value, str) and _FILE.fullmatch(value):
         return note_for("A file", "it cannot be read by this server")
     return value

@@ -17,7 +17,7 @@ _INSTRUCTIONS: dict[Verbosity, str] = {
 
 
 def with_verbosity(messages: list[Message], verbosity: Verbosity) -> list[Message]:
-    """No local model has a setting for it, so a sentence is added to the instructions."""
+    """No local model has a setting for verbosity, so a sentence is added to the instructions."""
     if not (sentence := _INSTRUCTIONS.get(verbosity)):
         return messages
     first, *rest = messages
@@ -37,7 +37,7 @@ _Summary = Literal["auto", "concise", "detailed", "none"]
 
 
 class Reasoning(Body):
-    """OpenAI's, with the fields that OpenRouter adds."""
+    """OpenAI's reasoning options, with the fields that OpenRouter adds."""
 
     unsupported: ClassVar[Unsupported] = {
         "context": ("auto", "all_turns"),
@@ -57,12 +57,12 @@ class Reasoning(Body):
         return (self.summary or self.generate_summary or "none") != "none"
 
 
-_UNSAID = Reasoning()
-"""Shared, because pydantic would copy a default for every request."""
+_NO_REASONING_OPTIONS = Reasoning()
+"""All requests share it, because pydantic would copy a plain default for each."""
 
 
 class ThinkingConfig(Body):
-    """Anthropic's, which DeepSeek and others take in chat completions."""
+    """Anthropic's thinking options, which DeepSeek and others also take in chat completions."""
 
     inert = frozenset({"block_binding", "clear_thinking"})
 
@@ -80,7 +80,7 @@ def _switch_as(on: dict[str, object], off: dict[str, object]) -> BeforeValidator
 
 
 class ReasoningOptions(Body):
-    """Every dialect takes all of these."""
+    """The fields that control reasoning. Every dialect takes all of them."""
 
     reasoning_effort: GivenEffort = None
     enable_thinking: bool | None = None
@@ -101,20 +101,20 @@ class ReasoningOptions(Body):
     )
     include_reasoning: bool = True
     reasoning: Annotated[Reasoning, _switch_as({"enabled": True}, {"enabled": False})] = Field(
-        default_factory=lambda: _UNSAID
+        default_factory=lambda: _NO_REASONING_OPTIONS
     )
     thinking: Annotated[ThinkingConfig | None, _switch_as({}, {"type": "disabled"})] = None
     think: bool | GivenEffort = None
 
     @property
     def hides_reasoning(self) -> bool:
-        return self.reasoning.exclude or not self.include_reasoning or not self.displays_thinking
+        return self.reasoning.exclude or not self.include_reasoning or not self.displays_reasoning
 
     @property
-    def displays_thinking(self) -> bool:
+    def displays_reasoning(self) -> bool:
         return self.thinking is None or self.thinking.display == "summarized"
 
-    def asked_thinking(
+    def asked_reasoning(
         self, *, after_a_result: bool, effort: Effort | None = None
     ) -> ReasoningRequest:
         """Where several fields say the same thing, the first of those below counts."""

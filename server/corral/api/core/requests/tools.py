@@ -118,7 +118,7 @@ class CustomCall(Named):
 
 
 class EarlierCall(Body):
-    """Clients gather these from a stream's pieces, often carelessly, so `type` is not trusted."""
+    """A tool call in an earlier reply. Its `type` is ignored, since clients often get it wrong."""
 
     inert = frozenset({"index", "type"})
 

@@ -142,7 +142,7 @@ def _use_write_ahead_log(connection: sqlite3.Connection) -> None:
 
 
 def _create_tables(connection: sqlite3.Connection) -> None:
-    """Another server may have been first with either part."""
+    """Another server may have created the schema or the holdings since this one looked."""
     statements = _SCHEMA if _version(connection) == 0 else ()
     for statement in statements + (() if _has_holdings(connection) else _HOLDINGS):
         connection.execute(statement)

@@ -20,16 +20,16 @@ def told_apart_by(form_of: Callable[[Object], str], expected: str) -> Discrimina
     )
 
 
-def written(value: Any) -> Any:
-    """As JSON. Of a form that corral knows, only the known fields that have a value."""
+def as_json(value: Any) -> Any:
+    """The value as plain JSON data. A known form keeps only its known fields that are set."""
     if isinstance(value, list):
-        return [written(each) for each in value]
+        return [as_json(each) for each in value]
     if isinstance(value, Other):
         return value.model_dump()
     if not isinstance(value, Body):
         return value
     return {
-        field.alias or name: written(given)
+        field.alias or name: as_json(given)
         for name, field in type(value).model_fields.items()
         if (given := getattr(value, name)) is not None
     }

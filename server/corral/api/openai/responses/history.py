@@ -14,7 +14,7 @@ from corral.service.memory import BODY_COPIES
 
 _WHY_GONE = "It was deleted, has expired, was not stored, or belongs to another API key."
 _MOST_LISTED = 2 * MOST_MESSAGES
-"""A response that followed the most items has its own output after them."""
+"""A response may follow the most items that are allowed, and its own output comes after those."""
 _ENTRY_BYTES = 2**9
 _FEW_ENTRIES = 2**8
 
@@ -25,7 +25,7 @@ def _no_response(response_id: str) -> NotFound:
 
 
 class History:
-    """A short request can name much that is stored, so that is measured before it is read."""
+    """One request's reads of the store, each of which reserves its memory first."""
 
     def __init__(self, store: Store) -> None:
         self.context = store.context
@@ -33,7 +33,7 @@ class History:
         self._memory = store.context.memory
 
     async def record(self, response: Object, inputs: Sequence[Item]) -> None:
-        """A reference stays one, so that its item is stored once and deleted once."""
+        """References are stored as references, so that an item is stored once and deleted once."""
         await self._store.save(response, (item.listed() for item in inputs))
 
     async def response(self, response_id: str) -> Object:
@@ -48,7 +48,7 @@ class History:
             raise _no_response(response_id)
 
     async def before_reply(self, previous_id: str | None, inputs: Sequence[Item]) -> list[Item]:
-        """All that a reply follows. With any of it gone, the request is refused."""
+        """All the items that a reply follows. If any is gone, the request is refused."""
         earlier = await self._through(previous_id, len(inputs)) if previous_id else []
         wanted = [entry.id for entry in earlier if entry.is_reference]
         wanted += [item.id for item in inputs if isinstance(item, Reference)]
@@ -63,7 +63,7 @@ class History:
         return [stored[item] if isinstance(item, Entry) else item for item in items]
 
     async def inputs(self, response_id: str) -> list[Entry]:
-        """All that the response followed, as far as it is still stored."""
+        """All the items that the response followed, as far as they are still stored."""
         chain = await self._chain(response_id, _MOST_LISTED)
         if chain.missing == response_id:
             raise _no_response(response_id)

@@ -11,7 +11,7 @@ from corral.api.core.packed_reasoning import unpack_reasoning
 from corral.api.core.requests.chat_messages import RefusalPart, Sound
 from corral.api.core.requests.parts import KnownOrOther, Other, as_text, parts_or_text
 from corral.api.core.requests.reasoning import Verbosity
-from corral.api.openai.responses.forms import Object, written
+from corral.api.openai.responses.forms import Object, as_json
 from corral.api.openai.responses.tools import GivenTools, flat_name
 from corral.chat.conversation import Effort, ToolCall
 from corral.chat.tools.freeform import freeform_call
@@ -64,8 +64,8 @@ class _Item(Body):
     status: str = "completed"
 
     def listed(self) -> Object:
-        """As it is stored, and as `input_items` shows it."""
-        return {**written(self), "id": self.id or new_id(self.id_prefix)}
+        """The item as it is stored, and as `input_items` shows it."""
+        return {**as_json(self), "id": self.id or new_id(self.id_prefix)}
 
 
 class MessageItem(_Item):
@@ -79,10 +79,10 @@ class MessageItem(_Item):
         item = super().listed()
         if isinstance(self.content, str):
             item["content"] = [{"type": "text", "text": self.content}]
-        said = {"type": "output_text", "annotations": []}
+        output = {"type": "output_text", "annotations": []}
         for part in item["content"]:
             if part["type"] in _TEXT_TYPES:
-                part |= said if self.role == "assistant" else {"type": "input_text"}
+                part |= output if self.role == "assistant" else {"type": "input_text"}
         return item
 
 
@@ -165,7 +165,7 @@ class SettingsItem(_Item):
 
 
 class OtherItem(Other, _Item):
-    """Mostly the work of a tool that OpenAI runs or defines."""
+    """An item of any other type, mostly the work of a tool that OpenAI runs or defines."""
 
     def listed(self) -> Object:
         return {**self.model_dump(), "id": self.id or new_id(self.id_prefix)}

@@ -5,14 +5,14 @@ from itertools import groupby
 
 from corral.api.core.requests.parts import (
     Other,
+    Parsed,
     Part,
-    Said,
     Unreadable,
     Warn,
     as_text,
-    legible,
     media_part,
     messages_from,
+    without_blobs,
 )
 from corral.api.openai.responses.items import (
     AudioPart,
@@ -36,51 +36,55 @@ _OPAQUE_FIELDS = ("call_id", "caller", "created_by")
 
 
 def messages_of(items: Sequence[Item], warn: Warn) -> list[Message]:
-    """Places are counted over the whole conversation, stored items included."""
-    pieces = (said for at, item in enumerate(items) for said in _said_by(item, f"input[{at}]"))
-    history: list[Said] = []
-    for by_model, run in groupby(pieces, key=lambda said: said.message.role == "assistant"):
-        said = list(run)
-        history += [_one_reply(said)] if by_model else said
+    """The indexes in errors and warnings count the whole conversation, stored items included."""
+    pieces = (
+        parsed for at, item in enumerate(items) for parsed in _messages_in(item, f"input[{at}]")
+    )
+    history: list[Parsed] = []
+    for by_model, run in groupby(pieces, key=lambda parsed: parsed.message.role == "assistant"):
+        parsed = list(run)
+        history += [_one_reply(parsed)] if by_model else parsed
     return messages_from(history, warn)
 
 
-def _said_by(item: Item, param: str) -> Iterator[Said]:
+def _messages_in(item: Item, param: str) -> Iterator[Parsed]:
     match item:
         case MessageItem():
             parts = _parts_of(item.content, f"{param}.content")
-            yield Said.of(item.role, map(_as_words, parts) if item.role == "assistant" else parts)
+            yield Parsed.of(
+                item.role, map(_as_text_only, parts) if item.role == "assistant" else parts
+            )
         case ReasoningItem():
-            yield Said.of("assistant", (), reasoning=item.text())
+            yield Parsed.of("assistant", (), reasoning=item.text())
         case FunctionCallItem() | CustomCallItem():
-            yield Said.of("assistant", (), calls=[item.call()])
+            yield Parsed.of("assistant", (), calls=[item.call()])
         case ResultItem():
             name = item.name and flat_name(item.namespace, item.name)
             parts = _parts_of(item.output, f"{param}.output")
-            yield Said.of("tool", parts, name=name, call_id=item.call_id)
+            yield Parsed.of("tool", parts, name=name, call_id=item.call_id)
         case ToolsItem(type="tool_search_output"):
-            yield Said.of(
+            yield Parsed.of(
                 "tool", ["The tools that were found can now be called."], call_id=item.call_id
             )
         case OtherItem():
             yield from _hosted_work(item, param)
 
 
-def _hosted_work(item: OtherItem, param: str) -> Iterator[Said]:
+def _hosted_work(item: OtherItem, param: str) -> Iterator[Parsed]:
     """A model is shown the work of OpenAI's own tools as it is shown that of any tool."""
-    fields = legible(item.fields, _OPAQUE_FIELDS)
+    fields = without_blobs(item.fields, _OPAQUE_FIELDS)
     call_id = str(item.fields.get("call_id") or item.id)
     if item.type.endswith("_output"):
-        yield Said.of("tool", [as_text(fields.get("output", fields))], call_id=call_id)
+        yield Parsed.of("tool", [as_text(fields.get("output", fields))], call_id=call_id)
     elif item.type.endswith("_call"):
         results = {name: fields.pop(name) for name in _RESULT_FIELDS if name in fields}
-        yield Said.of(
+        yield Parsed.of(
             "assistant", (), calls=[ToolCall(call_id, item.type.removesuffix("_call"), fields)]
         )
         if results or "call_id" not in item.fields:  # No later item holds its result.
-            yield Said.of("tool", [as_text(results or item.status)], call_id=call_id)
+            yield Parsed.of("tool", [as_text(results or item.status)], call_id=call_id)
     else:
-        yield Said.of("user", [Unreadable.of(f"An item of type {item.type[:64]!r}", param)])
+        yield Parsed.of("user", [Unreadable.of(f"An item of type {item.type[:64]!r}", param)])
 
 
 def _parts_of(content: Content, param: str) -> list[Part]:
@@ -102,14 +106,14 @@ def _read_part(part: GivenPart, param: str) -> Part:
     return part.text
 
 
-def _as_words(part: Part) -> Part:
+def _as_text_only(part: Part) -> Part:
     if isinstance(part, str | Unreadable):
         return part
     return Unreadable.of(f"The assistant's own {part.kind}", part.param)
 
 
-def _one_reply(pieces: Iterable[Said]) -> Said:
-    """A template wants a turn's reasoning, words and calls in one message."""
+def _one_reply(pieces: Iterable[Parsed]) -> Parsed:
+    """A template expects a reply's reasoning, content and calls in one message."""
     messages, unreadable = zip(*pieces, strict=True)
     reply = Message(
         "assistant",
@@ -117,4 +121,4 @@ def _one_reply(pieces: Iterable[Said]) -> Said:
         reasoning="\n\n".join(each.reasoning for each in messages if each.reasoning),
         calls=[call for each in messages for call in each.calls],
     )
-    return Said(reply, [part for each in unreadable for part in each])
+    return Parsed(reply, [part for each in unreadable for part in each])

@@ -17,7 +17,7 @@ from corral.service import Update
 ItemStatus = Literal["in_progress", "completed", "incomplete"]
 
 
-class _Draft(ABC):
+class _OpenItem(ABC):
     """The item that is being written."""
 
     id_prefix: ClassVar[str]
@@ -52,11 +52,11 @@ class _Draft(ABC):
         return {"type": f"response.{kind}", **place, **fields}
 
 
-class _Message(_Draft):
+class _Message(_OpenItem):
     id_prefix = "msg"
 
     def __init__(self, index: int, unplaced: list[ScoredToken]) -> None:
-        """Each delta takes its logprobs out of `unplaced`."""
+        """`unplaced` is shared with `Output`, and each delta takes its logprobs out of it."""
         super().__init__(index)
         self._unplaced = unplaced
         self._logprobs: Logprobs = []
@@ -68,7 +68,7 @@ class _Message(_Draft):
     def add(self, text: str) -> Object:
         logprobs = []
         if self._unplaced:
-            # What came before a message's first words were markers, such as the end of reasoning.
+            # Tokens before a message's first text are markers, such as the end of reasoning.
             own = self._unplaced if self._pieces else _spelling(text, self._unplaced)
             logprobs = token_logprobs(own)
             self._logprobs += logprobs
@@ -92,7 +92,7 @@ class _Message(_Draft):
 
 
 def _spelling(text: str, scored: list[ScoredToken]) -> list[ScoredToken]:
-    """The last of the tokens: as many as it takes to write the text."""
+    """The fewest tokens from the end of `scored` that spell the text."""
     start, missing = len(scored), len(text.encode())
     while start and missing > 0:
         start -= 1
@@ -100,7 +100,7 @@ def _spelling(text: str, scored: list[ScoredToken]) -> list[ScoredToken]:
     return scored[start:]
 
 
-class _Reasoning(_Draft):
+class _Reasoning(_OpenItem):
     id_prefix = "rs"
 
     def __init__(self, index: int, summarized: bool, packed: bool) -> None:
@@ -146,7 +146,7 @@ class _Reasoning(_Draft):
         return fields
 
 
-class _FunctionCall(_Draft):
+class _FunctionCall(_OpenItem):
     id_prefix = "fc"
     kind, field = "function_call", "arguments"
 
@@ -188,7 +188,7 @@ class Output:
         self._offers = offers
         self._summarized = summarized
         self._packed = packed
-        self._draft: _Draft | None = None
+        self._current: _OpenItem | None = None
         self._writing: type[Part] | None = None
         self._unplaced: list[ScoredToken] = []
         """Tokens whose text the parser still holds back, so that their item is not yet known."""
@@ -199,8 +199,8 @@ class Output:
         for part in update.parts:
             if type(part) is not self._writing or (type(part) is Call and part.opens):
                 events += self.close("completed") + self._open(part)
-            assert self._draft is not None
-            if (event := self._draft.add(part.text))["delta"]:
+            assert self._current is not None
+            if (event := self._current.add(part.text))["delta"]:
                 events.append(event)
         if update.parts:
             self._unplaced.clear()
@@ -210,11 +210,11 @@ class Output:
         return events
 
     def close(self, status: ItemStatus) -> list[Object]:
-        draft, self._draft = self._draft, None
-        if draft is None:
+        current, self._current = self._current, None
+        if current is None:
             return []
-        item = draft.item(status)
-        events = [*draft.closing(), self._item_event("done", item)]
+        item = current.item(status)
+        events = [*current.closing(), self._item_event("done", item)]
         self.items.append(item)
         return events
 
@@ -222,13 +222,18 @@ class Output:
         index = len(self.items)
         if isinstance(part, Call):
             offer = self._offers[part.name]
-            self._draft = (_CustomCall if offer.freeform else _FunctionCall)(index, part.id, offer)
+            self._current = (_CustomCall if offer.freeform else _FunctionCall)(
+                index, part.id, offer
+            )
         elif isinstance(part, ReasoningText):
-            self._draft = _Reasoning(index, self._summarized, self._packed)
+            self._current = _Reasoning(index, self._summarized, self._packed)
         else:
-            self._draft = _Message(index, self._unplaced)
+            self._current = _Message(index, self._unplaced)
         self._writing = type(part)
-        return [self._item_event("added", self._draft.item("in_progress")), *self._draft.opening()]
+        return [
+            self._item_event("added", self._current.item("in_progress")),
+            *self._current.opening(),
+        ]
 
     def _item_event(self, stage: str, item: Object) -> Object:
         index = len(self.items)

@@ -81,7 +81,7 @@ class Reply:
         code = error.code if overflow else _FAILURE_CODES.get(status, "server_error")
         failed = self._body.echo() | self._ended("failed")
         failed |= {"error": {"code": code, "message": error.message}, "store": False}
-        # The reference has the fields flat, but the SDKs raise only if they find `error`.
+        # OpenAI documents flat fields, but its SDKs raise only if they find `error`.
         flat = {**detail, "type": "error", "error": detail}
         return self._encode([flat, {"type": "response.failed", "response": failed}])
 

@@ -11,7 +11,7 @@ from corral.api.core.requests.generation import SPELLINGS, CacheSalt, Generation
 from corral.api.core.requests.parts import Warn
 from corral.api.core.requests.reasoning import ReasoningOptions, Verbosity, with_verbosity
 from corral.api.core.requests.tools import Schema
-from corral.api.openai.responses.forms import Object, written
+from corral.api.openai.responses.forms import Object, as_json
 from corral.api.openai.responses.items import Item, MessageItem, SettingsItem, ToolsItem
 from corral.api.openai.responses.messages import messages_of
 from corral.api.openai.responses.tools import GivenChoice, GivenTools, HostedTool, Toolbox
@@ -65,7 +65,7 @@ class CacheOptions(Body):
 
 
 class PromptBody(ReasoningOptions):
-    """All that decides the prompt."""
+    """The fields of a request that decide its prompt."""
 
     unsupported: ClassVar[Unsupported] = {
         "chat_template": (),
@@ -114,7 +114,9 @@ class PromptBody(ReasoningOptions):
             messages=with_verbosity(messages, verbosity),
             tools=toolbox.tools(),
             tool_choice=toolbox.choice(self.tool_choice, self.parallel_tool_calls),
-            thinking=self.asked_thinking(after_a_result=messages[-1].role == "tool", effort=effort),
+            thinking=self.asked_reasoning(
+                after_a_result=messages[-1].role == "tool", effort=effort
+            ),
             variables=self.chat_template_kwargs,
         )
 
@@ -182,9 +184,9 @@ class ResponseBody(PromptBody, SamplingOptions):
             "reasoning": {"effort": self.reasoning.effort, "summary": self.reasoning.summary},
             "store": self.store,
             "temperature": self.temperature,
-            "text": written(self.text),
-            "tool_choice": written(self.tool_choice),
-            "tools": written([tool for tool in self.tools if not isinstance(tool, HostedTool)]),
+            "text": as_json(self.text),
+            "tool_choice": as_json(self.tool_choice),
+            "tools": as_json([tool for tool in self.tools if not isinstance(tool, HostedTool)]),
             "top_logprobs": self.top_logprobs,
             "top_p": self.top_p,
             "truncation": self.truncation,

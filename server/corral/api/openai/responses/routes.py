@@ -72,7 +72,7 @@ async def _generate(service: Service, body: ResponseBody, conversation: Conversa
 
 
 def _shortened(conversation: Conversation) -> Conversation | None:
-    """Without the oldest quarter of its turns. Instructions and the last turn always stay."""
+    """Drop the oldest quarter of the turns. Instructions and the last turn always stay."""
     messages = conversation.messages
     later_turns = [at for at, message in enumerate(messages) if message.role == "user"][1:]
     if not later_turns:
@@ -127,7 +127,7 @@ async def list_input_items(
     if order == "desc":
         items.reverse()
     if after:
-        # Of items with one id the last counts, so that paging always ends.
+        # If several items share an id the last counts, so that paging always ends.
         ends = {item.id: end for end, item in enumerate(items, 1)}
         if after not in ends:
             raise InvalidRequest("after names no item of this response.", param="after")

@@ -23,7 +23,7 @@ class Usage(TypedDict):
 
 
 class ModelResponse(TypedDict):
-    """It also repeats the request's settings. With `stream`, events that end in this."""
+    """A response, which also repeats the request's settings. With `stream`, events end in it."""
 
     id: str
     object: Literal["response"]

@@ -37,9 +37,9 @@ class Chain(NamedTuple):
 
     entries: list[Entry]
     outputs: int
-    """How many at the end are the response's own output."""
+    """How many entries at the end are the response's own output."""
     missing: str | None
-    """The response at which it breaks off, because that is gone."""
+    """The id of the deleted or expired response at which the chain breaks off, if any."""
     too_long: bool = False
 
 
@@ -51,7 +51,7 @@ class Store:
     context: RequestContext
     lifetime_seconds: float = 30 * 24 * 3600
     most_bytes: int = 2**30
-    """Of all callers' responses together."""
+    """The limit on all callers' responses together."""
 
     async def save(self, response: Object, inputs: Iterable[Object]) -> None:
         body, rows = await self.context.offload(_encoded, response, inputs)
@@ -71,7 +71,7 @@ class Store:
         await self.database.write(self._account, work)
 
     async def size(self, response_id: str) -> int | None:
-        """The bytes of what `response` gives."""
+        """The size in bytes of what `response` would return, or None if that is nothing."""
         query = f"""SELECT length(body) + (SELECT coalesce(sum(length(body)), 0) FROM items
                 WHERE response = key AND position >= inputs)
             FROM responses WHERE id = :id AND {_VISIBLE}"""
@@ -82,7 +82,7 @@ class Store:
         return row[0] if row else None
 
     async def response(self, response_id: str) -> Object | None:
-        """Its fields are left as JSON."""
+        """The response, with its fields left as JSON text."""
 
         def work(connection: sqlite3.Connection) -> Object | None:
             query = f"SELECT key, inputs, body FROM responses WHERE id = :id AND {_VISIBLE}"
@@ -95,7 +95,7 @@ class Store:
         return await self.database.read(self._account, work)
 
     async def chain(self, response_id: str, most: int) -> Chain:
-        """Back to the first response that is gone, or until it has the newest `most` items."""
+        """Walk back to the first response that is gone, or until there are `most` items."""
         link = f"SELECT key, previous_id, inputs FROM responses WHERE id = :id AND {_VISIBLE}"
         items = f"""SELECT {_ENTRY},
             coalesce(items.id, json_extract(CAST(items.body AS TEXT), '$.id'))

@@ -30,7 +30,7 @@ _HOSTED = (
     "video_read",
     "web_search",
 )
-"""How their types begin: some go on with `_preview` or a date."""
+"""The starts of the hosted tools' types, some of which go on with `_preview` or a date."""
 
 _log = logging.getLogger(__name__)
 
@@ -77,7 +77,7 @@ class HostedTool(Body):
     type: str
 
     def model_post_init(self, _: Any) -> None:
-        """None of its settings matter, so none is noted as unknown."""
+        """This replaces `Body`'s check, so that its settings are not logged as unknown."""
 
 
 def _hosted_kind(given: object) -> str | None:
@@ -189,7 +189,7 @@ def _offers(given: GivenTool, param: str) -> Iterator[Offer]:
     elif isinstance(given, Namespace):
         for at, member in enumerate(given.tools):
             tool = member.tool(f"{param}.tools[{at}]")
-            # Said once, since a namespace's description can be long and its tools many.
+            # Only the first tool gets the namespace's description, which can be long.
             description = tool.description if at else f"{given.description}\n\n{tool.description}"
             name = flat_name(given.name, member.name)
             tool = replace(tool, name=name, description=description.strip())
