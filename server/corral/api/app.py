@@ -9,12 +9,11 @@ from fastapi.routing import iter_route_contexts
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
-from corral.api.admin import metrics
 from corral.api.console import routes as console
 from corral.api.core import Access
 from corral.api.core.access import AccessTable
 from corral.api.core.errors import Error
-from corral.api.dialects import DIALECTS
+from corral.api.dialects import ALIASES, DIALECTS
 from corral.api.middleware.error_handler import handle_error
 from corral.api.middleware.guard import Guard
 from corral.api.middleware.origins import origin_pattern
@@ -39,14 +38,13 @@ def create_app(runtime: Runtime, settings: Settings) -> FastAPI:
         responses=_FAILURES,
     )
     app.state.runtime = runtime
-    app.state.settings = settings
     for route in iter_route_contexts(app.routes):  # These are FastAPI's own: /docs and its schema.
         assert route.endpoint
         Access.KEY(route.endpoint)
     for dialect in reversed(DIALECTS):
-        for router in dialect.routers:
-            app.include_router(router)
-    app.include_router(metrics.router)
+        for module in dialect.routes:
+            app.include_router(module.router)
+    app.include_router(ALIASES)
     app.include_router(console.router)
     access = AccessTable(app.routes)
     app.add_middleware(Guard, settings=settings, access=access, ledger=runtime.ledger)

@@ -6,36 +6,12 @@ from typing import NamedTuple
 
 from fastapi import APIRouter
 
-from corral.api.admin import models as admin_models
-from corral.api.admin import status
-from corral.api.anthropic import errors as anthropic_errors
+from corral.api import admin, llamacpp, ollama, openai
 from corral.api.anthropic import routes as anthropic
+from corral.api.anthropic.reply import error_body as anthropic_error
 from corral.api.core import JsonRoute
-from corral.api.core import errors as openai_errors
-from corral.api.llamacpp import (
-    adapters,
-    completion,
-    embedding,
-    info,
-    props,
-    states,
-    template,
-    tokens,
-)
-from corral.api.ollama import embedding as ollama_embedding
-from corral.api.ollama import generation as ollama_generation
-from corral.api.ollama import models as ollama_models
-from corral.api.ollama import reply as ollama_reply
-from corral.api.openai import (
-    chat,
-    completions,
-    decisions,
-    embeddings,
-    models,
-    render,
-    rerank,
-    speech,
-)
+from corral.api.core.errors import error_body as openai_error
+from corral.api.ollama.reply import error_body as ollama_error
 from corral.api.openai.responses import routes as responses
 from corral.errors import CorralError
 
@@ -44,30 +20,22 @@ class Dialect(NamedTuple):
     prefix: str
     """`error_body` formats the failures of every path that has this prefix."""
     error_body: Callable[[CorralError, int], object]
-    routers: tuple[APIRouter, ...]
+    routes: tuple[ModuleType, ...]
+    """Modules that each have a `router`."""
 
-
-def _routers(*modules: ModuleType) -> tuple[APIRouter, ...]:
-    return tuple(module.router for module in modules)
-
-
-_ALIASES = APIRouter(route_class=JsonRoute, include_in_schema=False)
-"""llama-server's other paths for the routes of other dialects."""
-_ALIASES.post("/chat/completions")(chat.create_chat_completion)
-_ALIASES.post("/responses")(responses.create_response)
-_ALIASES.post("/responses/input_tokens")(responses.count_input_tokens)
-_ALIASES.get("/v1/health")(status.health)
-
-_OPENAI = _routers(chat, completions, responses, embeddings, rerank, speech, decisions, models)
-_ADMIN = _routers(admin_models, status)
-_LLAMACPP = _routers(tokens, completion, embedding, template, props, info, adapters, states)
-_OLLAMA = _routers(ollama_generation, ollama_embedding, ollama_models)
 
 DIALECTS = (
-    Dialect("/v1/messages", anthropic_errors.error_body, _routers(anthropic)),
-    Dialect("/api/", ollama_reply.error_body, _OLLAMA),
-    Dialect("", openai_errors.error_body, (*_OPENAI, *_ADMIN, *_LLAMACPP, _ALIASES, render.router)),
+    Dialect("/v1/messages", anthropic_error, (anthropic,)),
+    Dialect("/api/", ollama_error, ollama.ROUTES),
+    Dialect("", openai_error, openai.ROUTES + llamacpp.ROUTES + admin.ROUTES),
 )
+
+ALIASES = APIRouter(route_class=JsonRoute, include_in_schema=False)
+"""llama-server's other paths for the routes of other dialects."""
+ALIASES.post("/chat/completions")(openai.chat.create_chat_completion)
+ALIASES.post("/responses")(responses.create_response)
+ALIASES.post("/responses/input_tokens")(responses.count_input_tokens)
+ALIASES.get("/v1/health")(admin.status.health)
 
 
 def dialect_of(path: str) -> Dialect:

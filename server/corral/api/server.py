@@ -25,7 +25,7 @@ from corral.system import raise_open_file_limit, use_one_heap
 _GRACE_SECONDS = 1
 """The time that clients get to read their last error, once the drain timeout has passed."""
 _KEEP_ALIVE_SECONDS = 75
-"""It outlasts the idle timeouts of clients and load balancers, so they close a connection first."""
+"""This outlasts the idle timeouts of clients and load balancers, so that they close first."""
 _GIL_SWITCH_SECONDS = 0.0002
 """After each read and write, the event loop waits this long for a thread that is busy."""
 
@@ -130,7 +130,6 @@ def _listen(host: str, port: int) -> socket.socket:
         address = socket.getaddrinfo(host, port, family, socket.SOCK_STREAM)[0][4]
         return socket.create_server(address, family=family)
     except OSError as error:
-        cause = (
-            error.strerror if isinstance(error, socket.gaierror) else os.strerror(error.errno or 0)
-        )
+        is_lookup = isinstance(error, socket.gaierror)
+        cause = error.strerror if is_lookup else os.strerror(error.errno or 0)
         raise ConfigError(f"Cannot listen on {host} port {port}: {cause}.") from None

@@ -1,8 +1,7 @@
 """Running all of a request's questions as one job, whose prompts share the state."""
 
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -20,8 +19,7 @@ _NO_SLIDING = OverflowOptions(ctx_shift=False, kv_window=0)
 """The context must not slide, or an answer about part of the state would pass for the whole."""
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class DecisionRequest:
+class DecisionRequest(NamedTuple):
     model: str | None
     state: Any
     images: list[Media]
@@ -35,8 +33,7 @@ class DecisionRequest:
         return len(self.questions) * (text + 2 * sum(len(image.data) for image in self.images))
 
 
-@dataclass(frozen=True, slots=True)
-class Decision:
+class Decision(NamedTuple):
     model: str
     calibrated: bool
     """Whether the model was trained to decide."""

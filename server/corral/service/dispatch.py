@@ -7,14 +7,7 @@ from corral.config.access import AccessSettings
 from corral.errors import Busy
 from corral.pool.model import ServedModel
 from corral.pool.replies import Replies
-from corral.protocol.commands import (
-    Detokenize,
-    EngineJob,
-    Generate,
-    ManageState,
-    Speak,
-    Tokenize,
-)
+from corral.protocol.commands import Detokenize, EngineJob, Generate, ManageState, Speak, Tokenize
 from corral.protocol.reports import Accepted, Activity, Event
 from corral.service.admission import Admission, Permit
 from corral.service.context import RequestContext

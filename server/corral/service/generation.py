@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, TypeAlias, TypeVar
+from typing import Literal, NamedTuple, TypeAlias, TypeVar
 
 from corral.chat.parser.reply import Call, ContentText, Part, ReasoningText, ReplyParser, join_parts
 from corral.pool.replies import SCORE_BYTES, Replies, scores_in
@@ -54,8 +54,7 @@ class Update:
         return [part for part in self.parts if type(part) is Call]
 
 
-@dataclass(frozen=True, slots=True)
-class Usage:
+class Usage(NamedTuple):
     """Each prompt is counted once. Times are those of the slowest choice."""
 
     prompt_tokens: int

@@ -13,22 +13,14 @@ from corral.chat.parser.reply import ReplyParser
 from corral.chat.template.chat_template import RenderedChat
 from corral.errors import InvalidRequest
 from corral.pool.model import ServedModel
-from corral.protocol import (
-    AudioFormat,
-    Detokenized,
-    Infill,
-    Rendered,
-    StateManaged,
-    Text,
-    Tokenized,
-)
+from corral.protocol.reports import Detokenized, StateManaged, Tokenized
+from corral.protocol.values import AudioFormat, Infill, Rendered, Text
 from corral.service.context import RequestContext
 from corral.service.decisions import Decision, DecisionRequest, decide
 from corral.service.downloads import Downloads
 from corral.service.generation import Generation
 from corral.service.generation_request import GenerationRequest, check_choices, check_scores
-from corral.service.history import media_in
-from corral.service.media import abilities_for, with_usable_media, without_unsupported_media
+from corral.service.history import abilities_for, media_in, with_usable_media, without_unsupported
 from corral.service.metrics import metrics_of
 from corral.service.models import Models
 from corral.service.rendering import render, requester
@@ -111,7 +103,7 @@ class Service:
     ) -> RenderedChat:
         model = await self.models.lease(name, "chat")
         with self._dispatcher.counted(self.context, model):
-            conversation = await without_unsupported_media(self.context, model.facts, conversation)
+            conversation = await without_unsupported(self.context, model.facts, conversation)
             return await render(self.context, self._runtime.template(model), conversation, output)
 
     async def prompt_tokens(self, name: str | None, conversation: Conversation) -> list[int]:

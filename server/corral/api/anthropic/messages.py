@@ -77,9 +77,8 @@ def messages_of(system: Texts, turns: Sequence[Turn], warn: Warn) -> list[Messag
                 history = [Parsed.of("user", [f"[Summary of the conversation]\n{block.content}"])]
         history += _messages_in(turn, f"messages[{at}].content")
     messages = [Message("system", text_of(system)), *messages_from(history, warn)]
-    return [
-        each for each in map(_without_header, messages) if each.content or each.role != "system"
-    ]
+    cleaned = map(_without_header, messages)
+    return [each for each in cleaned if each.content or each.role != "system"]
 
 
 def tool_changes(turns: Sequence[Turn]) -> Iterator[ToolChangeBlock | ToolReferenceBlock]:

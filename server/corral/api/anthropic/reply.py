@@ -1,4 +1,4 @@
-"""A generation as one of Anthropic's messages, or as the events that build it."""
+"""Anthropic's replies: a message, the events that build one, or an error."""
 
 import uuid
 from collections.abc import AsyncIterator, Iterator
@@ -11,6 +11,7 @@ from corral.api.core.packed_reasoning import pack_reasoning
 from corral.api.core.replies import named_event
 from corral.chat.conversation import ToolCall
 from corral.chat.parser.reply import Call, ContentText, Part, ReasoningText
+from corral.errors import CorralError
 from corral.service import FinishCause, Generation, Update
 
 Event: TypeAlias = dict[str, Any]
@@ -24,6 +25,14 @@ _STOP_REASONS: dict[FinishCause | None, StopReason] = {
     "word": "stop_sequence",
     "limit": "max_tokens",
     "context": "model_context_window_exceeded",
+}
+_ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
 }
 
 
@@ -57,6 +66,11 @@ class AnthropicMessage(Stop):
     content: list[dict[str, Any]]
     usage: MessageUsage
     warnings: NotRequired[list[str]]
+
+
+def error_body(error: CorralError, status: int) -> dict[str, object]:
+    kind = _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
+    return {"type": "error", "error": {"type": kind, "message": error.message}}
 
 
 class Reply:

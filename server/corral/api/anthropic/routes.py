@@ -5,8 +5,7 @@ from collections.abc import AsyncIterator
 from fastapi import APIRouter, Response
 from typing_extensions import TypedDict
 
-from corral.api.anthropic.errors import error_body
-from corral.api.anthropic.reply import AnthropicMessage, Reply
+from corral.api.anthropic.reply import AnthropicMessage, Reply, error_body
 from corral.api.anthropic.request import MessageBody, PromptBody
 from corral.api.core import MAY_STREAM, Access, JsonRoute, TheService, respond
 from corral.api.core.errors import status_of

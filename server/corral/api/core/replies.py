@@ -12,6 +12,7 @@ from typing_extensions import TypedDict
 
 from corral.api.core.errors import error_body, status_of
 from corral.api.core.routing import context_of
+from corral.api.core.vectors import Vector
 from corral.errors import CorralError
 from corral.service import RequestContext
 
@@ -20,6 +21,8 @@ KEEP_ALIVE_SECONDS = 4
 
 MAY_STREAM: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream": {}}}}
 """The `responses` of a route that can answer with an `EventStream`."""
+
+_encode = msgspec.json.Encoder(enc_hook=Vector.floats).encode
 
 
 class Json(Response):
@@ -31,7 +34,7 @@ class Json(Response):
         self.status_code, self.background, self._content = 200, None, content
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self.body = await context_of(scope).offload(msgspec.json.encode, self._content)
+        self.body = await context_of(scope).offload(_encode, self._content)
         self._content = None
         self.init_headers()
         await super().__call__(scope, receive, send)
@@ -88,10 +91,8 @@ class EventStream(Response):
     async def _write(self, send: Send, chunk: bytes, *, more: bool = True) -> None:
         async with self._writing:
             if not self._started:
-                self._started = True
-                await send(
-                    {"type": "http.response.start", "status": 200, "headers": self.raw_headers}
-                )
+                self._started, headers = True, self.raw_headers
+                await send({"type": "http.response.start", "status": 200, "headers": headers})
             if chunk or not more:
                 await send({"type": "http.response.body", "body": chunk, "more_body": more})
                 self._written = time.monotonic()

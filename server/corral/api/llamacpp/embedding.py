@@ -6,10 +6,10 @@ from fastapi import APIRouter, Response
 from pydantic import AliasChoices, Field, RootModel
 from typing_extensions import TypedDict
 
-from corral.api.core import Access, JsonRoute, TheService
+from corral.api.core import Access, Json, JsonRoute, TheService
 from corral.api.core.requests.embedding import EmbeddingBody
 from corral.api.core.requests.texts import Texts
-from corral.api.core.vectors import FloatList, Vector, vectors_response
+from corral.api.core.vectors import FloatList, Vector
 
 router = APIRouter(route_class=JsonRoute, tags=["llama-server"])
 
@@ -41,4 +41,4 @@ async def embed(body: ContentBody, service: TheService) -> Response:
     rows = [Rows(index=at, embedding=[Vector(each)]) for at, each in enumerate(result.vectors)]
     for index in result.truncated:
         rows[index]["truncated"] = True
-    return await vectors_response(service.context, rows, result)
+    return Json(rows)

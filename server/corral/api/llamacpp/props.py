@@ -8,8 +8,8 @@ from typing_extensions import TypedDict
 
 from corral.api.core import Access, Json, TheService
 from corral.api.llamacpp.completion_request import ContinuationBody
-from corral.chat.template.capabilities import TemplateCapabilities
 from corral.protocol.values import Ability
+from corral.service import ModelDescription, Service
 
 _BUILD = f"corral-{version('corral')}"
 
@@ -68,11 +68,7 @@ async def props(service: TheService, model: str | None = None) -> Response:
             "params": ContinuationBody.model_validate({}).settings(chosen.sampling),
         },
         "chat_template": facts.chat_template or "",
-        "chat_template_caps": (
-            _template_caps(await service.models.template_capabilities(chosen, facts))
-            if "chat" in facts.abilities
-            else {}
-        ),
+        "chat_template_caps": await _template_caps(service, chosen),
         "bos_token": facts.bos_token,
         "eos_token": facts.eos_token,
         "build_info": _BUILD,
@@ -81,8 +77,11 @@ async def props(service: TheService, model: str | None = None) -> Response:
     return Json(reply)
 
 
-def _template_caps(capabilities: TemplateCapabilities) -> dict[str, bool]:
+async def _template_caps(service: Service, model: ModelDescription) -> dict[str, bool]:
     """What the template does by itself. corral makes up for whatever it lacks."""
+    if "chat" not in model.facts.abilities:
+        return {}
+    capabilities = await service.models.template_capabilities(model, model.facts)
     return {
         "supports_system_role": capabilities.knows_system,
         "supports_tools": capabilities.listing is not None,

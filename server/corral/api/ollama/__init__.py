@@ -1,1 +1,5 @@
 """Ollama's API."""
+
+from . import embedding, generation, models
+
+ROUTES = generation, embedding, models

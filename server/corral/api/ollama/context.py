@@ -13,12 +13,10 @@ from corral.service import GenerationRequest, Service
 _INFILL_MARKERS = 3
 
 
-async def within_context(
-    service: Service, body: ReplyBody, request: GenerationRequest
-) -> GenerationRequest:
+async def hold_to_context(service: Service, body: ReplyBody, request: GenerationRequest) -> None:
     size = body.options.num_ctx
     if size <= 0 or (body.truncate and body.shifts):
-        return request
+        return
     length = await _prompt_length(service, request)
     room = size - length
     if room <= 0 and not body.truncate:
@@ -27,14 +25,12 @@ async def within_context(
             param="options.num_ctx",
             code="context_length_exceeded",
         )
-    if room <= 0 or body.shifts:
-        return request
-    request.max_tokens = room if request.max_tokens is None else min(room, request.max_tokens)
-    return request
+    if room > 0 and not body.shifts:
+        request.max_tokens = min(room, request.max_tokens or room)
 
 
 async def _prompt_length(service: Service, request: GenerationRequest) -> int:
-    """For an infill it may be a token off, since the worker tokenizes its two texts apart."""
+    """An infill's length may be a token off, since the worker tokenizes its two texts apart."""
     model, prompt = request.model, request.prompt
     if isinstance(prompt, Conversation):
         return len(await service.prompt_tokens(model, prompt))

@@ -6,10 +6,10 @@ from fastapi import APIRouter, Response
 from pydantic import Field
 from typing_extensions import TypedDict
 
-from corral.api.core import Access, JsonRoute, TheService
+from corral.api.core import Access, Json, JsonRoute, TheService
 from corral.api.core.requests.embedding import PromptedBody
 from corral.api.core.requests.texts import MOST_TEXTS, as_list
-from corral.api.core.vectors import FloatList, Vector, vectors_response
+from corral.api.core.vectors import FloatList, Vector
 from corral.api.ollama.reply import waited_ns
 from corral.api.ollama.request import ModelBody
 from corral.config.sampling import INT32_MAX
@@ -80,7 +80,7 @@ async def embed(body: EmbedBody, service: TheService) -> Response:
     }
     if result.truncated:
         reply["truncated"] = result.truncated
-    return await vectors_response(service.context, reply, result)
+    return Json(reply)
 
 
 @router.post("/embeddings", response_model=PromptEmbedding)
@@ -92,4 +92,4 @@ async def embed_prompt(body: PromptEmbeddingBody, service: TheService) -> Respon
     reply: PromptEmbedding = {"embedding": Vector(result.vectors[0] if result.vectors else b"")}
     if result.truncated:
         reply["truncated"] = True
-    return await vectors_response(service.context, reply, result)
+    return Json(reply)

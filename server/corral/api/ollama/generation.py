@@ -1,42 +1,23 @@
 """`/api/chat` and `/api/generate`."""
 
-from collections.abc import AsyncIterator
 from typing import Any
 
 from fastapi import APIRouter, Response
 
 from corral.api.core import Access, JsonRoute, TheService, respond
-from corral.api.core.replies import EventStream
-from corral.api.ollama.context import within_context
-from corral.api.ollama.reply import (
-    ChatResponse,
-    GenerateResponse,
-    Layout,
-    Loaded,
-    Reply,
-    as_message,
-    as_response,
-    error_line,
-)
+from corral.api.ollama import reply
+from corral.api.ollama.context import hold_to_context
+from corral.api.ollama.reply import Layout, LineStream, Loaded, Reply, as_message, as_response
 from corral.api.ollama.request import GenerateBody, OllamaChatBody, ReplyBody
 from corral.service import GenerationRequest, Service
 
 router = APIRouter(prefix="/api", route_class=JsonRoute, tags=["Ollama"])
 
 
-class LineStream(EventStream):
-    media_type = "application/x-ndjson"
-    keep_alive = b" "
-    """A reader of JSON lines knows no comments, but passes over space ahead of a value."""
-
-    def __init__(self, lines: AsyncIterator[bytes]) -> None:
-        super().__init__(lines, error_line)
-
-
 _STREAMS: dict[int | str, dict[str, Any]] = {200: {"content": {LineStream.media_type: {}}}}
 
 
-@router.post("/chat", response_model=ChatResponse, responses=_STREAMS)
+@router.post("/chat", response_model=reply.ChatResponse, responses=_STREAMS)
 @Access.KEY
 async def chat(body: OllamaChatBody, service: TheService) -> Response:
     """Reply to a conversation."""
@@ -50,7 +31,7 @@ async def chat(body: OllamaChatBody, service: TheService) -> Response:
     return await respond(begin, body.stream, LineStream)
 
 
-@router.post("/generate", response_model=GenerateResponse, responses=_STREAMS)
+@router.post("/generate", response_model=reply.GenerateResponse, responses=_STREAMS)
 @Access.KEY
 async def generate(body: GenerateBody, service: TheService) -> Response:
     """Reply to one prompt, continue it, or fill the gap between it and a suffix."""
@@ -79,6 +60,7 @@ async def _load(service: Service, body: ReplyBody, layout: Layout) -> Loaded:
 async def _reply(
     service: Service, body: ReplyBody, request: GenerationRequest, layout: Layout
 ) -> Reply:
-    generation = await service.generate(await within_context(service, body, request))
+    await hold_to_context(service, body, request)
+    generation = await service.generate(request)
     service.models.keep_for(generation.model, body.keep_alive)
     return Reply(generation, body.model or generation.model, layout)

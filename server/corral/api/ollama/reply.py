@@ -10,7 +10,7 @@ from typing_extensions import TypedDict
 
 from corral.api.core.errors import status_of
 from corral.api.core.logprobs import TokenLogprob, token_logprobs
-from corral.api.core.replies import warnings_field
+from corral.api.core.replies import EventStream, warnings_field
 from corral.chat.parser.reply import Call, join_parts
 from corral.errors import CorralError
 from corral.service import Generation, RequestContext, Update
@@ -77,8 +77,13 @@ def error_body(error: CorralError, status: int) -> object:
     return {"error": error.message}
 
 
-def error_line(error: CorralError) -> bytes:
-    return _encode_lines([error_body(error, status_of(error))])
+class LineStream(EventStream):
+    media_type = "application/x-ndjson"
+    keep_alive = b" "
+    """A reader of JSON lines knows no comments, but passes over space ahead of a value."""
+
+    def __init__(self, lines: AsyncIterator[bytes]) -> None:
+        super().__init__(lines, lambda error: _encode_lines([error_body(error, status_of(error))]))
 
 
 class Loaded:

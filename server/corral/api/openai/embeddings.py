@@ -6,10 +6,10 @@ from typing import Literal, NotRequired
 from fastapi import APIRouter, Response
 from typing_extensions import TypedDict
 
-from corral.api.core import Access, JsonRoute, TheService
+from corral.api.core import Access, Json, JsonRoute, TheService
 from corral.api.core.requests.embedding import EmbeddingBody
 from corral.api.core.requests.texts import as_list
-from corral.api.core.vectors import FloatList, Vector, vectors_response
+from corral.api.core.vectors import FloatList, Vector
 from corral.errors import InvalidRequest
 
 router = APIRouter(route_class=JsonRoute, tags=["Encode"])
@@ -53,7 +53,7 @@ async def create_embeddings(body: EmbeddingBody, service: TheService) -> Respons
     }
     if result.truncated:
         reply["truncated"] = result.truncated
-    return await vectors_response(service.context, reply, result)
+    return Json(reply)
 
 
 def _base64(vector: bytes) -> str:

@@ -23,14 +23,20 @@ class PromptedBody(Body):
 
     async def prompt_for(self, model: ModelDescription) -> str | None:
         """The name of the prompt that was asked for. None is the model's default."""
-        param = "input_type" if self.input_type else "task"
         purpose = self.input_type or self.task
         if self.prompt_name is False:
             return NO_PROMPT
         if not (self.prompt_name or purpose):
             return None
+        param = "prompt_name" if self.prompt_name else "input_type" if self.input_type else "task"
         if not (prompts := (await model.summary()).prompts):
-            raise _prompts_unknown("prompt_name" if self.prompt_name else param)
+            raise InvalidRequest(
+                f"{param}: this model's file does not record its prompts, as only corral's imports "
+                "do. Serve its safetensors repository or folder (after `corral rm`, if an earlier "
+                f"release imported it), or leave {param} out and put the prompt before each text "
+                "yourself.",
+                param=param,
+            )
         return self.prompt_name or prompts.name_for(str(purpose), param)
 
 
@@ -89,12 +95,3 @@ class EmbeddingBody(PromptedBody):
             truncate=self.truncate in (True, "END"),
             prompt_name=await self.prompt_for(model),
         )
-
-
-def _prompts_unknown(param: str) -> InvalidRequest:
-    return InvalidRequest(
-        f"{param}: this model's file does not record its prompts, as only corral's imports do. "
-        "Serve its safetensors repository or folder (after `corral rm`, if an earlier release "
-        f"imported it), or leave {param} out and put the prompt before each text yourself.",
-        param=param,
-    )

@@ -182,11 +182,10 @@ class GenerationBody(Body, SamplingOptions, OverflowOptions):
         return given
 
     def output(self) -> OutputFormat | None:
+        schema = self.json_schema
         asked = [
             self.response_format.output() if self.response_format else None,
-            None
-            if self.json_schema is None
-            else OutputFormat("json", self.json_schema, "json_schema"),
+            None if schema is None else OutputFormat("json", schema, "json_schema"),
             OutputFormat("gbnf", self.grammar, "grammar") if self.grammar else None,
             OutputFormat("regex", self.regex, "regex") if self.regex else None,
             OutputFormat("choice", self.choices, "choices") if self.choices else None,

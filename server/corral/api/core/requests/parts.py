@@ -117,9 +117,8 @@ def media_part(kind: Literal["image", "audio"], given: str, param: str) -> Media
     try:
         return media_from(kind, given, param)
     except InvalidRequest as error:
-        return Unreadable(
-            left_out(kind, "its file cannot be read"), error.message, param, error.code
-        )
+        note = left_out(kind, "its file cannot be read")
+        return Unreadable(note, error.message, param, error.code)
 
 
 def earlier_call(call_id: str, name: str, arguments: object) -> ToolCall:

@@ -73,6 +73,9 @@ class ThinkingConfig(Body):
         description="`summarized` shows all of the thinking, and the others none.",
     )
 
+    def enables(self, after_a_result: bool) -> bool:
+        return after_a_result if self.type == "between_tools" else self.type != "disabled"
+
 
 def _switch_as(on: dict[str, object], off: dict[str, object]) -> BeforeValidator:
     """Some clients send a plain true or false for an object."""
@@ -119,18 +122,11 @@ class ReasoningOptions(Body):
     ) -> ReasoningRequest:
         """Where several fields say the same thing, the first of those below counts."""
         reasoning, config, think = self.reasoning, self.thinking, self.think
-        by_type = None
-        if config:
-            by_type = (
-                after_a_result if config.type == "between_tools" else config.type != "disabled"
-            )
+        by_type = config.enables(after_a_result) if config else None
         switches = self.enable_thinking, by_type, reasoning.enabled, think
         efforts = effort, self.reasoning_effort, reasoning.effort, think
-        budgets = (
-            self.reasoning_budget_tokens,
-            config and config.budget_tokens,
-            reasoning.max_tokens,
-        )
+        by_config = config.budget_tokens if config else None
+        budgets = self.reasoning_budget_tokens, by_config, reasoning.max_tokens
         return ReasoningRequest(
             enabled=next((each for each in switches if isinstance(each, bool)), None),
             effort=next((each for each in efforts if isinstance(each, str)), None),

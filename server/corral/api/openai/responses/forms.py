@@ -1,23 +1,11 @@
-"""Reading objects that come in several forms, and writing them back."""
+"""Writing the objects of a request back as JSON, to store them or to repeat them in a reply."""
 
-from collections.abc import Callable
 from typing import Any
-
-from pydantic import Discriminator
 
 from corral.api.core import Body
 from corral.api.core.requests.parts import Other
 
 Object = dict[str, Any]
-
-
-def told_apart_by(form_of: Callable[[Object], str], expected: str) -> Discriminator:
-    """`form_of` gives an object's tag. The message for one without a known tag is `expected`."""
-    return Discriminator(
-        lambda given: form_of(given) if isinstance(given, dict) else None,
-        custom_error_type="unknown_form",
-        custom_error_message=expected,
-    )
 
 
 def as_json(value: Any) -> Any:

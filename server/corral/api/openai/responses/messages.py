@@ -37,11 +37,9 @@ _OPAQUE_FIELDS = ("call_id", "caller", "created_by")
 
 def messages_of(items: Sequence[Item], warn: Warn) -> list[Message]:
     """The indexes in errors and warnings count the whole conversation, stored items included."""
-    pieces = (
-        parsed for at, item in enumerate(items) for parsed in _messages_in(item, f"input[{at}]")
-    )
+    pieces = (each for at, item in enumerate(items) for each in _messages_in(item, f"input[{at}]"))
     history: list[Parsed] = []
-    for by_model, run in groupby(pieces, key=lambda parsed: parsed.message.role == "assistant"):
+    for by_model, run in groupby(pieces, key=lambda each: each.message.role == "assistant"):
         parsed = list(run)
         history += [_one_reply(parsed)] if by_model else parsed
     return messages_from(history, warn)
@@ -63,9 +61,8 @@ def _messages_in(item: Item, param: str) -> Iterator[Parsed]:
             parts = _parts_of(item.output, f"{param}.output")
             yield Parsed.of("tool", parts, name=name, call_id=item.call_id)
         case ToolsItem(type="tool_search_output"):
-            yield Parsed.of(
-                "tool", ["The tools that were found can now be called."], call_id=item.call_id
-            )
+            note = "The tools that were found can now be called."
+            yield Parsed.of("tool", [note], call_id=item.call_id)
         case OtherItem():
             yield from _hosted_work(item, param)
 
@@ -78,9 +75,8 @@ def _hosted_work(item: OtherItem, param: str) -> Iterator[Parsed]:
         yield Parsed.of("tool", [as_text(fields.get("output", fields))], call_id=call_id)
     elif item.type.endswith("_call"):
         results = {name: fields.pop(name) for name in _RESULT_FIELDS if name in fields}
-        yield Parsed.of(
-            "assistant", (), calls=[ToolCall(call_id, item.type.removesuffix("_call"), fields)]
-        )
+        call = ToolCall(call_id, item.type.removesuffix("_call"), fields)
+        yield Parsed.of("assistant", (), calls=[call])
         if results or "call_id" not in item.fields:  # No later item holds its result.
             yield Parsed.of("tool", [as_text(results or item.status)], call_id=call_id)
     else:

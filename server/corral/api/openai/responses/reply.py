@@ -23,7 +23,7 @@ _log = logging.getLogger(__name__)
 
 
 class Reply:
-    """It exists ahead of its generation, because a stream can fail before that begins."""
+    """A reply is made before its generation, because a stream can fail before that begins."""
 
     _generation: Generation
 

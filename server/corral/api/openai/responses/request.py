@@ -106,10 +106,8 @@ class PromptBody(ReasoningOptions):
             raise InvalidRequest("input holds no message to reply to.", param="input")
         effort, verbosity = None, self.verbosity or self.text.verbosity
         for update in (item for item in items if isinstance(item, SettingsItem)):
-            effort, verbosity = (
-                update.reasoning.effort or effort,
-                update.text.verbosity or verbosity,
-            )
+            effort = update.reasoning.effort or effort
+            verbosity = update.text.verbosity or verbosity
         return Conversation(
             messages=with_verbosity(messages, verbosity),
             tools=toolbox.tools(),

@@ -28,7 +28,7 @@ router = APIRouter(prefix="/v1/responses", route_class=JsonRoute, tags=["Respons
 async def _history(request: Request) -> History:
     state = request.app.state
     if not hasattr(state, "responses"):
-        state.responses = Database(state.settings.home / "responses.sqlite3")
+        state.responses = Database(state.runtime.settings.home / "responses.sqlite3")
     return History(Store(state.responses, context_of(request.scope)))
 
 

@@ -1,16 +1,16 @@
 """Tools as the Responses API gives them, and the flat list that a model is shown."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
-from pydantic import Field, Tag
+from pydantic import Discriminator, Field, Tag
 
 from corral.api.core import Body, Unsupported
 from corral.api.core.requests.tools import MOST_TOOLS, CustomGrammar, Function, Named
-from corral.api.openai.responses.forms import Object, told_apart_by
+from corral.api.openai.responses.forms import Object
 from corral.chat.conversation import Tool, ToolChoice
 from corral.chat.tools.freeform import freeform_tool
 from corral.errors import InvalidRequest
@@ -80,6 +80,15 @@ class HostedTool(Body):
         """This replaces `Body`'s check, so that its settings are not logged as unknown."""
 
 
+def _told_apart_by(form_of: Callable[[Object], str], expected: str) -> Discriminator:
+    """`form_of` gives an object's tag. The message for one without a known tag is `expected`."""
+    return Discriminator(
+        lambda given: form_of(given) if isinstance(given, dict) else None,
+        custom_error_type="unknown_form",
+        custom_error_message=expected,
+    )
+
+
 def _hosted_kind(given: object) -> str | None:
     return next((kind for kind in _HOSTED if str(given).startswith(kind)), None)
 
@@ -94,7 +103,7 @@ GivenTool = Annotated[
     | Annotated[CustomTool, Tag("custom tool")]
     | Annotated[Namespace, Tag("namespace tool")]
     | Annotated[HostedTool, Tag("hosted tool")],
-    told_apart_by(_tool_form, "Input should be a tool of type function, custom or namespace"),
+    _told_apart_by(_tool_form, "Input should be a tool of type function, custom or namespace"),
 ]
 GivenTools = Annotated[list[GivenTool], Field(max_length=MOST_TOOLS)]
 
@@ -106,7 +115,7 @@ class NamedChoice(Named):
 
 _OneChoice = Annotated[
     Annotated[NamedChoice, Tag("named tool")] | Annotated[HostedTool, Tag("hosted tool")],
-    told_apart_by(
+    _told_apart_by(
         lambda given: "hosted tool" if _hosted_kind(given.get("type")) else "named tool",
         "Input should be an object that names a tool",
     ),
