@@ -1,6 +1,6 @@
 """Requests made up from the OpenAPI spec, sound or not. None may be answered with a 5xx.
 
-`FUZZ_EXAMPLES=500 pytest tests/api/test_schemathesis.py` searches for longer.
+`FUZZ_EXAMPLES=500 pytest tests/api/core/test_schemathesis.py` searches for longer.
 """
 
 import os
