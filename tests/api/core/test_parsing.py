@@ -65,7 +65,7 @@ def test_so_does_one_that_is_not_escaped():
 @given(st.binary(min_size=1), st.integers(1, 9))
 def test_base64_is_decoded_in_steps_of_any_size(data, step):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(media, "_STEP", step)
+        patch.setattr(media, "_STEP_CHARACTERS", step)
         for form in (base64.encodebytes(data), base64.urlsafe_b64encode(data).rstrip(b"=")):
             assert media.media_from("image", f"data:a/b;base64,{form.decode()}", "").data == data
 
