@@ -8,6 +8,7 @@ import pytest
 
 from corral.config.settings import load_settings
 from corral.errors import Unavailable
+from corral.pool import backoff
 from corral.pool.pool import Pool
 from corral.pool.replica import Replica
 from corral.protocol import Accepted, Delta, Generate, ReportStatus, Sampling, Status
@@ -48,7 +49,7 @@ def test_a_request_that_arrives_while_a_worker_exits_gets_a_new_one(started):
             leaving = asyncio.create_task(model.unload_if_idle())
             await asyncio.sleep(0)
             assert (model.loaded, model.resident) == (False, True)
-            assert [await model.worker()] == model.workers
+            assert [await model.lease_worker()] == model.workers
             assert leaving.done()
             assert not old.is_running()
 
@@ -59,7 +60,7 @@ def test_an_unload_cancels_a_load_and_ends_its_requests(started):
     async def scenario():
         async with started() as (_, model, _):
             await model.unload()
-            request = asyncio.create_task(model.worker())
+            request = asyncio.create_task(model.lease_worker())
             await asyncio.sleep(0)
             assert model.status.phase == "loading"
             await model.unload()
@@ -93,7 +94,7 @@ def test_a_restart_keeps_its_place_until_an_unload_ends_its_jobs(started):
 def test_a_model_counts_and_unloads_every_replica(started):
     async def scenario():
         async with started() as (_, model, _):
-            first = await model.worker()
+            first = await model.lease_worker()
             model.replicas.append(second := Replica(model))
             assert await second.advance() is None
             assert model.workers == [first, second.worker]
@@ -110,5 +111,22 @@ def test_a_model_counts_and_unloads_every_replica(started):
 
             await model.unload()
             assert (model.status.phase, model.resident) == ("unloaded", False)
+
+    asyncio.run(scenario())
+
+
+@pytest.mark.parametrize(("healthy_after", "looping"), [(0, False), (3600, True)])
+def test_a_healthy_run_clears_failures_even_without_a_crash(
+    started, monkeypatch, healthy_after, looping
+):
+    async def scenario():
+        async with started() as (_, model, _):
+            monkeypatch.setattr(backoff, "_HEALTHY_AFTER_SECONDS", healthy_after)
+            (replica,) = model.replicas
+            replica.backoff.record_failure()
+            replica.backoff.record_failure()
+            await model.unload()
+            replica.backoff.record_failure()
+            assert model.in_crash_loop == looping
 
     asyncio.run(scenario())

@@ -54,7 +54,7 @@ class _Server(uvicorn.Server):
             self._loop.call_soon_threadsafe(self._serving.cancel)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self._runtime.drain()
+        self._runtime.begin_shutdown()
         deadline = asyncio.create_task(self._cut_short())
         await super().shutdown(sockets)
         deadline.cancel()

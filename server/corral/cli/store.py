@@ -59,7 +59,7 @@ async def show(name: str, settings: Settings, as_json: bool) -> None:
     if not (files := ModelFiles.find(own, settings.home)):
         raise ModelError(f"{name} is not on this machine. Get it with: corral pull {own.source}")
     summary = files.summary(own)
-    free = system.free_memory() + await free_on_gpus(own.lib_variant)
+    free = system.free_memory() + sum(await free_on_gpus(own))
     fits = summary.least_memory <= free
     if as_json:
         where = {"name": name, "path": str(files.path)}

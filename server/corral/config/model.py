@@ -128,6 +128,10 @@ class ModelSettings(SamplingOptions, OverflowOptions, SizeSettings):
         return Load(str(path), str(projector) if projector else None, **options)
 
     @property
+    def cpu_only(self) -> bool:
+        return self.n_gpu_layers == 0 or {name.upper() for name in self.devices} == {"CPU"}
+
+    @property
     def is_pinned(self) -> bool:
         """By default, a model is pinned if it loads at the start and has no `keep_alive`."""
         by_default = self.load_on_startup and self.keep_alive is None

@@ -9,7 +9,7 @@ from corral.pool.files import Version
 _FAILURES_WITHOUT_PAUSE = 2
 _LONGEST_PAUSE_SECONDS = 30
 _HEALTHY_AFTER_SECONDS = 60
-"""A crash after this long a run is counted as the first failure again."""
+"""A run this long clears the earlier failures, however it ends."""
 
 
 class Backoff:
@@ -37,10 +37,9 @@ class Backoff:
     def record_load(self) -> None:
         self._loaded_at, self.looping = time.monotonic(), False
 
-    def record_crash(self) -> None:
+    def record_exit(self) -> None:
         if time.monotonic() - self._loaded_at > _HEALTHY_AFTER_SECONDS:
             self.reset()
-        self.record_failure()
 
     def record_failure(self) -> None:
         self._failures += 1
@@ -49,4 +48,5 @@ class Backoff:
             self._paused_until = time.monotonic() + min(2**doublings, _LONGEST_PAUSE_SECONDS)
 
     def reset(self) -> None:
+        """Allow a start at once. `looping` stays set, because only a load shows recovery."""
         self._failures, self._paused_until = 0, 0.0

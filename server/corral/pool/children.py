@@ -11,11 +11,13 @@ from typing import Any
 
 import msgspec
 
+from corral.config.model import ModelSettings
 from corral.errors import ModelError
 from corral.protocol import Device
 
 _CLEANUP_SECONDS = 5
 _DEVICE_CACHE_SECONDS = 60
+_DEVICE_TIMEOUT_SECONDS = 60
 _FORCED_VARIABLES = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
 """These libraries' own thread pools would spin against ggml's."""
 _DEFAULT_VARIABLES = {
@@ -46,15 +48,22 @@ def describe_exit(status: int) -> str:
 
 async def list_devices(libraries: str | None = None) -> list[Device]:
     child = await spawn("corral.worker.devices", libraries=libraries, stdout=PIPE)
-    output, _ = await child.communicate()
+    try:
+        output, _ = await asyncio.wait_for(child.communicate(), _DEVICE_TIMEOUT_SECONDS)
+    except TimeoutError:  # A GPU's driver can hang, and every load would wait behind it.
+        raise ModelError(f"Listing the devices took over {_DEVICE_TIMEOUT_SECONDS} s.") from None
+    finally:
+        with suppress(ProcessLookupError):
+            child.kill()
     if status := await child.wait():
         raise ModelError(f"The process that lists the devices {describe_exit(status)}.")
     return msgspec.json.decode(output, type=list[Device])
 
 
-async def free_on_gpus(libraries: str | None) -> int:
-    """Integrated GPUs are left out, because their memory is the host's."""
-    return sum(each.free_memory for each in await list_devices(libraries) if each.kind == "gpu")
+async def free_on_gpus(model: ModelSettings) -> list[int]:
+    """The free bytes of each GPU that has memory of its own, unless the model uses no GPU."""
+    devices = [] if model.cpu_only else await list_devices(model.lib_variant)
+    return [each.free_memory for each in devices if each.kind == "gpu"]
 
 
 class DeviceList:

@@ -80,9 +80,13 @@ class Instance:
         return all(replica.backoff.looping for replica in self.replicas)
 
     @property
+    def disk_version(self) -> Version:
+        return self.fetched_files().version()
+
+    @property
     def current_facts(self) -> Facts | None:
         """The last facts, unless the files have changed since a worker reported them."""
-        is_current = self.files and self.files.version() == self._facts_version
+        is_current = self.files and self.disk_version == self._facts_version
         return self.last_facts if is_current else None
 
     @property
@@ -122,11 +126,11 @@ class Instance:
 
     async def _read_for_client(self, cache: HeaderCache[T]) -> T:
         try:
-            return await cache.get(self.fetched_files().version())
+            return await cache.get(self.disk_version)
         except ModelError as error:
             raise ModelError(self.without_folders(error.message)) from error
 
-    async def worker(self, caller: str = "") -> WorkerProcess:
+    async def lease_worker(self, caller: str = "") -> WorkerProcess:
         """Load the model if need be, and lease it until this task submits a job or ends."""
         self.fetched_files()
         if (task := this_task()) not in self.leases:
@@ -143,7 +147,7 @@ class Instance:
 
     async def submit(self, job: AnyJob) -> Replies:
         """The lease passes from this task to the job, which may be over long before the task."""
-        replies = (await self.worker(job.caller)).submit(job)
+        replies = (await self.lease_worker(job.caller)).submit(job)
         self.leases.acquire(replies, job.caller)
         replies.when_over.append(self.leases.release)
         self.leases.release_task(this_task())
@@ -155,7 +159,7 @@ class Instance:
         version, caller = self._facts_version, self.leases.caller_of(this_task())
         self.leases.release_task(this_task())
         yield
-        await self.worker(caller)
+        await self.lease_worker(caller)
         if self._facts_version != version:  # The request has been prepared for the old files.
             raise files_changed(self.name)
 
@@ -164,7 +168,7 @@ class Instance:
         for replica in self.replicas:
             replica.backoff.reset()
         try:
-            await self.worker(caller)
+            await self.lease_worker(caller)
         finally:
             self.leases.release_task(this_task())
 
@@ -203,8 +207,8 @@ class Instance:
 
     async def _wait_for_stale_workers(self) -> None:
         """Return once no worker has other files open than those that are on the disk now."""
-        while (versions := self._open_versions()) and versions != {self.fetched_files().version()}:
-            # Requests share one task, so the drain timeout runs on when the first of them leaves.
+        while (versions := self._open_versions()) and versions != {self.disk_version}:
+            # The drain has its own task, so its timeout does not restart if a request leaves.
             if not self._retiring or self._retiring.done():
                 self._retiring = asyncio.create_task(self._retire(versions))
             await asyncio.wait([self._retiring])

@@ -139,8 +139,8 @@ class Leases:
     async def wait_for_drains(self, caller: str) -> None:
         """Wait only for drains that have begun, so that a series of them starves no request."""
         for over, on_behalf_of in list(self._drains.items()):
-            # A caller could start a drain and keep the model busy so that it never ends. While a
-            # drain's own callers hold leases, it therefore makes only them wait.
+            # A drain blocks everyone, unless its requesters themselves hold leases here. Then it
+            # blocks only them, as they could otherwise shut others out by never finishing.
             if caller in on_behalf_of or on_behalf_of.isdisjoint(self.callers):
                 await over.wait()
 

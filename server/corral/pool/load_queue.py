@@ -4,18 +4,18 @@ import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, asynccontextmanager, closing
 from itertools import count
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Literal, TypeAlias
 
 from corral.errors import Unavailable
-from corral.pool.eviction import choose_victim, free_on_host
+from corral.pool.eviction import choose_victim, free_on_host, measure_free
 from corral.pool.leases import Leases, Notifier
 from corral.protocol import Summary
 
 if TYPE_CHECKING:
     from corral.pool.instance import Instance
 
-_Obstacles: TypeAlias = dict["Instance", bool]
-"""The residents that cannot be evicted at once: True for a pinned one, False for a busy one."""
+_Obstacles: TypeAlias = dict["Instance", Literal["pinned", "busy"]]
+"""The residents that cannot be evicted at once, each with the reason."""
 
 EVICTION_TIMEOUT_SECONDS = 120
 """How long a load waits for a busy model to finish the requests that it has."""
@@ -40,8 +40,10 @@ class _Load:
         self._timer: asyncio.TimerHandle | None = None
 
     def should_try(self, obstacles: _Obstacles) -> bool:
-        is_waiting = self.leases.callers and self._victim and self._victim.busy
-        return self.timed_out or not is_waiting or obstacles != self.obstacles
+        """A load that waits for a busy victim tries again only once something has changed."""
+        victim_is_busy = self._victim and self._victim.busy
+        must_give_up = self.timed_out or not self.leases.callers
+        return not victim_is_busy or must_give_up or obstacles != self.obstacles
 
     def drain(self, victim: Leases) -> None:
         if not self._timer:
@@ -65,10 +67,7 @@ class _Load:
 class LoadQueue:
     """One model loads at a time, since a generator sizes its KV memory by what is free."""
 
-    def __init__(
-        self, max_loaded: int | None, residents: Callable[[], list["Instance"]], notifier: Notifier
-    ) -> None:
-        self._max_loaded = max_loaded
+    def __init__(self, residents: Callable[[], list["Instance"]], notifier: Notifier) -> None:
         self._residents = residents
         self._notifier = notifier
         self._locked = False
@@ -77,17 +76,20 @@ class LoadQueue:
         self._last_load_by_caller: dict[str, int] = {}
 
     @asynccontextmanager
-    async def admit(self, model: "Instance", summary: Summary) -> AsyncIterator[None]:
-        """Enter the block once the model fits. No other load is admitted until it ends."""
-        if self._may_skip_queue(summary):
+    async def admit(self, instance: "Instance", summary: Summary) -> AsyncIterator[None]:
+        """Enter the block once the model fits. Other loads wait until the block ends.
+
+        Two kinds of load do not wait: a small model's, and a restart after a crash.
+        """
+        if self._may_skip_queue(instance, summary):
             yield
             return
-        with closing(_Load(model.leases, self._notifier)) as load:
+        with closing(_Load(instance.leases, self._notifier)) as load:
             while True:
                 # The lock is released while a busy victim drains, so that others load meanwhile.
                 async with self._lock(load):
                     load.obstacles = self._obstacles()
-                    if not (victim := await self._evict_idle(model, summary.least_memory)):
+                    if not (victim := await self._evict_idle(instance, summary.least_memory)):
                         load.close()
                         number = next(self._load_numbers)
                         self._last_load_by_caller |= dict.fromkeys(load.leases.callers, number)
@@ -95,30 +97,37 @@ class LoadQueue:
                         return
                 if load.timed_out:
                     raise Unavailable(
-                        f"Model '{model.name}' needs the place of '{victim.name}', which was still "
-                        f"busy after {EVICTION_TIMEOUT_SECONDS} s.",
+                        f"Model '{instance.name}' needs the place of '{victim.name}', which was "
+                        f"still busy after {EVICTION_TIMEOUT_SECONDS} s.",
                         code="no_room",
                     )
                 load.drain(victim.leases)
 
-    def _may_skip_queue(self, summary: Summary) -> bool:
+    def _may_skip_queue(self, instance: "Instance", summary: Summary) -> bool:
         """A small model of a fixed size takes too little to affect another's load."""
-        if "complete" in summary.abilities or self._max_loaded:
+        if "complete" in summary.abilities or instance.context.settings.max_loaded:
             return False
         return summary.least_memory < _SMALL_SHARE_OF_FREE_MEMORY * free_on_host(self._residents())
 
-    async def _evict_idle(self, model: "Instance", needed: int) -> "Instance | None":
-        """Evict idle models until `model` fits. Returns the busy one that must go too, if any."""
-        if not model.leases.callers:
-            raise Abandoned
+    async def _evict_idle(self, instance: "Instance", needed: int) -> "Instance | None":
+        """Evict idle models until this one fits. Returns a busy one that must go too, if any."""
         while True:
-            victim = await choose_victim(model, needed, self._residents(), self._max_loaded)
+            # The memory of a worker that is exiting or restarting cannot be counted yet.
+            await self._notifier.wait_until(lambda: all(each.loaded for each in self._residents()))
+            residents = self._residents()
+            on_host, on_gpus = await measure_free(instance, needed, residents)
+            if residents != self._residents() or not all(each.loaded for each in residents):
+                continue  # The measurement is already out of date.
+            if not instance.leases.callers:
+                raise Abandoned
+            victim = choose_victim(instance, needed, residents, on_host, on_gpus)
             if not victim or victim.leases.busy:
                 return victim
             await victim.unload_if_idle()
 
     def _obstacles(self) -> _Obstacles:
-        return {m: m.leases.pinned for m in self._residents() if m.leases.pinned or m.leases.busy}
+        held = (each for each in self._residents() if each.leases.pinned or each.leases.busy)
+        return {each: "pinned" if each.leases.pinned else "busy" for each in held}
 
     @asynccontextmanager
     async def _lock(self, load: _Load) -> AsyncIterator[None]:

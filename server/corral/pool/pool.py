@@ -14,6 +14,7 @@ from corral.pool.leases import Notifier
 from corral.pool.load_queue import LoadQueue
 from corral.pool.model import ServedModel
 from corral.pool.registry import Registry
+from corral.pool.replies import this_task
 from corral.pool.worker import LoadCheck
 from corral.protocol import Ability
 from corral.store.names import upgrade
@@ -29,7 +30,7 @@ class Pool:
         """Whether the models that load at the start have done so."""
         self._cpu_locks = tempfile.TemporaryDirectory(prefix="corral-")
         self._feed, notifier = StatusFeed(), Notifier()
-        loads = LoadQueue(settings.max_loaded, self._residents, notifier)
+        loads = LoadQueue(self._residents, notifier)
         context = PoolContext(
             settings, loads, notifier, self._feed, self._cpu_locks.name, check_loaded
         )
@@ -82,16 +83,16 @@ class Pool:
                     if self.is_down:
                         # The attempt has its own task, because a lease lasts until its task ends.
                         with suppress(CorralError):
-                            await asyncio.create_task(model.instance.worker())
+                            await asyncio.create_task(model.instance.lease_worker())
 
-    def drain(self) -> None:
-        """Prepare to stop, by ending the status streams and retries, which would never end."""
+    def begin_shutdown(self) -> None:
+        """End the status streams and the retries, which would never end by themselves."""
         self._feed.close()
         if self._recovery:
             self._recovery.cancel()
 
     async def stop(self) -> None:
-        self.drain()
+        self.begin_shutdown()
         error = Unavailable("The server is shutting down.", code="shutting_down")
         await asyncio.gather(*(instance.close(error) for instance in self._all_instances()))
         self._cpu_locks.cleanup()
@@ -127,14 +128,16 @@ class Pool:
         )
 
     async def choose(self, name: str | None, *abilities: Ability, caller: str = "") -> ServedModel:
-        """Load and lease the named model or, with no name, the first configured one that can."""
+        """Load and lease a model with these abilities: the named one, or the first configured."""
         candidates = [self.named(name)] if name else list(self._configured.values())
         for model in candidates:
             # A header does not show every ability, so a named model is loaded before it is refused.
             if (name and not model.instance.current_facts) or await model.can(abilities):
-                await model.instance.worker(caller)
+                await model.instance.lease_worker(caller)
                 if set(abilities).issubset(model.facts.abilities):
                     return model
+                # The next candidate may need this one's place, and would wait for this lease.
+                model.instance.leases.release_task(this_task())
         loaded = (model for model in self.models.values() if model.loaded)
         able = [model.name for model in loaded if set(abilities).issubset(model.facts.abilities)]
         has = await candidates[0].abilities() if name else []
@@ -148,7 +151,7 @@ class Pool:
         """Give up all of this task's leases during the block, and take them again after it."""
         async with AsyncExitStack() as stack:
             for instance in self._all_instances():
-                if asyncio.current_task() in instance.leases:
+                if this_task() in instance.leases:
                     await stack.enter_async_context(instance.without_lease())
             yield
 

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator
+from pathlib import Path
 
 from corral.config.sources import LATEST, repository_key
 from corral.errors import ConfigError, ModelError
@@ -23,8 +24,9 @@ class Registry:
         self._context = context
         self._aliases: dict[str, ServedModel] = {}
         """The store's names for the files of configured models. They are not listed."""
-        self._by_repository: dict[str, ServedModel] = {}
-        self._revision: object = None
+        self._stored: list[names.Stored] = []
+        self._revision: object = ()
+        """The revision of the store that `_stored` is from, or None if the last read failed."""
         self.read_store()
 
     def find(self, name: str) -> ServedModel | None:
@@ -37,7 +39,9 @@ class Registry:
             for models in (self.configured, self.pulled, self._aliases):
                 if model := models.get(spelling):
                     return model
-        return self._by_repository.get(repository_key(name) or "")
+        if key := repository_key(name):
+            return next((m for text, m in self._spellings() if repository_key(text) == key), None)
+        return None
 
     def refresh(self) -> None:
         """Read the store again if a model has been pulled or removed. Checking costs two stats."""
@@ -46,13 +50,15 @@ class Registry:
             self.read_store()
 
     def read_store(self) -> None:
+        if self._context.settings.serve_store:
+            self._update_stored(self._context.settings.home)
         served = {
             model.instance.files.path: model
             for model in reversed(self.configured.values())
             if model.instance.files
         }
         before, self.pulled, self._aliases = self.pulled, {}, {}
-        for stored in self._pulled_models():
+        for stored in self._stored:
             if stored.name in self.configured:
                 continue
             if same := served.get(stored.path):
@@ -64,22 +70,18 @@ class Registry:
             instance.leases.keep_for(0)
             self.removed.append(instance)
         self.removed = [each for each in self.removed if each.resident or each.leases.busy]
-        self._by_repository = {
-            key: model
-            for name, model in reversed(list(self._spellings()))
-            if (key := repository_key(name))
-        }
 
-    def _pulled_models(self) -> list[names.Stored]:
-        settings = self._context.settings
-        if not settings.serve_store:
-            return []
-        self._revision = names.revision(settings.home)
+    def _update_stored(self, home: Path) -> None:
+        previous, self._revision = self._revision, names.revision(home)
         try:
-            return [model for model in names.stored_models(settings.home) if model.pulled]
-        except (ModelError, OSError) as error:
+            self._stored = [model for model in names.stored_models(home) if model.pulled]
+        except ModelError as error:
             _log.warning("The models of the store are not served. %s", error)
-            return []
+            self._stored = []
+        except OSError as error:  # This may pass, so the models stay and the next lookup retries.
+            if previous is not None:
+                _log.warning("The store could not be read. %s", error)
+            self._revision = None
 
     def _model_of(self, stored: names.Stored, known: ServedModel | None) -> ServedModel:
         files = ModelFiles(stored.path, stored.projector)

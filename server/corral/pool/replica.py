@@ -68,9 +68,9 @@ _ReplicaState: TypeAlias = Stopped | Starting | Running | Crashed | Stopping
 
 
 class Replica:
-    def __init__(self, model: "Instance") -> None:
-        self.backoff = Backoff(model.name)
-        self._model = model
+    def __init__(self, instance: "Instance") -> None:
+        self.backoff = Backoff(instance.name)
+        self._instance = instance
         self._state: _ReplicaState = Stopped()
 
     @property
@@ -88,7 +88,11 @@ class Replica:
 
     @property
     def resident(self) -> bool:
-        """Whether it counts against memory and `max_loaded`. A restart keeps the old place."""
+        """Whether it counts against memory and `max_loaded`.
+
+        A first load counts only once it is Running, since it holds the load queue until then. A
+        restart after a crash skips the queue, so it keeps the old worker's place.
+        """
         if isinstance(self._state, Starting):
             return bool(self._state.retries)
         return not isinstance(self._state, Stopped)
@@ -116,6 +120,7 @@ class Replica:
         """End its jobs with `error` and begin to stop. `report` puts the error in its status."""
         match self._state:
             case Running(worker):
+                self.backoff.record_exit()
                 worker.stop(error)
                 task = self._begin(self._await_exit(worker))
                 self._enter(Stopping(task, error.message if report else None))
@@ -124,29 +129,27 @@ class Replica:
                 _fail_all(jobs, error)
 
     def _start(self, retries: list[Replies]) -> CorralError | None:
-        if refusal := self.backoff.refusal(
-            self._model.fetched_files().version(), self.status.error
-        ):
+        if refusal := self.backoff.refusal(self._instance.disk_version, self.status.error):
             _fail_all(retries, refusal)
             return refusal
         task = self._begin(self._load(retries))
         # The load has a lease of its own, so that the keep-alive time counts from its end.
-        self._model.leases.acquire_for_task(task, caller=None)
+        self._instance.leases.acquire_for_task(task, caller=None)
         self._enter(Starting(task, retries))
         return None
 
     async def _load(self, retries: list[Replies]) -> CorralError | None:
-        model = self._model
+        instance, loads = self._instance, self._instance.context.loads
         try:
-            summary = await model.summaries.get(model.fetched_files().version())
+            summary = await instance.summaries.get(instance.disk_version)
             # A restart after a crash has kept its place, so it does not queue.
-            async with nullcontext() if retries else model.context.loads.admit(model, summary):
+            async with nullcontext() if retries else loads.admit(instance, summary):
                 await self._run_worker(retries)
         except Abandoned:
             return None
         except (ModelError, OSError) as error:
             self.backoff.record_failure()
-            message = f"Model '{model.name}' could not be loaded. {error}"
+            message = f"Model '{instance.name}' could not be loaded. {error}"
             failure = self._fail(Unavailable(message, code="model_load_failed"))
         except Unavailable as error:
             # A lack of room is not the model's fault. It counts only in a crash loop, where the
@@ -160,20 +163,21 @@ class Replica:
         return failure
 
     async def _run_worker(self, retries: list[Replies]) -> None:
-        model, context = self._model, self._model.context
-        began, version = time.monotonic(), model.fetched_files().version()
+        instance, context = self._instance, self._instance.context
+        began, files, version = time.monotonic(), instance.fetched_files(), instance.disk_version
         self._update_start(version=version)
-        spec = model.fetched_files().spec(model.settings, context.settings, context.cpu_lock_folder)
+        spec = files.spec(instance.settings, context.settings, context.cpu_lock_folder)
         worker = WorkerProcess(
             on_progress=lambda progress: self._update_start(progress=progress),
             on_death=self._on_death,
             files_intact=partial(is_intact, version),
         )
         await worker.start(spec, context.settings.hang_timeout, context.check_loaded)
-        model.record_load(worker.facts, version)
+        instance.record_load(worker.facts, version)
         self.backoff.record_load()
         self._enter(Running(worker, version))
-        _log.info("%s: %s (%.1f s)", model.name, describe(worker.facts), time.monotonic() - began)
+        seconds = time.monotonic() - began
+        _log.info("%s: %s (%.1f s)", instance.name, describe(worker.facts), seconds)
         for job in retries:
             if not job.over:
                 worker.adopt(job)
@@ -183,18 +187,19 @@ class Replica:
             self._enter(self._state._replace(**fields))
 
     def _on_death(self, worker: WorkerProcess, unfinished: list[Replies]) -> None:
-        if self.version == self._model.fetched_files().version():
-            self.backoff.record_crash()
+        if self.version == self._instance.disk_version:
+            self.backoff.record_exit()
+            self.backoff.record_failure()
             self._enter(Crashed(self._begin(self._recover(worker, unfinished)), unfinished))
         else:
             # The requests were prepared for the old files, so a new worker cannot take them over.
-            error = files_changed(self._model.name)
+            error = files_changed(self._instance.name)
             _log.warning("%s", error.message)
             self.stop(error, report=True)
-            self._model.leases.revoke_all(error)
+            self._instance.leases.revoke_all(error)
 
     async def _recover(self, dead: WorkerProcess, unfinished: list[Replies]) -> None:
-        message = f"The worker of model '{self._model.name}' {await dead.cause_of_death()}."
+        message = f"The worker of model '{self._instance.name}' {await dead.cause_of_death()}."
         error = self._fail(Unavailable(message, code="worker_stopped"))
         _fail_all([job for job in unfinished if not job.claim_retry()], error)
         # If there is no job to retry, the next request to arrive starts the new worker.
@@ -203,14 +208,14 @@ class Replica:
 
     async def _await_exit(self, worker: WorkerProcess) -> None:
         await worker.wait_for_exit()
-        level = logging.DEBUG if self._model.closed_with else logging.INFO
-        _log.log(level, "%s: unloaded", self._model.name)
+        level = logging.DEBUG if self._instance.closed_with else logging.INFO
+        _log.log(level, "%s: unloaded", self._instance.name)
 
     def _fail(self, error: CorralError) -> CorralError:
         """Enter Stopped, and return the error that the waiting requests get."""
-        for_clients = self._model.without_folders(error.message)
+        for_clients = self._instance.without_folders(error.message)
         self._enter(Stopped(for_clients))
-        if self._model.settings.load_on_startup and not self._model.last_facts:
+        if self._instance.settings.load_on_startup and not self._instance.last_facts:
             return error  # A failure at startup ends the server, and only the operator reads it.
         _log.warning("%s", error.message)
         return Unavailable(for_clients, code=error.code)
@@ -228,8 +233,8 @@ class Replica:
 
     def _enter(self, state: _ReplicaState) -> None:
         self._state = state
-        self._model.publish_status()
-        self._model.context.notifier.notify()
+        self._instance.publish_status()
+        self._instance.context.notifier.notify()
 
 
 def _fail_all(jobs: list[Replies], error: CorralError) -> None:

@@ -39,7 +39,7 @@ class Replies:
 
     @property
     def ready(self) -> bool:
-        """Whether `next` would return at once."""
+        """Whether an event is waiting to be read. A failure is not an event."""
         return bool(self._events)
 
     async def next(self, kind: type[E]) -> E:
@@ -81,7 +81,7 @@ class Replies:
         self._arrived.set()
 
     def cancel(self, error: CorralError) -> None:
-        """End the job, and drop what is unread."""
+        """End the job, and drop what is unread. `count_unread` is not told of those bytes."""
         self.abandoned = not self.over
         self._events.clear()
         self.fail(error)

@@ -16,13 +16,13 @@ from corral.service.memory import ONE_OF_SEVERAL, ONLY_KEY, Ledger
 
 
 class Runtime:
-    """The HTTP server starts, drains and stops it. Routes use it only through a `Service`."""
+    """The HTTP server starts and stops it. Routes use it only through a `Service`."""
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.renderers = Renderers()
         self.pool = pool = Pool(settings, self.renderers.check_template)
-        self.start, self.drain, self.stop = pool.start, pool.drain, pool.stop
+        self.start, self.begin_shutdown, self.stop = pool.start, pool.begin_shutdown, pool.stop
         self.dispatcher = Dispatcher(settings)
         self.ledger = Ledger(
             ONE_OF_SEVERAL if settings.several_keys else ONLY_KEY, pool.without_leases

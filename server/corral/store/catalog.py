@@ -1,5 +1,6 @@
 """Which models are ready on this machine, answered without the network."""
 
+import errno
 import hashlib
 import re
 from collections.abc import Iterable, Iterator
@@ -75,7 +76,6 @@ class Entry:
         self.folder = home.absolute() / "models" / _folder_name(source, base)
         self.imported = self.folder / "model.gguf"
         self.imported_projector = self.folder / "mmproj.gguf"
-        self._record = self.folder / RECORD
 
     def read(self) -> Path | None:
         """The recorded GGUF, if it is up to date and all of it is still there."""
@@ -103,7 +103,7 @@ class Entry:
         record = Record(FORMAT_VERSION, str(self._source), self._fingerprint, names)
         record.projector = name(projector) if projector else None
         record.downloads = list(map(str, downloads))
-        replace_file(self._record, msgspec.json.encode(record))
+        replace_file(self.folder / RECORD, msgspec.json.encode(record))
 
 
 class ModelRecord(NamedTuple):
@@ -114,7 +114,8 @@ class ModelRecord(NamedTuple):
 
 def model_records(home: Path) -> Iterator[ModelRecord]:
     """The record of each entry that holds a model and not an adapter, in the order of folders."""
-    for folder in sorted(home.absolute().glob("models/*")):
+    models = home.absolute() / "models"
+    for folder in sorted(models.iterdir()) if models.is_dir() else ():
         if (record := _read_record(folder)) and (source := _model_source(record, folder)):
             yield ModelRecord(folder, record, source)
 
@@ -122,7 +123,9 @@ def model_records(home: Path) -> Iterator[ModelRecord]:
 def _read_record(folder: Path) -> Record | None:
     try:
         record = msgspec.json.decode((folder / RECORD).read_bytes(), type=Record)
-    except (OSError, msgspec.DecodeError):
+    except (OSError, msgspec.DecodeError) as error:
+        if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
+            raise  # Running out of file descriptors says nothing about the entry.
         return None
     return record if record.parts and record.format <= FORMAT_VERSION else None
 

@@ -8,6 +8,8 @@ from corral.modelinfo.header import part_names
 from corral.store import gguf_names
 from corral.store.voices import voice_files
 
+_PEFT_CONFIG = "adapter_config.json"
+
 
 class Files(Protocol):
     names: frozenset[str]
@@ -35,23 +37,13 @@ class LocalFiles:
         return self._folder / name
 
 
-def _has_checkpoint(files: Files) -> bool:
-    return "config.json" in files.names and any(
-        name.endswith(".safetensors") for name in files.names
-    )
-
-
-def _has_peft_adapter(files: Files) -> bool:
-    return "adapter_config.json" in files.names
-
-
 def ready_made_adapter(files: Files, tag: str | None) -> list[str] | None:
     """The GGUF adapter that the tag picks, or None where a PEFT one must be imported."""
     # Beside a PEFT adapter, a GGUF file is as often the merged model, so it has to be asked for.
-    if _has_peft_adapter(files) and not tag:
+    if _PEFT_CONFIG in files.names and not tag:
         return None
     if not (candidates := gguf_names.adapters(files.names, tag)):
-        if _has_peft_adapter(files):
+        if _PEFT_CONFIG in files.names:
             raise ModelError(f"A PEFT adapter is imported as it is. Leave out ':{tag}'.")
         raise ModelError("Found no GGUF adapter, and no adapter_config.json.")
     return [gguf_names.choose(candidates, tag)]
@@ -61,11 +53,12 @@ def ready_made(files: Files, tag: str | None) -> list[str] | None:
     """The GGUF's parts, or the voice, that the tag picks. None where safetensors need import."""
     candidates = gguf_names.models(files.names, tag)
     offered = gguf_names.matching(candidates, tag) if tag else candidates
-    if not offered and _has_checkpoint(files):
+    has_safetensors = any(name.endswith(".safetensors") for name in files.names)
+    if not offered and has_safetensors and "config.json" in files.names:
         return None
     if not candidates and (voice := voice_files(files.names, tag)):
         return voice
-    if not candidates and _has_peft_adapter(files):
+    if not candidates and _PEFT_CONFIG in files.names:
         raise ModelError("This is a LoRA adapter. Serve its base model, with it in lora_list.")
     if not candidates:
         raise ModelError("Found no GGUF model, and no safetensors with a config.json.")

@@ -1,0 +1,122 @@
+"""What a load evicts, with real workers and made-up figures for the free memory."""
+
+import asyncio
+from contextlib import asynccontextmanager
+
+import msgspec
+import psutil
+import pytest
+
+from corral import system
+from corral.config.settings import load_settings
+from corral.errors import Unavailable
+from corral.pool import children
+from corral.pool.pool import Pool
+from corral.protocol import Device
+from tests.tiny_models import write_model
+
+
+@pytest.fixture
+def with_idle_a(tmp_path):
+    """A pool that has loaded `a`, and has not loaded `b`."""
+    table = f'source = "{write_model(tmp_path, "llama")}"\nload_on_startup = false\nn_threads = 1'
+
+    @asynccontextmanager
+    async def with_idle_a(settings_of_b="", *, a_on_gpu=False, max_loaded=None):
+        config = tmp_path / "corral.toml"
+        config.write_text(f"[models.a]\n{table}\n[models.b]\n{table}\n{settings_of_b}")
+        flags = {"home": tmp_path, "max_loaded": max_loaded, "ctx_size": 64, "parallel": 1}
+        pool = Pool(load_settings([], flags, config, {}))
+        try:
+            async with asyncio.timeout(60):
+                await pool.start()
+                a, b = pool.instances
+                await a.load()
+                a.last_facts = msgspec.structs.replace(a.last_facts, gpu_layers=int(a_on_gpu))
+                yield pool, a, b
+        finally:
+            await pool.stop()
+
+    return with_idle_a
+
+
+def list_a_full_gpu(monkeypatch, kind="gpu", meanwhile=lambda: None):
+    async def list_devices(_):
+        meanwhile()
+        return [Device("GPU0", "", "CUDA", kind, total_memory=2**33, free_memory=0)]
+
+    monkeypatch.setattr(children, "list_devices", list_devices)
+
+
+@pytest.mark.parametrize(
+    ("settings_of_b", "kind", "a_stays"),
+    [
+        ("", "gpu", False),
+        ("", "igpu", True),
+        ("n_gpu_layers = 0", "gpu", True),
+        ('devices = ["cpu"]', "gpu", True),
+    ],
+)
+def test_only_a_model_that_needs_a_gpus_own_memory_evicts_from_it(
+    with_idle_a, monkeypatch, settings_of_b, kind, a_stays
+):
+    async def scenario():
+        async with with_idle_a(settings_of_b, a_on_gpu=True) as (_, a, b):
+            list_a_full_gpu(monkeypatch, kind)
+            await b.load()
+            assert a.loaded == a_stays
+
+    asyncio.run(scenario())
+
+
+def test_a_model_that_is_pinned_while_the_gpus_are_listed_stays(with_idle_a, monkeypatch):
+    async def scenario():
+        async with with_idle_a(a_on_gpu=True) as (_, a, b):
+            list_a_full_gpu(monkeypatch, meanwhile=lambda: a.leases.pin(True))
+            await b.load()
+            assert a.loaded
+
+    asyncio.run(scenario())
+
+
+def test_a_load_waits_for_the_memory_of_a_worker_that_is_exiting(with_idle_a, monkeypatch):
+    async def scenario():
+        others = set(psutil.Process().children())
+        async with with_idle_a() as (_, a, b):
+            (worker,) = set(psutil.Process().children()) - others
+            list_a_full_gpu(monkeypatch)
+            monkeypatch.setattr(system, "free_memory", lambda: 0 if a.resident else 2**33)
+            await b.summary()
+            worker.suspend()
+            unload, load = asyncio.create_task(a.unload()), asyncio.create_task(b.load())
+            await asyncio.wait([load], timeout=0.1)
+            worker.resume()
+            await asyncio.gather(unload, load)
+            assert b.loaded
+
+    asyncio.run(scenario())
+
+
+def test_a_candidate_that_turns_out_unable_gives_up_its_place(with_idle_a, monkeypatch):
+    async def scenario():
+        async with with_idle_a(max_loaded=1) as (pool, a, _):
+            a.last_facts = msgspec.structs.replace(a.last_facts, abilities=[])
+            # Its header still shows the ability.
+            monkeypatch.setattr(pool.named("a"), "can", pool.named("b").can)
+            assert (await pool.choose(None, "complete")).name == "b"
+
+    asyncio.run(scenario())
+
+
+def test_a_listing_of_devices_that_hangs_fails_the_load_and_frees_the_queue(
+    with_idle_a, monkeypatch
+):
+    async def scenario():
+        async with with_idle_a(a_on_gpu=True) as (_, a, b):
+            monkeypatch.setattr(children, "_DEVICE_TIMEOUT_SECONDS", 0)
+            with pytest.raises(Unavailable, match="Listing the devices took over"):
+                await b.load()
+            await a.unload()
+            await b.load()
+
+    asyncio.run(scenario())

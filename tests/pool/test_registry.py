@@ -1,0 +1,36 @@
+"""The pulled models of a server whose store cannot be read for a while."""
+
+import asyncio
+import errno
+from pathlib import Path
+
+import pytest
+
+from corral.config.settings import load_settings
+from corral.config.sources import GgufFile
+from corral.pool.pool import Pool
+from corral.store.names import register
+
+
+@pytest.mark.parametrize("unreadable", ["names.json", "record.json"])
+def test_running_out_of_descriptors_loses_no_model(tmp_path, monkeypatch, caplog, unreadable):
+    def pull(name):
+        (path := tmp_path / f"{name}.gguf").touch()
+        register(GgufFile(path), path, None, tmp_path)
+
+    def read_bytes(path, real=Path.read_bytes):
+        if path.name == unreadable:
+            raise OSError(errno.EMFILE, "Too many open files")
+        return real(path)
+
+    pull("old")
+    pool = Pool(load_settings([], {"home": tmp_path}, None, {}))
+    old = pool.named("old")
+    pull("new")
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "read_bytes", read_bytes)
+        assert (pool.find("old"), pool.find("new")) == (old, None)
+    assert pool.find("new")
+    assert pool.find("old") is old
+    assert len(caplog.records) == 1
+    asyncio.run(pool.stop())
