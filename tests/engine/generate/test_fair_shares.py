@@ -68,6 +68,23 @@ def test_the_caller_that_holds_most_is_preempted_for_a_newcomer(kind, length):
     simulation.drain()
 
 
+@pytest.mark.parametrize("shared", [0, 490], ids=["a small victim", "a victim that shares cells"])
+def test_nobody_is_preempted_for_a_newcomer_that_would_still_not_fit(shared):
+    simulation, prompt = Simulation(cells=1000), distinct(500)
+    simulation.add(prompt, 40, caller="ann")
+    simulation.add(prompt[:shared] + distinct(20), 40, caller="ann")
+    for _ in range(2):
+        simulation.add(distinct(50), 40, caller="bob")
+    simulation.seconds_per_token = 0  # Nobody has to rest.
+    while not all(each.running for each in simulation.active):
+        simulation.step(budget=1000)
+    large = simulation.add(distinct(350), 1, caller="bob")
+    for _ in range(10):
+        simulation.step()
+    assert (large.running, simulation.scheduler.preemptions) == (False, 0)
+    simulation.drain()
+
+
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(("parallel", "callers"), [(1, 1), (2, 2), (2, 4)])
 def test_a_short_reply_passes_endless_ones_of_a_caller_each(kind, parallel, callers):

@@ -105,11 +105,10 @@ class PrefixCache:
         found = self._tree.matches(sequence.scope, sequence.tokens, sequence.first_output)
         return sequence.without_partial_span(found[0][0]) if found else 0
 
-    def live_length(self, match: Match) -> int:
-        """How much of a match running sequences hold already, so that it takes no more room."""
-        if match.slot is None:
-            return 0
-        return min(match.length, self._tree.shared_length(match.slot, self._live))
+    def cells_outside(self, match: Match, slots: set[int]) -> int:
+        """The cells that `slots` hold, less those that a sequence with this match would share."""
+        shared = 0 if match.slot is None else self._tree.shared_length(match.slot, slots)
+        return self._tree.cells_of(slots) - min(match.length, shared)
 
     def acquire(self, match: Match, caller: str = "") -> int:
         """Return a live slot that holds the match. Two slots must be free or idle."""

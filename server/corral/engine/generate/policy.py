@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Set
 from itertools import islice
 from operator import attrgetter
-from typing import NamedTuple
+from typing import TypeAlias
 
 from corral.engine.cache.prefix_cache import Match, PrefixCache
 from corral.engine.cache.radix import common_length
@@ -23,21 +23,17 @@ _MAX_CANDIDATES = 256
 """A step looks at only this many waiting sequences, so its cost does not grow with the queue."""
 
 
-class Resource(NamedTuple):
-    """Something that running sequences compete for."""
-
-    used_by: Callable[[Sequence], int]
-    freed_by_preempting: Callable[[Sequence], int]
-
-    def by_caller(self, running: list[Sequence]) -> Counter[str]:
-        held = Counter[str]()
-        for sequence in running:
-            held[sequence.caller] += self.used_by(sequence)
-        return held
+Usage: TypeAlias = Callable[[Sequence], int]
+"""How much a sequence holds of something that running sequences compete for."""
 
 
-CELLS = Resource(lambda sequence: len(sequence.tokens), attrgetter("claimed_cells"))
-SLOTS = Resource(lambda _: 1, lambda _: 1)
+def cells_used(sequence: Sequence) -> int:
+    """A shared cell counts once for each sequence that holds it."""
+    return len(sequence.tokens)
+
+
+def slots_used(_: Sequence) -> int:
+    return 1
 
 
 def prefill_order(
@@ -94,58 +90,66 @@ def may_overtake(
     """
     if newcomer.caller in blocked:
         return False
-    held = CELLS.by_caller(running)
+    held = _held_by_caller(running, cells_used)
     equal_share = cells / len(held.keys() | waiting)
-    return held[newcomer.caller] + CELLS.used_by(newcomer) <= equal_share / 2
+    return held[newcomer.caller] + cells_used(newcomer) <= equal_share / 2
 
 
-def missing_cells(
+def has_cells(
     newcomer: Sequence, match: Match, running: list[Sequence], cache: PrefixCache
-) -> int:
-    """How many cells the memory lacks to admit a newcomer, even if every idle slot is evicted."""
-    promised = cache.live_cells() + sum(each.claimed_cells - each.computed for each in running)
-    return promised + newcomer.claimed_cells - cache.live_length(match) - cache.memory.cells
+) -> bool:
+    """Whether a newcomer would fit beside `running`, if every other slot were evicted."""
+    held = cache.cells_outside(match, {each.slot for each in running if each.slot is not None})
+    promised = sum(each.claimed_cells - each.computed for each in running)
+    return held + promised + newcomer.claimed_cells <= cache.memory.cells
 
 
 def time_slice(admitted: Sequence) -> int:
     return MIN_TIME_SLICE_TOKENS + admitted.gap // _PREFILL_TOKENS_PER_DECODE
 
 
-def victim_over_share(
-    newcomer: Sequence, running: list[Sequence], resource: Resource
-) -> Sequence | None:
-    """The largest holder's youngest sequence, if it holds more than the newcomer's caller would.
+def victims_over_share(newcomer: Sequence, running: list[Sequence], usage: Usage) -> list[Sequence]:
+    """The youngest sequences of callers that hold more than the newcomer's would, largest first.
 
     A caller's last sequence is never chosen, so that every caller makes progress.
     """
-    held, slots = resource.by_caller(running), SLOTS.by_caller(running)
-    would_hold = held[newcomer.caller] + resource.used_by(newcomer)
-    victims = [s for s in running if held[s.caller] > would_hold and slots[s.caller] > 1]
-    return max(victims, key=lambda s: (held[s.caller], s.arrival_order), default=None)
+    held, slots = _held_by_caller(running, usage), _held_by_caller(running, slots_used)
+    would_hold = held[newcomer.caller] + usage(newcomer)
+    held_before: dict[Sequence, int] = {}
+    for victim in sorted(running, key=attrgetter("arrival_order"), reverse=True):
+        if held[victim.caller] > would_hold and slots[victim.caller] > 1:
+            held_before[victim] = held[victim.caller]
+            held[victim.caller] -= usage(victim)
+            slots[victim.caller] -= 1
+    return sorted(held_before, key=lambda victim: -held_before[victim])
 
 
-def victim_out_of_time(
-    newcomer: Sequence, match: Match, running: list[Sequence], resource: Resource, missing: int
-) -> Sequence | None:
-    """For a caller that runs nothing, the sequence that is furthest past its time slice.
+def victims_out_of_time(
+    newcomer: Sequence, match: Match, running: list[Sequence], usage: Usage
+) -> list[Sequence]:
+    """For a caller that runs nothing, the sequences past their time slices, furthest past first.
 
-    There is none unless the sequences that are past theirs could free all that is `missing`.
+    A slice is extended to repay the prefill that the switch would cause: the newcomer's uncached
+    tokens, and the victim's own if it must give up its cells and not only its slot.
     """
     if any(sequence.caller == newcomer.caller for sequence in running):
-        return None
-    freed, uncached = resource.freed_by_preempting, len(newcomer.tokens) - match.length
-    expired = [
-        s
-        for s in running
-        if s.time_slice + (freed(s) + uncached) // _PREFILL_TOKENS_PER_DECODE <= 0
-    ]
-    if sum(map(freed, expired)) < missing:
-        return None
-    return min(expired, key=attrgetter("time_slice"))
+        return []
+    uncached = len(newcomer.tokens) - match.length
+    expired = (
+        s for s in running if -s.time_slice >= (uncached + usage(s)) // _PREFILL_TOKENS_PER_DECODE
+    )
+    return sorted(expired, key=attrgetter("time_slice"))
 
 
 def victim_when_full(running: list[Sequence]) -> Sequence:
     """The largest holder's youngest sequence. The oldest of all is spared, so it can finish."""
-    held = CELLS.by_caller(running)
+    held = _held_by_caller(running, cells_used)
     _, *younger = sorted(running, key=attrgetter("arrival_order"))
     return max(younger, key=lambda s: (held[s.caller], s.arrival_order))
+
+
+def _held_by_caller(running: list[Sequence], usage: Usage) -> Counter[str]:
+    held = Counter[str]()
+    for sequence in running:
+        held[sequence.caller] += usage(sequence)
+    return held

@@ -7,6 +7,7 @@ closing the gaps. Chunked prefill, prefix reuse and resuming after preemption ar
 
 from collections.abc import Container, Mapping, Set
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count
 from typing import NamedTuple
 
@@ -211,22 +212,28 @@ class Scheduler:
         return leader
 
     def _make_way(self, newcomer: Sequence, match: Match, may_preempt: bool) -> bool:
-        """Preempt as far as the policy allows, and return whether the newcomer then fits."""
-        while (missing := policy.missing_cells(newcomer, match, self._running, self._cache)) > 0:
-            if not (may_preempt and self._preempt_for(newcomer, match, policy.CELLS, missing)):
+        """Return whether a newcomer fits. Nobody is preempted unless that makes it fit."""
+        has_cells = partial(policy.has_cells, newcomer, match, cache=self._cache)
+        for usage, fits in (policy.cells_used, has_cells), (policy.slots_used, self._has_slot):
+            if fits(self._running):
+                continue
+            over_share = policy.victims_over_share(newcomer, self._running, usage)
+            out_of_time = policy.victims_out_of_time(newcomer, match, self._running, usage)
+            victims = dict.fromkeys(over_share + out_of_time)
+            if not (
+                may_preempt and victims and fits([s for s in self._running if s not in victims])
+            ):
                 return False
-        has_slot = len(self._running) < self._parallel
-        return has_slot or (may_preempt and self._preempt_for(newcomer, match, policy.SLOTS, 1))
+            for victim in victims:
+                self._preempt(victim)
+                if victim not in over_share:  # It has had its turn, so it goes behind the others.
+                    victim.queued_at = self._clock
+                if fits(self._running):
+                    break
+        return True
 
-    def _preempt_for(
-        self, newcomer: Sequence, match: Match, resource: policy.Resource, missing: int
-    ) -> bool:
-        if victim := policy.victim_over_share(newcomer, self._running, resource):
-            self._preempt(victim)
-        elif victim := policy.victim_out_of_time(newcomer, match, self._running, resource, missing):
-            self._preempt(victim)
-            victim.queued_at = self._clock  # It goes behind the callers that have waited meanwhile.
-        return victim is not None
+    def _has_slot(self, running: list[Sequence]) -> bool:
+        return len(running) < self._parallel
 
     def _admit(self, newcomer: Sequence) -> None:
         # The restore is queued first, since what `rematch` evicts could push its state out of RAM.
