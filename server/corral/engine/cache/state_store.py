@@ -1,6 +1,6 @@
 """States that are kept outside the KV memory, and can be put back faster than computed."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Protocol
@@ -35,16 +35,14 @@ class StateStore(Protocol):
 
     def discard(self, entry: Prefix) -> None: ...
 
-    def best(self, wanted: Prefix, rewinds: bool) -> tuple[int, Prefix | None]:
-        """The most tokens of `wanted` that one entry can supply, and that entry."""
-        best: tuple[int, Prefix | None] = (0, None)
-        for entry in self.entries():
-            if entry.scope == wanted.scope:
-                length = common_length(entry.tokens, wanted.tokens)
-                # A state that cannot be rewound is of use only whole.
-                if length > best[0] and (rewinds or length == len(entry.tokens)):
-                    best = length, entry
-        return best
+    def matches(self, wanted: Prefix, rewinds: bool) -> Iterator[tuple[int, Prefix]]:
+        """Each entry with the number of tokens of `wanted` that it supplies, shortest first."""
+        in_scope = (entry for entry in self.entries() if entry.scope == wanted.scope)
+        for entry in sorted(in_scope, key=lambda entry: len(entry.tokens)):
+            length = common_length(entry.tokens, wanted.tokens)
+            # A state that cannot be rewound is of use only whole.
+            if length and (rewinds or length == len(entry.tokens)):
+                yield length, entry
 
 
 class RamStateStore(StateStore):

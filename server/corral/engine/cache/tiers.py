@@ -135,14 +135,12 @@ class Tiers:
         if not sequence.running:
             return
         wanted = Prefix(sequence.scope, sequence.tokens[: sequence.first_output])
-        found = [(*store.best(wanted, self._memory.rewinds), store) for store in self._stores]
+        rewinds = self._memory.rewinds
+        found = [(*hit, store) for store in self._stores for hit in store.matches(wanted, rewinds)]
         for length, entry, store in sorted(found, key=lambda each: -each[0]):
-            # All of an entry is read, however little of it matches, so a long one must save more.
-            if (
-                entry
-                and length - sequence.computed >= max(_MIN_MOVED_TOKENS, len(entry.tokens) // 32)
-                and self._cache.has_room(len(entry.tokens), replacing=sequence.slot)
-            ):
+            if not _repays_reading(entry, gain=length - sequence.computed):
+                continue
+            if self._cache.has_room(len(entry.tokens), replacing=sequence.slot):
                 self.restoring[sequence] = entry, store.read(entry)
                 return
 
@@ -153,6 +151,9 @@ class Tiers:
         self.flush()
         if loaded := self._memory.restore(slot, state):
             self._cache.extend(slot, prefix.scope, prefix.tokens)
+        else:  # Every prompt that matches the state would otherwise read it again.
+            for store in self._stores:
+                store.discard(prefix)
         return loaded
 
     def _offload(self, slot: int, prefix: Prefix, unshared_cells: int) -> None:
@@ -160,7 +161,7 @@ class Tiers:
             return
         # All of a state is copied, so it must add a fair part to what is kept elsewhere.
         min_gain = max(_MIN_MOVED_TOKENS, len(prefix.tokens) // 8)
-        if not self._memory.rewinds:  # No longer slot can stand in for a checkpoint.
+        if not self._memory.rewinds:  # A longer slot cannot replace this one, whatever they share.
             self._save(self._ram, slot, prefix, min_gain)
         elif unshared_cells >= min_gain:
             self._save(self._ram, slot, prefix, _MIN_MOVED_TOKENS)
@@ -168,9 +169,20 @@ class Tiers:
     def _save(self, store: StateStore, slot: int, prefix: Prefix, min_gain: int) -> None:
         """Store a slot's state, if that adds `min_gain` tokens to what the store can supply."""
         size, rewinds = len(prefix.tokens), self._memory.rewinds
-        stored, entry = store.best(prefix, rewinds)
-        if entry and size - stored < min_gain and store.refresh(entry):
-            return
+        matches = list(store.matches(prefix, rewinds))
+        for length, entry in matches:
+            if size - length < min_gain and _repays_reading(entry, length) and store.refresh(entry):
+                return
         if size >= min_gain:
-            outgrown = [old for old in store.entries() if rewinds and prefix.extends(old)]
+            # An entry stays if the new one is too long to be read in its place.
+            outgrown = [
+                entry
+                for length, entry in matches
+                if rewinds and length == len(entry.tokens) and _repays_reading(prefix, length)
+            ]
             store.put(prefix, self._memory.save(slot), outgrown)
+
+
+def _repays_reading(entry: Prefix, gain: int) -> bool:
+    """All of an entry is read, however little of it is used, so a long one must save more."""
+    return gain >= max(_MIN_MOVED_TOKENS, len(entry.tokens) // 32)
