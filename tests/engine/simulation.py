@@ -96,9 +96,9 @@ class Simulation:
         self._outputs = {}
 
     def add(self, prompt, generate, scope="", scored=False, boundaries=(), adapters=(), caller=""):
-        first_output = 0 if scored else len(prompt) - 1
+        logits_from = 0 if scored else len(prompt) - 1
         sequence = Sequence(
-            array("i", prompt), f"{caller}{scope}{adapters}", len(prompt) + generate, first_output
+            array("i", prompt), f"{caller}{scope}{adapters}", len(prompt) + generate, logits_from
         )
         starts = (at for at, token in enumerate(prompt) if token == SPAN[0])
         sequence.spans = [Span(start, start + len(SPAN), len(SPAN), None) for start in starts]
@@ -106,7 +106,7 @@ class Simulation:
         sequence.caller = caller
         self.scheduler.add(sequence)
         self.active.append(sequence)
-        self._outputs[sequence] = first_output
+        self._outputs[sequence] = logits_from
         return sequence
 
     def cancel(self, sequence):

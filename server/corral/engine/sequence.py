@@ -29,8 +29,8 @@ class Sequence:
     scope: str
     """Only sequences with the same cache scope share cells."""
     max_length: int
-    first_output: int
-    """The index of the first token whose logits are needed. The cache can supply only earlier."""
+    logits_from: int
+    """The first token whose logits are still needed. It advances, and no cache match passes it."""
     spans: list[Span] = field(default_factory=list)
     boundaries: set[int] = field(default_factory=set)
     """The lengths at which other prompts are likely to fork from this one. Chunks end there."""
@@ -44,8 +44,8 @@ class Sequence:
     arrival_order: int = 0
     queued_at: int = 0
     """How many tokens the scheduler had run when the sequence began to wait."""
-    time_slice: int = 0
-    """The tokens that it may still generate before a caller with no slot can preempt it."""
+    steps_left: int = 0
+    """The decode steps left in its time slice. Below zero, it counts those beyond the slice."""
 
     @property
     def running(self) -> bool:
@@ -95,4 +95,4 @@ class Chunk(NamedTuple):
     @property
     def outputs(self) -> int:
         """How many rows of logits the model must return for it."""
-        return max(0, self.end - max(self.start, self.sequence.first_output)) + len(self.draft)
+        return max(0, self.end - max(self.start, self.sequence.logits_from)) + len(self.draft)

@@ -17,7 +17,7 @@ class TimeShares:
         self._debts: dict[str, float] = {}
         self._quickest = 0.0
 
-    def ahead(self, callers: Collection[str]) -> set[str]:
+    def resting(self, callers: Collection[str]) -> set[str]:
         """The callers that are to rest for a step, which are never all of `callers`."""
         if len(callers) < 2:
             return set()

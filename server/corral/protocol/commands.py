@@ -90,7 +90,7 @@ class GenerateOptions(EngineJob, kw_only=True):
     """What the client expects the reply to be."""
     cache_scope: str | None = ""
     """Only jobs of the same scope reuse each other's work. None is a scope of its own."""
-    slot: int = 0
+    slot_label: int = 0
     """The label under which `ManageState` finds the finished sequence."""
 
 
@@ -152,7 +152,7 @@ class Detokenize(Job):
 
 class ManageState(Job):
     action: Literal["save", "restore", "erase"]
-    slot: int
+    slot_label: int
     name: str
     """The name of the state's file. Erasing without a name forgets the labelled sequence."""
     owner: str = ""

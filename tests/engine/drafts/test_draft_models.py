@@ -107,7 +107,7 @@ def drafter(tmp_path):
 
 
 def test_a_slot_never_outgrows_its_window(drafter):
-    sequence = Sequence(array("i"), "", max_length=4096, first_output=0)
+    sequence = Sequence(array("i"), "", max_length=4096, logits_from=0)
     for gain in (WINDOW // 2, WINDOW // 2 - MOST_DEPTH, WINDOW // 2, 1):
         sequence.tokens.extend(random_tokens(gain))
         assert drafter.acceptance(sequence, generated=WINDOW)

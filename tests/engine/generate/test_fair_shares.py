@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from corral.engine.cache.state_store import Prefix, RamStateStore
-from corral.engine.generate.policy import MIN_TIME_SLICE_TOKENS
+from corral.engine.generate.policy import MIN_TIME_SLICE_STEPS
 from corral.engine.speech import speaker as speech
 from corral.protocol import Sampling, Speak
 from tests.engine.generate.test_scheduler import KINDS, distinct
@@ -94,8 +94,8 @@ def test_a_short_reply_passes_endless_ones_of_a_caller_each(kind, parallel, call
         before = simulation.tokens_run
         simulation.step()
         run_until_done(simulation, simulation.add(distinct(5), 5, caller="bob"))
-        assert simulation.tokens_run - before < (callers + 1) * (MIN_TIME_SLICE_TOKENS + 10)
-    assert all(len(each.tokens) > MIN_TIME_SLICE_TOKENS for each in endless)
+        assert simulation.tokens_run - before < (callers + 1) * (MIN_TIME_SLICE_STEPS + 10)
+    assert all(len(each.tokens) > MIN_TIME_SLICE_STEPS for each in endless)
     assert simulation.tokens_run < sum(len(each.tokens) for each in endless) + 3 * 10
 
 

@@ -9,7 +9,7 @@ from corral.backends.llama.chain import DryStage
 from corral.backends.llama.context import DecoderContext
 from corral.engine.cache import state_file
 from corral.engine.drafts.costs import MOST_TOKENS, StepCosts
-from corral.engine.generate.policy import MIN_TIME_SLICE_TOKENS
+from corral.engine.generate.policy import MIN_TIME_SLICE_STEPS
 from corral.errors import CorralError, InvalidRequest
 from corral.protocol import Generate, Load, ManageState, Sampling, Sliding
 from corral.worker.load.loader import load
@@ -76,7 +76,7 @@ def test_two_callers_share_one_slot_and_get_the_replies_that_they_would_alone(tm
     served.prepare(hers)[1]()
     events = list(events_of(served, his))
     turn = [event.job for event in events].index(his.id)
-    assert MIN_TIME_SLICE_TOKENS < turn < len(hers_alone)
+    assert MIN_TIME_SLICE_STEPS < turn < len(hers_alone)
     assert [event.tokens for event in events] == hers_alone[:turn] + his_alone + hers_alone[turn:]
 
 
@@ -84,7 +84,7 @@ def test_a_flood_of_slot_ids_replaces_only_its_own_labels(tmp_path, monkeypatch)
     monkeypatch.setattr("corral.engine.generate.named_states.MOST_LABELLED_TOKENS", 1100)
     served, labels = served_tiny(tmp_path), [("bob", 0), *(("ann", slot) for slot in range(20))]
     for key, slot in labels:
-        job = Generate([[300, 301]], GREEDY, max_tokens=0, slot=slot, owner=key, caller=key)
+        job = Generate([[300, 301]], GREEDY, max_tokens=0, slot_label=slot, owner=key, caller=key)
         list(events_of(served, job))
     erase = served.engine.states.erase
     kept = [(key, slot) for key, slot in labels if erase(ManageState("erase", slot, "", key))]

@@ -24,7 +24,7 @@ _log = logging.getLogger(__name__)
 
 
 class DiskStateStore(StateStore):
-    """Automatic files are evicted when room is needed. Files that a client has named stay."""
+    """Eviction deletes an automatic file. A named file loses its state but keeps its tokens."""
 
     def __init__(self, folder: Path, most_bytes: int, origin: Origin) -> None:
         self._automatic, self._named = folder / "automatic", folder / "named"
@@ -41,7 +41,7 @@ class DiskStateStore(StateStore):
         for path in self._automatic.glob(f"{origin.fingerprint[:16]}-*.kv"):
             with suppress(OSError, Unusable):
                 self._paths[state_file.describe(path, origin)] = path
-        for partial in folder.glob("*/*.draft"):  # A worker was killed while it wrote these.
+        for partial in folder.glob("*/*.draft"):  # These are partial files of a killed worker.
             with suppress(OSError):
                 if partial.stat().st_mtime < time.time() - _ABANDONED_SECONDS:
                     partial.unlink()

@@ -24,7 +24,7 @@ class Clear(NamedTuple):
 
 
 class Shift(NamedTuple):
-    """Drop the `discard` cells after a slot's first `keep`, and move the rest up."""
+    """Drop the `discard` cells after a slot's first `keep`. Later positions fall by `discard`."""
 
     slot: int
     keep: int

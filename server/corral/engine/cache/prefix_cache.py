@@ -20,10 +20,16 @@ class Memory(Protocol):
         """Whether a slot can resume at any length. Sliding-window and recurrent ones cannot."""
 
     @property
-    def shifts(self) -> bool: ...
+    def shifts(self) -> bool:
+        """Whether `shift` can drop cells from the midst of a slot."""
+
     @property
-    def undo_limit(self) -> int | None: ...
-    def can_resume(self, slot: int, position: int, beyond: int) -> bool: ...
+    def undo_limit(self) -> int | None:
+        """How many tokens of the latest call `truncate` can take back. None means any number."""
+
+    def can_resume(self, slot: int, position: int, beyond: int) -> bool:
+        """Whether a slot that has `beyond` cells after `position` can continue from there."""
+
     def share(self, source: int, target: int, position: int) -> None: ...
     def clear(self, slot: int) -> None: ...
     def truncate(self, slot: int, position: int) -> None: ...
@@ -87,7 +93,7 @@ class PrefixCache:
 
     def match(self, sequence: Sequence) -> Match:
         tree = self._tree
-        for common, slots in tree.matches(sequence.scope, sequence.tokens, sequence.first_output):
+        for common, slots in tree.matches(sequence.scope, sequence.tokens, sequence.logits_from):
             length = sequence.without_partial_span(common)
             position = sequence.position(length)
             for slot in sorted(slots, key=tree.length) if length else ():
@@ -102,7 +108,7 @@ class PrefixCache:
         """The length of `match`, without the cost of choosing a slot where any would do."""
         if not self.memory.rewinds:
             return self.match(sequence).length
-        found = self._tree.matches(sequence.scope, sequence.tokens, sequence.first_output)
+        found = self._tree.matches(sequence.scope, sequence.tokens, sequence.logits_from)
         return sequence.without_partial_span(found[0][0]) if found else 0
 
     def cells_outside(self, match: Match, slots: set[int]) -> int:

@@ -35,7 +35,7 @@ class Origin(NamedTuple):
     model: str
     """The hash of the model alone. If it matches, a state can be computed from its tokens."""
     first_fingerprint: str = ""
-    """What `fingerprint` was under the llama.cpp that wrote the files which name no model."""
+    """The oldest files have no model hash, so they are recognised by this older fingerprint."""
 
 
 class StateFile(NamedTuple):

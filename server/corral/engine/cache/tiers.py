@@ -124,23 +124,20 @@ class Tiers:
             self._save(self.disk, sequence.slot, self._cache.prefix(sequence.slot), min_gain)
 
     def evict_if_crowded(self) -> None:
-        cache = self._cache
-        while (
-            self._crowded and cache.used_cells > 1.25 * cache.live_cells() + 2 * _MIN_MOVED_TOKENS
-        ):
+        cache, slack = self._cache, 2 * _MIN_MOVED_TOKENS
+        while self._crowded and cache.used_cells > 1.25 * cache.live_cells() + slack:
             cache.evict()
 
     def _begin_restore(self, sequence: Sequence) -> None:
         self.cancel_restore(sequence)  # A read may be left from before a preemption.
         if not sequence.running:
             return
-        wanted = Prefix(sequence.scope, sequence.tokens[: sequence.first_output])
+        wanted = Prefix(sequence.scope, sequence.tokens[: sequence.logits_from])
         rewinds = self._memory.rewinds
         found = [(*hit, store) for store in self._stores for hit in store.matches(wanted, rewinds)]
         for length, entry, store in sorted(found, key=lambda each: -each[0]):
-            if not _repays_reading(entry, gain=length - sequence.computed):
-                continue
-            if self._cache.has_room(len(entry.tokens), replacing=sequence.slot):
+            repays = _repays_reading(entry, gain=length - sequence.computed)
+            if repays and self._cache.has_room(len(entry.tokens), replacing=sequence.slot):
                 self.restoring[sequence] = entry, store.read(entry)
                 return
 
@@ -169,17 +166,14 @@ class Tiers:
     def _save(self, store: StateStore, slot: int, prefix: Prefix, min_gain: int) -> None:
         """Store a slot's state, if that adds `min_gain` tokens to what the store can supply."""
         size, rewinds = len(prefix.tokens), self._memory.rewinds
-        matches = list(store.matches(prefix, rewinds))
-        for length, entry in matches:
+        outgrown = []
+        for length, entry in store.matches(prefix, rewinds):
             if size - length < min_gain and _repays_reading(entry, length) and store.refresh(entry):
                 return
+            # A state replaces its own prefixes, except those that it is too long to be read for.
+            if rewinds and length == len(entry.tokens) and _repays_reading(prefix, length):
+                outgrown.append(entry)
         if size >= min_gain:
-            # An entry stays if the new one is too long to be read in its place.
-            outgrown = [
-                entry
-                for length, entry in matches
-                if rewinds and length == len(entry.tokens) and _repays_reading(prefix, length)
-            ]
             store.put(prefix, self._memory.save(slot), outgrown)
 
 

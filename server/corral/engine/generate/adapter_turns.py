@@ -40,7 +40,7 @@ class AdapterTurns:
         if len(self._sets) < 2:
             return
         callers = {sequence.caller for sequence in running}
-        due = sorted(callers - self._shares.ahead(callers))
+        due = sorted(callers - self._shares.resting(callers))
         caller = min(due, key=lambda caller: self._latest_turns.get(caller, 0))
         self._latest_turns[caller] = self._turn = self._turn + 1
         theirs = {sequence.adapters for sequence in running if sequence.caller == caller}

@@ -63,6 +63,7 @@ class Generator:
         """The choices that have given no delta yet."""
         self._chores: list[tuple[str, Callable[[], None]]] = []
         self._callers_seen: set[str] = set()
+        """It never shrinks: an idle caller may return, and would wait out a long step."""
         self._totals = Totals()
 
     @property
@@ -116,7 +117,7 @@ class Generator:
 
     def _do_a_chore(self) -> None:
         for at, (caller, chore) in enumerate(self._chores):
-            if not self._scheduler.is_ahead(caller):
+            if not self._scheduler.must_rest(caller):
                 del self._chores[at]
                 started = time.perf_counter()
                 chore()

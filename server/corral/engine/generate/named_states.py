@@ -33,15 +33,15 @@ class NamedStates:
     def label(self, finished: Choice) -> None:
         job, sequence = finished.job, finished.sequence
         if job.cache_scope is None:
-            self._labels.pop((job.owner, job.slot))
+            self._labels.pop((job.owner, job.slot_label))
         else:
             with_reply = Prefix(sequence.scope, sequence.tokens[: sequence.computed])
             exchange = _Exchange(finished.prompt_prefix, with_reply, job.adapters)
-            self._put((job.owner, job.slot), exchange, job.caller)
+            self._put((job.owner, job.slot_label), exchange, job.caller)
 
     def copies(self, job: ManageState) -> Iterator[StateFile]:
         """Copies of the state that has the job's label. Iterating over them may read the disk."""
-        if not (latest := self._labels.get((job.owner, job.slot))):
+        if not (latest := self._labels.get((job.owner, job.slot_label))):
             return iter(())
         return (StateFile(*found, latest.adapters) for found in self._tiers.find(latest.with_reply))
 
@@ -49,11 +49,11 @@ class NamedStates:
         entry = file.entry
         if not self._tiers.adopt(entry, file.state, job.caller):
             raise InvalidRequest(f"The KV memory has no room for {len(entry.tokens)} more tokens.")
-        self._put((job.owner, job.slot), _Exchange(entry, entry, file.adapters), job.caller)
+        self._put((job.owner, job.slot_label), _Exchange(entry, entry, file.adapters), job.caller)
 
     def erase(self, job: ManageState) -> int:
         """Forget the state that has the job's label, and return how many tokens it had."""
-        if not (latest := self._labels.pop((job.owner, job.slot))):
+        if not (latest := self._labels.pop((job.owner, job.slot_label))):
             return 0
         for prefix in (latest.prompt, latest.with_reply):  # After a slide, the two are unrelated.
             self._tiers.forget(prefix.scope, prefix.tokens)

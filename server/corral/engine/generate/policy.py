@@ -13,9 +13,9 @@ from corral.engine.cache.prefix_cache import Match, PrefixCache
 from corral.engine.cache.radix import common_length
 from corral.engine.sequence import Sequence
 
-MIN_TIME_SLICE_TOKENS = 64
+MIN_TIME_SLICE_STEPS = 64
 _PREFILL_TOKENS_PER_DECODE = 8
-"""A time slice grows by one token for this many tokens that a switch of sequences must prefill."""
+"""A time slice grows by one step for this many tokens that a switch of sequences must prefill."""
 _AGEING_FACTOR = 8
 """A prompt lets shorter ones pass until the model has run this many times its uncached tokens."""
 _MIN_FOLLOWED_TOKENS = 16
@@ -48,7 +48,7 @@ def prefill_order(
 
     The caller with the fewest slots goes first, and then the shortest prompt, with ageing.
     """
-    slots = Counter(map(attrgetter("caller"), running))
+    slots = _held_by_caller(running, slots_used)
     candidates = [*prefilling]
     for caller, queue in waiting.items():
         could_preempt = not slots[caller] or slots[caller] + 1 < max(slots.values())
@@ -73,8 +73,8 @@ def find_leader(
     for leader in prefilling:
         if leader.scope == newcomer.scope:
             common = common_length(leader.tokens, newcomer.tokens)
-            fork = newcomer.without_partial_span(min(common, newcomer.first_output))
-            min_gain = 1 if fork == newcomer.first_output else _MIN_FOLLOWED_TOKENS
+            fork = newcomer.without_partial_span(min(common, newcomer.logits_from))
+            min_gain = 1 if fork == newcomer.logits_from else _MIN_FOLLOWED_TOKENS
             if fork - match.length >= min_gain and leader.computed < fork:
                 return leader, fork
     return None
@@ -105,7 +105,7 @@ def has_cells(
 
 
 def time_slice(admitted: Sequence) -> int:
-    return MIN_TIME_SLICE_TOKENS + admitted.gap // _PREFILL_TOKENS_PER_DECODE
+    return MIN_TIME_SLICE_STEPS + admitted.gap // _PREFILL_TOKENS_PER_DECODE
 
 
 def victims_over_share(newcomer: Sequence, running: list[Sequence], usage: Usage) -> list[Sequence]:
@@ -136,9 +136,9 @@ def victims_out_of_time(
         return []
     uncached = len(newcomer.tokens) - match.length
     expired = (
-        s for s in running if -s.time_slice >= (uncached + usage(s)) // _PREFILL_TOKENS_PER_DECODE
+        s for s in running if -s.steps_left >= (uncached + usage(s)) // _PREFILL_TOKENS_PER_DECODE
     )
-    return sorted(expired, key=attrgetter("time_slice"))
+    return sorted(expired, key=attrgetter("steps_left"))
 
 
 def victim_when_full(running: list[Sequence]) -> Sequence:

@@ -40,7 +40,7 @@ class Prompt:
             tokens=self.tokens[:],
             scope=scope,
             max_length=most if job.max_tokens is None else min(size + job.max_tokens, most),
-            first_output=0 if self.offsets else size - 1,
+            logits_from=0 if self.offsets else size - 1,
             spans=self.spans,
             boundaries=set(self.boundaries),
             adapters=job.adapters,

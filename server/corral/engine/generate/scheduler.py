@@ -64,7 +64,7 @@ class Scheduler:
         self._waiting.setdefault(sequence.caller, {})[sequence] = None
 
     def remove(self, sequence: Sequence) -> None:
-        """Finish or cancel a sequence. What it computed stays in the cache."""
+        """Take a sequence out of its queue or its slot. What it computed stays in the cache."""
         if sequence.slot is None:
             del self._waiting[sequence.caller][sequence]
             if not self._waiting[sequence.caller]:
@@ -80,12 +80,10 @@ class Scheduler:
 
         The `paused` sequences, which wait for a stored state, keep their slots but get no tokens.
         """
-        chunks: list[Chunk] = []
-        callers = self._running_callers() | self._waiting.keys()
-        while callers and not chunks:
-            # Callers that have had more than their share of time rest, unless no other can run.
-            resting = self._shares.ahead(callers)
-            chunks, callers = self._plan_chunks(budget, resting, paused), resting
+        resting = self._shares.resting(self._running_callers() | self._waiting.keys())
+        while not (chunks := self._plan_chunks(budget, resting, paused)) and resting:
+            # No other caller can run, so plan again with the resting ones that owe least awake.
+            resting = self._shares.resting(resting)
         return Plan(self._cache.take_operations(), chunks)
 
     def mark_computed(self, chunk: Chunk) -> None:
@@ -95,10 +93,10 @@ class Scheduler:
         if sequence.reused is None:
             sequence.reused = start
         sequence.computed = end
-        sequence.first_output = max(sequence.first_output, end)
+        sequence.logits_from = max(sequence.logits_from, end)
         self._clock += end - start
         if end == len(sequence.tokens):
-            sequence.time_slice -= 1
+            sequence.steps_left -= 1
         if end in sequence.boundaries and not self._cache.memory.rewinds:
             self._cache.checkpoint(sequence.slot, sequence.position(end))
 
@@ -115,13 +113,13 @@ class Scheduler:
             self._cache.release(sequence.slot)
         match = self._cache.match(sequence)
         sequence.slot, sequence.computed = self._cache.acquire(match, sequence.caller), match.length
-        sequence.time_slice = policy.time_slice(sequence)
+        sequence.steps_left = policy.time_slice(sequence)
 
     def slide(self, sequence: Sequence, keep: int, discard: int) -> None:
         """Drop tokens from the midst of a running sequence, in place or by computing it again."""
         assert sequence.slot is not None
         del sequence.tokens[keep : keep + discard]
-        sequence.first_output -= discard
+        sequence.logits_from -= discard
         sequence.boundaries.clear()
         if scope := self._cache.shift(sequence.slot, keep, discard):
             sequence.scope = scope
@@ -132,9 +130,9 @@ class Scheduler:
     def rotate_adapters(self) -> None:
         self._adapter_turns.rotate(self._running)
 
-    def is_ahead(self, caller: str) -> bool:
+    def must_rest(self, caller: str) -> bool:
         """Whether a caller has had more than its share of the time."""
-        return caller in self._shares.ahead(self._running_callers() | {caller})
+        return caller in self._shares.resting(self._running_callers() | {caller})
 
     def charge(self, spent: Mapping[str, float], *, single_token: bool = False) -> None:
         """Note the seconds that a step took for each caller."""
@@ -175,8 +173,11 @@ class Scheduler:
             elif self._cache.memory.rewinds:
                 break
             elif sequence in newcomers:
-                # The budget is spent, but a leader must learn of a fork before it runs past it.
-                self._follow(sequence, self._cache.match(sequence), round_)
+                # The budget is spent, but a leader must not pass a fork without a checkpoint.
+                match = self._cache.match(sequence)
+                if found := policy.find_leader(sequence, match, round_.prefilling):
+                    leader, fork = found
+                    leader.boundaries.add(fork)
 
     def _grant(self, sequence: Sequence, round_: _Round) -> None:
         can_run = sequence.running and sequence.adapters == self._adapter_turns.current
@@ -193,7 +194,10 @@ class Scheduler:
         if not may_enter and memory.rewinds and all(s in round_.grants for s in round_.prefilling):
             return newcomer  # Every possible leader has its grant, so matching would be wasted.
         match = self._cache.match(newcomer)
-        if leader := self._follow(newcomer, match, round_):
+        if found := policy.find_leader(newcomer, match, round_.prefilling):
+            leader, fork = found
+            if not memory.rewinds:
+                leader.boundaries.add(fork)  # The leader will leave a checkpoint there.
             return leader
         if may_enter and self._make_way(newcomer, match, round_.may_preempt):
             self._admit(newcomer)
@@ -201,15 +205,6 @@ class Scheduler:
             round_.blocked.add(newcomer.caller)
         round_.prefilling = [s for s in (*round_.prefilling, newcomer) if s.running]
         return newcomer
-
-    def _follow(self, newcomer: Sequence, match: Match, round_: _Round) -> Sequence | None:
-        """Return the leader whose prefill a newcomer should wait for and then share, if any."""
-        if not (found := policy.find_leader(newcomer, match, round_.prefilling)):
-            return None
-        leader, fork = found
-        if not self._cache.memory.rewinds:
-            leader.boundaries.add(fork)  # The leader will leave a checkpoint there.
-        return leader
 
     def _make_way(self, newcomer: Sequence, match: Match, may_preempt: bool) -> bool:
         """Return whether a newcomer fits. Nobody is preempted unless that makes it fit."""

@@ -114,7 +114,7 @@ class Speaker:
         return [audio]
 
     def _begin(self) -> tuple[Reading, Iterator[Floats | None]]:
-        resting = self._shares.ahead(self._callers())
+        resting = self._shares.resting(self._callers())
         due = (each for each in self._readings.values() if each.job.caller not in resting)
         reading = min(due, key=lambda each: each.runs_out_at)
         reading.started = reading.started or time.perf_counter()

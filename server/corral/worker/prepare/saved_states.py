@@ -45,8 +45,8 @@ class SavedStates:
         disk = self._disk
         if not (file := next(self._in_engine(job, self.served.engine.states.copies), None)):
             raise InvalidRequest(
-                f"Slot {job.slot} holds nothing: it has had no request with cache_prompt, or the "
-                "last one has been evicted or has slid past its context."
+                f"Slot {job.slot_label} holds nothing: it has had no request with cache_prompt, "
+                "or the last one has been evicted or has slid past its context."
             )
         disk.save_named(job.name, job.owner, file)
         return StateManaged(job.id, len(file.entry.tokens), len(file.state))
@@ -73,7 +73,7 @@ class SavedStates:
             return StateManaged(job.id, 0, 0)
         request = Generate([], Sampling(), max_tokens=0, adapters=file.adapters)
         request.id, request.caller = job.id, job.caller
-        request.slot, request.owner = job.slot, job.owner
+        request.slot_label, request.owner = job.slot_label, job.owner
         computing = served.engine_job(request, [Prompt(array("i", tokens))], file.entry.scope)
         computing.answer = StateManaged(job.id, len(tokens), 0)
         self.to_engine(partial(served.engine.add, computing))

@@ -218,6 +218,6 @@ class GenerationBody(Body, SamplingOptions, OverflowOptions):
             cache_scope=self.cache_salt if self.cache_prompt else None,
             overflow=self,
             lora=None if self.lora is None else [(each.id, each.scale) for each in self.lora],
-            slot=max(self.id_slot, 0),
+            slot_label=max(self.id_slot, 0),
             prediction=self.prediction.text if self.prediction else "",
         )
