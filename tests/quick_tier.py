@@ -1,7 +1,7 @@
 """`--quick` runs only the tests that stay inside this process and are not marked `thorough`.
 
 Nobody has to keep a list: a test is left out at the moment when it, or one of its fixtures, would
-start a program or use the network.
+start a program or use the network. One that does so from an event loop or a thread needs the mark.
 """
 
 import asyncio
