@@ -26,6 +26,14 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
 
 
+@pytest.mark.parametrize("page", ["architecture.md", "contributing.md"])
+def test_the_modules_that_a_page_names_exist(page):
+    paths = re.findall(r"`(\w+/[\w/]*(?:\.py)?)`", (ROOT / "docs" / page).read_text())
+    assert paths
+    folders = ROOT, ROOT / "server" / "corral"
+    assert [path for path in paths if not any((each / path).exists() for each in folders)] == []
+
+
 def test_the_readme_lists_every_page():
     listed = set(re.findall(r"docs/(\S+?\.md)", PAGES[0].read_text()))
     assert listed == {page.name for page in PAGES[2:]}
