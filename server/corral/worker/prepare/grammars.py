@@ -1,6 +1,7 @@
 """Compiling grammars with llguidance, off the engine's thread."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import Context
 from functools import partial
 
 import llguidance
@@ -34,7 +35,9 @@ class _Vocabulary:
         self.special_token_ids = sorted(tokenizer.marker_tokens | vocab.unknown | vocab.eog)
 
     def __call__(self, text: bytes) -> list[int]:
-        return self._tokenizer.encode_exactly(text)
+        # An exception here would make llguidance panic. In an empty context the tokenizer belongs
+        # to no job, so it raises none for a job that is cancelled or out of time.
+        return Context().run(self._tokenizer.encode_exactly, text)
 
 
 class Grammars:
