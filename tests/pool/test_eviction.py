@@ -15,6 +15,8 @@ from corral.pool.pool import Pool
 from corral.protocol import Device
 from tests.tiny_models import write_model
 
+pytestmark = pytest.mark.thorough
+
 
 @pytest.fixture
 def with_idle_a(tmp_path):

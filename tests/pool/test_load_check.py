@@ -10,6 +10,8 @@ from corral.errors import ModelError, Unavailable
 from corral.pool.pool import Pool
 from tests.tiny_models import TEMPLATE, write_model
 
+pytestmark = pytest.mark.thorough
+
 
 def test_a_model_that_fails_the_check_is_never_loaded_and_its_worker_ends(tmp_path):
     source = str(write_model(tmp_path, "llama"))

@@ -15,6 +15,8 @@ from corral.protocol import Accepted, Delta, Generate, ReportStatus, Sampling, S
 from corral.service.models import add_fields
 from tests.tiny_models import write_model
 
+pytestmark = pytest.mark.thorough
+
 
 @pytest.fixture
 def started(tmp_path):

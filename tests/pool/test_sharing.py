@@ -12,6 +12,8 @@ from corral.pool.pool import Pool
 from tests.tiny_models import write_model
 from tests.tiny_server import bearer, serve_tiny
 
+pytestmark = pytest.mark.thorough
+
 
 class Request:
     """It keeps its model busy from the time that it gets it until it is ended."""

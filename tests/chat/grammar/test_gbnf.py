@@ -45,6 +45,7 @@ def test_sentences(speaker, grammar, good, bad):
     assert not speaker.allows(gbnf(grammar), bad)
 
 
+@pytest.mark.thorough
 def test_recursive_grammars_agree_with_regular_expressions(speaker):
     def draw(random, depth):
         if not depth:

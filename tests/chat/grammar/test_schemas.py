@@ -112,6 +112,7 @@ def test_an_escape_cannot_repeat_a_key(speaker):
         (shape(x=ref("absent"), y=WHOLE), [{"x": 1, "y": 2}], [{"x": 1, "y": "2"}]),
     ],
 )
+@pytest.mark.thorough
 def test_values(speaker, name, schema, good, bad):
     for value in good + bad:
         assert passes(speaker, name, shape(a=schema), {"a": value}) == (value in good), value
@@ -135,6 +136,7 @@ def test_listed_keys_are_matched_literally(speaker, name):
         {"anyOf": [shape(a=WHOLE, b=TEXT), shape(c=WHOLE)]},
     ],
 )
+@pytest.mark.thorough
 def test_schemas_combine_at_the_top(speaker, name, strict, schema):
     assert passes(speaker, name, schema, {"a": 1, "b": "x"}, strict)
     assert not passes(speaker, name, schema, {"a": 1}, strict)
@@ -174,6 +176,7 @@ def test_only_a_strict_tool_is_refused_for_a_reference_to_itself(speaker, name):
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.thorough
 def test_arguments_come_at_most_once_and_the_required_ones_always(speaker, name):
     schema = shape(a=WHOLE, b=WHOLE, c=WHOLE) | {"required": ["b"]}
     for size in range(4):

@@ -101,6 +101,7 @@ def test_a_long_opening_is_searched_a_piece_at_a_time(monkeypatch):
 
 
 @pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.thorough
 def test_no_text_makes_a_parser_fail_or_depend_on_where_it_was_cut(name):
     """A prefill is held to no grammar before it is parsed, so this text is not either."""
     calls, random = FORMATS[name], Random(name)

@@ -26,6 +26,7 @@ def prompt_of(source, *steps):
 
 
 @pytest.mark.parametrize("name", templates.TEMPLATES)
+@pytest.mark.thorough
 def test_every_order_of_roles_is_shown_whole(name):
     template, memo = load(templates.TEMPLATES[name]), Memo()
     for steps in ORDERS:

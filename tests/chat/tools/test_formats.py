@@ -34,6 +34,7 @@ def reasoning_for(calls):
 
 
 @every_format
+@pytest.mark.thorough
 def test_a_written_call_is_allowed_and_read_back_however_it_is_cut(speaker, calls):
     reasoning = reasoning_for(calls)
     markup = speaker.markup(calls, reasoning)
@@ -68,6 +69,7 @@ def test_a_written_call_is_allowed_and_read_back_however_it_is_cut(speaker, call
 
 @every_format
 @pytest.mark.parametrize("mode", ["auto", "required", "with a format"])
+@pytest.mark.thorough
 def test_whatever_the_grammar_allows_is_read_as_valid(speaker, calls, mode):
     markup, finished = speaker.markup(calls, reasoning_for(calls)), 0
     for seed in range(50):

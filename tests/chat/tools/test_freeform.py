@@ -71,6 +71,7 @@ def test_a_grammar_that_is_no_pattern_is_refused(grammar, cause):
 
 
 @pytest.mark.parametrize("calls", CALL_FORMATS, ids=lambda calls: calls.name)
+@pytest.mark.thorough
 def test_every_format_holds_the_input_to_its_grammar(speaker, calls):
     tool = freeform_tool("edit", "", ("lark", EDITS), "tools[0]")
     arguments = tool_parameters(enforced_parameters(tool))

@@ -53,6 +53,7 @@ def random_traffic(simulation, random, callers):
 
 @pytest.mark.parametrize("stores", [False, True], ids=["memory alone", "a slow store"])
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.thorough
 def test_random_traffic_keeps_every_invariant_and_leaks_nothing(kind, stores, monkeypatch):
     monkeypatch.setattr("corral.engine.cache.tiers._MIN_MOVED_TOKENS", 4)
     preemptions = reused = reads = 0

@@ -74,6 +74,7 @@ def test_a_bidirectional_model_reads_a_long_input_in_one_pass(
 
 @pytest.mark.parametrize("pooling", ["mean", "cls", "last"])
 @pytest.mark.parametrize("architecture", ["llama", "gemma3", "lfm2", "mamba", "qwen35"])
+@pytest.mark.thorough
 def test_a_decoder_pools_over_passes_and_packs_as_over_one_pass(tmp_path, architecture, pooling):
     path = write_model(tmp_path, architecture)
     model = served(path, pooling_type=pooling)
