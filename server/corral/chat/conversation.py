@@ -137,7 +137,7 @@ class Conversation:
     messages: Sequence[Message]
     tools: Sequence[Tool] = ()
     tool_choice: ToolChoice = ToolChoice()
-    thinking: ReasoningRequest = ReasoningRequest()
+    reasoning: ReasoningRequest = ReasoningRequest()
     continue_last: bool = False
     """The reply goes on from the end of the last message, and opens no turn of its own."""
     add_generation_prompt: bool = True

@@ -244,7 +244,7 @@ def test_tools_come_and_go_in_a_history():
     ids=str,
 )
 def test_reasoning_is_asked_for_in_any_spelling(dialect, spelling, meant):
-    assert dialect(HI, **spelling).thinking == meant
+    assert dialect(HI, **spelling).reasoning == meant
 
 
 @pytest.mark.parametrize("before", [[], [{"role": "system", "content": "Be kind."}]])

@@ -135,7 +135,7 @@ def test_an_effort_becomes_the_nearest_that_the_template_knows(check, known, nea
     )
     template, efforts = load(source), ["none", "minimal", "low", "medium", "high", "xhigh", "max"]
     asked = (
-        Conversation([Message("user", "Hi")], thinking=ReasoningRequest(effort=e)) for e in efforts
+        Conversation([Message("user", "Hi")], reasoning=ReasoningRequest(effort=e)) for e in efforts
     )
     assert [template.render(each).prompt.split()[0] for each in asked] == nearest.split()
 

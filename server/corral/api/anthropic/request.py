@@ -80,7 +80,7 @@ class PromptBody(ReasoningOptions):
             messages=messages,
             tools=self._loaded_tools(),
             tool_choice=self.tool_choice.choice(),
-            thinking=self._reasoning(last),
+            reasoning=self._reasoning(last),
             continue_last=last.role == "assistant" and not last.calls,
             variables=self.chat_template_kwargs,
         )

@@ -162,7 +162,7 @@ class OllamaChatBody(ReplyBody):
         return Conversation(
             messages=messages,
             tools=[each.tool(f"tools[{at}]") for at, each in enumerate(self.given_tools)],
-            thinking=self.asked_reasoning(after_a_result=messages[-1].role == "tool"),
+            reasoning=self.asked_reasoning(after_a_result=messages[-1].role == "tool"),
             continue_last=messages[-1].role == "assistant" and not messages[-1].calls,
         )
 
@@ -192,4 +192,4 @@ class GenerateBody(ReplyBody):
             return [self.prompt]
         system = [Message("system", self.system)] if self.system else []
         asked = messages_from([Parsed.of("user", _parts(self.images, self.prompt, "images"))], warn)
-        return Conversation([*system, *asked], thinking=self.asked_reasoning(after_a_result=False))
+        return Conversation([*system, *asked], reasoning=self.asked_reasoning(after_a_result=False))

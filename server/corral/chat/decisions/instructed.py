@@ -28,7 +28,7 @@ def prompts(inquiry: Inquiry, template: ChatTemplate) -> Iterator[list[QuestionP
         text = "\n".join([evidence, "", f"Question: {_text(question.instructions)}", *lines])
         messages = [Message.of("user", [*images, text]), _OPENING]
         conversation = Conversation(
-            messages, thinking=ReasoningRequest(enabled=False), continue_last=True
+            messages, reasoning=ReasoningRequest(enabled=False), continue_last=True
         )
         yield [QuestionPrompt(template.render(conversation).rendered, labels)]
 

@@ -231,7 +231,7 @@ def _boundaries(
 
 def _reasoning_request(conversation: Conversation) -> ReasoningRequest:
     """A request can switch reasoning in three ways, of which the first that it uses counts."""
-    request = conversation.thinking
+    request = conversation.reasoning
     by_effort = None if request.effort is None else request.effort != "none"
     said = (conversation.variables.get("enable_thinking"), request.enabled, by_effort)
     return replace(request, enabled=next((each for each in said if isinstance(each, bool)), None))

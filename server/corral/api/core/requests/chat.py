@@ -89,7 +89,7 @@ class ChatBody(GenerationBody, ReasoningOptions):
             tools=[each.tool(f"tools[{at}]") for at, each in enumerate(self.given_tools)]
             + [each.tool(f"functions[{at}]") for at, each in enumerate(self.functions)],
             tool_choice=self._tool_choice(),
-            thinking=asked,
+            reasoning=asked,
             continue_last=continues,
             add_generation_prompt=self.add_generation_prompt,
             variables=self.chat_template_kwargs,

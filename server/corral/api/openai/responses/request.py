@@ -112,7 +112,7 @@ class PromptBody(ReasoningOptions):
             messages=with_verbosity(messages, verbosity),
             tools=toolbox.tools(),
             tool_choice=toolbox.choice(self.tool_choice, self.parallel_tool_calls),
-            thinking=self.asked_reasoning(
+            reasoning=self.asked_reasoning(
                 after_a_result=messages[-1].role == "tool", effort=effort
             ),
             variables=self.chat_template_kwargs,
