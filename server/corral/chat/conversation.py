@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import UserDict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import groupby
@@ -32,14 +33,14 @@ class ToolCall:
         return cls(call_id, name, _EncodedArguments(arguments))
 
 
-class _EncodedArguments(Mapping[str, Any]):
+class _EncodedArguments(UserDict[str, Any]):
     """Arguments that are decoded only in a renderer, where costly work has its limits."""
 
     def __init__(self, text: str) -> None:
         self._text = text
 
     @cached_property
-    def _decoded(self) -> dict[str, Any]:
+    def data(self) -> dict[str, Any]:  # type: ignore[override]
         """Agents replay calls that were cut short, so anything but an object is kept as text."""
         try:
             decoded = json.loads(self._text or "{}")
@@ -47,15 +48,6 @@ class _EncodedArguments(Mapping[str, Any]):
         except (ValueError, RecursionError):
             decoded = None
         return decoded if isinstance(decoded, dict) else {"text": self._text}
-
-    def __getitem__(self, name: str) -> Any:
-        return self._decoded[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._decoded)
-
-    def __len__(self) -> int:
-        return len(self._decoded)
 
 
 @dataclass(frozen=True, slots=True)

@@ -66,11 +66,6 @@ class _Child:
         except asyncio.IncompleteReadError:
             raise _failure(await self.process.wait()) from None
 
-    async def stop(self) -> None:
-        with suppress(ProcessLookupError):
-            self.process.kill()
-        await self.process.communicate()
-
 
 class Renderers:
     """One process does all of the work, unless a request is slow."""
@@ -184,7 +179,9 @@ class Renderers:
 
     async def _retire(self, child: _Child) -> None:
         self._children.discard(child)
-        await child.stop()
+        with suppress(ProcessLookupError):
+            child.process.kill()
+        await child.process.communicate()
 
 
 async def _ends_within(task: asyncio.Task[Any], seconds: float) -> bool:

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, Self, cast
+from typing import Any
 
 from huggingface_hub import (
     HfApi,
@@ -64,7 +64,7 @@ class _HubFiles:
         self._revision = api.resolve_revision(repository)
 
     def get(self, name: str) -> Path:
-        meter = cast(Any, _meter_class(f"Downloading {Path(self._repository).name}/{name}"))
+        meter = _meter_class(f"Downloading {Path(self._repository).name}/{name}")
         cached = try_to_load_from_cache(self._repository, name, revision=self._revision.resolved)
         try:
             path = hf_hub_download(
@@ -100,25 +100,16 @@ def _explain(error: Exception) -> ModelError:
     return ModelError(f"Cannot reach Hugging Face ({error.__cause__ or error}).")
 
 
-def _meter_class(title: str) -> type:
-    class Meter:
+def _meter_class(title: str) -> type[Any]:
+    class Meter(ExitStack):
         """As much of tqdm as the hub's downloaders call, over HTTP and over Xet."""
 
         def __init__(self, *, total: int | None = None, **_: object) -> None:
+            super().__init__()
             self.total = total
-            self._stack = ExitStack()
             self.update: Advance = _ignore
             if total is None or total >= _SMALLEST_BYTES_WITH_PROGRESS:
-                self.update = self._stack.enter_context(progress(title, total))
-
-        def close(self) -> None:
-            self._stack.close()
-
-        def __enter__(self) -> Self:
-            return self
-
-        def __exit__(self, *_: object) -> None:
-            self.close()
+                self.update = self.enter_context(progress(title, total))
 
         update_transfer = set_postfix_str = set_transfer_postfix_str = refresh = _ignore
 

@@ -15,7 +15,7 @@ from filelock import FileLock
 from corral.config.sources import LATEST, Folder, Source, parse_source, repository_key
 from corral.errors import ModelError
 from corral.modelinfo.header import part_names
-from corral.store.catalog import RECORD, Entry, Record, model_records
+from corral.store.catalog import RECORD, Entry, model_records
 from corral.store.locking import lock_entry, replace_file
 from corral.store.stamps import Stamp, stamp_of
 
@@ -58,7 +58,17 @@ def stored_models(home: Path) -> list[Stored]:
     models = []
     for folder, record, _ in model_records(home):
         with suppress(FileNotFoundError):  # Another process has just removed the entry.
-            models.append(_stored(folder, record, names.get(folder.name)))
+            model = Stored(
+                name=names.get(folder.name) or record.source,
+                pulled=folder.name in names,
+                source=record.source,
+                folder=folder,
+                parts=[folder / part for part in record.parts],
+                projector=folder / record.projector if record.projector else None,
+                downloads=list(map(Path, record.downloads)),
+                modified=(folder / RECORD).stat().st_mtime,
+            )
+            models.append(model)
     return sorted(models, key=lambda model: model.name.casefold())
 
 
@@ -155,16 +165,3 @@ def _free_name(source: Source, folder: Path, taken: Container[str]) -> str:
     while name in taken:
         name += f"-{folder.name[-6:]}"
     return name
-
-
-def _stored(folder: Path, record: Record, name: str | None) -> Stored:
-    return Stored(
-        name=name or record.source,
-        pulled=name is not None,
-        source=record.source,
-        folder=folder,
-        parts=[folder / part for part in record.parts],
-        projector=folder / record.projector if record.projector else None,
-        downloads=list(map(Path, record.downloads)),
-        modified=(folder / RECORD).stat().st_mtime,
-    )

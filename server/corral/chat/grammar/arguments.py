@@ -71,18 +71,14 @@ class ArgumentGrammar:
 
     def _keyword(self, prop: Property) -> str:
         key = self._lark.phrase("$key=", {"$key": self._key(prop)})
-        return f"{key} {self._value_or_null(prop)}"
-
-    def _value_or_null(self, prop: Property) -> str:
-        value = self._values.value(prop.value)
-        return self._values.or_null(value) if prop.key in self._props.omissible else value
+        return f"{key} {self._values.property_value(prop, self._props.omissible)}"
 
     def _tagged(self, tags: TaggedArguments, prop: Property) -> str:
         lark, value, gaps = self._lark, TaggedValue.of(prop.value), {"$key": self._key(prop)}
         close = lark.phrase(f"^{tags.close}")
         if not value.text:
             opening = lark.phrase(f"{tags.open}^", gaps | {"$is_text": '"false"'})
-            return f"{opening} {self._value_or_null(prop)} {close}"
+            return f"{opening} {self._values.property_value(prop, self._props.omissible)} {close}"
         may_omit = value.text.choices and prop.key in self._props.omissible
         nulls = NULLS if may_omit else value.text.nulls
         brackets = [f"{ANY_SPACE} {quoted(each)} {REST}" for each, _ in value.structures]

@@ -71,8 +71,10 @@ class ValueGrammar:
             self._rules[key] = lark.define(name, expression) if name else lark.rule(expression)
         return self._rules[key]
 
-    def or_null(self, value: str) -> str:
-        return self._lark.rule(either([value, self.null()]))
+    def property_value(self, prop: Property, omissible: frozenset[str], depth: int = 0) -> str:
+        """The property's value, or null if its key is among those that null leaves out."""
+        value = self.value(prop.value, depth)
+        return self._lark.rule(either([value, self._null()])) if prop.key in omissible else value
 
     def json(self, node: SchemaNode) -> str:
         return self._lark.subgrammar("json", node.standalone(), self._param, strict=self._strict)
@@ -91,7 +93,7 @@ class ValueGrammar:
             return self.json(node)
         return self._object(props, 1, props.omissible)
 
-    def null(self) -> str:
+    def _null(self) -> str:
         return either(['"null"', *_PYTHON_CONSTANTS["null"] * self._spelling.python])
 
     def raw_text(
@@ -142,8 +144,7 @@ class ValueGrammar:
     ) -> str:
         written = {}
         for prop in (prop for variant in props.variants for prop in variant):
-            value = self.value(prop.value, depth)
-            value = self.or_null(value) if prop.key in omissible else value
+            value = self.property_value(prop, omissible, depth)
             written[prop] = f"{self._key(prop.key, props.keys)} {self._lark.rule(SPACE)} {value}"
         members = self.members(props, written, self._lark.terminal(COMMA))
         return f"{self._lark.terminal(_OPEN_OBJECT)} {members} {self._lark.terminal(_CLOSE_OBJECT)}"
@@ -176,7 +177,7 @@ class ValueGrammar:
     def _strings(self, node: SchemaNode, text: TextSchema) -> Iterator[str]:
         lark, spelling = self._lark, self._spelling
         if text.nullable:
-            yield self.null()
+            yield self._null()
         if quote := spelling.quote:
             yield f"{lark.phrase(quote)} {lark.up_to_first(self.raw_text(text, quote), quote)}"
         if text.choices:

@@ -67,7 +67,7 @@ def lark_pattern(grammar: str) -> str:
             if each in definitions:
                 is_rule = each.lstrip("_")[:1].islower()
                 reader = _DefinitionReader(definitions[each], patterns, gap * is_rule, room)
-                patterns[each] = reader.whole()
+                patterns[each] = reader.up_to("\n")
                 room -= len(patterns[each])
             elif each not in patterns:
                 raise ValueError(f"it does not define {each[:64]}")
@@ -125,10 +125,7 @@ class _DefinitionReader:
         self._tokens = deque([*tokens, "\n"])
         self._patterns, self._gap, self._room = patterns, gap, room
 
-    def whole(self) -> str:
-        return self._up_to("\n")
-
-    def _up_to(self, end: str) -> str:
+    def up_to(self, end: str) -> str:
         branches = [""]
         while (token := self._tokens.popleft()) != end:
             if token == "|":
@@ -141,7 +138,7 @@ class _DefinitionReader:
     def _item(self, token: str) -> str:
         if token in _BRACKETS:
             end, count = _BRACKETS[token]
-            return f"({self._up_to(end)}){count}" if count else self._up_to(end)
+            return f"({self.up_to(end)}){count}" if count else self.up_to(end)
         is_rule = token.lstrip("_")[:1].islower()
         item = self._leaf(token) + ("" if is_rule else self._gap)
         self._room -= len(item)

@@ -33,7 +33,10 @@ def convert(files: Files, name: str, tag: str | None, scratch: Path) -> tuple[Pa
 
     stored = read_tensors(checkpoint)
     tensors = recipe.tensors(Weights(stored, recipe.prefix))
-    _check_vocabulary(tensors, recipe)
+    if (rows := tensors["token_embd.weight"].shape[0]) != recipe.vocab_size:
+        raise ModelError(
+            f"The weights embed {rows} tokens but config.json's vocab_size is {recipe.vocab_size}."
+        )
     path = scratch / "converted.gguf"
     if weight_type in weight_types.WRITTEN_DIRECTLY:
         write_gguf(path, writer, tensors, weight_type, f"Importing {name} as {weight_type}")
@@ -68,14 +71,6 @@ def _describe(checkpoint: Checkpoint, recipe: Recipe) -> GGUFWriter:
     else:
         write_pooling(writer, checkpoint, recipe.pooling)
     return writer
-
-
-def _check_vocabulary(tensors: dict[str, Tensor], recipe: Recipe) -> None:
-    rows = tensors["token_embd.weight"].shape[0]
-    if rows != recipe.vocab_size:
-        raise ModelError(
-            f"The weights embed {rows} tokens but config.json's vocab_size is {recipe.vocab_size}."
-        )
 
 
 def _lossless_type(tensors: dict[str, Tensor]) -> str:

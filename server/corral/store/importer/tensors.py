@@ -57,9 +57,6 @@ class Weights:
     def __init__(self, tensors: dict[str, Tensor], prefix: str) -> None:
         self._tensors = {_plain_name(name, prefix): tensor for name, tensor in tensors.items()}
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._tensors
-
     def __getitem__(self, name: str) -> Tensor:
         if name not in self._tensors:
             raise ModelError(f"The weights lack {name}, which config.json calls for.")
@@ -73,7 +70,7 @@ class Weights:
         tensors = {}
         for module, target in targets.items():
             tensors[f"{target}.weight"] = self[f"{module}.weight"]
-            if f"{module}.bias" in self:
+            if f"{module}.bias" in self._tensors:
                 tensors[f"{target}.bias"] = self[f"{module}.bias"]
         return tensors
 
