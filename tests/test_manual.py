@@ -83,7 +83,12 @@ def test_every_tool_format_is_listed_by_its_arguments():
 
     _, _, *table = rows(re.sub(r" \(.*?\)", "", section("tools", "Tool call formats")))
     listed = {plain(name): row[0] for row in table for name in row[1].split(", ")}
-    kinds = {"Json": "JSON", "Tagged": "Tags", "Keywords": "Python", "Quoted": "Gemma's own syntax"}
+    kinds = {
+        "JsonArguments": "JSON",
+        "TaggedArguments": "Tags",
+        "KeywordArguments": "Python",
+        "QuotedArguments": "Gemma's own syntax",
+    }
     assert listed == {
         plain(each.name): kinds[type(each.written.arguments).__name__] for each in CALL_FORMATS
     }
