@@ -1,7 +1,11 @@
 """Which states are stored, and which of them are read back."""
 
+from array import array
+
 import pytest
 
+from corral.engine.cache.state_store import Prefix
+from corral.errors import InvalidRequest
 from tests.engine.generate.test_scheduler import distinct
 from tests.engine.simulation import Simulation, SlowStore
 
@@ -49,3 +53,8 @@ def test_a_state_that_the_memory_rejects_is_discarded(simulation):
     simulation.drain()
     assert (sequence.reused, len(simulation.store.reads)) == (0, 1)
     assert simulation.store.entries() == []
+
+
+def test_a_state_that_is_larger_than_the_room_is_not_adopted(simulation):
+    with pytest.raises(InvalidRequest, match="no room for 501 more tokens"):
+        simulation.tiers.adopt(Prefix("", array("i", distinct(501))), bytearray(b"state"), "")

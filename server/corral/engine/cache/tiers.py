@@ -7,8 +7,10 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from corral.engine.cache import operations as op
 from corral.engine.cache.disk import DiskStateStore
 from corral.engine.cache.prefix_cache import Match, PrefixCache
+from corral.engine.cache.state_file import Unusable
 from corral.engine.cache.state_store import Prefix, RamStateStore, StateStore
 from corral.engine.sequence import Sequence
+from corral.errors import InvalidRequest
 
 _MIN_MOVED_TOKENS = 64
 """Fewer tokens are computed again about as fast as their state is moved."""
@@ -83,12 +85,15 @@ class Tiers:
         if sequence in self.restoring:
             self.restoring.pop(sequence)[1].cancel()
 
-    def adopt(self, prefix: Prefix, state: bytearray, caller: str) -> bool:
-        """Load a state into an idle slot, if running sequences leave room for it."""
+    def adopt(self, prefix: Prefix, state: bytearray, caller: str) -> None:
+        """Load a state into an idle slot, or raise the reason why that cannot be done."""
+        if not self._cache.has_room(len(prefix.tokens)):
+            raise InvalidRequest(f"The KV memory has no room for {len(prefix.tokens)} more tokens.")
         slot = self._cache.acquire(Match(), caller)
         loaded = self._load(slot, prefix, state)
         self._cache.release(slot)
-        return loaded
+        if not loaded:
+            raise Unusable("llama.cpp rejected its state")
 
     def find(self, wanted: Prefix) -> Iterable[tuple[Prefix, bytearray]]:
         """States that hold all of `wanted`. A stored one is read by the thread that iterates."""

@@ -7,7 +7,6 @@ from corral.engine.cache.state_file import StateFile
 from corral.engine.cache.state_store import Prefix
 from corral.engine.cache.tiers import Tiers
 from corral.engine.generate.choice import Choice
-from corral.errors import InvalidRequest
 from corral.fair_cache import FairCache
 from corral.protocol import Adapters, ManageState
 
@@ -47,8 +46,7 @@ class NamedStates:
 
     def restore(self, job: ManageState, file: StateFile) -> None:
         entry = file.entry
-        if not self._tiers.adopt(entry, file.state, job.caller):
-            raise InvalidRequest(f"The KV memory has no room for {len(entry.tokens)} more tokens.")
+        self._tiers.adopt(entry, file.state, job.caller)
         self._put((job.owner, job.slot_label), _Exchange(entry, entry, file.adapters), job.caller)
 
     def erase(self, job: ManageState) -> int:

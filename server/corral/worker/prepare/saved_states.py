@@ -92,7 +92,7 @@ class SavedStates:
         def chore() -> None:
             try:
                 done.set_result(action(job))
-            except (InvalidRequest, MemoryError) as error:
+            except (InvalidRequest, Unusable, MemoryError) as error:
                 done.set_exception(error)
 
         self.to_engine(partial(self.served.engine.add_chore, job.caller, chore))
