@@ -1,4 +1,3 @@
-import msgspec
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -10,7 +9,7 @@ from corral.protocol import Delta, Report, Sampling, Unframer, frame
 def test_messages_survive_any_cut_of_the_stream(steps, size):
     sent = [[Delta(1, 0, text) for text in step] for step in steps]
     data = b"".join(map(frame, sent))
-    unframer = Unframer(msgspec.msgpack.Decoder(list[Report]))
+    unframer = Unframer(list[Report])
     received = [m for at in range(0, len(data), size) for m in unframer.feed(data[at : at + size])]
     assert received == [message for step in sent for message in step]
 

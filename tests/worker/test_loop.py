@@ -3,7 +3,6 @@ import sys
 from queue import SimpleQueue
 from types import SimpleNamespace
 
-import msgspec
 import pytest
 
 from corral.protocol import Delta, Embed, Failed, Load, Report, Unframer
@@ -58,4 +57,4 @@ def test_a_text_that_many_choices_echo_is_sent_a_copy_at_a_time():
     deltas = [Delta(1, choice, text) for choice in range(4) for text in (echo, "b")]
     loop.Channel(SimpleNamespace(sendall=frames.append)).send(deltas)
     assert max(map(len, frames)) < len(echo) + 200
-    assert Unframer(msgspec.msgpack.Decoder(list[Report])).feed(b"".join(frames)) == deltas
+    assert Unframer(list[Report]).feed(b"".join(frames)) == deltas

@@ -5,10 +5,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Self, TypeAlias
 
-import msgspec
-
 from corral.config.model import ModelSettings
-from corral.config.settings import Settings
 from corral.config.sources import Source, parse_source
 from corral.errors import Unavailable
 from corral.modelinfo.header import part_names
@@ -54,32 +51,20 @@ class ModelFiles:
         """The version that is on the disk now. It costs one `stat` for each file."""
         return tuple(map(stamp_of, self._every_file))
 
+    @property
+    def paths(self) -> list[Path]:
+        """One path for each file, however many parts it is split into."""
+        return list(filter(None, (self.path, self.projector, *self.adapters, self.draft)))
+
     @cached_property
     def _every_file(self) -> list[Path]:
-        firsts = filter(None, (self.path, self.projector, *self.adapters, self.draft))
-        parts = [first.with_name(name) for first in firsts for name in part_names(first.name)]
+        parts = [path.with_name(name) for path in self.paths for name in part_names(path.name)]
         return [*parts, Path(f"{self.path}.json")] if is_piper(self.path) else parts
 
     def summary(self, settings: ModelSettings) -> Summary:
-        return summarize(ModelFile(self._spec(settings)))
+        return summarize(ModelFile(self.spec(settings)))
 
-    def without_folders(self, text: str, settings: ModelSettings, server: Settings) -> str:
-        """Word `text` for clients. Only the operator, who has the log, may see where files are."""
-        paths = self.path, self.projector, *self.adapters, self.draft, settings.lib_variant
-        folders = {str(Path(path).parent) for path in paths if path} | {str(server.home)}
-        for folder in sorted(folders, key=len, reverse=True):
-            text = text.replace(f"{folder}/", "")
-        return text
-
-    def spec(self, settings: ModelSettings, server: Settings, cpu_lock_folder: str) -> Load:
-        return msgspec.structs.replace(
-            self._spec(settings),
-            cache_disk=int(server.cache_disk),
-            state_folder=str(Path(server.home, "state")),
-            lock_folder=cpu_lock_folder,
-        )
-
-    def _spec(self, settings: ModelSettings) -> Load:
+    def spec(self, settings: ModelSettings) -> Load:
         spec = settings.spec(self.path, self.projector)
         spec.adapters = list(map(str, self.adapters))
         spec.draft_path = str(self.draft) if self.draft else None

@@ -4,6 +4,8 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from corral.config.model import ModelSettings
@@ -36,20 +38,17 @@ class PoolContext(NamedTuple):
     check_loaded: LoadCheck | None
 
 
+@dataclass(eq=False, repr=False)
 class Instance:
-    def __init__(
-        self,
-        name: str,
-        settings: ModelSettings,
-        context: PoolContext,
-        files: ModelFiles | None = None,
-    ) -> None:
-        self.name = name
-        self.settings = settings
-        self.context = context
-        self.files = files
-        """The model's files, or None until they have been fetched."""
-        self.status = LoadStatus("unloaded" if files else "downloading")
+    name: str
+    settings: ModelSettings
+    context: PoolContext
+    files: ModelFiles | None = None
+    """The model's files, or None until they have been fetched."""
+
+    def __post_init__(self) -> None:
+        settings, context = self.settings, self.context
+        self.status = LoadStatus("unloaded" if self.files else "downloading")
         self.replicas = [Replica(self)]
         own = settings.keep_alive
         keep_alive = context.settings.keep_alive if own is None else own
@@ -116,7 +115,12 @@ class Instance:
         return self.files
 
     def without_folders(self, text: str) -> str:
-        return self.fetched_files().without_folders(text, self.settings, self.context.settings)
+        """Word `text` for clients. Only the operator, who has the log, may see where files are."""
+        paths = filter(None, (*self.fetched_files().paths, self.settings.lib_variant))
+        folders = {str(Path(path).parent) for path in paths} | {str(self.context.settings.home)}
+        for folder in sorted(folders, key=len, reverse=True):
+            text = text.replace(f"{folder}/", "")
+        return text
 
     async def summary(self) -> Summary:
         return await self._read_for_client(self.summaries)

@@ -1,7 +1,6 @@
 """The names that a server answers to: those of its settings, and those of the store."""
 
 import logging
-from collections.abc import Iterator
 from pathlib import Path
 
 from corral.config.sources import LATEST, repository_key
@@ -35,12 +34,14 @@ class Registry:
             return model
         self.refresh()
         other = name.removesuffix(LATEST) if name.endswith(LATEST) else name + LATEST
-        for spelling in (name, other):
-            for models in (self.configured, self.pulled, self._aliases):
-                if model := models.get(spelling):
-                    return model
+        known = self.configured | self.pulled | self._aliases
+        if model := known.get(name) or known.get(other):
+            return model
         if key := repository_key(name):
-            return next((m for text, m in self._spellings() if repository_key(text) == key), None)
+            spellings = list(known.items())  # Earlier ones take precedence.
+            if self._context.settings.serve_store:
+                spellings += [(each.settings.source, each) for each in self.configured.values()]
+            return next((each for text, each in spellings if repository_key(text) == key), None)
         return None
 
     def refresh(self) -> None:
@@ -92,13 +93,6 @@ class Registry:
         # If a worker has other files open than these, the next request replaces it.
         model.instance.files, model.created = files, int(stored.modified)
         return model
-
-    def _spellings(self) -> Iterator[tuple[str, ServedModel]]:
-        """Each text that may name a repository, with its model. Earlier ones take precedence."""
-        for models in (self.configured, self.pulled, self._aliases):
-            yield from models.items()
-        if self._context.settings.serve_store:
-            yield from ((model.settings.source, model) for model in self.configured.values())
 
 
 def _configured_models(context: PoolContext) -> dict[str, ServedModel]:

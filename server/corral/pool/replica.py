@@ -166,7 +166,10 @@ class Replica:
         instance, context = self._instance, self._instance.context
         began, files, version = time.monotonic(), instance.fetched_files(), instance.disk_version
         self._update_start(version=version)
-        spec = files.spec(instance.settings, context.settings, context.cpu_lock_folder)
+        spec = files.spec(instance.settings)
+        spec.cache_disk = int(context.settings.cache_disk)
+        spec.state_folder = str(context.settings.home / "state")
+        spec.lock_folder = context.cpu_lock_folder
         worker = WorkerProcess(
             on_progress=lambda progress: self._update_start(progress=progress),
             on_death=self._on_death,

@@ -5,11 +5,10 @@ import logging
 import socket
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 from typing import TypeAlias
-
-import msgspec
 
 from corral import system
 from corral.errors import CorralError, ModelError, Unavailable
@@ -42,24 +41,16 @@ _log = logging.getLogger(__name__)
 _job_ids = count(1)
 
 
+@dataclass(eq=False)
 class WorkerProcess(asyncio.Protocol):
-    _transport: asyncio.Transport
-    _process: asyncio.subprocess.Process
-    _watchdog: Watchdog
-    facts: Facts
+    on_progress: Callable[[float], None]
+    on_death: Callable[["WorkerProcess", list[Replies]], None]
+    """It gets the unfinished jobs if the worker dies after it has loaded."""
+    files_intact: Callable[[], bool]
 
-    def __init__(
-        self,
-        on_progress: Callable[[float], None],
-        on_death: Callable[["WorkerProcess", list[Replies]], None],
-        files_intact: Callable[[], bool],
-    ) -> None:
-        """`on_death` gets the unfinished jobs if the worker dies after it has loaded."""
-        self._on_progress = on_progress
-        self._on_death = on_death
-        self._files_intact = files_intact
+    def __post_init__(self) -> None:
         self._jobs: dict[int, Replies] = {}
-        self._unframer: Unframer[Report] = Unframer(msgspec.msgpack.Decoder(list[Report]))
+        self._unframer = Unframer(list[Report])
         self._load_result: asyncio.Future[Ready | LoadFailed | None] = asyncio.Future()
         self._serving = False
         self._hang: str | None = None
@@ -125,7 +116,7 @@ class WorkerProcess(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         # Weights are mapped from their file, so output computed since it was written to is garbage.
-        if self._serving and not self._files_intact():
+        if self._serving and not self.files_intact():
             self._kill()
             return
         for report in self._unframer.feed(data):
@@ -137,7 +128,7 @@ class WorkerProcess(asyncio.Protocol):
                     self._watchdog.answered()
                 case Loading(progress):
                     self._watchdog.progressed()
-                    self._on_progress(progress)
+                    self.on_progress(progress)
                 case _ if not self._load_result.done():
                     self._watchdog.answered()
                     self._load_result.set_result(report)
@@ -148,7 +139,7 @@ class WorkerProcess(asyncio.Protocol):
             self._load_result.set_result(None)
         if self._serving:
             self._serving = False
-            self._on_death(self, list(self._jobs.values()))
+            self.on_death(self, list(self._jobs.values()))
 
     async def _load(self, spec: Load, check: LoadCheck | None) -> Facts:
         self._send(spec)

@@ -37,8 +37,8 @@ def frame(messages: Sequence[Command | Report]) -> bytes:
 class Unframer(Generic[M]):
     """Turns the bytes of a stream, however they are cut, back into messages."""
 
-    def __init__(self, decoder: msgspec.msgpack.Decoder[list[M]]) -> None:
-        self._decoder = decoder
+    def __init__(self, frame_type: type[list[M]]) -> None:
+        self._decoder = msgspec.msgpack.Decoder(frame_type)
         self._buffer = bytearray()
 
     def feed(self, data: bytes) -> list[M]:

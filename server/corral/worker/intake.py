@@ -11,12 +11,10 @@ import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import contextmanager
-from contextvars import ContextVar, copy_context
+from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from corral.errors import CorralError, InvalidRequest
 from corral.system import lower_thread_priority
@@ -48,6 +46,8 @@ _log = logging.getLogger(__name__)
 
 @dataclass(eq=False, slots=True)
 class _Preparation:
+    caller: str
+    size: int
     work: Callable[[], None] | None
     delays_others: Callable[[], bool]
     done: Future[None] = field(default_factory=Future)
@@ -58,18 +58,12 @@ class _Preparation:
     """The CPU time of its thread up to which it owes no pause."""
 
 
-class _Waiting(NamedTuple):
-    rank: int
-    job: int
-    size: int
-    preparation: _Preparation
-
-
 @dataclass(slots=True)
 class _Queue:
     """One caller's jobs. The smallest goes first, but a large one gains rank as others pass it."""
 
-    heap: list[_Waiting] = field(default_factory=list)
+    heap: list[tuple[int, int, _Preparation]] = field(default_factory=list)
+    """The waiting jobs, each as its rank, its id and its preparation."""
     taken: int = 0
     """The total size of the jobs that have left it."""
 
@@ -89,33 +83,32 @@ class _Pool:
                 target=self._serve, args=[low_priority], name=name, daemon=True
             ).start()
 
-    def add(self, job: int, caller: str, size: int, preparation: _Preparation) -> None:
+    def add(self, job: int, preparation: _Preparation) -> None:
         with self._changed:
-            queue = self._queues.setdefault(caller, _Queue())
-            heapq.heappush(queue.heap, _Waiting(queue.taken + size, job, size, preparation))
+            queue = self._queues.setdefault(preparation.caller, _Queue())
+            heapq.heappush(queue.heap, (queue.taken + preparation.size, job, preparation))
             self._changed.notify()
 
     def _serve(self, low_priority: bool) -> None:
         if low_priority:
             lower_priority()
         while True:
-            with self._next() as preparation:
-                copy_context().run(_run, preparation)
+            preparation = self._take()
+            _run(preparation)
+            with self._changed:
+                self._running[preparation.caller] -= 1
+                self._changed.notify()
 
-    @contextmanager
-    def _next(self) -> Iterator[_Preparation]:
+    def _take(self) -> _Preparation:
         with self._changed:
             caller = min(self._changed.wait_for(self._eligible), key=self._running.__getitem__)
             queue = self._queues.pop(caller)
-            waiting = heapq.heappop(queue.heap)
-            queue.taken += waiting.size
+            _, _, preparation = heapq.heappop(queue.heap)
+            queue.taken += preparation.size
             if queue.heap:
                 self._queues[caller] = queue
             self._running[caller] += 1
-        yield waiting.preparation
-        with self._changed:
-            self._running[caller] -= 1
-            self._changed.notify()
+            return preparation
 
     def _eligible(self) -> list[str]:
         return [caller for caller in self._queues if self._running[caller] < self._per_caller]
@@ -162,10 +155,10 @@ class Intake:
             active = {each for each, sent in self._latest_jobs.copy().items() if sent > since}
             return bool(active - {caller}) and self._engine_is_busy()
 
-        preparation = self._preparing[job] = _Preparation(work, delays_others)
+        preparation = self._preparing[job] = _Preparation(caller, size, work, delays_others)
         preparation.done.add_done_callback(lambda _: self._preparing.pop(job))
         pool = self._short if size <= SHORT else self._medium if size <= MEDIUM else self._long
-        pool.add(job, caller, size, preparation)
+        pool.add(job, preparation)
 
     def cancel(self, job: int, withdraw: Callable[[], None]) -> None:
         """`withdraw` is called once the job's preparation can no longer hand it to the engine."""

@@ -14,8 +14,6 @@ from functools import partial
 from queue import SimpleQueue
 from typing import NoReturn
 
-import msgspec
-
 from corral.backends.llama.devices import list_devices
 from corral.errors import CorralError, ModelError
 from corral.protocol import (
@@ -63,7 +61,7 @@ class Channel:
         self._sending = threading.Lock()
 
     def receive(self) -> Iterator[Command]:
-        unframer = Unframer(msgspec.msgpack.Decoder(list[Command]))
+        unframer = Unframer(list[Command])
         with suppress(ConnectionError):
             while data := self._socket.recv(1 << 18):
                 yield from unframer.feed(data)

@@ -37,7 +37,7 @@ def test_a_job_without_a_cache_scope_leaves_nothing(tmp_path, kind):
     events = list(events_of(served, Generate(prompts, GREEDY, n=2, max_tokens=3, cache_scope=None)))
     assert sum(event.finish.cached_tokens for event in events if event.finish) == 4 * 199
     assert served.engine.status(0).cached_cells == 0
-    assert not served.engine._tiers._ram.entries()
+    assert not served.engine._tiers.ram.entries()
 
 
 def test_memory_does_not_grow_with_the_number_of_choices(tmp_path):

@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import dataclass, field
 
 from corral.engine.cache import operations as op
 from corral.engine.cache.disk import DiskStateStore
@@ -18,24 +19,19 @@ _MIN_WRITTEN_TOKENS = 256
 _READ_WAIT_SECONDS = 0.002
 
 
+@dataclass
 class Tiers:
-    def __init__(
-        self,
-        cache: PrefixCache,
-        ram: RamStateStore | None,
-        disk: DiskStateStore | None,
-        *,
-        crowded: bool,
-    ) -> None:
-        """`crowded` says that attention reads every cell, so that idle ones slow each step."""
+    cache: PrefixCache
+    ram: RamStateStore | None
+    disk: DiskStateStore | None
+    crowded: bool = field(kw_only=True)
+    """Whether attention reads every cell, so that idle ones slow each step."""
+
+    def __post_init__(self) -> None:
         self.restoring: dict[Sequence, tuple[Prefix, Future[bytearray | None]]] = {}
         """The sequences that wait for a stored state, each with the read that is under way."""
-        self.disk = disk
-        self._ram = ram
-        self._stores: list[StateStore] = [store for store in (ram, disk) if store]
-        self._cache = cache
-        self._memory = cache.memory
-        self._crowded = crowded
+        self._stores: list[StateStore] = [store for store in (self.ram, self.disk) if store]
+        self._memory = self.cache.memory
 
     def apply(self, operations: list[op.Operation]) -> None:
         memory = self._memory
@@ -59,8 +55,8 @@ class Tiers:
 
     def flush(self) -> None:
         """Apply the operations that the cache has queued since the last plan."""
-        if self._cache.operations:
-            self.apply(self._cache.take_operations())
+        if self.cache.operations:
+            self.apply(self.cache.take_operations())
 
     def finish_restores(self) -> Iterator[Sequence]:
         """Load each state that has been read into its sequence's slot, and yield the sequence.
@@ -87,18 +83,18 @@ class Tiers:
 
     def adopt(self, prefix: Prefix, state: bytearray, caller: str) -> None:
         """Load a state into an idle slot, or raise the reason why that cannot be done."""
-        if not self._cache.has_room(len(prefix.tokens)):
+        if not self.cache.has_room(len(prefix.tokens)):
             raise InvalidRequest(f"The KV memory has no room for {len(prefix.tokens)} more tokens.")
-        slot = self._cache.acquire(Match(), caller)
+        slot = self.cache.acquire(Match(), caller)
         loaded = self._load(slot, prefix, state)
-        self._cache.release(slot)
+        self.cache.release(slot)
         if not loaded:
             raise Unusable("llama.cpp rejected its state")
 
     def find(self, wanted: Prefix) -> Iterable[tuple[Prefix, bytearray]]:
         """States that hold all of `wanted`. A stored one is read by the thread that iterates."""
         self.flush()
-        for slot, prefix in self._cache.idle_prefixes(wanted.scope).items():
+        for slot, prefix in self.cache.idle_prefixes(wanted.scope).items():
             if prefix.extends(wanted):
                 return [(prefix, self._memory.save(slot))]
         found = [(store, e) for store in self._stores for e in store.entries() if e.extends(wanted)]
@@ -111,9 +107,9 @@ class Tiers:
         def related(prefix: Prefix) -> bool:
             return prefix.extends(unwanted) or unwanted.extends(prefix)
 
-        for slot, prefix in self._cache.idle_prefixes(scope).items():
+        for slot, prefix in self.cache.idle_prefixes(scope).items():
             if related(prefix):
-                self._cache.drop(slot)
+                self.cache.drop(slot)
         self.flush()  # A queued `Offload` would otherwise store such a state afterwards.
         for store in self._stores:
             for entry in filter(related, store.entries()):
@@ -126,11 +122,11 @@ class Tiers:
             self.flush()
             # A long chat is written again each time that it has grown by an eighth.
             min_gain = max(_MIN_WRITTEN_TOKENS, sequence.computed // 8)
-            self._save(self.disk, sequence.slot, self._cache.prefix(sequence.slot), min_gain)
+            self._save(self.disk, sequence.slot, self.cache.prefix(sequence.slot), min_gain)
 
     def evict_if_crowded(self) -> None:
-        cache, slack = self._cache, 2 * _MIN_MOVED_TOKENS
-        while self._crowded and cache.used_cells > 1.25 * cache.live_cells() + slack:
+        cache, slack = self.cache, 2 * _MIN_MOVED_TOKENS
+        while self.crowded and cache.used_cells > 1.25 * cache.live_cells() + slack:
             cache.evict()
 
     def _begin_restore(self, sequence: Sequence) -> None:
@@ -142,31 +138,31 @@ class Tiers:
         found = [(*hit, store) for store in self._stores for hit in store.matches(wanted, rewinds)]
         for length, entry, store in sorted(found, key=lambda each: -each[0]):
             repays = _repays_reading(entry, gain=length - sequence.computed)
-            if repays and self._cache.has_room(len(entry.tokens), replacing=sequence.slot):
+            if repays and self.cache.has_room(len(entry.tokens), replacing=sequence.slot):
                 self.restoring[sequence] = entry, store.read(entry)
                 return
 
     def _load(self, slot: int, prefix: Prefix, state: bytearray) -> bool:
         """Replace what a live slot holds. A failure leaves the slot as it was, or empty."""
-        if not self._cache.make_room(len(prefix.tokens), replacing=slot):
+        if not self.cache.make_room(len(prefix.tokens), replacing=slot):
             return False
         self.flush()
         if loaded := self._memory.restore(slot, state):
-            self._cache.extend(slot, prefix.scope, prefix.tokens)
+            self.cache.extend(slot, prefix.scope, prefix.tokens)
         else:  # Every prompt that matches the state would otherwise read it again.
             for store in self._stores:
                 store.discard(prefix)
         return loaded
 
     def _offload(self, slot: int, prefix: Prefix, unshared_cells: int) -> None:
-        if not self._ram:
+        if not self.ram:
             return
         # All of a state is copied, so it must add a fair part to what is kept elsewhere.
         min_gain = max(_MIN_MOVED_TOKENS, len(prefix.tokens) // 8)
         if not self._memory.rewinds:  # A longer slot cannot replace this one, whatever they share.
-            self._save(self._ram, slot, prefix, min_gain)
+            self._save(self.ram, slot, prefix, min_gain)
         elif unshared_cells >= min_gain:
-            self._save(self._ram, slot, prefix, _MIN_MOVED_TOKENS)
+            self._save(self.ram, slot, prefix, _MIN_MOVED_TOKENS)
 
     def _save(self, store: StateStore, slot: int, prefix: Prefix, min_gain: int) -> None:
         """Store a slot's state, if that adds `min_gain` tokens to what the store can supply."""
