@@ -58,6 +58,20 @@ def test_a_file_of_the_first_corral_opens_before_and_after_an_upgrade(tmp_path, 
         state_file.read(path, origin_of(Load(str(write_model(tmp_path, "gemma3")))))
 
 
+def test_a_state_that_llama_cpp_rejects_is_refused_for_that_reason(tmp_path):
+    llama, _ = write_model(tmp_path, "llama"), write_model(tmp_path, "qwen35")
+    write_adapter(tmp_path, "one", seed=1)
+    with serve_config(tmp_path, CONFIG) as server:
+        complete(server, "plain", PROMPT, 0)
+        server.post("/slots/0?action=save", model="plain", filename="cut")
+        path, origin = tmp_path / "home/state/named/cut.kv", origin_of(Load(str(llama)))
+        saved = state_file.read(path, origin)
+        state_file.write(path, origin, saved._replace(state=saved.state[:100]))
+        refusal = server.refusal("/slots/0?action=restore", model="plain", filename="cut")
+        assert refusal["message"] == "Cannot restore 'cut': llama.cpp rejected its state."
+        assert_scores_as_alone(server, "plain", PROMPT, complete(server, "plain", PROMPT, 6))
+
+
 def test_states_are_computed_again_after_an_upgrade(tmp_path):
     llama, _ = write_model(tmp_path, "llama"), write_model(tmp_path, "qwen35")
     write_adapter(tmp_path, "one", seed=1)
