@@ -1,9 +1,9 @@
 """Anthropic's content blocks, and what a model is shown for each."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal, TypeAlias
 
-from pydantic import AliasChoices, Field, field_validator
+from pydantic import AliasChoices, BeforeValidator, Field
 
 from corral.api.anthropic.tools import GivenTool
 from corral.api.core import Body, Unsupported
@@ -155,19 +155,15 @@ Readable: TypeAlias = (
     | ToolReferenceBlock
     | ToolChangeBlock
 )
+_Result: TypeAlias = str | list[Annotated[Readable | OtherBlock, KnownOrOther]]
 
 
 class ToolResultBlock(Block):
     type: Literal["tool_result", "mcp_tool_result"]
     tool_use_id: str = ""
-    content: str | list[Annotated[Readable | OtherBlock, KnownOrOther]] = ""
+    content: Annotated[_Result, BeforeValidator(parts_or_text)] = ""
     is_error: bool = False
     status: Literal["running", "completed", "failed"] = "completed"
-
-    @field_validator("content", mode="before")
-    @classmethod
-    def _take_any_result(cls, content: object) -> object:
-        return parts_or_text(content)
 
     def parts(self, param: str) -> Parts:
         parts = _parts_of(self.content, f"{param}.content")
@@ -213,10 +209,6 @@ _Known: TypeAlias = (
     Readable | ToolResultBlock | ToolUseBlock | ThinkingBlock | SilentBlock | CompactionBlock
 )
 AnyBlock: TypeAlias = Annotated[_Known | OtherBlock, KnownOrOther]
-
-
-def text_of(content: str | Iterable[TextBlock]) -> str:
-    return content if isinstance(content, str) else "\n".join(block.text for block in content)
 
 
 def _parts_of(content: str | Sequence[Readable | OtherBlock], param: str) -> Parts:

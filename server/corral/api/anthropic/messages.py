@@ -20,7 +20,6 @@ from corral.api.anthropic.content import (
     ToolReferenceBlock,
     ToolResultBlock,
     ToolUseBlock,
-    text_of,
 )
 from corral.api.core import Body, Unsupported
 from corral.api.core.packed_reasoning import unpack_reasoning
@@ -76,7 +75,8 @@ def messages_of(system: Texts, turns: Sequence[Turn], warn: Warn) -> list[Messag
             if isinstance(block, CompactionBlock) and block.content:
                 history = [Parsed.of("user", [f"[Summary of the conversation]\n{block.content}"])]
         history += _messages_in(turn, f"messages[{at}].content")
-    messages = [Message("system", text_of(system)), *messages_from(history, warn)]
+    instructions = system if isinstance(system, str) else "\n".join(each.text for each in system)
+    messages = [Message("system", instructions), *messages_from(history, warn)]
     cleaned = map(_without_header, messages)
     return [each for each in cleaned if each.content or each.role != "system"]
 

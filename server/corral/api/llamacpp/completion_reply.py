@@ -1,6 +1,6 @@
 """A generation in llama-server's format."""
 
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from io import StringIO
 from typing import Any, NotRequired
@@ -56,48 +56,43 @@ class _Choice:
     """`text`, `tokens` and `probabilities` gather a reply that is not streamed."""
 
 
+@dataclass
 class PromptReply:
     """The choices for one prompt, which llama-server counts and times apart from other prompts."""
 
-    def __init__(
-        self,
-        generation: Generation,
-        body: ContinuationBody,
-        settings: dict[str, Any],
-        first_index: int,
-    ) -> None:
-        self._generation = generation
-        self._body = body
-        self._settings = settings
-        self._choices = [
-            _Choice(first_index + at, LineLimits(body.n_indent, body.t_max_predict_ms))
-            for at in range(generation.choices)
-        ]
+    generation: Generation
+    body: ContinuationBody
+    settings: dict[str, Any]
+    first_index: int
 
-    async def stream(self) -> AsyncIterator[list[Mapping[str, object]]]:
-        async for chunks in self._chunks(aiter(self._generation)):
-            yield [chunk for _, chunk in chunks]
+    def __post_init__(self) -> None:
+        limits = self.body.n_indent, self.body.t_max_predict_ms
+        indexes = range(self.first_index, self.first_index + self.generation.choices)
+        self._choices = [_Choice(index, LineLimits(*limits)) for index in indexes]
+
+    async def stream(self) -> AsyncIterator[Sequence[Mapping[str, object]]]:
+        async for chunks in self._chunks(aiter(self.generation)):
+            yield chunks
         yield [self._last_chunk(choice, self._chunk(choice, "", [])) for choice in self._choices]
 
     async def whole(self) -> list[Mapping[str, object]]:
-        async for chunks in self._chunks(self._generation.kept()):
-            for choice, chunk in chunks:
+        async for chunks in self._chunks(self.generation.kept()):
+            for chunk in chunks:
+                choice = self._choices[chunk["index"] - self.first_index]
                 choice.text.write(chunk["content"])
                 choice.tokens += chunk["tokens"]
                 choice.probabilities += chunk.get("completion_probabilities", ())
         return [self._last_chunk(choice, self._joined(choice)) for choice in self._choices]
 
-    async def _chunks(
-        self, arrivals: AsyncIterator[list[Update]]
-    ) -> AsyncIterator[list[tuple[_Choice, Chunk]]]:
+    async def _chunks(self, arrivals: AsyncIterator[list[Update]]) -> AsyncIterator[list[Chunk]]:
         async for updates in arrivals:
             yield [
-                (choice, self._advance(choice, update))
+                self._advance(choice, update)
                 for update in updates
                 if not (choice := self._choices[update.choice]).finish
             ]
             # If line limits have ended every choice, the job is cancelled as the request ends.
-            if not self._generation.finished and all(choice.finish for choice in self._choices):
+            if not self.generation.finished and all(choice.finish for choice in self._choices):
                 return
 
     def _advance(self, choice: _Choice, update: Update) -> Chunk:
@@ -120,15 +115,15 @@ class PromptReply:
             "content": text,
             "tokens": tokens,
             "stop": False,
-            "id_slot": self._body.id_slot,
+            "id_slot": self.body.id_slot,
             "tokens_predicted": choice.predicted,
-            "tokens_evaluated": self._generation.prompt_tokens,
+            "tokens_evaluated": self.generation.prompt_tokens,
         }
 
     def _joined(self, choice: _Choice) -> Chunk:
-        tokens = choice.tokens if self._body.return_tokens else []
+        tokens = choice.tokens if self.body.return_tokens else []
         joined = self._chunk(choice, choice.text.getvalue(), tokens)
-        if self._body.n_probs:
+        if self.body.n_probs:
             joined["completion_probabilities"] = choice.probabilities
         return joined
 
@@ -136,18 +131,18 @@ class PromptReply:
         last: dict[str, object] = {
             **chunk,
             "stop": True,
-            "model": self._generation.model,
-            "generation_settings": self._settings,
+            "model": self.generation.model,
+            "generation_settings": self.settings,
             "has_new_line": choice.has_new_line,
             "truncated": choice.finish == "context" or choice.dropped_tokens > 0,
             "tokens_dropped": choice.dropped_tokens,
             "stop_type": _STOP_TYPES.get(choice.finish, "limit"),
             "stopping_word": choice.stop_word or "",
         }
-        if self._generation.finished:
-            last["tokens_cached"] = self._generation.usage.cached_tokens
-            last["timings"] = timings(self._generation)
-        paths = self._body.response_fields
+        if self.generation.finished:
+            last["tokens_cached"] = self.generation.usage.cached_tokens
+            last["timings"] = timings(self.generation)
+        paths = self.body.response_fields
         return _select(last, paths) if paths else last
 
 

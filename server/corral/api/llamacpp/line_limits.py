@@ -28,18 +28,16 @@ class LineLimits:
         for at, character in enumerate(text):
             if character == "\n":
                 if late:
-                    return self._reach(text[: at + 1])
+                    self.reached = True
+                    return text[: at + 1]
                 self._indent = 0
             elif self._indent is None or character == "\r":
                 continue
             elif character in " \t":
                 self._indent += 1
             elif self._indent < self._least_indent:
-                return self._reach(text[:at])
+                self.reached = True
+                return text[:at]
             else:
                 self._indent = None
-        return text
-
-    def _reach(self, text: str) -> str:
-        self.reached = True
         return text

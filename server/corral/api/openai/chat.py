@@ -57,15 +57,15 @@ async def create_chat_completion(body: ChatBody, service: TheService) -> Respons
         generation = await service.generate(
             body.request(conversation, logprobs=logprobs, hides_reasoning=body.hides_reasoning)
         )
-        formatter = _Formatter(body)
+        choice = _Formatter(body).choice
         if not body.stream:
-            return Reply(generation, body, "chatcmpl", "chat.completion", formatter.whole)
+            return Reply(generation, body, "chatcmpl", "chat.completion", choice)
         role = {"role": "assistant", "content": ""}
         opening = [
             {"index": index, "delta": role, "logprobs": None, "finish_reason": None}
             for index in range(generation.choices)
         ]
-        return Reply(generation, body, "chatcmpl", "chat.completion.chunk", formatter.part, opening)
+        return Reply(generation, body, "chatcmpl", "chat.completion.chunk", choice, opening)
 
     return await respond(begin, body.stream)
 
@@ -78,24 +78,16 @@ class _Formatter:
         self._custom = {t.custom.name for t in body.given_tools if isinstance(t, CustomTool)}
         self._freeform: defaultdict[str, FreeformText] = defaultdict(FreeformText)
 
-    def whole(self, update: Update) -> dict[str, object]:
-        blank = {"role": "assistant", "content": None if update.calls else "", "refusal": None}
-        logprobs = _logprobs(update) if self._body.logprobs else None
-        return {
-            **self._frame(update),
-            "message": blank | self._message(update),
-            "logprobs": logprobs,
-        }
-
-    def part(self, update: Update) -> dict[str, object]:
-        logprobs = _logprobs(update) if update.scored else None
-        return {**self._frame(update), "delta": self._message(update), "logprobs": logprobs}
-
-    def _frame(self, update: Update) -> ChoiceFrame:
-        frame = choice_frame(update, self._body)
+    def choice(self, update: Update) -> dict[str, object]:
+        frame, message = choice_frame(update, self._body), self._message(update)
         if update.finish == "calls" and self._body.functions:
             frame["finish_reason"] = "function_call"
-        return frame
+        if self._body.stream:
+            logprobs = _logprobs(update) if update.scored else None
+            return {**frame, "delta": message, "logprobs": logprobs}
+        blank = {"role": "assistant", "content": None if update.calls else "", "refusal": None}
+        logprobs = _logprobs(update) if self._body.logprobs else None
+        return {**frame, "message": blank | message, "logprobs": logprobs}
 
     def _message(self, update: Update) -> dict[str, object]:
         message: dict[str, object] = {}

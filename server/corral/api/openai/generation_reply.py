@@ -3,6 +3,7 @@
 import time
 import uuid
 from collections.abc import AsyncIterator, Callable, Iterable
+from dataclasses import dataclass
 from typing import Any, Literal, NotRequired
 
 from typing_extensions import TypedDict
@@ -75,63 +76,55 @@ def choice_frame(update: Update, body: GenerationBody) -> ChoiceFrame:
     return frame
 
 
+@dataclass(slots=True)
 class Reply:
     """Wraps choices as one response, or as a stream of chunks."""
 
-    def __init__(
-        self,
-        generation: Generation,
-        body: GenerationBody,
-        prefix: str,
-        kind: str,
-        choice: Callable[[Update], object],
-        opening: Iterable[object] = (),
-    ) -> None:
-        """`opening` is the choices that a stream begins with."""
-        self._generation = generation
-        self._body = body
-        self._choice = choice
-        self._opening = opening
-        self._head = {
-            "id": f"{prefix}-{uuid.uuid4().hex}",
-            "object": kind,
-            "created": int(time.time()),
-            "model": generation.model,
-        }
+    generation: Generation
+    body: GenerationBody
+    id_prefix: str
+    kind: str
+    choice: Callable[[Update], object]
+    opening: Iterable[object] = ()
+    """The choices that a stream begins with."""
 
     async def whole(self) -> dict[str, Any]:
-        choices = await self._generation.formatted(self._choice, await self._generation.fold())
+        head = self._head()
+        choices = await self.generation.formatted(self.choice, await self.generation.fold())
         return {
-            **self._head,
+            **head,
             "choices": choices,
             "usage": self._usage(),
-            "timings": timings(self._generation),
-            **warnings_field(self._generation.context),
+            "timings": timings(self.generation),
+            **warnings_field(self.generation.context),
         }
 
     async def stream(self) -> AsyncIterator[bytes]:
-        with_usage = self._body.stream_options.include_usage
-        head = {**self._head, "usage": None} if with_usage else self._head
-        if first := [{**head, "choices": [each]} for each in self._opening]:
-            first[0] |= warnings_field(self._generation.context)
+        with_usage = self.body.stream_options.include_usage
+        head = {**self._head(), "usage": None} if with_usage else self._head()
+        if first := [{**head, "choices": [each]} for each in self.opening]:
+            first[0] |= warnings_field(self.generation.context)
             yield b"".join(map(event, first))
-        async for updates in self._generation:
-            choices = await self._generation.formatted(
-                self._choice, list(filter(self._shows, updates))
-            )
+        async for updates in self.generation:
+            shown = list(filter(self._shows, updates))
+            choices = await self.generation.formatted(self.choice, shown)
             chunks = [{**head, "choices": [each]} for each in choices]
-            if self._generation.finished:
+            if self.generation.finished:
                 if with_usage:
                     chunks.append({**head, "choices": [], "usage": self._usage()})
-                chunks[-1]["timings"] = timings(self._generation)
+                chunks[-1]["timings"] = timings(self.generation)
             yield b"".join(map(event, chunks))
         yield b"data: [DONE]\n\n"
 
+    def _head(self) -> dict[str, object]:
+        id_, now = f"{self.id_prefix}-{uuid.uuid4().hex}", int(time.time())
+        return {"id": id_, "object": self.kind, "created": now, "model": self.generation.model}
+
     def _shows(self, update: Update) -> bool:
-        return bool(update.parts or update.scored or update.finish or self._body.return_tokens)
+        return bool(update.parts or update.scored or update.finish or self.body.return_tokens)
 
     def _usage(self) -> Usage:
-        usage = self._generation.usage
+        usage = self.generation.usage
         return {
             "prompt_tokens": usage.prompt_tokens,
             "completion_tokens": usage.completion_tokens,

@@ -196,14 +196,8 @@ class GenerationBody(Body, SamplingOptions, OverflowOptions):
             raise InvalidRequest(message, param=second.param)
         return first
 
-    def request(
-        self,
-        prompt: Conversation | Infill | list[Text],
-        *,
-        logprobs: int | None,
-        echo: bool = False,
-        hides_reasoning: bool = False,
-    ) -> GenerationRequest:
+    def request(self, prompt: Conversation | Infill | list[Text], **more: Any) -> GenerationRequest:
+        """`more` are the request's fields that each route reads in its own way, like `logprobs`."""
         return GenerationRequest(
             model=self.model,
             prompt=prompt,
@@ -212,12 +206,10 @@ class GenerationBody(Body, SamplingOptions, OverflowOptions):
             n=self.n,
             max_tokens=None if self.max_tokens == -1 else self.max_tokens,
             stop=stop_strings(self.stop),
-            logprobs=logprobs,
-            echo=echo,
-            hides_reasoning=hides_reasoning,
             cache_scope=self.cache_salt if self.cache_prompt else None,
             overflow=self,
             lora=None if self.lora is None else [(each.id, each.scale) for each in self.lora],
             slot_label=max(self.id_slot, 0),
             prediction=self.prediction.text if self.prediction else "",
+            **more,
         )

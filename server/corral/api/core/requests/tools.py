@@ -65,18 +65,10 @@ class NamedFunction(Body):
     type: Literal["function"] = "function"
     function: Named
 
-    @property
-    def name(self) -> str:
-        return self.function.name
-
 
 class NamedCustom(Body):
     type: Literal["custom"]
     custom: Named
-
-    @property
-    def name(self) -> str:
-        return self.custom.name
 
 
 class AllowedTools(Body):
@@ -99,8 +91,12 @@ def tool_choice(given: GivenChoice, parallel: bool | None) -> ToolChoice:
         return ToolChoice("required" if given == "any" else given, parallel=parallel)
     if isinstance(given, AllowedChoice):
         allowed = given.allowed_tools
-        return ToolChoice(allowed.mode, [tool.name for tool in allowed.tools], parallel)
-    return ToolChoice.named(given.name)
+        return ToolChoice(allowed.mode, list(map(_name_of, allowed.tools)), parallel)
+    return ToolChoice.named(_name_of(given))
+
+
+def _name_of(tool: NamedFunction | NamedCustom) -> str:
+    return tool.function.name if isinstance(tool, NamedFunction) else tool.custom.name
 
 
 class FunctionCall(Body):
