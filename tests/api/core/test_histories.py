@@ -53,7 +53,8 @@ def responses(*given, **more):
     items = [
         read_item(json.loads(json.dumps(item.listed()))) for item in body.items()
     ]  # As stored.
-    return body.conversation_of(items, body.toolbox(items), WARNINGS.append)
+    conversation, _ = body.conversation_of(items, WARNINGS.append)
+    return conversation
 
 
 def said(conversation):

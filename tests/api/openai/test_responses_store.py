@@ -83,7 +83,7 @@ def test_the_oldest_go_when_the_store_is_full(store, path):
     store = replace(store, most_bytes=200_000)
     for n in range(40):
         run(save(store, str(n), "x" * 20_000))
-    run(store.database.scrub(store.context.memory.account))
+    run(store.database.scrub(store.context))
     assert path.stat().st_size < 260_000
     assert not run(store.response("0"))
     assert run(store.response("35"))
@@ -138,7 +138,7 @@ def test_a_long_chain_gives_its_newest_items(store):
 def test_a_chain_stores_each_item_once(store, path):
     for n in range(50):
         run(save(store, f"r{n}", "x" * 10_000, f"r{n - 1}" if n else None))
-    run(store.database.scrub(store.context.memory.account))
+    run(store.database.scrub(store.context))
     assert len(run(store.chain("r49", 50)).entries) == 50
     assert path.stat().st_size < 2 * 50 * 10_000
 
@@ -176,7 +176,7 @@ def test_a_full_disk_fails_one_save_and_harms_nothing(store):
     run(save(store, "a"))
     run(
         store.database.read(
-            store.context.memory.account,
+            store.context,
             lambda db: db.execute("PRAGMA max_page_count = 1").fetchone(),
         )
     )

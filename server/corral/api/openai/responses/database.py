@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TypeAlias, TypeVar
 
 from corral.errors import Unavailable
-from corral.service.memory import Account
+from corral.service import RequestContext
 from corral.service.threads import FairThreads
 
 VERSION = 1
@@ -79,22 +79,20 @@ class Database:
         self._thread = FairThreads(1, "responses")
         self._connection: sqlite3.Connection | None = None
 
-    async def read(self, account: Account, work: _Work[_Result]) -> _Result:
-        return await self._run(account, partial(_transact, "BEGIN", work))
+    async def read(self, context: RequestContext, work: _Work[_Result]) -> _Result:
+        return await self._run(context, partial(_transact, "BEGIN", work))
 
-    async def write(self, account: Account, work: _Work[_Result]) -> _Result:
-        return await self._run(account, partial(_transact, "BEGIN IMMEDIATE", work))
+    async def write(self, context: RequestContext, work: _Work[_Result]) -> _Result:
+        return await self._run(context, partial(_transact, "BEGIN IMMEDIATE", work))
 
-    async def scrub(self, account: Account) -> None:
+    async def scrub(self, context: RequestContext) -> None:
         """Deleted rows are zeroed, but the write-ahead log has copies until it is emptied."""
         checkpoint = "PRAGMA wal_checkpoint(TRUNCATE)"
-        if await self._run(
-            account, lambda connection: connection.execute(checkpoint).fetchone()[0]
-        ):
+        if await self._run(context, lambda db: db.execute(checkpoint).fetchone()[0]):
             _log.warning("Another process is reading %s, so its log keeps deleted text", self._path)
 
-    async def _run(self, account: Account, work: _Work[_Result]) -> _Result:
-        return await self._thread.run(account, partial(self._on_thread, work))
+    async def _run(self, context: RequestContext, work: _Work[_Result]) -> _Result:
+        return await self._thread.run(context.memory.account, partial(self._on_thread, work))
 
     def _on_thread(self, work: _Work[_Result]) -> _Result:
         try:

@@ -167,9 +167,6 @@ class SettingsItem(_Item):
 class OtherItem(Other, _Item):
     """An item of any other type, mostly the work of a tool that OpenAI runs or defines."""
 
-    def listed(self) -> Object:
-        return {**self.model_dump(), "id": self.id or new_id(self.id_prefix)}
-
 
 class SearchItem(_Item):
     """A search that another server ran. It holds no results, so the model is not told of it."""

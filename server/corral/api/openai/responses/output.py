@@ -183,9 +183,10 @@ class _CustomCall(_FunctionCall):
 class Output:
     """One item is open at a time. Each method returns the events that it causes."""
 
-    def __init__(self, offers: Mapping[str, Offer], *, summarized: bool, packed: bool) -> None:
+    def __init__(self, *, summarized: bool, packed: bool) -> None:
         self.items: list[Object] = []
-        self._offers = offers
+        self.offers: Mapping[str, Offer] = {}
+        """The tools that the model may call. They are set once the conversation is known."""
         self._summarized = summarized
         self._packed = packed
         self._current: _OpenItem | None = None
@@ -221,7 +222,7 @@ class Output:
     def _open(self, part: Part) -> list[Object]:
         index = len(self.items)
         if isinstance(part, Call):
-            offer = self._offers[part.name]
+            offer = self.offers[part.name]
             self._current = (_CustomCall if offer.freeform else _FunctionCall)(
                 index, part.id, offer
             )

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncIterator, Iterable
 from itertools import count
 
 from corral.api.core.errors import error_body, status_of
@@ -13,7 +13,7 @@ from corral.api.openai.responses.items import new_id
 from corral.api.openai.responses.output import ItemStatus, Output
 from corral.api.openai.responses.request import ResponseBody
 from corral.api.openai.responses.shapes import Usage
-from corral.api.openai.responses.tools import Offer, Toolbox
+from corral.api.openai.responses.tools import Toolbox
 from corral.errors import CorralError, Unavailable
 from corral.service import Generation, Update
 
@@ -30,7 +30,8 @@ class Reply:
     def __init__(self, body: ResponseBody, history: History) -> None:
         self._body = body
         self._history, self._context = history, history.context
-        self._output = self._output_for({})
+        packed = "reasoning.encrypted_content" in body.include
+        self._output = Output(summarized=body.reasoning.summarized, packed=packed)
         self._status: ItemStatus = "in_progress"
         self._dropped_tokens = 0
         self._numbers = count()
@@ -48,7 +49,7 @@ class Reply:
         }
 
     async def begin(self, generation: Generation, toolbox: Toolbox) -> None:
-        self._generation, self._output = generation, self._output_for(toolbox.offers)
+        self._generation, self._output.offers = generation, toolbox.offers
         settings = await self._context.offload(self._body.echo)
         self._begun |= {"model": generation.model, **settings, **warnings_field(self._context)}
 
@@ -60,9 +61,8 @@ class Reply:
     async def stream(self) -> AsyncIterator[bytes]:
         """An event that holds the response or all of a text can be large, so each goes alone."""
         for kind in ("response.created", "response.in_progress"):
-            yield await self._context.offload(
-                self._encode, [{"type": kind, "response": self._begun}]
-            )
+            first = {"type": kind, "response": self._begun}
+            yield await self._context.offload(self._encode, [first])
         async for updates in self._generation.kept():
             events = self._advance(updates)
             if not self._generation.finished:
@@ -84,10 +84,6 @@ class Reply:
         # OpenAI documents flat fields, but its SDKs raise only if they find `error`.
         flat = {**detail, "type": "error", "error": detail}
         return self._encode([flat, {"type": "response.failed", "response": failed}])
-
-    def _output_for(self, offers: Mapping[str, Offer]) -> Output:
-        packed = "reasoning.encrypted_content" in self._body.include
-        return Output(offers, summarized=self._body.reasoning.summarized, packed=packed)
 
     def _advance(self, updates: list[Update]) -> list[Object]:
         events = [event for update in updates for event in self._output.add(update)]

@@ -94,11 +94,9 @@ class PromptBody(ReasoningOptions):
             return [MessageItem(role="user", content=self.input)]
         return self.input
 
-    def toolbox(self, items: Sequence[Item]) -> Toolbox:
-        return Toolbox(self.tools, [item.tools for item in items if isinstance(item, ToolsItem)])
-
-    def conversation_of(self, items: Sequence[Item], toolbox: Toolbox, warn: Warn) -> Conversation:
+    def conversation_of(self, items: Sequence[Item], warn: Warn) -> tuple[Conversation, Toolbox]:
         """`items` are all that the reply follows, stored ones included."""
+        toolbox = Toolbox(self.tools, [item.tools for item in items if isinstance(item, ToolsItem)])
         messages = messages_of(items, warn)
         if self.instructions:
             messages.insert(0, Message("system", self.instructions))
@@ -108,15 +106,16 @@ class PromptBody(ReasoningOptions):
         for update in (item for item in items if isinstance(item, SettingsItem)):
             effort = update.reasoning.effort or effort
             verbosity = update.text.verbosity or verbosity
-        return Conversation(
+        conversation = Conversation(
             messages=with_verbosity(messages, verbosity),
-            tools=toolbox.tools(),
+            tools=[offer.tool for offer in toolbox.offers.values()],
             tool_choice=toolbox.choice(self.tool_choice, self.parallel_tool_calls),
             reasoning=self.asked_reasoning(
                 after_a_result=messages[-1].role == "tool", effort=effort
             ),
             variables=self.chat_template_kwargs,
         )
+        return conversation, toolbox
 
 
 class ResponseBody(PromptBody, SamplingOptions):

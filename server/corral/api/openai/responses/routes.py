@@ -51,12 +51,7 @@ async def create_response(body: ResponseBody, service: TheService, history: TheH
 
 async def conversation_of(body: PromptBody, history: History) -> tuple[Conversation, Toolbox]:
     items = await history.before_reply(body.previous_response_id, body.items())
-
-    def build() -> tuple[Conversation, Toolbox]:
-        toolbox = body.toolbox(items)
-        return body.conversation_of(items, toolbox, history.context.warn), toolbox
-
-    return await history.context.offload(build)
+    return await history.context.offload(body.conversation_of, items, history.context.warn)
 
 
 async def _generate(service: Service, body: ResponseBody, conversation: Conversation) -> Generation:

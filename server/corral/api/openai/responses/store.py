@@ -12,7 +12,6 @@ import msgspec
 from corral.api.openai.responses.database import Database
 from corral.api.openai.responses.forms import Object
 from corral.service import RequestContext
-from corral.service.memory import Account
 
 _VISIBLE = "caller = :caller AND stored_at > :oldest"
 _ENTRY = "responses.id, position, length(items.body), items.id IS NULL"
@@ -68,7 +67,7 @@ class Store:
             connection.executemany("INSERT INTO items VALUES (?, ?, ?, ?)", numbered)
             self._make_room(connection, key)
 
-        await self.database.write(self._account, work)
+        await self.database.write(self.context, work)
 
     async def size(self, response_id: str) -> int | None:
         """The size in bytes of what `response` would return, or None if that is nothing."""
@@ -76,9 +75,7 @@ class Store:
                 WHERE response = key AND position >= inputs)
             FROM responses WHERE id = :id AND {_VISIBLE}"""
         scope = self._scope(id=response_id)
-        row = await self.database.read(
-            self._account, lambda db: db.execute(query, scope).fetchone()
-        )
+        row = await self.database.read(self.context, lambda db: db.execute(query, scope).fetchone())
         return row[0] if row else None
 
     async def response(self, response_id: str) -> Object | None:
@@ -92,7 +89,7 @@ class Store:
             output = [msgspec.Raw(body) for (body,) in connection.execute(query, row[:2])]
             return _decode_fields(row[2]) | {"output": output}
 
-        return await self.database.read(self._account, work)
+        return await self.database.read(self.context, work)
 
     async def chain(self, response_id: str, most: int) -> Chain:
         """Walk back to the first response that is gone, or until there are `most` items."""
@@ -115,7 +112,7 @@ class Store:
                     return Chain(entries[:most][::-1], outputs, None, too_long=True)
             return Chain(entries[::-1], outputs, wanted)
 
-        return await self.database.read(self._account, work)
+        return await self.database.read(self.context, work)
 
     async def find(self, ids: Collection[str]) -> dict[str, Entry]:
         """The items that are stored. Clients may reuse an id, and then the newest counts."""
@@ -126,7 +123,7 @@ class Store:
             rows = {id_: connection.execute(query, self._scope(id=id_)).fetchone() for id_ in ids}
             return {id_: Entry._make(row) for id_, row in rows.items() if row}
 
-        return await self.database.read(self._account, work) if ids else {}
+        return await self.database.read(self.context, work) if ids else {}
 
     async def read(self, entries: Collection[Entry], *, logprobs: bool) -> dict[Entry, bytes]:
         """Each item's JSON, less any that has gone since it was found."""
@@ -138,21 +135,17 @@ class Store:
             rows = {entry: connection.execute(query, scope).fetchone() for entry, scope in scopes}
             return {entry: row[0] for entry, row in rows.items() if row}
 
-        return await self.database.read(self._account, work) if entries else {}
+        return await self.database.read(self.context, work) if entries else {}
 
     async def delete(self, response_id: str) -> bool:
         query = f"DELETE FROM responses WHERE id = :id AND {_VISIBLE}"
         scope = self._scope(id=response_id)
         deleted = await self.database.write(
-            self._account, lambda db: db.execute(query, scope).rowcount > 0
+            self.context, lambda db: db.execute(query, scope).rowcount > 0
         )
         if deleted:
-            await self.database.scrub(self._account)
+            await self.database.scrub(self.context)
         return deleted
-
-    @property
-    def _account(self) -> Account:
-        return self.context.memory.account
 
     def _scope(self, **more: object) -> Object:
         return {

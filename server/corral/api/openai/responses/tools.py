@@ -154,9 +154,6 @@ class Toolbox:
             raise InvalidRequest(f"There are more than {MOST_TOOLS} tools in all.", param="tools")
         self._has_hosted = any(isinstance(tool, HostedTool) for tool in given)
 
-    def tools(self) -> list[Tool]:
-        return [offer.tool for offer in self.offers.values()]
-
     def choice(self, given: GivenChoice, parallel: bool | None) -> ToolChoice:
         if isinstance(given, str):
             if given == "required" and self._has_hosted and not self.offers:
