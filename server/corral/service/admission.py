@@ -36,7 +36,6 @@ class Permit:
 class _Account(Generic[Entry]):
     """One key's jobs for one model."""
 
-    requests: int = 0
     held: int = 0
     """The number of its sequences that are in the worker."""
     waiting: dict[Permit, tuple[asyncio.Future[None], Entry]] = field(default_factory=dict)
@@ -63,7 +62,6 @@ class Admission(Generic[Entry]):
         account = self._accounts[caller]
         queued, admitted = min(sequences, self._parallel), asyncio.Future[None]()
         permit = Permit(queued, partial(self._take_back, caller), sequences - queued)
-        account.requests += 1
         account.waiting[permit] = admitted, entry
         self._grant()
         try:
@@ -78,9 +76,7 @@ class Admission(Generic[Entry]):
         permit.sequences -= sequences
         if not account.waiting.pop(permit, None):
             account.held -= sequences
-        if not permit.sequences:
-            account.requests -= 1
-        if not account.requests:
+        if not (account.held or account.waiting):
             del self._accounts[caller]
         self._grant()
 

@@ -70,8 +70,9 @@ class Dispatcher:
             # had sent the same prompt.
             if job.cache_scope is not None and self._settings.several_keys:
                 job.cache_scope = context.caller + job.cache_scope
+        queued = Activity(job=0, kind=job.kind, state="queued", prompt_tokens=0)
         with self.counted(context, model):
-            permit = await self._admission(model).enter(context.caller, sequences, _queued(job))
+            permit = await self._admission(model).enter(context.caller, sequences, queued)
             replies = await self._send(context, model, job, permit)
         tokens = (await replies.next(Accepted)).prompt_tokens
         if not isinstance(job, Generate):
@@ -121,7 +122,3 @@ class Dispatcher:
         if (key := (model.instance.name, parallel)) not in self._admissions:
             self._admissions[key] = Admission(parallel, several_keys=self._settings.several_keys)
         return self._admissions[key]
-
-
-def _queued(job: EngineJob) -> Activity:
-    return Activity(job=0, kind=job.kind, state="queued", prompt_tokens=0)

@@ -124,10 +124,19 @@ class Account:
         if growth < 0:
             self._wake()
         if size > MOST_REPLY_BYTES:
-            claim.evict(_reply_refusal(alone=True))
+            message = (
+                f"The reply was cancelled at the limit of {MOST_REPLY_BYTES >> 20} MiB. Ask for "
+                "fewer choices or logprobs, or stream it and read it as it comes."
+            )
+            claim.evict(InvalidRequest(message, code="reply_too_large"))
         room = min(self._share.replies, self._share.in_all - self.reserved)
         while growth > 0 and self._reply_bytes > max(room, 0):
-            max(self._replies, key=self._replies.__getitem__).evict(_reply_refusal(alone=False))
+            message = (
+                "This key's unread replies have filled its share of the server's memory, so the "
+                "largest was cancelled. Send it again when some have ended."
+            )
+            largest = max(self._replies, key=self._replies.__getitem__)
+            largest.evict(Busy(message, code="rate_limit_exceeded"))
 
     def _make_room(self, claim: "Claim", growth: int) -> bool:
         if claim is self._oversized:
@@ -223,17 +232,3 @@ class Claim:
 
 def _counted(size: int) -> int:
     return size if size > FREE_BYTES else 0
-
-
-def _reply_refusal(*, alone: bool) -> CorralError:
-    if alone:
-        return InvalidRequest(
-            f"The reply was cancelled at the limit of {MOST_REPLY_BYTES >> 20} MiB. Ask for fewer "
-            "choices or logprobs, or stream it and read it as it comes.",
-            code="reply_too_large",
-        )
-    return Busy(
-        "This key's unread replies have filled its share of the server's memory, so the largest "
-        "was cancelled. Send it again when some have ended.",
-        code="rate_limit_exceeded",
-    )
