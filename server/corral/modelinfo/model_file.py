@@ -2,20 +2,19 @@
 
 from functools import cached_property
 from pathlib import Path
-from typing import Literal
 
 import msgspec
 
 from corral.errors import ModelError
 from corral.modelinfo.footprint import Footprint, estimate
 from corral.modelinfo.header import Header, read_header
-from corral.protocol import Ability, Load, Pooling
+from corral.protocol import Ability, Load, PoolingName
 from corral.protocol.embedding_prompts import EmbeddingPrompts
 
 PROMPTS_KEY = "corral.embedding_prompts"
 """The GGUF key under which imported files store their prompts, as JSON. It must never change."""
 
-_POOLING_TYPES: dict[int, Pooling | Literal["rank"]] = {1: "mean", 2: "cls", 3: "last", 4: "rank"}
+_POOLING_TYPES: dict[int, PoolingName] = {1: "mean", 2: "cls", 3: "last", 4: "rank"}
 _CLASSIFIERS = {"cls.weight", "cls.output.weight"}
 _SUFFIX_KEYS = {"tokenizer.ggml.fim_suf_token_id", "tokenizer.ggml.suffix_token_id"}
 _SUFFIX_TOKENS = (
@@ -23,6 +22,11 @@ _SUFFIX_TOKENS = (
     "<|code_suffix|> <|suffix|> <|plamo:fim_suffix|>"
 )
 """The tokens that llama.cpp looks for in a file that has neither key."""
+_MTP_ARCHITECTURES = (
+    "bailingmoe3 cohere2moe deepseek2 deepseek32 deepseek4 deepseek41 glm-dsa glm4moe glm5-next "
+    "hy_v3 mellum mimo2 nemotron_h_moe qwen35 qwen35moe qwen4exp step35 xing4_0"
+)
+"""For the heads of others, llama.cpp has no graph or (for qwen3next) cannot take a draft back."""
 
 
 def is_piper(path: Path) -> bool:
@@ -54,11 +58,15 @@ class ModelFile:
         return self.spec.chat_template or self.header.chat_template()
 
     @property
-    def pooling(self) -> Pooling | Literal["rank"] | None:
+    def pooling(self) -> PoolingName | None:
         """How an encoder's tokens become one vector. It is None for a generator."""
         if not self.header.causal and self.header.tensors.keys() & _CLASSIFIERS:
             return "rank"
         return self.spec.pooling_type or _POOLING_TYPES.get(self.header.number("pooling_type"))
+
+    def has_usable_mtp_head(self) -> bool:
+        present = any(".nextn.eh_proj." in name for name in self.header.tensors)
+        return present and self.header.architecture in _MTP_ARCHITECTURES.split()
 
     def only_speaks(self) -> bool:
         """A model that has a chat template as well as a vocoder is served for chat."""

@@ -5,7 +5,6 @@ from typing import Literal
 from msgspec import Struct, field
 
 from corral.errors import CorralError, InvalidRequest
-from corral.protocol.decisions import Deciding
 from corral.protocol.embedding_prompts import EmbeddingPrompts
 from corral.protocol.values import Ability, JobKind, Marker, Sampling
 
@@ -30,6 +29,17 @@ class Summary(Struct, kw_only=True):
     def parameter_size(self) -> str:
         millions = self.parameters / 1e6
         return f"{millions:.2f}M" if millions < 1000 else f"{millions / 1000:.1f}B"
+
+
+class Deciding(Struct, kw_only=True):
+    """What the front must know of a model to ask it typed questions."""
+
+    labels: dict[str, int] = {}
+    """Each answer that is a single token, such as `A`, with that token, in order."""
+    kind: str | None = None
+    """The file's `decision.type`. It is None for a model that was not trained to decide."""
+    template: str = ""
+    temperatures: dict[str, float] = {}
 
 
 class Facts(Summary, kw_only=True):

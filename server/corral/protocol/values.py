@@ -17,6 +17,7 @@ CacheType: TypeAlias = Literal[
 FlashAttention: TypeAlias = Literal["auto", "on", "off"]
 JobKind: TypeAlias = Literal["completion", "embedding", "rerank", "speech"]
 Pooling: TypeAlias = Literal["mean", "cls", "last"]
+PoolingName: TypeAlias = Pooling | Literal["rank"]
 SamplerName: TypeAlias = Literal[
     "penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"
 ]

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import InitVar, dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple, TypeAlias, TypeVar
 
@@ -69,43 +69,36 @@ class Usage(NamedTuple):
     total_ms: float
 
 
+@dataclass(eq=False)
 class Generation:
     """A job that the worker has accepted."""
 
-    def __init__(
-        self,
-        context: RequestContext,
-        model: str,
-        job: Generate,
-        replies: Replies,
-        prompt_tokens: int,
-        parser: Callable[[], ReplyParser] | None,
-        hides_reasoning: bool,
-    ) -> None:
-        """Without a parser, all of the text is content."""
-        self.context = context
-        self.model = model
-        self.choices = len(job.prompts) * job.n
-        self.prompt_tokens = prompt_tokens
-        self._replies = replies
-        self._n = job.n
-        self._hides_reasoning = hides_reasoning
-        self._new_parser = parser
+    context: RequestContext
+    model: str
+    job: InitVar[Generate]
+    replies: Replies
+    prompt_tokens: int
+    new_parser: Callable[[], ReplyParser] | None
+    """Without a parser, all of the text is content."""
+    hides_reasoning: bool
+
+    def __post_init__(self, job: Generate) -> None:
+        self.choices, self._n = len(job.prompts) * job.n, job.n
         self._parsers: list[ReplyParser] = []
         self._finishes: dict[int, Finish] = {}
-        self._metrics = metrics_of(model)
-        self._seconds_to_worker = context.seconds
+        self._metrics = metrics_of(self.model)
+        self._seconds_to_worker = self.context.seconds
 
     async def __aiter__(self) -> AsyncIterator[list[Update]]:
         """Each item is what has arrived since the last, so a late reader catches up quickly."""
-        if (parser := self._new_parser) and not self._parsers:
+        if (parser := self.new_parser) and not self._parsers:
             # Each parser reads the message that is continued, which can be most of the request.
             parsers = (parser() for _ in range(self.choices))
             slow = self.context.body_bytes * self.choices > LARGE_BYTES
             self._parsers = (
                 await self.context.run_in_thread(list, parsers) if slow else list(parsers)
             )
-        memory, replies = self.context.memory, self._replies
+        memory, replies = self.context.memory, self.replies
         while not self.finished:
             updates = [self._update(await replies.next(Delta))]
             floor = memory.reply_bytes - _MOST_BYTES  # Reading an event frees its bytes.
@@ -192,7 +185,7 @@ class Generation:
         parts: list[Part] = [ContentText(delta.text)] if delta.text else []
         if parser:
             parts = parser.feed(delta.text, last=finish is not None)
-        if self._hides_reasoning:
+        if self.hides_reasoning:
             parts = [part for part in parts if type(part) is not ReasoningText]
         update = Update(delta.choice, parts, delta.tokens, delta.scored, None, None)
         if finish:

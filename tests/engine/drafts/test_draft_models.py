@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 from corral.backends.llama.context import DecoderContext
-from corral.backends.llama.heads import has_usable_head
 from corral.engine.drafts.draft_model import MOST_DEPTH, SLOTS, WINDOW, DraftModel
 from corral.engine.sequence import Sequence
 from corral.errors import ModelError
 from corral.modelinfo.header import Header
+from corral.modelinfo.model_file import ModelFile
 from corral.protocol import Load
 from corral.worker.load.loader import load
 from tests.engine.probing import (
@@ -150,7 +150,8 @@ def test_a_draft_model_that_cannot_work_is_refused(tmp_path, served, drafter, si
 
 @pytest.mark.parametrize(("architecture", "usable"), [("qwen35", True), ("qwen3next", False)])
 def test_a_head_is_loaded_only_if_its_drafts_can_be_taken_back(architecture, usable):
-    header = Header(
+    file = ModelFile(Load("unread.gguf"))
+    file.header = Header(
         metadata={"general.architecture": architecture}, tensors=["blk.6.nextn.eh_proj.weight"]
     )
-    assert has_usable_head(header) is usable
+    assert file.has_usable_mtp_head() is usable

@@ -37,7 +37,7 @@ def test_a_job_without_a_cache_scope_leaves_nothing(tmp_path, kind):
     events = list(events_of(served, Generate(prompts, GREEDY, n=2, max_tokens=3, cache_scope=None)))
     assert sum(event.finish.cached_tokens for event in events if event.finish) == 4 * 199
     assert served.engine.status(0).cached_cells == 0
-    assert not served.engine._tiers.ram.entries()
+    assert not served.engine.tiers.ram.entries()
 
 
 def test_memory_does_not_grow_with_the_number_of_choices(tmp_path):
@@ -107,7 +107,7 @@ def test_a_dry_stage_is_reused_only_within_its_cache_scope(tmp_path, monkeypatch
 def test_a_reply_goes_on_unchanged_when_its_drafter_fails(tmp_path, monkeypatch):
     monkeypatch.setattr(StepCosts, "table", lambda self, least: [1.0] * (MOST_TOKENS + 1 - least))
     served = served_tiny(tmp_path, draft_path=str(tmp_path / "llama.gguf"))
-    context, failures = served.engine._runner.drafter.context, []
+    context, failures = served.engine.runner.drafter.context, []
 
     def reply():
         job = Generate([random_tokens(9)], GREEDY, max_tokens=24, cache_scope=None)
@@ -122,7 +122,7 @@ def test_a_reply_goes_on_unchanged_when_its_drafter_fails(tmp_path, monkeypatch)
         patch.setattr(context, "decode", fail_afterwards)
         assert reply() == expected
     assert failures
-    served.engine._runner.drafter.seconds_per_token = 0
+    served.engine.runner.drafter.seconds_per_token = 0
     assert reply() == expected
 
 

@@ -13,9 +13,9 @@ import numpy as np
 from corral.backends.llama.batch import Batch, Floats
 from corral.backends.llama.model import Model
 from corral.backends.llama.options import DEFAULT_OPTIONS, ContextOptions
-from corral.backends.llama.options import PoolingName as PoolingName
 from corral.backends.llama.runtime import call, create, logged
 from corral.modelinfo.footprint import StateCosts
+from corral.protocol import PoolingName as PoolingName
 
 MAX_SLOTS = 256
 CALL_FAILED = "llama.cpp failed with status {}"

@@ -1,14 +1,12 @@
 """The options of a context. Every context that computes gets llama.cpp's parameters from here."""
 
 from dataclasses import dataclass
-from typing import Any, Literal, Self, TypeAlias
+from typing import Any, Self
 
 import llama_cpp
 
 from corral.modelinfo.ggml_types import TYPE_NUMBERS
-from corral.protocol import CacheType, FlashAttention, Load, Pooling
-
-PoolingName: TypeAlias = Pooling | Literal["rank"]
+from corral.protocol import CacheType, FlashAttention, Load, PoolingName
 
 _FLASH_ATTENTION = {"auto": -1, "off": 0, "on": 1}
 

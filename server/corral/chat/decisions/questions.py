@@ -7,8 +7,7 @@ from statistics import fmean
 from typing import Any, Literal, NamedTuple
 
 from corral.errors import CorralError, InvalidRequest
-from corral.protocol import Marker, Media, Rendered
-from corral.protocol.decisions import Deciding
+from corral.protocol import Deciding, Marker, Media, Rendered
 
 
 @dataclass(frozen=True, slots=True)

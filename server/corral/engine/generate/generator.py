@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from corral.backends.llama.batch import Floats
-from corral.engine.cache.prefix_cache import PrefixCache
 from corral.engine.cache.tiers import Tiers
 from corral.engine.generate.choice import Choice
 from corral.engine.generate.drafting import Drafting
@@ -35,28 +34,21 @@ class _Output:
     seconds: float = 0.0
 
 
+@dataclass(eq=False)
 class Generator:
-    def __init__(
-        self,
-        runner: Runner,
-        cache: PrefixCache,
-        tiers: Tiers,
-        shares_cores: Callable[[], bool],
-        *,
-        parallel: int,
-        threads: int,
-    ) -> None:
-        """`shares_cores` says whether another model is at work on the same CPU."""
-        self.states = NamedStates(tiers)
-        self._runner = runner
-        self._cache = cache
-        self._tiers = tiers
-        self._scheduler = Scheduler(cache, parallel)
-        self._drafting = Drafting(cache, runner.costs, runner.drafter)
-        self._shares_cores = shares_cores
-        self._parallel = parallel
-        self._threads = threads
-        self._samplers = ThreadPoolExecutor(threads, thread_name_prefix="sampler")
+    runner: Runner
+    tiers: Tiers
+    shares_cores: Callable[[], bool]
+    """It says whether another model is at work on the same CPU."""
+    parallel: int
+    threads: int
+
+    def __post_init__(self) -> None:
+        self.states = NamedStates(self.tiers)
+        self._cache = self.tiers.cache
+        self._scheduler = Scheduler(self._cache, self.parallel)
+        self._drafting = Drafting(self._cache, self.runner.costs, self.runner.drafter)
+        self._samplers = ThreadPoolExecutor(self.threads, thread_name_prefix="sampler")
         self._jobs: dict[int, GenerationJob] = {}
         self._choices: dict[Sequence, Choice] = {}
         self._unanswered: set[Choice] = set()
@@ -74,7 +66,7 @@ class Generator:
         self._jobs[job.request.id] = job
         self._callers_seen.add(job.request.caller)
         # Further choices are queued only as these finish, so a large job keeps nobody out.
-        for _ in range(min(self._parallel, len(job.unqueued))):
+        for _ in range(min(self.parallel, len(job.unqueued))):
             self._queue_choice(job)
 
     def add_chore(self, caller: str, chore: Callable[[], None]) -> None:
@@ -96,8 +88,8 @@ class Generator:
         return Status(job, activities, live, idle, preemptions, shared, self._totals)
 
     def finish(self) -> None:
-        if self._tiers.disk:
-            self._tiers.disk.finish()
+        if self.tiers.disk:
+            self.tiers.disk.finish()
 
     def step(self) -> list[AnyEvent]:
         self._do_a_chore()
@@ -126,13 +118,13 @@ class Generator:
 
     def _plan(self) -> list[Chunk]:
         """Have the scheduler plan the step, and make the KV memory ready for its chunks."""
-        scheduler, tiers = self._scheduler, self._tiers
+        scheduler, tiers = self._scheduler, self.tiers
         tiers.flush()  # The cache asks the memory where a slot can resume, so it must be current.
         # Beside other callers or models, steps stay short, since their request may come next.
-        shared = len(self._callers_seen) > 1 or self._shares_cores()
-        if self._runner.media:
-            self._runner.media.begin_step(shared=shared)
-        if self._runner.adapter_turn_is_over():
+        shared = len(self._callers_seen) > 1 or self.shares_cores()
+        if self.runner.media:
+            self.runner.media.begin_step(shared=shared)
+        if self.runner.adapter_turn_is_over():
             scheduler.rotate_adapters()
         for sequence in tiers.finish_restores() if tiers.restoring else ():
             scheduler.rematch(sequence)
@@ -148,20 +140,20 @@ class Generator:
         return chunks
 
     def _prefill_budget(self, shared: bool) -> int:
-        budget = self._runner.budget.tokens(streaming=shared or self._scheduler.decoding)
+        budget = self.runner.budget.tokens(streaming=shared or self._scheduler.decoding)
         # A prompt that is scored needs a row of logits for each of its tokens.
-        most_rows = self._runner.most_outputs
+        most_rows = self.runner.most_outputs
         if budget > most_rows and any(choice.prompt.offsets for choice in self._unanswered):
             return most_rows
         return budget
 
     def _run(self, call: list[Chunk], spent: dict[str, float]) -> list[_Output]:
         """Compute one call's chunks, and divide its seconds among their callers by tokens."""
-        self._tiers.flush()
+        self.tiers.flush()
         started, outputs = time.perf_counter(), []
         for chunk in call:
             self._choices[chunk.sequence].start()
-        if (logits := self._runner.run(call)) is not None:
+        if (logits := self.runner.run(call)) is not None:
             for chunk in call:
                 choice = self._choices[chunk.sequence]
                 if rows := chunk.outputs:
@@ -169,7 +161,7 @@ class Generator:
                     logits = logits[rows:]
                 self._scheduler.mark_computed(chunk)
                 if chunk.end in chunk.sequence.boundaries and choice.job.cache_scope is not None:
-                    self._tiers.save_to_disk(chunk.sequence)
+                    self.tiers.save_to_disk(chunk.sequence)
         per_token = (time.perf_counter() - started) / sum(chunk.size for chunk in call)
         for chunk in call:
             spent[chunk.sequence.caller] += per_token * chunk.size
@@ -177,7 +169,7 @@ class Generator:
 
     def _sample(self, outputs: list[_Output]) -> None:
         size = sum(output.logits.size for output in outputs)
-        threads = min(self._threads, len(outputs), size // _LOGITS_PER_THREAD)
+        threads = min(self.threads, len(outputs), size // _LOGITS_PER_THREAD)
         if threads > 1:
             shares = [outputs[first::threads] for first in range(threads)]
             list(self._samplers.map(_sample_each, shares, [threads] * threads))
@@ -238,18 +230,18 @@ class Generator:
         job = self._jobs[choice.job.id]
         self._unanswered.discard(choice)
         self._scheduler.remove(sequence)
-        self._tiers.cancel_restore(sequence)
-        if self._runner.drafter:
-            self._runner.drafter.forget(sequence)
+        self.tiers.cancel_restore(sequence)
+        if self.runner.drafter:
+            self.runner.drafter.forget(sequence)
         job.sequences.remove(sequence)
         if sequence.scope != job.scope:  # Sliding gave it a scope that no later prompt can have.
-            self._tiers.forget(sequence.scope)
+            self.tiers.forget(sequence.scope)
         if job.unqueued:
             self._queue_choice(job)
         elif not job.sequences:
             del self._jobs[job.request.id]
             if job.request.cache_scope is None:
-                self._tiers.forget(job.scope)
+                self.tiers.forget(job.scope)
 
 
 def _sample_each(outputs: list[_Output], threads: int) -> None:

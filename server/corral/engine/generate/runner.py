@@ -14,7 +14,7 @@ from corral.backends.llama.projector import Projector
 from corral.engine.drafts.costs import StepCosts
 from corral.engine.drafts.draft_model import DraftModel
 from corral.engine.generate.media import MediaEncoder
-from corral.engine.generate.shapes import PromptBudget
+from corral.engine.generate.shapes import PrefillBudget
 from corral.engine.sequence import Chunk
 
 _ADAPTER_TURN_SECONDS = 0.25
@@ -26,7 +26,7 @@ _MOST_LOGITS_PER_CALL = 2**25
 @dataclass(eq=False)
 class Runner:
     context: DecoderContext
-    budget: PromptBudget
+    budget: PrefillBudget
     adapters: AdapterSwitch
     layouts: Layouts
     projector: Projector | None

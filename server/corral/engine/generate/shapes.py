@@ -10,7 +10,7 @@ _QUIET_SECONDS = 1.0
 """With no sequence in decode, prefill may hold up new jobs and cancellations for this long."""
 
 
-class PromptBudget:
+class PrefillBudget:
     """Turns a limit in seconds into one in tokens, by the pace of recent prefill calls."""
 
     def __init__(self, most: int) -> None:

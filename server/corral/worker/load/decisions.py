@@ -6,7 +6,7 @@ from string import ascii_lowercase, ascii_uppercase
 
 from corral.errors import ModelError
 from corral.modelinfo.header import Header
-from corral.protocol.decisions import Deciding
+from corral.protocol import Deciding
 from corral.worker.prepare.tokenizer import Tokenizer
 
 _WITH_HEADS = ("kev", "laya", "clef", "vllm-decision2", "lfm2-d1-omni", "openbmb-minicpm-ocr-jev")

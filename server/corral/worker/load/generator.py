@@ -14,7 +14,7 @@ from corral.engine.cache.tiers import Tiers
 from corral.engine.drafts import costs as draft_costs
 from corral.engine.generate.generator import Generator
 from corral.engine.generate.runner import Runner
-from corral.engine.generate.shapes import PromptBudget
+from corral.engine.generate.shapes import PrefillBudget
 from corral.errors import ModelError
 from corral.protocol import Facts, Load
 from corral.system import free_memory
@@ -55,22 +55,19 @@ def serve(loaded: LoadedModel) -> ServedGenerator:
         context.keep_states()
     if drafter and spec.draft_path and context.undo_limit == 0:
         raise ModelError(f"A {model.architecture} cannot take a draft back. Remove model_draft.")
-    budget, adapters = PromptBudget(_prefill_tokens(loaded)), AdapterSwitch(context, spec.adapters)
+    budget, adapters = PrefillBudget(_prefill_tokens(loaded)), AdapterSwitch(context, spec.adapters)
     runner = Runner(context, budget, adapters, loaded.layouts, projector, drafter, loaded.lock)
-    cache = PrefixCache(context)
     # Where attention reads every cell, idle sequences slow each step and are better kept in RAM.
     crowded = model.attends and not context.skips_idle_cells
-    tiers = Tiers(cache, _ram_store(spec, sizes, crowded), _disk_store(spec), crowded=crowded)
+    ram, disk = _ram_store(spec, sizes, crowded), _disk_store(spec)
+    tiers = Tiers(PrefixCache(context), ram, disk, crowded=crowded)
     media = MediaReader(projector, context.batch_size) if projector else None
     return ServedGenerator(
         _facts(loaded, sizes, rewinds=context.rewinds),
         loaded.tokenizer,
-        Generator(
-            runner, cache, tiers, loaded.lock.is_shared, parallel=sizes.parallel, threads=threads
-        ),
+        Generator(runner, tiers, loaded.lock.is_shared, sizes.parallel, threads),
         PromptReader(loaded.tokenizer, sizes.ctx_size, context.rewinds, media),
         Grammars(loaded.tokenizer),
-        tiers.disk,
         has_adapters=bool(spec.adapters),
     )
 

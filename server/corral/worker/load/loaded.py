@@ -8,7 +8,6 @@ import msgspec
 
 from corral.backends.llama.context import Context, DecoderContext
 from corral.backends.llama.devices import list_devices
-from corral.backends.llama.heads import has_usable_head
 from corral.backends.llama.layouts import Layouts
 from corral.backends.llama.model import Model
 from corral.backends.llama.options import ContextOptions
@@ -44,7 +43,7 @@ class LoadedModel:
         refuse_special_head(header)
         self.placement = placement = place(spec, list_devices(), file.footprint)
         gpus, layers = placement.gpu_names, placement.gpu_layers
-        head = spec.speculative is not False and not spec.draft_path and has_usable_head(header)
+        head = spec.speculative is not False and not spec.draft_path and file.has_usable_mtp_head()
         self.model = Model(spec, gpus, layers, header=header, mtp_head=head, progress=progress)
         self.options = ContextOptions.of(spec, bidirectional=not self.model.autoregressive)
         self.layouts = Layouts(self.model)

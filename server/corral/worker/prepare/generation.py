@@ -13,7 +13,6 @@ from itertools import chain, islice
 from msgspec.structs import replace
 
 from corral.backends.llama.chain import DrySettings, DryStage
-from corral.engine.cache.disk import DiskStateStore
 from corral.engine.drafts.lookup import Lookup
 from corral.engine.generate.choice import Choice
 from corral.engine.generate.generator import Generator
@@ -39,7 +38,6 @@ class ServedGenerator:
     engine: Generator
     prompts: PromptReader
     grammars: Grammars
-    disk: DiskStateStore | None
     has_adapters: bool
 
     def __post_init__(self) -> None:

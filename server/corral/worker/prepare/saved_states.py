@@ -37,9 +37,9 @@ class SavedStates:
 
     @property
     def _disk(self) -> DiskStateStore:
-        if not self.served.disk:
+        if not (disk := self.served.engine.tiers.disk):
             raise InvalidRequest("States go to disk only when the server has --cache-disk.")
-        return self.served.disk
+        return disk
 
     def _save(self, job: ManageState) -> StateManaged:
         disk = self._disk
