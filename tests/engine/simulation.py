@@ -27,6 +27,7 @@ class SimulatedMemory:
     def __init__(self, cells, slots, kind):
         self.cells, self.slots, self.kind = cells, slots, kind
         self.rewinds = kind == "full"
+        self.is_behind = lambda: False
         self.held = {slot: [] for slot in range(slots)}
 
     @property
@@ -35,6 +36,7 @@ class SimulatedMemory:
 
     def can_resume(self, slot, position, beyond):
         assert position <= len(self.held[slot])
+        assert self.is_behind() or beyond == len(self.held[slot]) - position
         return {"full": True, "window": beyond <= 3, "recurrent": beyond == 0}[self.kind]
 
     def share(self, source, target, length):
@@ -86,6 +88,7 @@ class Simulation:
     def __init__(self, cells=400, slots=12, parallel=8, kind="full", store=None):
         self.memory = SimulatedMemory(cells, slots, kind)
         self.cache = PrefixCache(self.memory)
+        self.memory.is_behind = lambda: bool(self.cache.operations)
         self.store, self.tiers = store, Tiers(self.cache, store, None, crowded=False)
         self.scheduler = Scheduler(self.cache, parallel)
         self.parallel = parallel

@@ -90,7 +90,7 @@ class Renderers:
     async def stop(self) -> None:
         await asyncio.gather(*map(self._retire, list(self._children)))
 
-    async def check_template(self, facts: Facts, caller: str = "") -> None:
+    async def check_template(self, facts: Facts) -> None:
         """Raises `ModelError` for a template that is broken or would give every chat one prompt.
 
         A template that refuses the probe's messages may want others, so it fails only the chats.
@@ -98,7 +98,7 @@ class Renderers:
         if facts.chat_template is None:
             return
         try:
-            await Template(self, TemplateSource.of(facts)).capabilities(caller)
+            await Template(self, TemplateSource.of(facts)).capabilities(caller="")
         except ModelError as error:
             if error.code != _TEMPLATE_FAILED:
                 raise ModelError(f"{error} Set chat_template to one that works.") from None

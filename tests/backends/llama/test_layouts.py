@@ -14,7 +14,10 @@ from corral.protocol import Load
 from tests import tiny_models
 from tests.engine.probing import random_tokens
 
-pytestmark = pytest.mark.skipif(not cpu_has("AVX512_BF16"), reason="there is no second layout")
+pytestmark = [
+    pytest.mark.skipif(not cpu_has("AVX512_BF16"), reason="there is no second layout"),
+    pytest.mark.may_skip,
+]
 
 
 def probe(model, cb_eval):

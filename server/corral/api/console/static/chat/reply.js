@@ -13,7 +13,7 @@ export class Reply {
   #json = h("pre", { hidden: true });
   #calls = h("div.calls");
   #isJson;
-  #ending = {};
+  #finish = {};
   #timings;
   #frame;
 
@@ -39,7 +39,7 @@ export class Reply {
       if (call.id) message.tool_calls[index] = call;
       else message.tool_calls[index].function.arguments += call.function.arguments;
     }
-    if (choice.finish_reason) this.#ending = choice;
+    if (choice.finish_reason) this.#finish = choice;
     this.#timings = timings;
     // A fast model sends many chunks for each frame that the screen can show.
     this.#frame ??= requestAnimationFrame(() => this.#draw());
@@ -50,9 +50,9 @@ export class Reply {
     this.#draw();
     this.node.ariaBusy = false;
     // A call that was cut short has no valid arguments, and cannot go back to the model.
-    if (this.#ending.finish_reason !== "tool_calls") delete this.message.tool_calls;
+    if (this.#finish.finish_reason !== "tool_calls") delete this.message.tool_calls;
     if (error) this.node.append(failure(error.message));
-    const note = stopped ? "Stopped" : cutShort(this.#ending);
+    const note = stopped ? "Stopped" : cutShort(this.#finish);
     const copy = this.message.content && copyButton("Copy", () => this.message.content);
     const timings = h("p.figures", note && h("span.note", note), figures(this.#timings));
     this.node.append(h("footer", timings, h("div.actions", copy, actions)));
