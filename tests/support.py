@@ -22,11 +22,20 @@ EMBED = "sentence-transformers/all-MiniLM-L6-v2"
 RERANK = "cross-encoder/ms-marco-MiniLM-L6-v2"
 HOME = Path(__file__).parents[1] / ".pytest_cache" / "corral-home"
 """Kept between runs, so that the models are imported once."""
+KERNELS = HOME / "kernels"
 
 
 def environment(**more):
     inherited = {name: value for name, value in os.environ.items() if "CORRAL_" not in name}
     return inherited | {"CORRAL_HOME": str(HOME)} | more
+
+
+def share_kernels(home):
+    """Each home folder would otherwise spend seconds on compiling its own."""
+    KERNELS.mkdir(0o700, parents=True, exist_ok=True)
+    home.mkdir(0o700, exist_ok=True)
+    if not (home / "kernels").exists():
+        (home / "kernels").symlink_to(KERNELS)
 
 
 def wait_for(condition, seconds=30):
@@ -117,7 +126,9 @@ def serve(*arguments, wait=True, env=None):
     with tempfile.NamedTemporaryFile() as log:
         log_path = Path(log.name)
         command = [CORRAL, "serve", "--port", "0", *map(str, arguments)]
-        process = subprocess.Popen(command, stderr=log, env=environment(**env or {}))
+        env = environment(**env or {})
+        share_kernels(Path(env["CORRAL_HOME"]))
+        process = subprocess.Popen(command, stderr=log, env=env)
 
         def announced():
             text = log_path.read_text()

@@ -6,6 +6,7 @@ Every process imports this module, so it imports nothing heavy.
 import ctypes
 import fcntl
 import math
+import mmap
 import os
 import platform
 import resource
@@ -66,6 +67,15 @@ def return_freed_blocks(least_bytes: int) -> None:
         _GLIBC.mallopt(_M_TRIM_THRESHOLD, 4 * least_bytes)
 
 
+def huge_pages(size: int) -> mmap.mmap:
+    """Zeroed memory, which takes room only once it is written. On Linux its pages are large."""
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    if psutil.LINUX:
+        with suppress(OSError):  # The kernel was built without them.
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
+
+
 def core_count() -> int:
     """The usable physical cores. A second thread on a core would only spin against the first."""
     cores = min(psutil.cpu_count(logical=False) or 1, len(allowed_cores()))
@@ -78,6 +88,12 @@ def core_count() -> int:
 
 def allowed_cores() -> Collection[int]:
     return os.sched_getaffinity(0) if psutil.LINUX else range(os.cpu_count() or 1)
+
+
+def busy_seconds(cores: Collection[int]) -> float:
+    """How long these cores have worked in all, leaving out programs that have a low priority."""
+    times = psutil.cpu_times(percpu=True)
+    return sum(times[core].user + times[core].system for core in cores if core < len(times))
 
 
 def confine_to(cores: Collection[int]) -> None:

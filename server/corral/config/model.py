@@ -105,13 +105,14 @@ class ModelSettings(SamplingOptions, OverflowOptions, SizeSettings):
     use_mmap: bool | None = None
     use_mlock: bool = False
     no_extra_bufts: bool = False
+    cpu_kernels: bool | Literal["avx512-bf16", "avx512", "avx-vnni", "avx2", "neon"] = True
     batch_weights: bool | None = None
     rope_freq_base: float | None = Field(None, gt=0, le=1e12)
     rope_freq_scale: float | None = Field(None, ge=2**-10, le=2**10)
 
     _any_case = field_validator(
         *("keep_alive", "pooling_type", "samplers"),
-        *("cache_type_k", "cache_type_v", "flash_attn_type"),
+        *("cache_type_k", "cache_type_v", "flash_attn_type", "cpu_kernels"),
         mode="before",
     )(lower_case)
 

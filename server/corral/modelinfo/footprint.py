@@ -16,8 +16,8 @@ EXPERT_TENSORS = r"ffn_(up|down|gate|gate_up)_(ch)?exps"
 _FLOAT, _HALF = 4, 2
 _MOST_LAYERS = 4096
 _BATCH_TOKENS = 512
-_PROCESS_BYTES = 100 * 2**20
-"""What a worker's interpreter, libraries and tokenizer take."""
+_PROCESS_BYTES = 200 * 2**20
+"""What a worker's interpreter, libraries, kernels and tokenizer take."""
 _IN_LAYER = re.compile(r"blk\.(?P<index>\d+)\.(?P<name>.+)")
 _RECURRENT = ("ssm_", "shortconv.", "time_mix_")
 _LAYERS_WITH_OWN_KV = {"gemma3n": 20}

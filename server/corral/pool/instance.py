@@ -102,8 +102,7 @@ class Instance:
     @property
     def mapped_memory(self) -> int:
         """The bytes of weights that are mapped from its files, which the kernel reports as free."""
-        # Where use_mmap is set, the weights are either copied (false) or meant to be paged (true).
-        return 0 if self.on_gpu or self.settings.use_mmap is not None else self._weight_bytes
+        return self.last_facts.mapped_size if self.last_facts else 0
 
     @property
     def _weight_bytes(self) -> int:

@@ -169,6 +169,7 @@ class Replica:
         spec = files.spec(instance.settings)
         spec.cache_disk = int(context.settings.cache_disk)
         spec.state_folder = str(context.settings.home / "state")
+        spec.kernel_folder = str(context.settings.home / "kernels")
         spec.lock_folder = context.cpu_lock_folder
         worker = WorkerProcess(
             on_progress=lambda progress: self._update_start(progress=progress),

@@ -185,4 +185,6 @@ def describe(facts: Facts) -> str:
     if facts.kv_size:
         sizes += f", {facts.kv_size} of KV memory, {facts.parallel} slots"
     layers = f" ({facts.gpu_layers} layers offloaded)" if facts.gpu_layers else ""
+    if kernels := facts.kernels:
+        sizes += f"; {kernels.instruction_set} kernels for {', '.join(kernels.names)}"
     return f"{', '.join(facts.abilities)} on {', '.join(facts.devices)}{layers}; {sizes}"

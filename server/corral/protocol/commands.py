@@ -51,12 +51,15 @@ class Load(Struct, tag=True):
     use_mmap: bool | None = None
     use_mlock: bool = False
     no_extra_bufts: bool = False
+    cpu_kernels: bool | str = True
     batch_weights: bool | None = None
     rope_freq_base: float | None = None
     rope_freq_scale: float | None = None
     cache_ram: int | None = None
     cache_disk: int = 0
     state_folder: str = ""
+    kernel_folder: str = ""
+    """The folder that keeps the kernels' machine code. Without one, every load compiles it."""
     lock_folder: str | None = None
     """The folder of the locks by which the workers of one server take turns at the CPU."""
 

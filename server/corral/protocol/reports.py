@@ -42,12 +42,25 @@ class Deciding(Struct, kw_only=True):
     temperatures: dict[str, float] = {}
 
 
+class Kernels(Struct):
+    """Which of corral's own CPU kernels run a model."""
+
+    instruction_set: str
+    names: list[str]
+    """The weight types that they multiply, and `attention` if they compute that."""
+
+
 class Facts(Summary, kw_only=True):
     """A model's summary, with what only loading it can tell."""
 
     devices: list[str]
     parallel: int
     gpu_layers: int = 0
+    kernels: Kernels | None = None
+    mapped_size: int = 0
+    """The bytes of the weights that are used from the mapped file, and so look like free memory."""
+    batch_invariant: bool = False
+    """Whether a sequence's logits are the same, bit for bit, however its tokens are batched."""
     rewinds: bool = True
     """Whether a sequence can resume at any position. If not, prompts must give their boundaries."""
     ctx_size: int = 0

@@ -1,6 +1,7 @@
 """The lock by which the workers of one server take turns at the CPU."""
 
 import hashlib
+import math
 import time
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -38,11 +39,13 @@ class ComputeLock:
         self._waiter = ThreadPoolExecutor(1, "lock")  # A kernel lock has no timeout of its own.
         self._overdue: Future[None] | None = None
         self._held = self._in_step = self._was_idle = False
-        self._acquired_at = self._turn_seconds = self._shared_until = 0.0
+        self._acquired_at = self._turn_seconds = 0.0
+        self.waited_at = -math.inf
+        """When this worker last had to wait for another."""
 
     def is_shared(self) -> bool:
         """Whether this worker has lately had to wait for another."""
-        return time.monotonic() < self._shared_until
+        return time.monotonic() < self.waited_at + _SHARED_SECONDS
 
     @contextmanager
     def step(self) -> Iterator[None]:
@@ -68,7 +71,7 @@ class ComputeLock:
         try:
             self._acquire(blocking=False)
         except BlockingIOError:
-            self._shared_until = asked_at + _SHARED_SECONDS
+            self.waited_at = asked_at
             if wait([self._waiter.submit(self._acquire)], _LONGEST_WAIT_SECONDS).not_done:
                 self._overdue = self._waiter.submit(self._cores.release)
                 return

@@ -145,7 +145,7 @@ def test_a_drafter_that_was_once_slow_comes_to_look_worth_a_try_again(drafter):
 def test_a_draft_model_that_cannot_work_is_refused(tmp_path, served, drafter, size, cause):
     paths = write_model(tmp_path, served), write_model(tmp_path, drafter, vocab_size=size)
     with pytest.raises(ModelError, match=cause):
-        load(Load(str(paths[0]), draft_path=str(paths[1]), n_threads=1), lambda share: None)
+        load(Load(str(paths[0]), draft_path=str(paths[1]), cpu_kernels=False), lambda share: None)
 
 
 @pytest.mark.parametrize(("architecture", "usable"), [("qwen35", True), ("qwen3next", False)])

@@ -44,7 +44,7 @@ def job(number, inputs, caller=""):
 
 
 def answers(lanes, *jobs):
-    encoder = Encoder(lanes, 4, None, nullcontext())
+    encoder = Encoder(lanes, lambda: 4, None, nullcontext())
     for each in jobs:
         encoder.add(each)
     events = []

@@ -14,6 +14,7 @@ from corral.errors import CorralError, InvalidRequest
 from corral.protocol import Generate, Load, ManageState, Sampling, Sliding
 from corral.worker.load.loader import load
 from tests.engine.probing import random_tokens
+from tests.support import KERNELS
 from tests.tiny_models import write_model
 
 GREEDY = Sampling(temperature=0, ignore_eos=True)
@@ -21,6 +22,7 @@ GREEDY = Sampling(temperature=0, ignore_eos=True)
 
 def served_tiny(folder, kind="llama", parallel=4, **settings):
     spec = Load(str(write_model(folder, kind)), n_threads=1, parallel=parallel, **settings)
+    spec.kernel_folder = str(KERNELS)
     return load(spec, lambda share: None)
 
 

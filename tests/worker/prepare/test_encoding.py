@@ -16,11 +16,14 @@ from corral.worker.prepare import encoding
 from corral.worker.prepare.excerpts import MOST_BYTES, excerpt
 from tests import tiny_models
 from tests.engine.probing import random_tokens
+from tests.support import KERNELS
 from tests.tiny_models import WIDTH, write_model
 
 
 def served(path, **settings):
-    return load(Load(str(path), n_threads=2, **settings), lambda _: None)
+    return load(
+        Load(str(path), n_threads=2, kernel_folder=str(KERNELS), **settings), lambda _: None
+    )
 
 
 def vectors(model, inputs):

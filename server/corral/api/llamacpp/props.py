@@ -3,6 +3,7 @@
 from importlib.metadata import version
 from typing import Any
 
+import msgspec
 from fastapi import APIRouter, Response
 from typing_extensions import TypedDict
 
@@ -26,6 +27,11 @@ class Modalities(TypedDict):
     audio: bool
 
 
+class CpuKernels(TypedDict):
+    instruction_set: str
+    names: list[str]
+
+
 class Props(TypedDict):
     model_alias: str
     capabilities: list[Ability]
@@ -34,6 +40,8 @@ class Props(TypedDict):
     n_params: int
     size: int
     devices: list[str]
+    cpu_kernels: CpuKernels | None
+    batch_invariant: bool
     modalities: Modalities
     voices: list[str]
     total_slots: int
@@ -60,6 +68,8 @@ async def props(service: TheService, model: str | None = None) -> Response:
         "n_params": facts.parameters,
         "size": facts.size,
         "devices": facts.devices,
+        "cpu_kernels": msgspec.to_builtins(facts.kernels),
+        "batch_invariant": facts.batch_invariant,
         "modalities": {"vision": "see" in facts.abilities, "audio": "hear" in facts.abilities},
         "voices": facts.voices,
         "total_slots": facts.parallel,

@@ -2,7 +2,7 @@
 
 import ctypes
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -13,9 +13,10 @@ import numpy as np
 from corral.backends.llama.batch import Batch, Floats
 from corral.backends.llama.model import Model
 from corral.backends.llama.options import DEFAULT_OPTIONS, ContextOptions
+from corral.backends.llama.positions import expose_positions
 from corral.backends.llama.runtime import call, create, logged
 from corral.modelinfo.footprint import StateCosts
-from corral.protocol import PoolingName as PoolingName
+from corral.protocol import PoolingName
 
 MAX_SLOTS = 256
 CALL_FAILED = "llama.cpp failed with status {}"
@@ -36,6 +37,10 @@ class Context:
     ) -> None:
         """The default sizes suit a probe, which learns something from a token or two."""
         params = options.parameters(cells, slots, batch_size, threads)
+        self._hook = hook = options.new_hook(threads) if options.new_hook else None
+        if hook:
+            params.cb_eval = llama_cpp.ggml_backend_sched_eval_callback(hook.callback)
+            params.cb_eval_user_data = hook.user_data
         failure = f"No context of {cells} tokens could be made"
         with logged() as lines:
             handle = create(failure, llama_cpp.llama_init_from_model, model.handle, params)
@@ -51,6 +56,16 @@ class Context:
         self._exact_keys = options.cache_type_k in ("f32", "f16")
         self._memory: Any = llama_cpp.llama_get_memory(handle)
         self._batch = Batch(self.batch_size, slots)
+        self._shows_positions = bool(hook and self._memory and expose_positions(self._memory))
+
+    def use_threads(self, threads: int) -> None:
+        """Use at most as many as the context was made with."""
+        llama_cpp.llama_set_n_threads(self.handle, threads, threads)
+
+    def _run(self, function: Callable[..., int], batch: object) -> None:
+        if self._hook:
+            self._hook.begin_call()
+        call(CALL_FAILED, function, self.handle, batch)
 
 
 class DecoderContext(Context):
@@ -60,6 +75,11 @@ class DecoderContext(Context):
     def _undone(self) -> set[int]:
         """The truncated recurrent slots. llama.cpp rolls one back only when it next reads it."""
         return set()
+
+    @property
+    def is_batch_invariant(self) -> bool:
+        """Whether batching has had no effect on the logits of the calls so far."""
+        return bool(self._hook and self._hook.is_batch_invariant and self._shows_positions)
 
     @property
     def rewinds(self) -> bool:
@@ -77,6 +97,11 @@ class DecoderContext(Context):
         """How many tokens of the latest call can be taken back. None stands for any number."""
         return llama_cpp.llama_n_rs_seq(self.handle) if self.model.recurrent else None
 
+    def warm_up(self) -> None:
+        """Run a token in an unused context, which makes its hook prepare all that it will need."""
+        self.decode([(0, [0], 0, 1)])
+        self.clear(0)
+
     def keep_states(self) -> None:
         llama_cpp.llama_set_embeddings_nextn(self.handle, True, False)
 
@@ -93,7 +118,7 @@ class DecoderContext(Context):
         for run in runs:
             self._batch.add(*run)
             self._undone.discard(run[0])
-        call(CALL_FAILED, llama_cpp.llama_decode, self.handle, self._batch.struct(states))
+        self._run(llama_cpp.llama_decode, self._batch.struct(states))
         shape = (self._batch.output_count, self.model.vocab.size)
         if not shape[0]:
             llama_cpp.llama_synchronize(self.handle)  # A GPU's step would seem to take no time.
@@ -185,9 +210,6 @@ class EncoderContext(Context):
         self._pooling = pooling
         self._width = model.label_count if pooling == "rank" else model.dimensions
 
-    def use_threads(self, threads: int) -> None:
-        llama_cpp.llama_set_n_threads(self.handle, threads, threads)
-
     def encode(self, inputs: Sequence[Sequence[int]], rows: Floats | None = None) -> Floats:
         """One row of output for each input. `rows` replace the tokens' own embeddings.
 
@@ -214,6 +236,6 @@ class EncoderContext(Context):
         for slot, tokens in enumerate(inputs):
             self._batch.add(slot, tokens, position, len(tokens))
         run = llama_cpp.llama_decode if self._memory else llama_cpp.llama_encode
-        call(CALL_FAILED, run, self.handle, self._batch.struct(rows, with_tokens=rows is None))
+        self._run(run, self._batch.struct(rows, with_tokens=rows is None))
         pooled = (llama_cpp.llama_get_embeddings_seq(self.handle, s) for s in range(len(inputs)))
         return np.stack([np.ctypeslib.as_array(row, (self._width,)) for row in pooled])

@@ -1,7 +1,8 @@
 """The options of a context. Every context that computes gets llama.cpp's parameters from here."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Protocol, Self, TypeAlias
 
 import llama_cpp
 
@@ -9,6 +10,23 @@ from corral.modelinfo.ggml_types import TYPE_NUMBERS
 from corral.protocol import CacheType, FlashAttention, Load, PoolingName
 
 _FLASH_ATTENTION = {"auto": -1, "off": 0, "on": 1}
+
+
+class Hook(Protocol):
+    """It hands the nodes of one context's graphs to kernels other than ggml's."""
+
+    callback: int
+    """The address of a `ggml_backend_sched_eval_callback`."""
+    user_data: int
+
+    def __call__(self, node: int) -> None: ...
+    def begin_call(self) -> None: ...
+    @property
+    def is_batch_invariant(self) -> bool: ...
+
+
+NewHook: TypeAlias = Callable[[int], Hook]
+"""It is given the most threads that the context will use."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,11 +45,10 @@ class ContextOptions:
     pooling: PoolingName | None = None
     mtp_head: bool = False
     """Whether to run the model's MTP head instead of the model."""
-    cb_eval: Any = None
-    """A `ggml_backend_sched_eval_callback`, which ggml calls for each operation."""
+    new_hook: NewHook | None = None
 
     @classmethod
-    def of(cls, spec: Load, *, bidirectional: bool) -> Self:
+    def of(cls, spec: Load, new_hook: NewHook | None, *, bidirectional: bool) -> Self:
         return cls(
             cache_type_k=spec.cache_type_k,
             cache_type_v=spec.cache_type_v,
@@ -39,6 +56,7 @@ class ContextOptions:
             rope_freq_base=spec.rope_freq_base,
             rope_freq_scale=spec.rope_freq_scale,
             bidirectional=bidirectional,
+            new_hook=new_hook,
         )
 
     def parameters(self, cells: int, slots: int, batch_size: int, threads: int) -> Any:
@@ -64,8 +82,6 @@ class ContextOptions:
             params.pooling_type = getattr(llama_cpp, f"LLAMA_POOLING_TYPE_{self.pooling.upper()}")
         if self.mtp_head:
             params.ctx_type = llama_cpp.LLAMA_CONTEXT_TYPE_MTP
-        if self.cb_eval:
-            params.cb_eval = self.cb_eval
         return params
 
 

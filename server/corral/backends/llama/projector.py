@@ -12,6 +12,7 @@ from llama_cpp import llama_cpp, mtmd_cpp
 from corral.backends.llama.batch import Floats
 from corral.backends.llama.context import CALL_FAILED, DecoderContext
 from corral.backends.llama.model import Model
+from corral.backends.llama.options import Hook
 from corral.backends.llama.runtime import call, create, forget_errors, last_error, log_callback
 from corral.protocol import Load
 
@@ -61,9 +62,17 @@ class Split(NamedTuple):
 
 class Projector:
     def __init__(
-        self, model: Model, spec: Load, threads: int, *, on_gpu: bool, pauses: bool = False
+        self,
+        model: Model,
+        spec: Load,
+        threads: int,
+        *,
+        on_gpu: bool,
+        pauses: bool = False,
+        hook: Hook | None = None,
+        after_encoding: Callable[[], None] = lambda: None,
     ) -> None:
-        """With `pauses`, an encoding on the CPU can stop between two operations."""
+        """With `pauses`, an encoding on the CPU can stop between operations, and uses `hook`."""
         assert spec.projector is not None
         _mtmd.mtmd_helper_log_set(log_callback, None)
         params = _mtmd.mtmd_context_params_default()
@@ -73,6 +82,7 @@ class Projector:
         params.image_max_tokens = spec.image_max_tokens or params.image_max_tokens
         self._pause: Callable[[], None] = lambda: None
         self._operations = 0
+        self._hook, self._after_encoding = hook, after_encoding
         self._callback = llama_cpp.ggml_backend_sched_eval_callback(self._on_operation)
         if pauses and not on_gpu:
             params.cb_eval = self._callback
@@ -97,7 +107,10 @@ class Projector:
         """`pause` is called now and then, and the encoding waits until it returns."""
         self._pause, self._operations = pause, 0
         failure = "The picture or sound could not be encoded"
+        if self._hook:
+            self._hook.begin_call()
         call(failure, _mtmd.mtmd_encode_chunk, self.handle, pixels.handle)
+        self._after_encoding()
         rows = _mtmd.mtmd_get_output_embd(self.handle)
         chunk.rows = np.ctypeslib.as_array(rows, (chunk.cells, self.width)).copy()
 
@@ -108,9 +121,11 @@ class Projector:
         decode, end = _mtmd.mtmd_helper_decode_image_chunk, ctypes.pointer(llama_cpp.llama_pos())
         call(CALL_FAILED, decode, *inputs, end, _NO_CALLBACK, None)
 
-    def _on_operation(self, _tensor: object, asking: bool, _data: object) -> bool:
+    def _on_operation(self, node: int, asking: bool, _data: object) -> bool:
         """ggml asks whether to stop after an operation, and calls again when it has got there."""
         if asking:
+            if self._hook:
+                self._hook(node)
             self._operations += 1
             return self._operations % _OPERATIONS_BETWEEN_PAUSES == 0
         self._pause()

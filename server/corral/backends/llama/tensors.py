@@ -10,13 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corral.backends.llama.batch import Floats
+from corral.backends.llama.ggml import row_size
 from corral.backends.llama.runtime import declare
 from corral.errors import ModelError
 from corral.modelinfo.ggml_types import TYPE_NUMBERS
 from corral.modelinfo.header import read_header
-
-_ALIGNMENT = 64
-_VALUES_IN_CACHE = 2**16
 
 
 class _TypeTraits(ctypes.Structure):
@@ -30,8 +28,6 @@ class _TypeTraits(ctypes.Structure):
     )
 
 
-_row_size = declare("ggml_row_size", c_size_t, c_int, c_int64)
-_to_bf16 = declare("ggml_fp32_to_bf16_row", None, c_void_p, c_void_p, c_int64)
 _traits = declare("ggml_get_type_traits", ctypes.POINTER(_TypeTraits), c_int)
 
 
@@ -39,7 +35,7 @@ class Table:
     """A matrix that stays on disk, in its stored type, until rows are asked for."""
 
     def __init__(self, stored: NDArray[np.uint8], ggml_type: int, width: int) -> None:
-        self.stored = stored.reshape(-1, _row_size(ggml_type, width))
+        self.stored = stored.reshape(-1, row_size(ggml_type, width))
         self._type = ggml_type
         self.width = width
 
@@ -54,18 +50,6 @@ class Table:
         _traits(self._type).contents.to_float(stored.ctypes.data, rows.ctypes.data, rows.size)
         return rows
 
-    def as_bf16(self) -> NDArray[np.uint16]:
-        """A copy in memory, aligned for vector loads."""
-        size = len(self) * self.width
-        padded = np.empty(size + _ALIGNMENT, np.uint16)
-        start = -padded.ctypes.data % _ALIGNMENT // padded.itemsize
-        copy = padded[start : start + size].reshape(len(self), self.width)
-        block = max(_VALUES_IN_CACHE // self.width, 1)
-        for first in range(0, len(self), block):
-            rows = self.rows(np.arange(first, min(first + block, len(self))))
-            _to_bf16(rows.ctypes.data, copy[first:].ctypes.data, rows.size)
-        return copy
-
 
 class TensorFile:
     """The tensors of a GGUF file, or of all parts of a split one, mapped into memory."""
@@ -76,9 +60,12 @@ class TensorFile:
         parts = {tensor.path for tensor in self._tensors.values()}
         self._contents = {part: np.asarray(np.memmap(part, np.uint8, "r")) for part in parts}
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors
+
     def table(self, name: str, width: int) -> Table:
         if name not in self._tensors:
             raise ModelError(f"{self._path} has no tensor {name}.")
         part, start, shape, ggml_type = self._tensors[name]
-        end = start + _row_size(ggml_type, math.prod(shape))
+        end = start + row_size(ggml_type, math.prod(shape))
         return Table(self._contents[part][start:end], ggml_type, width)

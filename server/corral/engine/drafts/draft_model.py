@@ -7,7 +7,6 @@ wanted, so it costs nothing while drafts do not pay.
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
@@ -69,7 +68,6 @@ class DraftModel:
     """The size of the served model's vocabulary, which may differ from this one's by padding."""
     cpu_lock: AbstractContextManager[object]
     reads_states: bool
-    before_call: Callable[[int], None] = lambda tokens: None
     seconds_per_token: float = 0.0
 
     def __post_init__(self) -> None:
@@ -177,7 +175,6 @@ class DraftModel:
             runs.append((track.slot, tokens, position, 1))
         states = [rows for _, rows in inputs.values() if rows is not None]
         size, started = sum(len(run[1]) for run in runs), time.perf_counter()
-        self.before_call(size)
         logits = self.context.decode(runs, np.concatenate(states) if states else None)
 
         following, end = {}, 0

@@ -4,17 +4,17 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
-from typing import Protocol
 
 import numpy as np
 
 from corral.backends.llama.batch import Floats
+from corral.backends.llama.context import EncoderContext
 from corral.backends.llama.tensors import Table
 from corral.engine.encode.queue import EncoderQueue, Encoding, Input, Pack
 from corral.errors import CorralError
@@ -25,16 +25,6 @@ PACK_TOKENS = 256
 _STEP_SECONDS = 0.1
 
 _log = logging.getLogger(__name__)
-
-
-class Lane(Protocol):
-    """A lane runs one pack at a time, as `EncoderContext` does."""
-
-    batch_size: int
-    slots: int
-
-    def use_threads(self, threads: int) -> None: ...
-    def encode(self, inputs: Sequence[Sequence[int]], rows: Floats | None = None) -> Floats: ...
 
 
 class Segments:
@@ -65,8 +55,8 @@ class Encoder:
     other get more done. An input that is too long for the last lane runs alone, in the first.
     """
 
-    lanes: list[Lane]
-    threads: int
+    lanes: list[EncoderContext]
+    free_threads: Callable[[], int]
     segments: Segments | None
     cpu_lock: AbstractContextManager[object]
 
@@ -109,7 +99,7 @@ class Encoder:
         if len(encoding.inputs[index]) <= self.lanes[-1].batch_size:
             firsts += islice(iter(self._pack, []), len(self.lanes) - 1)
         for lane in self.lanes[: len(firsts)]:
-            lane.use_threads(self.threads // len(firsts))
+            lane.use_threads(max(self.free_threads() // len(firsts), 1))
         self._answers = {}
         with self.cpu_lock:
             work = partial(self._work, time.perf_counter() + _STEP_SECONDS)
@@ -124,13 +114,13 @@ class Encoder:
         room = min(PACK_TOKENS, lane.batch_size)
         return self._queue.pack(room, lane.slots, longest or lane.batch_size)
 
-    def _work(self, until: float, lane: Lane, pack: Pack) -> None:
+    def _work(self, until: float, lane: EncoderContext, pack: Pack) -> None:
         while pack:
             self._run(lane, pack)
             with self._packing:
                 pack = [] if self._answers or time.perf_counter() > until else self._pack()
 
-    def _run(self, lane: Lane, pack: Pack) -> None:
+    def _run(self, lane: EncoderContext, pack: Pack) -> None:
         try:
             outputs = self._encode(lane, [encoding.inputs[index] for encoding, index in pack])
         except Exception as error:
@@ -143,7 +133,7 @@ class Encoder:
             for (encoding, index), output in zip(pack, outputs, strict=True):
                 self._record(encoding, index, output)
 
-    def _encode(self, lane: Lane, inputs: list[Input]) -> Floats:
+    def _encode(self, lane: EncoderContext, inputs: list[Input]) -> Floats:
         rows = self.segments.rows(inputs) if self.segments else None
         outputs = lane.encode([each.tokens for each in inputs], rows)
         if not np.isfinite(outputs).all():

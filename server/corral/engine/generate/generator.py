@@ -96,7 +96,8 @@ class Generator:
         chunks = self._plan()
         events: list[AnyEvent] = []
         spent = defaultdict[str, float](float)
-        for call in split_calls(self._drafting.add_to(chunks, self._choices)):
+        drafted = self._drafting.add_to(chunks, self._choices)
+        for call in split_calls(drafted, mixes_shapes=self.runner.mixes_shapes):
             try:
                 outputs = self._run(call, spent)
                 self._sample(outputs)

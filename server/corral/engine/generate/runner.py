@@ -1,6 +1,7 @@
 """Making one call into the model, and keeping track of what calls cost."""
 
 import time
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
@@ -9,7 +10,6 @@ import numpy as np
 from corral.backends.llama.adapters import AdapterSwitch
 from corral.backends.llama.batch import Floats
 from corral.backends.llama.context import DecoderContext
-from corral.backends.llama.layouts import Layouts
 from corral.backends.llama.projector import Projector
 from corral.engine.drafts.costs import StepCosts
 from corral.engine.drafts.draft_model import DraftModel
@@ -28,15 +28,17 @@ class Runner:
     context: DecoderContext
     budget: PrefillBudget
     adapters: AdapterSwitch
-    layouts: Layouts
     projector: Projector | None
     drafter: DraftModel | None
     cpu_lock: AbstractContextManager[object]
+    free_threads: Callable[[], int]
 
     def __post_init__(self) -> None:
         self.costs = StepCosts()
         self.most_outputs = _MOST_LOGITS_PER_CALL // self.context.model.vocab.size
         self.media = MediaEncoder(self.projector, self.cpu_lock) if self.projector else None
+        # llama.cpp cuts a recurrent model's call into passes of equal shape anyway.
+        self.mixes_shapes = self.context.is_batch_invariant and not self.context.model.recurrent
         self._switched_at = 0.0
 
     def adapter_turn_is_over(self) -> bool:
@@ -49,10 +51,12 @@ class Runner:
         if span and self.media and not self.media.ready(span.media):
             return None
         switching = first.adapters != self.adapters.active
+        if self.context.is_batch_invariant:  # ggml's attention rounds by the number of threads.
+            for context in (self.context, *([self.drafter.context] if self.drafter else [])):
+                context.use_threads(self.free_threads())
         with self.cpu_lock:
             if switching:
                 self.adapters.use(first.adapters)
-            self.layouts.fit(sum(chunk.size + len(chunk.draft) for chunk in call))
             if span and self.projector:
                 assert first.slot is not None
                 position = first.position(start)

@@ -29,13 +29,15 @@ class PrefillBudget:
             self._seconds_per_token += (seconds / tokens - self._seconds_per_token) / 2
 
 
-def split_calls(chunks: list[Chunk]) -> list[list[Chunk]]:
-    """Group a step's chunks into calls: one for decode, one for prefill, and one for each span.
+def split_calls(chunks: list[Chunk], *, mixes_shapes: bool) -> list[list[Chunk]]:
+    """Group a step's chunks into calls. Each span has one to itself.
 
-    In a call of mixed shapes every token attends over the cells of all its sequences. That
-    costs less than a second pass over the weights only while those cells are few.
+    In a call of mixed shapes, ggml has every token attend over the cells of all its sequences,
+    which costs more than a second pass over the weights. So unless other kernels make mixing
+    free, decode and prefill have a call each.
     """
     media = [chunk for chunk in chunks if chunk.sequence.span_at(chunk.start)]
     decodes = [chunk for chunk in chunks if chunk.size == 1 and chunk not in media]
     prefills = [chunk for chunk in chunks if chunk.size > 1 and chunk not in media]
-    return [call for call in (decodes, prefills) if call] + [[chunk] for chunk in media]
+    calls = [decodes + prefills] if mixes_shapes else [decodes, prefills]
+    return [call for call in calls if call] + [[chunk] for chunk in media]

@@ -1,5 +1,7 @@
 """Choosing and loading the model that drafts for a generator, if it has one."""
 
+from pathlib import Path
+
 from msgspec.structs import replace
 
 from corral.backends.llama.context import DecoderContext
@@ -7,6 +9,7 @@ from corral.backends.llama.model import Model
 from corral.backends.llama.options import ContextOptions
 from corral.engine.drafts.draft_model import SLOTS, WINDOW, DraftModel
 from corral.errors import ModelError
+from corral.modelinfo.header import read_header
 from corral.worker.load.loaded import LoadedModel
 
 _MOST_PADDING = 128
@@ -20,23 +23,25 @@ def load_drafter(loaded: LoadedModel) -> DraftModel | None:
         return None
     context = DecoderContext(
         _small_model(loaded, path) if path else model,
-        ContextOptions(n_ubatch=WINDOW // 2, mtp_head=not path),
+        ContextOptions(n_ubatch=WINDOW // 2, mtp_head=not path, new_hook=loaded.options.new_hook),
         cells=SLOTS * WINDOW,
         slots=SLOTS,
         batch_size=SLOTS * WINDOW // 2,
         threads=loaded.threads,
     )
     if path:
+        with loaded.lock:
+            context.warm_up()
         return DraftModel(context, model.vocab.size, loaded.lock, reads_states=False)
     context.keep_states()  # An MTP head predicts from a token and the hidden state before it.
-    return DraftModel(
-        context, model.vocab.size, loaded.lock, reads_states=True, before_call=loaded.layouts.fit
-    )
+    return DraftModel(context, model.vocab.size, loaded.lock, reads_states=True)
 
 
 def _small_model(loaded: LoadedModel, path: str) -> Model:
     gpus = loaded.placement.gpu_names
-    small = Model(replace(loaded.spec, path=path), gpus, gpu_layers=-1 if gpus else 0)
+    header = read_header(Path(path))
+    spec = loaded.loading_of(replace(loaded.spec, path=path), header)
+    small = Model(spec, gpus, gpu_layers=-1 if gpus else 0, header=header)
     if small.recurrent or not small.autoregressive:
         raise ModelError(f"model_draft must be an attention model, not a {small.architecture}.")
     ours, theirs = loaded.model.vocab, small.vocab

@@ -1,11 +1,13 @@
 """Serving a loaded model as an embedder or a reranker."""
 
+from functools import partial
+
 from msgspec.structs import replace
 
+from corral.backends.llama.context import EncoderContext
 from corral.backends.llama.tensors import TensorFile
 from corral.engine.encode.encoder import Encoder, Segments
 from corral.errors import ModelError
-from corral.worker.load.lanes import make_lanes
 from corral.worker.load.loaded import LoadedModel
 from corral.worker.prepare.encoding import ServedEncoder
 from corral.worker.prepare.pairs import CrossEncoderPairs, Pairs, TemplatePairs
@@ -35,8 +37,17 @@ def serve(loaded: LoadedModel) -> ServedEncoder:
         several = not (loaded.placement.gpus or spec.cpu_strict)
         more_lanes = min(loaded.threads, _MOST_LANES) - 1 if several else 0
         batch_sizes = [size] + [min(size, _LONGEST_BESIDE_OTHERS)] * more_lanes
-    lanes = make_lanes(loaded, pooling, batch_sizes, size=size, slots=slots)
-    engine = Encoder(lanes, loaded.threads, _segments(loaded) if pairs else None, loaded.lock)
+    make_lane = partial(
+        EncoderContext, model, pooling, loaded.options, slots=slots, threads=loaded.threads
+    )
+    lanes = [make_lane(cells=size, batch_size=batch_sizes[0])]
+    lanes += [make_lane(cells=tokens, batch_size=tokens) for tokens in batch_sizes[1:]]
+    loaded.pin(lanes[0])
+    if loaded.kernels:
+        with loaded.lock:
+            lanes[0].encode([[0]])  # The kernels pack each weight when they first meet it.
+    segments = _segments(loaded) if pairs else None
+    engine = Encoder(lanes, loaded.free_cores.threads, segments, loaded.lock)
     return ServedEncoder(loaded.facts(size, slots), loaded.tokenizer, engine, pairs)
 
 

@@ -8,7 +8,7 @@ from corral.backends.llama.devices import list_devices
 from corral.modelinfo.kinds import kind_of
 from corral.modelinfo.model_file import ModelFile
 from corral.protocol import Load
-from corral.system import confine_to
+from corral.system import confine_to, trim_heap
 from corral.worker.compute_lock import ComputeLock
 from corral.worker.load.loaded import LoadedModel
 from corral.worker.served import Served
@@ -26,4 +26,7 @@ def load(spec: Load, progress: Callable[[float], None]) -> Served:
     # Models that loaded at once would each plan to fill the same free memory of the GPUs.
     has_gpu = any(device.kind != "cpu" for device in list_devices())
     with ComputeLock(Path(spec.lock_folder, "gpus") if spec.lock_folder and has_gpu else None):
-        return serve(LoadedModel(file, progress))
+        served = serve(LoadedModel(file, progress))
+    trim_heap()  # Compiling and trying the kernels leaves much freed memory behind.
+    progress(1)  # A weight that is packed later must not look like a load still under way.
+    return served

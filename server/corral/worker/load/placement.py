@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from corral.errors import ModelError
-from corral.modelinfo.footprint import Footprint
+from corral.modelinfo.footprint import SMALLEST_KV, Footprint
 from corral.protocol import Device, Load
 
 _WORKING_BYTES = 2**30
@@ -25,6 +25,8 @@ class Placement:
     gpu_share: float
     """The share of the KV memory that is on GPUs. Each layer's part lies with its weights."""
     uses_host: bool
+    is_paged: bool
+    """Whether the host's weights do not fit, and so are read from the file as they are needed."""
 
     @property
     def gpu_names(self) -> list[str]:
@@ -63,13 +65,16 @@ def place(spec: Load, devices: Sequence[Device], footprint: Footprint) -> Placem
         count = sum((room := room - w - s) >= 0 for w, s in zip(weights, states, strict=True))
     count = 0 if not gpus else len(weights) if count < 0 else min(count, len(weights))
     experts_stay = any(layer.experts for layer in footprint.layers[: spec.n_cpu_moe])
+    host_weights = max(footprint.weights - sum(weights[:count]), 0)
+    beside_weights = footprint.total(SMALLEST_KV, slots=1) - footprint.weights
     return Placement(
         host=host,
         gpus=gpus if count else [],
         gpu_layers=count,
-        host_weights=max(footprint.weights - sum(weights[:count]), 0),
+        host_weights=host_weights,
         gpu_share=sum(states[:count]) / sum(states) if any(states) else float(count > 0),
         uses_host=count < len(weights) or experts_stay,
+        is_paged=host_weights + beside_weights > host.free_memory,
     )
 
 

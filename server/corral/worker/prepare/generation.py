@@ -58,7 +58,9 @@ class ServedGenerator:
         closing = self._closing_tokens(rules)
         # Each choice searches the prediction, and no reply could follow more of it than this.
         prediction = self.tokenizer.encode(job.prediction, parse_special=False)[:ctx_size]
-        drafts = job.sampling.speculative and (bool(prediction) or not job.sampling.repeatable)
+        # Drafts change the sizes of calls, whose rounding may make a seed draw other tokens.
+        could_differ = job.sampling.repeatable and not self.facts.batch_invariant
+        drafts = job.sampling.speculative and (bool(prediction) or not could_differ)
         job = replace(job, prompts=[], prediction="")  # This frees the texts while the job runs.
 
         def choices() -> Iterator[Choice]:

@@ -12,7 +12,7 @@ from corral.engine.generate.prompt import Prompt, Window
 from corral.engine.generate.text import TextStream
 from corral.engine.sequence import Span
 from corral.errors import InvalidRequest
-from corral.protocol import Generate, Infill, Rendered, Text
+from corral.protocol import Facts, Generate, Infill, Rendered, Text
 from corral.text.markers import MEDIA_PLACE
 from corral.worker.intake import stop_if_cancelled
 from corral.worker.prepare.media import Cells, MediaReader
@@ -26,8 +26,7 @@ _LONGEST_MEAN_TOKEN = 64
 @dataclass
 class PromptReader:
     tokenizer: Tokenizer
-    ctx_size: int
-    rewinds: bool
+    facts: Facts
     media: MediaReader | None
 
     def read_all(self, job: Generate) -> list[Prompt]:
@@ -67,7 +66,7 @@ class PromptReader:
             self._score(prompt, source)
         if job.cache_scope is not None:
             prompt.boundaries = self._boundaries(prompt, source, media)
-            if job.sampling.repeatable:
+            if job.sampling.repeatable and not self.facts.batch_invariant:
                 # A repeat of the request will compute the last token in a call of its own. This
                 # one does so too, because the size of a call changes how the logits are rounded.
                 prompt.boundaries |= {len(prompt.tokens) - 1}
@@ -110,11 +109,12 @@ class PromptReader:
         return Prompt(array("i", tokens))
 
     def _check_length(self, length: int, param: str) -> None:
-        if length >= self.ctx_size:
+        if length >= self.facts.ctx_size:
+            size = self.facts.ctx_size
             raise InvalidRequest(
                 # Agents shorten their history when they find Anthropic's or OpenAI's wording.
-                f"The prompt is too long: {length} tokens > {self.ctx_size - 1} maximum. This "
-                f"model's maximum context length is {self.ctx_size} tokens, the reply included.",
+                f"The prompt is too long: {length} tokens > {size - 1} maximum. This "
+                f"model's maximum context length is {size} tokens, the reply included.",
                 param=param,
                 code="context_length_exceeded",
             )
@@ -123,7 +123,7 @@ class PromptReader:
         self, prompt: Prompt, source: object, media: Callable[[int], Cells]
     ) -> frozenset[int]:
         """The lengths at which the state is worth keeping, since later prompts may branch there."""
-        if self.rewinds:  # Memory can resume anywhere, so this length is only for the disk.
+        if self.facts.rewinds:  # Memory can resume anywhere, so this length is only for the disk.
             return frozenset([len(prompt.tokens)])
         lengths = [len(prompt.tokens) - 1]
         if isinstance(source, Rendered) and source.boundaries and not prompt.dropped:
@@ -140,7 +140,7 @@ class PromptReader:
         param = "kv_window" if asked.window else "ctx_shift"
         if prompt.spans or scored:
             raise InvalidRequest(f"{param} does not go with media or a scored prompt.", param=param)
-        size = min(asked.window or self.ctx_size, self.ctx_size)
+        size = min(asked.window or self.facts.ctx_size, self.facts.ctx_size)
         keep = len(prompt.tokens) if asked.keep < 0 else asked.keep
         if not asked.window and asked.keep >= 0:
             keep += len(self.tokenizer.opening)

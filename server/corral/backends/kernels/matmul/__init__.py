@@ -1,0 +1,1 @@
+"""Matrix products of packed weights, for every weight type and instruction set."""
