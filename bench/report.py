@@ -35,6 +35,8 @@ def table(results, flags):
     lines = [f"| {' | '.join(row)} |" for row in rows]
     mean, lowest = geometric_mean(medians.values()), min(medians.values())
     summary = f"Geometric mean {mean:.2f}x, lowest {lowest:.2f}x."
+    if generating := [medians[each.title] for each in results if each.model == "chat"]:
+        summary += f" Over those that generate, {geometric_mean(generating):.2f}x."
     return "\n".join([*lines, "", f"{summary} Times are corral / llama-server."])
 
 

@@ -5,7 +5,7 @@ import socket
 import subprocess
 import sys
 import tempfile
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 
 import aiohttp
@@ -25,6 +25,14 @@ def gguf_of(source, home):
 
 def corral_command(gguf):
     return [Path(sys.executable).with_name("corral"), "serve", gguf]
+
+
+@contextmanager
+def configured_corral(gguf, settings):
+    """The command for a model with these lines in its table. Without any, it has no flags."""
+    with tempfile.NamedTemporaryFile("w", suffix=".toml") as config:
+        print(f'[models.model]\nsource = "{gguf}"\n{settings}', file=config, flush=True)
+        yield corral_command(f"--config={config.name}" if settings else gguf)
 
 
 def peer_command(peer, gguf, model):

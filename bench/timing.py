@@ -1,4 +1,4 @@
-"""Timing one server on one workload, and searching for the peer's best flags."""
+"""Timing one server on one workload, and searching for the peers' best flags."""
 
 import asyncio
 import sys
@@ -11,6 +11,7 @@ from bench.workloads import warm_up
 
 _WORTH_KEEPING = 1.02
 _HOPELESS = 1.15
+_FORK_CONTEXT = 4096
 
 
 async def measure(command, workload, texts, limit=None):
@@ -23,20 +24,26 @@ async def measure(command, workload, texts, limit=None):
         return client.measurement
 
 
-async def best_flags(peer, workload, make_texts):
+async def fastest_command(peer, fork, workload, make_texts):
+    """The command that does best of those tried, for llama-server or for ik_llama.cpp's fork."""
+    found = [await _search(peer, _candidates(workload), workload, make_texts)]
+    if fork and workload.model == "chat":
+        found.append(await _search(fork, _fork_candidates(workload), workload, make_texts))
+    return max(found, key=lambda each: each[0].rate)[1]
+
+
+async def _search(command, candidates, workload, make_texts):
     """Try each kind of flag in turn, on top of those that have helped."""
-    flags, best = [], await measure(peer, workload, make_texts())
-    for alternatives in _candidates(workload):
-        kept = flags
-        for tried in (kept + each.split() for each in alternatives):
+    best = await measure(command, workload, make_texts())
+    print(f"{workload.title}:", command[0], f"{best.rate:.1f}", file=sys.stderr)
+    for alternatives in candidates:
+        for tried in [command + each.split() for each in alternatives]:
             with suppress(TimeoutError):
-                result = await measure(
-                    peer + tried, workload, make_texts(), best.seconds * _HOPELESS
-                )
-                print(f"{workload.title}:", *tried, f"{result.rate:.1f}", file=sys.stderr)
+                result = await measure(tried, workload, make_texts(), best.seconds * _HOPELESS)
+                print(f"{workload.title}:", *tried[3:], f"{result.rate:.1f}", file=sys.stderr)
                 if result.rate > best.rate * _WORTH_KEEPING:
-                    flags, best = tried, result
-    return flags
+                    command, best = tried, result
+    return best, command
 
 
 def _candidates(workload):
@@ -46,3 +53,11 @@ def _candidates(workload):
     slots = ["-np 1", *([f"-np {clients}", f"-np {clients} -kvu"] if clients > 4 else [])]
     drafts = ["--spec-type ngram-simple", "--spec-type ngram-mod"]
     return [slots, drafts, ["-bs"], ["--no-repack"], ["-ub 128"]]
+
+
+def _fork_candidates(workload):
+    """The fork has one slot by default, and divides its context among the slots."""
+    counts = sorted({min(workload.clients, 4), workload.clients} - {1})
+    slots = [f"-np {count} -c {count * _FORK_CONTEXT}" for count in counts]
+    drafts = [f"--spec-type {kind}" for kind in ("ngram-simple", "ngram-mod", "suffix")]
+    return [["-rtr"], slots, drafts, ["-mqkv"]]

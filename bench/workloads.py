@@ -87,7 +87,7 @@ async def agent_loop(client, texts):
 
 
 async def arrivals(client, texts):
-    """They come faster than either server answers, or the rate would be that of their coming."""
+    """They come within five seconds, so a server that keeps up shows the rate of their coming."""
 
     async def arrive(seconds, messages, tokens):
         await asyncio.sleep(seconds)
