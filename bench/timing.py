@@ -3,7 +3,6 @@
 import asyncio
 import sys
 import time
-from contextlib import suppress
 
 from bench import servers
 from bench.client import Client
@@ -38,11 +37,14 @@ async def _search(command, candidates, workload, make_texts):
     print(f"{workload.title}:", command[0], f"{best.rate:.1f}", file=sys.stderr)
     for alternatives in candidates:
         for tried in [command + each.split() for each in alternatives]:
-            with suppress(TimeoutError):
+            try:
                 result = await measure(tried, workload, make_texts(), best.seconds * _HOPELESS)
-                print(f"{workload.title}:", *tried[3:], f"{result.rate:.1f}", file=sys.stderr)
-                if result.rate > best.rate * _WORTH_KEEPING:
-                    command, best = tried, result
+            except (TimeoutError, RuntimeError) as error:  # A peer refuses some pairs of flags.
+                print(f"{workload.title}:", *tried[3:], type(error).__name__, file=sys.stderr)
+                continue
+            print(f"{workload.title}:", *tried[3:], f"{result.rate:.1f}", file=sys.stderr)
+            if result.rate > best.rate * _WORTH_KEEPING:
+                command, best = tried, result
     return best, command
 
 
