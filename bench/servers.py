@@ -40,7 +40,7 @@ def peer_command(peer, gguf, model):
 
 
 @asynccontextmanager
-async def running(command):
+async def running(command, *, force_close=False):
     """An HTTP session with a fresh server, once that is ready."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -51,7 +51,7 @@ async def running(command):
         try:
             async with aiohttp.ClientSession(
                 f"http://127.0.0.1:{port}",
-                connector=aiohttp.TCPConnector(limit=0),
+                connector=aiohttp.TCPConnector(limit=0, force_close=force_close),
                 raise_for_status=True,
                 timeout=aiohttp.ClientTimeout(),
             ) as session:

@@ -15,7 +15,8 @@ _FORK_CONTEXT = 4096
 
 async def measure(command, workload, texts, limit=None):
     """Every run gets a server of its own, so that none finds another's cache."""
-    async with servers.running(command) as session:
+    # ik_llama.cpp drops a connection after a stream, without saying that it will.
+    async with servers.running(command, force_close=True) as session:
         await warm_up(Client(session), workload.model)
         client, start = Client(session), time.perf_counter()
         await asyncio.wait_for(workload.run(client, texts), limit)
