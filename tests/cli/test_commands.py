@@ -157,7 +157,7 @@ def test_show_counts_adapters_and_drafts_and_leaves_out_what_a_voice_lacks(shell
 def test_show_says_what_does_not_fit_and_fetches_nothing(shell, gguf):
     (shell.folder / "c.toml").write_text(f'[models.m]\nsource = "{gguf.name}"\nkv_size = 16777216')
     assert re.search(
-        r"Fits +\w+: it needs at least 40\.1 GiB, and", shell.run("show", "m", "--config", "c.toml")
+        r"Fits +\w+: it needs at least 40\.2 GiB, and", shell.run("show", "m", "--config", "c.toml")
     )
     assert "corral pull hf.co/org/m" in shell.run("show", "org/m", status=1)
     gguf.write_bytes(b"PK")

@@ -212,9 +212,9 @@ def test_a_client_that_stalls_holds_up_nobody(server):
 
 
 def test_memory_decides_who_leaves_and_who_is_refused(tmp_path):
-    """Each of the three needs 260 MiB to start, and then holds about 160."""
+    """Each of the three needs 360 MiB to start, and then holds about 160."""
     models = {"a": {}, "b": {}, "c": {}, "vast": {"kv_size": 2**20}}
-    machine = with_faults(tmp_path) | {"TEST_MEMORY": str(500 * 2**20)}
+    machine = with_faults(tmp_path) | {"TEST_MEMORY": str(600 * 2**20)}
     with serve_tiny(tmp_path, models=models, env=machine, kv_size=2**16, **LAZY) as server:
         assert server.http.get("/v1/devices").json()["data"]
         spent = psutil.Process(server.process.pid).cpu_times().children_user
@@ -225,7 +225,7 @@ def test_memory_decides_who_leaves_and_who_is_refused(tmp_path):
         assert loaded(server) == {"b", "c"}
         refusal = server.refusal("/v1/completions", 503, model="vast", prompt="a")
         assert refusal["code"] == "insufficient_memory"
-        assert "needs 2.60 GiB of memory, but 0." in refusal["message"]
+        assert "needs 2.70 GiB of memory, but 0." in refusal["message"]
         assert cards(server)["vast"]["status"]["error"] == refusal["message"]
         assert loaded(server) == {"b", "c"}
 
