@@ -12,6 +12,7 @@ import aiohttp
 
 _PEER_MODES = {"chat": [], "embed": ["--embeddings"], "rerank": ["--reranking"]}
 """llama-server serves no encoder without these."""
+_EXIT_SECONDS = 15
 
 
 def gguf_of(source, home):
@@ -64,7 +65,11 @@ async def running(command, *, force_close=False):
         finally:
             with suppress(ProcessLookupError):
                 process.terminate()
-            await process.wait()
+            try:
+                await asyncio.wait_for(process.wait(), _EXIT_SECONDS)
+            except TimeoutError:  # ik_llama.cpp sometimes hangs on its way out.
+                process.kill()
+                await process.wait()
 
 
 async def _healthy(session):
