@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from http.client import HTTPConnection
 from pathlib import Path
@@ -106,6 +106,17 @@ class Server:
         with closing(HTTPConnection(url.host, url.port)) as connection:
             connection.request("POST", path, json.dumps(body))
             yield
+
+    @contextmanager
+    def flood(self, path, body, count, headers, timeout):
+        """Requests that have been sent, and whose clients leave at the end of the block."""
+        url = self.http.base_url
+        with ExitStack() as stack:
+            connections = [HTTPConnection(url.host, url.port, timeout) for _ in range(count)]
+            for connection in connections:
+                stack.enter_context(closing(connection))
+                connection.request("POST", path, json.dumps(body), headers)
+            yield connections
 
     def slots(self, model=""):
         return self.http.get("/slots", params={"model": model}).json()

@@ -1,12 +1,9 @@
 """What one key sends to a worker neither stops another key nor shows to it."""
 
-import json
 import resource
 import select
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
-from http.client import HTTPConnection
 
 import pytest
 
@@ -30,16 +27,8 @@ def server(tmp_path_factory):
         assert server.workers == workers, server.log
 
 
-@contextmanager
 def from_ann(server, count, path, **body):
-    """Requests that have been sent, and whose clients leave at the end of the block."""
-    url = server.http.base_url
-    with ExitStack() as stack:
-        connections = [HTTPConnection(url.host, url.port, timeout=60) for _ in range(count)]
-        for connection in connections:
-            stack.enter_context(closing(connection))
-            connection.request("POST", path, json.dumps(body), bearer(ANN))
-        yield connections
+    return server.flood(path, body, count, bearer(ANN), timeout=60)
 
 
 def test_a_burst_is_served_under_a_data_limit(server):

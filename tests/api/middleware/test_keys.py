@@ -3,8 +3,7 @@
 import json
 import re
 import time
-from contextlib import ExitStack, closing, contextmanager
-from http.client import HTTPConnection
+from contextlib import ExitStack
 
 import anthropic
 import ollama
@@ -45,16 +44,8 @@ def load(server):
     return slots["active_slots"] + slots["queued_requests"]
 
 
-@contextmanager
 def flood(server, key, count, **body):
-    """Requests that have been sent, and whose clients leave at the end of the block."""
-    url = server.http.base_url
-    with ExitStack() as stack:
-        connections = [HTTPConnection(url.host, url.port, timeout=30) for _ in range(count)]
-        for connection in connections:
-            stack.enter_context(closing(connection))
-            connection.request("POST", COMPLETE, json.dumps(body), bearer(key))
-        yield connections
+    return server.flood(COMPLETE, body, count, bearer(key), timeout=30)
 
 
 def test_a_key_guards_every_route_but_health_and_the_consoles_files(server):

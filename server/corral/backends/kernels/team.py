@@ -15,6 +15,11 @@ _NEIGHBOURS = 4
 """A thread works on the shares of this many threads, its own included."""
 
 
+def even_share(count: Value, part: Value, parts: Value) -> tuple[Value, Value]:
+    """Where one of several even shares of so many things starts and stops."""
+    return count * part // parts, count * (part + 1) // parts
+
+
 class Team:
     """The threads that run one node. ggml calls a custom op with these arguments in each."""
 
@@ -25,9 +30,7 @@ class Team:
         self.scratch = self.workspace["memory", 0]
 
     def share(self, count: Value, thread: Value | None = None) -> tuple[Value, Value]:
-        """Where a thread's even share of so many things starts and stops."""
-        thread = self.thread if thread is None else thread
-        return count * thread // self.threads, count * (thread + 1) // self.threads
+        return even_share(count, self.thread if thread is None else thread, self.threads)
 
     def start_together(self) -> None:
         """Wait for all threads. What each has written so far is then seen by all."""

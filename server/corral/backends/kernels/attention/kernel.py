@@ -25,7 +25,7 @@ from corral.backends.kernels.ir.values import (
     select,
 )
 from corral.backends.kernels.isa import Isa
-from corral.backends.kernels.team import Team
+from corral.backends.kernels.team import Team, even_share
 from corral.backends.kernels.workspace import Node, areas
 
 _MOST_TOKENS = 64
@@ -66,8 +66,8 @@ class _Unit:
     def __init__(self, attention: _Attention, number: Value, scratch: Value) -> None:
         self._all, self._tiles = attention, attention.tiles
         parts = attention.token_parts
-        self._first_token, self._stop_token = _share(attention.tokens, number % parts, parts)
-        heads = _share(attention.heads, number // parts, attention.head_parts)
+        self._first_token, self._stop_token = even_share(attention.tokens, number % parts, parts)
+        heads = even_share(attention.heads, number // parts, attention.head_parts)
         self._first_head, self._stop_head = heads
         keys, values, self._readers, self._queries, self._states, _ = attention.areas(scratch)
 
@@ -160,10 +160,6 @@ class _Unit:
             for size, tile in tiles_by_size.items():
                 with when(count == size):
                     tile(self._staged.address, first)
-
-
-def _share(count: Value, part: Value, parts: Value) -> tuple[Value, Value]:
-    return count * part // parts, count * (part + 1) // parts
 
 
 def emit(isa: Isa, shape: HeadShape) -> None:

@@ -16,7 +16,7 @@ from corral.backends.kernels.matmul.float_tiles import FloatTiles
 from corral.backends.kernels.matmul.panels import GROUP
 from corral.backends.kernels.matmul.quantised_tiles import QuantisedTiles
 from corral.backends.kernels.matmul.tiles import Row, Tiles
-from corral.backends.kernels.team import Team
+from corral.backends.kernels.team import Team, even_share
 from corral.backends.kernels.weight_types import Quantised, WeightType
 from corral.backends.kernels.workspace import Node, PackedWeight, areas
 
@@ -155,7 +155,7 @@ def emit(isa: Isa, weights: WeightType) -> None:
             with when(unpacks):
                 unpack(panel, spare, product.groups)
         for index in loop(0, passes):
-            first, stop = (count * each // passes for each in (index, index + 1))
+            first, stop = even_share(count, index, passes)
             # Eight tokens go as four and four, unless only full tiles can read the unpacked panel.
             first = select(unpacks, index * isa.tokens, first)
             size = select(unpacks, minimum(count - first, isa.tokens), stop - first)
