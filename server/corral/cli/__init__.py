@@ -1,1 +1,1 @@
-"""The `corral` command. `main` has the arguments, and the other modules do the work."""
+"""The `corral` command. `main` lists the commands, and each is a function in a module here."""

@@ -6,11 +6,13 @@ import time
 import uuid
 from collections.abc import Iterable
 from statistics import median
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 from rich.console import Console
 from rich.progress import track
+from typer import Option
 
+from corral.cli.arguments import AsJson, Config, ModelOrFirst, settings_from
 from corral.cli.output import print_json, print_table
 from corral.cli.store import resolve
 from corral.config.settings import Settings
@@ -40,9 +42,25 @@ class Speeds(NamedTuple):
 
 
 async def bench(
-    name: str | None, trials: list[Trial], repeats: int, settings: Settings, as_json: bool
+    model: ModelOrFirst = None,
+    batch: Annotated[
+        list[int] | None,
+        Option(min=1, max=255, help="Sequences at once. Repeat it.", show_default="1, 4, 16"),
+    ] = None,
+    prompt_tokens: Annotated[int, Option(min=1, max=2**20, help="In each prompt.")] = 128,
+    output_tokens: Annotated[int, Option(min=2, max=2**20, help="In each reply.")] = 32,
+    repeats: Annotated[int, Option(min=1, max=1000, help="Runs to take the median of.")] = 3,
+    config: Config = None,
+    as_json: AsJson = False,
 ) -> None:
-    name = name or next(iter(settings.models))
+    settings, sizes = settings_from(config), sorted(set(batch or (1, 4, 16)))
+    trials = [Trial(size, prompt_tokens, output_tokens) for size in sizes]
+    await _bench(model or next(iter(settings.models)), trials, repeats, settings, as_json)
+
+
+async def _bench(
+    name: str, trials: list[Trial], repeats: int, settings: Settings, as_json: bool
+) -> None:
     pool = Pool(_sized_for(name, max(trials), settings))
     try:
         await pool.start()

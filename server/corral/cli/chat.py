@@ -8,11 +8,13 @@ from collections.abc import Iterator
 from concurrent.futures import wait
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import httpx
 import typer
+from typer import Argument, Option
 
+from corral.cli.arguments import Config, Key, ModelOrFirst, Url
 from corral.cli.client import NoServer, connect, read_json
 from corral.cli.output import printable
 from corral.cli.store import resolve
@@ -85,7 +87,21 @@ class Chat:
                 yield from chunk["choices"]
 
 
-def chat(client: httpx.Client, model: str | None, prompt: str, system: str | None) -> None:
+def chat(
+    model: ModelOrFirst = None,
+    prompt: Annotated[
+        list[str] | None, Argument(help="Get one reply and leave. Piped text is added to it.")
+    ] = None,
+    system: Annotated[str | None, Option(help="Instructions for the model.")] = None,
+    url: Url = None,
+    api_key: Key = None,
+    config: Config = None,
+) -> None:
+    with server_for(model, config, url, api_key) as (client, name):
+        _talk(client, name, " ".join(prompt or ()), system)
+
+
+def _talk(client: httpx.Client, model: str | None, prompt: str, system: str | None) -> None:
     """Words on the command line or from a pipe get one reply. Without any, it converses."""
     conversation, typing = Chat(client, model, system), sys.stdin.isatty()
     piped = "" if typing else sys.stdin.buffer.read().decode("utf-8-sig", "replace").strip()

@@ -7,6 +7,7 @@ from typing import Any
 
 import httpx
 
+from corral.cli.arguments import AsJson, Config, Key, Url, settings_from
 from corral.cli.output import period, print_json, print_table, size
 from corral.config.settings import Settings
 from corral.errors import CorralError, Unavailable
@@ -53,10 +54,13 @@ def read_json(response: httpx.Response) -> Any:
     return body
 
 
-def ps(client: httpx.Client, as_json: bool) -> None:
-    cards = read_json(client.get("/models"))["data"]
-    slots = {each["model"]: each for each in read_json(client.get("/status"))["models"]}
-    devices = read_json(client.get("/v1/devices"))["data"]
+def ps(
+    url: Url = None, api_key: Key = None, config: Config = None, as_json: AsJson = False
+) -> None:
+    with connect(settings_from(config), url, api_key) as client:
+        cards = read_json(client.get("/models"))["data"]
+        slots = {each["model"]: each for each in read_json(client.get("/status"))["models"]}
+        devices = read_json(client.get("/v1/devices"))["data"]
     running = [
         {
             "name": card["id"],

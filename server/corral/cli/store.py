@@ -1,14 +1,15 @@
 """`pull`, `list`, `show`, `rm` and `devices`, none of which needs a server."""
 
 import time
-from collections.abc import Iterable
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
+from typer import Argument
 
 from corral import system
+from corral.cli.arguments import AsJson, Config, Model, StoredModels, settings_from
 from corral.cli.output import period, print_json, print_table, size
 from corral.config.model import ModelSettings
 from corral.config.settings import Settings
@@ -20,8 +21,15 @@ from corral.protocol import Summary
 from corral.store.names import Stored, find_stored, register, stored_model, stored_models
 
 
-async def pull(sources: Iterable[str], settings: Settings, as_json: bool) -> None:
-    pulled = []
+async def pull(
+    sources: Annotated[
+        list[str],
+        Argument(help="A Hugging Face repository, a folder or a GGUF file; :Q4_K_M picks a type."),
+    ],
+    config: Config = None,
+    as_json: AsJson = False,
+) -> None:
+    settings, pulled = settings_from(config), []
     for text in sources:
         source = parse_source(text, Path.cwd())
         own = settings.for_stored(str(source))
@@ -35,7 +43,8 @@ async def pull(sources: Iterable[str], settings: Settings, as_json: bool) -> Non
         print_json(pulled)
 
 
-def list_models(settings: Settings, as_json: bool) -> None:
+def list_models(config: Config = None, as_json: AsJson = False) -> None:
+    settings = settings_from(config)
     models = stored_models(settings.home)
     cards = [_card(model, settings) for model in models]
     if as_json:
@@ -54,7 +63,8 @@ def list_models(settings: Settings, as_json: bool) -> None:
     print_table(rows, header=("NAME", "TYPE", "SIZE", "CAN", "PULLED"))
 
 
-async def show(name: str, settings: Settings, as_json: bool) -> None:
+async def show(model: Model, config: Config = None, as_json: AsJson = False) -> None:
+    name, settings = model, settings_from(config)
     own = resolve(name, settings)
     if not (files := ModelFiles.find(own, settings.home)):
         raise ModelError(f"{name} is not on this machine. Get it with: corral pull {own.source}")
@@ -80,7 +90,8 @@ async def show(name: str, settings: Settings, as_json: bool) -> None:
     print_table(row for row in rows.items() if row[1])  # A Piper voice has only some of them.
 
 
-async def remove(names: Iterable[str], settings: Settings, as_json: bool) -> None:
+async def remove(names: StoredModels, config: Config = None, as_json: AsJson = False) -> None:
+    settings = settings_from(config)
     # Every name is checked before anything is removed.
     models = {model.name: model for model in (stored_model(name, settings.home) for name in names)}
     removed = []
@@ -96,7 +107,7 @@ async def remove(names: Iterable[str], settings: Settings, as_json: bool) -> Non
         print_json(removed)
 
 
-async def devices(as_json: bool) -> None:
+async def devices(as_json: AsJson = False) -> None:
     found = await list_devices()
     if as_json:
         print_json(msgspec.to_builtins(found))
