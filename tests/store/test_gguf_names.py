@@ -100,3 +100,20 @@ def test_an_adapter_is_told_from_the_model_beside_it():
 def test_two_models_are_not_guessed_between():
     with pytest.raises(ModelError, match=r"Name one after a colon: a-Q8_0\.gguf, b-Q8_0\.gguf"):
         choose(["a-Q8_0.gguf", "b-Q8_0.gguf"])
+
+
+@pytest.mark.parametrize(
+    ("model", "others", "head"),
+    [
+        ("m-Q4_K_M", "mtp-m-BF16 mtp-m-Q8_0", "mtp-m-Q8_0"),
+        ("m-Q4_K_M", "mtp-m-Q4_0 mtp-m-Q4_K_M", "mtp-m-Q4_K_M"),
+        ("m-Q4_K_M", "mtp-m MTP/mtp-m-Q4_K_M", "mtp-m"),
+        ("Q8_0/m-Q8_0", "mtp-m-Q8_0 Q8_0/mtp-m-F16 F16/mtp-m-Q8_0", "Q8_0/mtp-m-F16"),
+        ("big-Q4_0", "small-Q4_0 mtp-small-Q4_0 mtp-big-F16", "mtp-big-F16"),
+        ("m-Q4_0", "m-mtp-Q4_0 eagle3-m-Q4_0", None),
+        ("mtp-m-Q4_0", "m-Q4_0", None),
+    ],
+)
+def test_the_draft_head_is_the_nearest_in_folder_and_then_in_precision(model, others, head):
+    names = [f"{name}.gguf" for name in (model, *others.split())]
+    assert gguf_names.draft_head(names, names[0]) == (head and f"{head}.gguf")

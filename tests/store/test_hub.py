@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from corral.config.sources import Repository, parse_source
-from corral.store.catalog import locate, locate_projector
+from corral.store.catalog import locate, locate_draft_head, locate_projector
 from tests.store import tiny
 from tests.store.mock_hub import MockHub
 
@@ -92,6 +92,17 @@ def test_the_best_projector_comes_with_the_model(machine):
     assert machine.locate("org/gguf") is None
     machine.fetch("org/gguf")
     assert locate_projector(source, home).read_text() == "mmproj-F16.gguf"
+
+
+def test_the_draft_head_comes_with_the_model_which_also_works_without_it(machine):
+    source, home = Repository("org/gguf"), machine.root / "home"
+    heads = ["mtp-m-Q8_0.gguf", "mtp-m-Q4_0.gguf", "dflash-m-Q4_0.gguf"]
+    machine.hub.repositories["org/gguf"] |= {name: name.encode() for name in heads}
+    path = machine.fetch("org/gguf")
+    assert machine.hub.downloads == ["m-Q4_K_M.gguf", "mtp-m-Q4_0.gguf"]
+
+    locate_draft_head(source, home).resolve().unlink()
+    assert (machine.locate("org/gguf"), locate_draft_head(source, home)) == (path, None)
 
 
 def test_an_adapter_is_downloaded_or_imported_and_then_needs_no_hub(machine):

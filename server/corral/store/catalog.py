@@ -3,7 +3,7 @@
 import errno
 import hashlib
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,7 +15,8 @@ from corral.store import gguf_names, weight_types
 from corral.store.files import LocalFiles, ready_made, ready_made_adapter
 from corral.store.locking import replace_file
 
-# Raise this when a record changes its shape or meaning. Format 1 served every entry, pulled or not.
+# Raise this when a record changes its meaning. A new field with a default needs no new version.
+# Format 1 served every entry, pulled or not.
 FORMAT_VERSION = 2
 RECORD = "record.json"
 
@@ -41,14 +42,28 @@ def locate(source: Source, home: Path, base: Path | None = None) -> Path | None:
 
 def locate_projector(source: Source, home: Path) -> Path | None:
     """The `mmproj` GGUF of a model that `locate` finds, if it has one."""
+    return _locate_side_file(source, home, gguf_names.projector, Entry.read_projector)
+
+
+def locate_draft_head(source: Source, home: Path) -> Path | None:
+    """The `mtp-` GGUF of a model that `locate` finds, if it has one."""
+    return _locate_side_file(source, home, gguf_names.draft_head, Entry.read_draft_head)
+
+
+def _locate_side_file(
+    source: Source,
+    home: Path,
+    choose: Callable[[Iterable[str], str], str | None],
+    read: Callable[["Entry"], Path | None],
+) -> Path | None:
     if isinstance(source, GgufFile):
         return None
     if isinstance(source, Folder):
         files = LocalFiles(source.path)
         if parts := ready_made(files, source.tag):
-            name = gguf_names.projector(files.names, parts[0])
+            name = choose(files.names, parts[0])
             return files.get(name) if name else None
-    return Entry(source, home).read_projector()
+    return read(Entry(source, home))
 
 
 class Record(msgspec.Struct):
@@ -59,6 +74,8 @@ class Record(msgspec.Struct):
     projector: str | None = None
     downloads: list[str] = []
     """The files that corral downloaded to the Hugging Face cache for this entry."""
+    draft_head: str | None = None
+    """The model works without it, so the entry is whole even if this file has gone."""
 
     def is_whole(self, folder: Path) -> bool:
         """Whether all of its files are still there."""
@@ -86,6 +103,11 @@ class Entry:
         record = self._current()
         return self.folder / record.projector if record and record.projector else None
 
+    def read_draft_head(self) -> Path | None:
+        record = self._current()
+        path = self.folder / record.draft_head if record and record.draft_head else None
+        return path if path and path.is_file() else None
+
     def _current(self) -> Record | None:
         record = _read_record(self.folder)
         if record and record.fingerprint == self._fingerprint and record.is_whole(self.folder):
@@ -93,7 +115,11 @@ class Entry:
         return None
 
     def write(
-        self, parts: list[Path], projector: Path | None = None, downloads: Iterable[Path] = ()
+        self,
+        parts: list[Path],
+        projector: Path | None = None,
+        downloads: Iterable[Path] = (),
+        draft_head: Path | None = None,
     ) -> None:
         def name(path: Path) -> str:
             # An import is named relative to its record, so that the store can be moved.
@@ -102,6 +128,7 @@ class Entry:
         names = [name(part) for part in parts]
         record = Record(FORMAT_VERSION, str(self._source), self._fingerprint, names)
         record.projector = name(projector) if projector else None
+        record.draft_head = name(draft_head) if draft_head else None
         record.downloads = list(map(str, downloads))
         replace_file(self.folder / RECORD, msgspec.json.encode(record))
 

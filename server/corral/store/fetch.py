@@ -31,14 +31,17 @@ def fetch(source: Source, home: Path, base: Path | None = None) -> Path:
         with lock_entry(entry.folder, home):
             if found := entry.read():
                 return found
+            draft_head = None
             if names is None:
                 parts, projector = [entry.imported], _import(files, source, base, entry)
             else:
                 parts = [files.get(name) for name in names]
                 mmproj = None if base else gguf_names.projector(files.names, names[0])
                 projector = files.get(mmproj) if mmproj else None
+                mtp = None if base else gguf_names.draft_head(files.names, names[0])
+                draft_head = files.get(mtp) if mtp else None
             # Only a model can be removed, so only its record lists the downloads to delete.
-            entry.write(parts, projector, [] if base else files.downloads)
+            entry.write(parts, projector, [] if base else files.downloads, draft_head)
             return parts[0]
 
 

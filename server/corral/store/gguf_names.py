@@ -19,6 +19,7 @@ _PREFERRED_FOR_PROJECTORS = ("F16", "BF16", "F32", "Q8_0")
 _NOT_A_MODEL = re.compile(r"mmproj|^imatrix|imatrix$|^ggml-vocab-", re.IGNORECASE)
 _DRAFT_HEADS = r"mtp|dflash\d*|dspark|eagle3"
 _DRAFT_HEAD_FILE = re.compile(rf"(?:{_DRAFT_HEADS})[-_.]", re.IGNORECASE)
+_MTP_HEAD_FILE = re.compile(r"mtp[-_.]", re.IGNORECASE)
 # These words often mark a side file, but whole models have them too: `Qwen-27B-MTP` has a head.
 _SIDE_WORD = re.compile(
     rf"""(?<![a-z])
@@ -99,9 +100,32 @@ def projector(names: Iterable[str], model: str) -> str | None:
         for name in files
         if "mmproj" in stem(name).lower() and PurePosixPath(name).parent in (folder, folder.parent)
     ]
-    # Where there are several models, a projector that is named after another one is left out.
-    others = {_family(name) for name in models(files)} - {_family(model), ""}
-    return min((name for name in candidates if _family(name) not in others), key=rank, default=None)
+    return min(_not_for_others(candidates, model, files), key=rank, default=None)
+
+
+def draft_head(names: Iterable[str], model: str) -> str | None:
+    """The `mtp-` file that drafts for a model: the nearest in folder, then in precision."""
+    files, folders = _weight_files(names), PurePosixPath(model).parents
+    if _MTP_HEAD_FILE.match(stem(model)):
+        return None
+
+    def rank(name: str) -> tuple[int, bool, int, str]:
+        distance = folders.index(PurePosixPath(name).parent)
+        differs = _quantisation(name) != _quantisation(model)
+        return distance, differs, abs(_bits(name) - _bits(model)), name
+
+    candidates = [
+        name
+        for name in files
+        if _MTP_HEAD_FILE.match(stem(name)) and PurePosixPath(name).parent in folders
+    ]
+    return min(_not_for_others(candidates, model, files), key=rank, default=None)
+
+
+def _not_for_others(side_files: list[str], model: str, names: list[str]) -> list[str]:
+    """Where there are several models, a side file that is named after another one is left out."""
+    others = {_family(name) for name in models(names)} - {_family(model), ""}
+    return [name for name in side_files if _family(name) not in others]
 
 
 def _weight_files(names: Iterable[str]) -> list[str]:
@@ -128,21 +152,26 @@ def _nearest_to_four_bits(candidates: list[str]) -> list[str]:
         return candidates
 
     def distance(quantisation: str) -> tuple[int, int, str]:
-        bits = int(re.findall(r"\d+", quantisation)[0])
+        bits = _bits(quantisation)
         return abs(bits - 4), -bits, quantisation
 
     return matching(candidates, min(quantisations, key=distance, default=""))
 
 
 def _family(name: str) -> str:
-    """What is left of a name without its quantisation, its punctuation and `mmproj`."""
-    return re.sub(r"MMPROJ|[\W_]", "", _QUANTISATION.sub("", stem(name).upper()))
+    """What is left of a name without its quantisation, punctuation and side file's mark."""
+    return re.sub(r"MMPROJ|^MTP|[\W_]", "", _QUANTISATION.sub("", stem(name).upper()))
 
 
 def _quantisation(name: str) -> str | None:
     # The last match counts, since a model may be named after the type that it was made from.
     found = _QUANTISATION.findall(name.upper())
     return _canonical(found[-1]) if found else None
+
+
+def _bits(name: str) -> int:
+    """The bits of each weight, or 0 if the name does not say."""
+    return int(re.findall(r"\d+", _quantisation(name) or "0")[0])
 
 
 def _canonical(quantisation: str) -> str:

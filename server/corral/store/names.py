@@ -15,7 +15,7 @@ from filelock import FileLock
 from corral.config.sources import LATEST, Folder, Source, parse_source, repository_key
 from corral.errors import ModelError
 from corral.modelinfo.header import part_names
-from corral.store.catalog import RECORD, Entry, model_records
+from corral.store.catalog import RECORD, Entry, locate_draft_head, model_records
 from corral.store.locking import lock_entry, replace_file
 from corral.store.stamps import Stamp, stamp_of
 
@@ -42,6 +42,7 @@ class Stored:
     projector: Path | None
     downloads: list[Path]
     modified: float
+    draft_head: Path | None = None
 
     @property
     def path(self) -> Path:
@@ -49,7 +50,7 @@ class Stored:
 
     @property
     def files(self) -> list[Path]:
-        return [*self.parts, self.projector] if self.projector else self.parts
+        return [*self.parts, *filter(None, (self.projector, self.draft_head))]
 
 
 def stored_models(home: Path) -> list[Stored]:
@@ -67,6 +68,7 @@ def stored_models(home: Path) -> list[Stored]:
                 projector=folder / record.projector if record.projector else None,
                 downloads=list(map(Path, record.downloads)),
                 modified=(folder / RECORD).stat().st_mtime,
+                draft_head=folder / record.draft_head if record.draft_head else None,
             )
             models.append(model)
     return sorted(models, key=lambda model: model.name.casefold())
@@ -100,8 +102,14 @@ def register(source: Source, path: Path, projector: Path | None, home: Path) -> 
     """Name a model that `locate` finds. Files that are served where they are stay there."""
     entry = Entry(source, home)
     with lock_entry(entry.folder, home), _editing_names(home) as folders:
-        if (entry.read(), entry.read_projector()) != (path, projector):
-            entry.write([path.with_name(name) for name in part_names(path.name)], projector)
+        head = locate_draft_head(source, home)
+        if (entry.read(), entry.read_projector(), entry.read_draft_head()) != (
+            path,
+            projector,
+            head,
+        ):
+            parts = [path.with_name(name) for name in part_names(path.name)]
+            entry.write(parts, projector, draft_head=head)
         if entry.folder.name not in folders.values():
             folders[_free_name(source, entry.folder, folders)] = entry.folder.name
     return next(model for model in stored_models(home) if model.folder == entry.folder)
