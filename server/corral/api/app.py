@@ -47,7 +47,7 @@ def create_app(runtime: Runtime, settings: Settings) -> FastAPI:
     app.include_router(ALIASES)
     app.include_router(console.router)
     access = AccessTable(app.routes)
-    app.add_middleware(Guard, settings=settings, access=access, ledger=runtime.ledger)
+    app.add_middleware(Guard, runtime=runtime, access=access)
     if settings.cors_origin:  # It wraps the guard, as a browser's preflight carries no key.
         app.add_middleware(
             CORSMiddleware,

@@ -107,7 +107,7 @@ async def _serve(settings: Settings, listener: socket.socket) -> None:
     address, port, *_ = listener.getsockname()
     url = f"http://{f'[{address}]' if ':' in address else address}:{port}"
     _log.info("Listening at %s", url)
-    if not (settings.api_key or is_loopback(address)):
+    if not (settings.client_keys or is_loopback(address)):
         _log.warning("No API key is set, so anyone who can reach this address can use the models.")
     runtime = Runtime(settings)
     config = uvicorn.Config(

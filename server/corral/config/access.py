@@ -1,12 +1,18 @@
 """Who may use the server, and how much."""
 
 import ipaddress
+import re
 from typing import Annotated
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, field_validator
 
 from corral.config.values import NOT_BOOLEAN, lower_case, split_commas
 from corral.errors import ConfigError
+
+ADMIN, KEYLESS, UNNAMED = "admin", "keyless", "unnamed"
+"""The names for the admin key, for clients with no key, and for plain keys that have gone."""
+
+_KEY_NAME = re.compile(r"[^\W\d][\w.@-]{0,63}")
 
 
 def is_loopback(host: str) -> bool:
@@ -26,21 +32,53 @@ def _sendable(key: str) -> str:
 _Key = Annotated[str, AfterValidator(_sendable)]
 
 
+class KeySettings(BaseModel):
+    model_config = ConfigDict(strict=True)
+
+    key: _Key = Field(repr=False)
+    models: list[str] | None = None
+
+    @property
+    def is_restricted(self) -> bool:
+        return self != KeySettings(key=self.key)
+
+
 class AccessSettings(BaseModel):
     host: Annotated[str, BeforeValidator(lower_case)] = Field("127.0.0.1", min_length=1)
     api_key: Annotated[list[_Key], BeforeValidator(split_commas)] = Field([], repr=False)
+    keys: dict[str, KeySettings] = {}
     admin_key: _Key | None = Field(None, repr=False)
     allow_keyless: bool = False
     max_requests: Annotated[int, NOT_BOOLEAN] = Field(4096, ge=1)
 
+    @field_validator("keys")
+    @classmethod
+    def _names_tell_keys_apart(cls, keys: dict[str, KeySettings]) -> dict[str, KeySettings]:
+        names: dict[str, str] = {}
+        for name, each in keys.items():
+            if not _KEY_NAME.fullmatch(name) or name in (ADMIN, KEYLESS, UNNAMED):
+                raise ValueError(
+                    f"{name!r} cannot name a key. A name is a letter, then up to 63 letters, "
+                    f"digits and any of _ . @ -, and is not {ADMIN}, {KEYLESS} or {UNNAMED}"
+                )
+            if (first := names.setdefault(each.key, name)) != name:
+                raise ValueError(f"{first} and {name} have the same key. Give each its own")
+        return keys
+
+    @property
+    def client_keys(self) -> list[str]:
+        """The plain keys, then the named ones. While there is any, every client must send one."""
+        named = (each.key for each in self.keys.values() if each.key not in self.api_key)
+        return [*self.api_key, *named]
+
     @property
     def several_keys(self) -> bool:
         """Whether there can be more than one caller. All who send no key count as one."""
-        return max(len(self.api_key), 1) + bool(self.admin_key) > 1
+        return max(len(self.client_keys), 1) + bool(self.admin_key) > 1
 
     def check_guarded(self) -> None:
         """Refuse a public host with no key. It is no validator, since only `serve` listens."""
-        if not (is_loopback(self.host) or self.api_key or self.allow_keyless):
+        if not (is_loopback(self.host) or self.client_keys or self.allow_keyless):
             raise ConfigError(
                 f"Anyone who can reach {self.host} could use the models. Set a key (--api-key or "
                 "CORRAL_API_KEY), or allow that (--allow-keyless or CORRAL_ALLOW_KEYLESS=true)."

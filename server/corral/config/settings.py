@@ -20,7 +20,7 @@ from pydantic import (
     model_validator,
 )
 
-from corral.config.access import AccessSettings
+from corral.config.access import AccessSettings, KeySettings
 from corral.config.durations import Duration
 from corral.config.model import AdapterSettings, ModelSettings, SizeSettings
 from corral.config.sources import absolute_path, parse_source
@@ -40,6 +40,7 @@ STARTER_MODELS = {
     "rerank": "cross-encoder/ms-marco-MiniLM-L6-v2",
 }
 _PREFIX = "CORRAL_"
+_TABLES = ("models", "keys")
 _LEAST_SIMILARITY = 0.7
 _KUBERNETES_VARIABLE = re.compile(
     r"(\w+_)?(SERVICE_(HOST|PORT)\w*=|PORT_\d+_\w+=|PORT=(tcp|udp|sctp)://)"
@@ -119,7 +120,7 @@ def load_settings(
 
 
 def _variables(environment: Mapping[str, str]) -> dict[str, str]:
-    known = [name.upper() for name in (*Settings.model_fields, "config") if name != "models"]
+    known = [name.upper() for name in (*Settings.model_fields, "config") if name not in _TABLES]
     variables = {}
     for variable, value in environment.items():
         name = variable.removeprefix(_PREFIX)
@@ -129,10 +130,10 @@ def _variables(environment: Mapping[str, str]) -> dict[str, str]:
             continue  # An empty path would put the store in whichever folder corral starts in.
         if name in known:
             variables[name.lower()] = value
-        elif name.lower() in ("models", *ModelSettings.model_fields):
+        elif name.lower() in (*_TABLES, *ModelSettings.model_fields):
             raise ConfigError(
-                f"{variable} is not read. Models and their settings go in the config file, in "
-                "tables such as [models.chat]."
+                f"{variable} is not read. Models, named keys and their settings go in the config "
+                "file, in tables such as [models.chat] and [keys.ann]."
             )
         # A variable that resembles no setting may belong to another program.
         elif meant := _likeliest(name.upper(), known):
@@ -151,8 +152,11 @@ def _read_file(path: Path) -> dict[str, Any]:
     folder = path.absolute().parent
     _refuse_unknown(data, Settings, str(path))
     _resolve_paths(data, folder)
-    tables = data.get("models", {})
-    if not isinstance(tables, dict) or not all(isinstance(t, dict) for t in tables.values()):
+    if not _is_tables(keys := data.get("keys", {})):
+        raise ConfigError(f"{path}: write each named key as a table, such as [keys.ann].")
+    for name, table in keys.items():
+        _refuse_unknown(table, KeySettings, f"{path}, [keys.{name}]")
+    if not _is_tables(tables := data.get("models", {})):
         raise ConfigError(f"{path}: write each model as a table, such as [models.chat].")
     for name, table in tables.items():
         _refuse_unknown(table, ModelSettings, f"{path}, [models.{name}]")
@@ -168,6 +172,10 @@ def _read_file(path: Path) -> dict[str, Any]:
             except ConfigError as error:
                 raise ConfigError(f"models.{name}.chat_template: {error}") from None
     return data
+
+
+def _is_tables(value: object) -> bool:
+    return isinstance(value, dict) and all(isinstance(table, dict) for table in value.values())
 
 
 def _resolve_paths(table: dict[str, Any], folder: Path) -> None:

@@ -2,11 +2,12 @@
 
 import asyncio
 import tempfile
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from typing import TypeAlias
 
 from corral.config.settings import Settings
-from corral.errors import CorralError, InvalidRequest, ModelError, NotFound, Unavailable
+from corral.errors import CorralError, Forbidden, InvalidRequest, ModelError, NotFound, Unavailable
 from corral.pool.feed import Change, StatusFeed
 from corral.pool.files import ModelFiles
 from corral.pool.instance import Instance, PoolContext
@@ -19,8 +20,15 @@ from corral.pool.worker import LoadCheck
 from corral.protocol import Ability
 from corral.store.names import upgrade
 
+Allows: TypeAlias = Callable[[ServedModel], bool]
+"""Tells whether a caller may use a model."""
+
 _WORDING: dict[Ability, str] = {"see": "see images", "hear": "hear audio"}
 _SECONDS_BETWEEN_RETRIES = 1
+
+
+def _any_model(_: ServedModel) -> bool:
+    return True
 
 
 class Pool:
@@ -116,20 +124,25 @@ class Pool:
     def find(self, name: str) -> ServedModel | None:
         return self._registry.find(name)
 
-    def named(self, name: str | None) -> ServedModel:
-        """The named model or, with no name, the first. This does not load it."""
-        if model := self.find(name) if name else next(iter(self._configured.values())):
+    def named(self, name: str | None, allows: Allows = _any_model) -> ServedModel:
+        """The named model or, with no name, the first that is allowed. This does not load it."""
+        model = self.find(name) if name else next(filter(allows, self.models.values()), None)
+        if model and allows(model):
             return model
-        raise NotFound(
-            f"The model '{str(name)[:200]}' does not exist. This server has: "
-            f"{', '.join(self.models)}.",
-            param="model",
-            code="model_not_found",
-        )
+        usable = ", ".join(each.name for each in self.models.values() if allows(each)) or "none"
+        if name and not model:
+            message = f"The model '{name[:200]}' does not exist. This server has: {usable}."
+            raise NotFound(message, param="model", code="model_not_found")
+        message = f"This API key may not use that model. It may use: {usable}."
+        raise Forbidden(message, param="model", code="model_not_allowed")
 
-    async def choose(self, name: str | None, *abilities: Ability, caller: str = "") -> ServedModel:
+    async def choose(
+        self, name: str | None, *abilities: Ability, caller: str = "", allows: Allows = _any_model
+    ) -> ServedModel:
         """Load and lease a model with these abilities: the named one, or the first configured."""
-        candidates = [self.named(name)] if name else list(self._configured.values())
+        candidates = (
+            [self.named(name, allows)] if name else [*filter(allows, self._configured.values())]
+        )
         for model in candidates:
             # A header does not show every ability, so a named model is loaded before it is refused.
             if (name and not model.instance.current_facts) or await model.can(abilities):
@@ -138,7 +151,7 @@ class Pool:
                     return model
                 # The next candidate may need this one's place, and would wait for this lease.
                 model.instance.leases.release_task(this_task())
-        loaded = (model for model in self.models.values() if model.loaded)
+        loaded = (model for model in self.models.values() if model.loaded and allows(model))
         able = [model.name for model in loaded if set(abilities).issubset(model.facts.abilities)]
         has = await candidates[0].abilities() if name else []
         job = " and ".join(_WORDING.get(each, each) for each in abilities if each not in has)

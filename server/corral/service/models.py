@@ -64,17 +64,20 @@ class Models:
     def __init__(self, runtime: Runtime, context: RequestContext) -> None:
         self._runtime, self._pool = runtime, runtime.pool
         self._caller, self._is_admin = context.caller, context.admin
+        self._key = runtime.keys.find(context.caller)
 
     def listed(self) -> list[ModelDescription]:
-        return list(map(ModelDescription, self._pool.listed()))
+        return [ModelDescription(model) for model in self._pool.listed() if self._allows(model)]
 
     def loaded(self, *, adapters: bool = True) -> list[ModelDescription]:
         """`adapters` includes the names for adapters, which share their base model's worker."""
-        loaded = (model for model in self._pool.models.values() if model.loaded)
+        loaded = (
+            model for model in self._pool.models.values() if model.loaded and self._allows(model)
+        )
         return [ModelDescription(m) for m in loaded if adapters or m.name == m.instance.name]
 
     def named(self, name: str | None) -> ModelDescription:
-        return ModelDescription(self._pool.named(name))
+        return ModelDescription(self._named(name))
 
     async def choose(self, name: str | None, *abilities: Ability) -> ModelDescription:
         """The model is loaded, and stays so until the request has submitted a job or ended."""
@@ -82,7 +85,8 @@ class Models:
 
     async def lease(self, name: str | None, *abilities: Ability) -> ServedModel:
         """This is `choose` for the rest of the service, which submits jobs to the model."""
-        return await self._pool.choose(name, *abilities, caller=self._caller)
+        self._runtime.keys.of(self._caller)
+        return await self._pool.choose(name, *abilities, caller=self._caller, allows=self._allows)
 
     def changes(self) -> AsyncIterator[tuple[str, LoadStatus]]:
         return self._pool.changes()
@@ -94,21 +98,21 @@ class Models:
             raise Unavailable("Every model fails again and again.", code="models_failing")
 
     async def load(self, name: str, pinned: bool | None, keep_alive: float | None) -> None:
-        await (instance := self._pool.named(name).instance).load(self._caller)
+        await (instance := self._named(name).instance).load(self._caller)
         if pinned is not None:
             instance.leases.pin(pinned)
         if keep_alive is not None:
             instance.leases.keep_for(keep_alive)
 
     async def unload(self, name: str, *, only_if_idle: bool = False) -> None:
-        instance = self._pool.named(name).instance
+        instance = self._named(name).instance
         await (instance.unload_if_idle() if only_if_idle else instance.unload())
 
     def keep_for(self, name: str, seconds: float | None) -> bool:
         """Set how long an idle model stays, and say whether that applied. Only an admin may."""
         if seconds is None or not self._is_admin:
             return False
-        if not (leases := self._pool.named(name).instance.leases).pinned:
+        if not (leases := self._named(name).instance.leases).pinned:
             leases.keep_for(seconds)
         return not leases.pinned
 
@@ -132,6 +136,12 @@ class Models:
             reports[instance] = asyncio.create_task(self._report(model._model))
             reports[instance].add_done_callback(lambda _: reports.pop(instance))
         return await asyncio.shield(reports[instance])
+
+    def _named(self, name: str | None) -> ServedModel:
+        return self._pool.named(name, self._allows)
+
+    def _allows(self, model: ServedModel) -> bool:
+        return not self._key or self._key.allows(model.name)
 
     async def _report(self, model: ServedModel) -> Status:
         """This takes no lease, so that watching a model neither loads it nor keeps it loaded."""

@@ -12,6 +12,7 @@ from corral.protocol import Status
 from corral.renderer.client import Renderers, Template
 from corral.renderer.messages import TemplateSource
 from corral.service.dispatch import Dispatcher
+from corral.service.keys import Keys
 from corral.service.memory import ONE_OF_SEVERAL, ONLY_KEY, Ledger
 
 
@@ -20,6 +21,7 @@ class Runtime:
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
+        self.keys = Keys(settings)
         self.renderers = Renderers()
         self.pool = pool = Pool(settings, self.renderers.check_template)
         self.start, self.begin_shutdown, self.stop = pool.start, pool.begin_shutdown, pool.stop

@@ -12,11 +12,11 @@ from corral.api.core.access import AccessTable
 from corral.api.core.routing import context_of
 from corral.api.middleware.bodies import read_body
 from corral.api.middleware.error_handler import error_response
-from corral.api.middleware.keys import Keys
+from corral.api.middleware.keys import identify
 from corral.api.middleware.origins import Origins
-from corral.config.settings import Settings
 from corral.errors import Busy, CorralError, Forbidden
-from corral.service.memory import Claim, Ledger
+from corral.service import Runtime
+from corral.service.memory import Claim
 
 SPARE_REQUESTS = 256
 """A key may have this many open beyond `max_requests`, for other models and to see its queue."""
@@ -28,15 +28,14 @@ _GRACE_SECONDS = 2
 
 
 class Guard:
-    def __init__(
-        self, app: ASGIApp, settings: Settings, access: AccessTable, ledger: Ledger
-    ) -> None:
+    def __init__(self, app: ASGIApp, runtime: Runtime, access: AccessTable) -> None:
         self._app = app
+        settings = runtime.settings
         self._for_admins = {Access.ADMIN, *([Access.ADMIN_IF_SET] if settings.admin_key else [])}
-        self._keys = Keys(settings.api_key, settings.admin_key)
+        self._keys = runtime.keys
         self._origins = Origins(settings)
         self._access = access
-        self._ledger = ledger
+        self._ledger = runtime.ledger
         self._most_open = settings.max_requests + SPARE_REQUESTS
         self._open: Counter[str] = Counter()
 
@@ -48,7 +47,7 @@ class Guard:
             if access is Access.PUBLIC:  # Its body is never read, since anyone can send one.
                 await self._app(scope, receive, send)
                 return
-            self._keys.identify(headers, context)
+            identify(self._keys, headers, context)
             if access in self._for_admins and not context.admin:
                 message = "This needs the admin key, which a server with several keys must set."
                 raise Forbidden(message, code="admin_key_required")

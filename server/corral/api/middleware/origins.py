@@ -42,7 +42,7 @@ def _foreign_name(host: str) -> str | None:
 class Origins:
     def __init__(self, settings: Settings) -> None:
         self._allowed = re.compile(origin_pattern(settings.cors_origin))
-        self._trusts_its_address = is_loopback(settings.host) and not settings.api_key
+        self._trusts_its_address = is_loopback(settings.host) and not settings.client_keys
 
     def check(self, headers: Headers) -> None:
         origin, host = headers.get("origin"), headers.get("host", "localhost")
