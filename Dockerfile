@@ -23,10 +23,9 @@ RUN grep --only-matching 'llama-cpp-python==[0-9.]*' /pyproject.toml > /llama.tx
 FROM tools AS llama
 COPY --from=pin /llama.txt /
 ARG CMAKE_ARGS=""
-# One CPU back end per instruction set, of which llama.cpp loads the best at run time. The binding
-# forces llama.cpp's "common" library on, which nothing uses and which takes minutes to compile.
-RUN echo 'set(LLAMA_BUILD_COMMON OFF)' > /lean.cmake \
-    && CMAKE_ARGS="-DGGML_NATIVE=OFF -DGGML_BACKEND_DL=ON -DGGML_CPU_ALL_VARIANTS=ON \
+COPY scripts/lean.cmake /
+# One CPU back end per instruction set, of which llama.cpp loads the best at run time.
+RUN CMAKE_ARGS="-DGGML_NATIVE=OFF -DGGML_BACKEND_DL=ON -DGGML_CPU_ALL_VARIANTS=ON -DGGML_RPC=ON \
         -DCMAKE_INSTALL_BINDIR=llama_cpp/lib -DCMAKE_PROJECT_llama.cpp_INCLUDE=/lean.cmake \
         $BACKEND_ARGS $CMAKE_ARGS" \
     /opt/corral/bin/pip wheel --verbose --no-cache-dir --no-deps --no-binary llama-cpp-python \
