@@ -7,6 +7,15 @@ from corral import system
 from corral.errors import ModelError
 
 GIB = 2**30
+HYBRID_INTEL = {
+    **{f"system/cpu/cpu{n}/topology/thread_siblings_list": "0-1" for n in (0, 1)},
+    **{f"system/cpu/cpu{n}/topology/thread_siblings_list": "2,3" for n in (2, 3)},
+    "cpu_atom/cpus": "4-7",
+}
+BIG_LITTLE = {
+    f"system/cpu/cpu{n}/cpu_capacity": capacity
+    for n, capacity in enumerate([414] * 4 + [870] * 3 + [1024])
+}
 
 
 def run(program):
@@ -34,3 +43,34 @@ def test_a_process_cannot_pass_its_limit_of_memory():
 def test_a_core_that_is_not_there_is_refused():
     with pytest.raises(ModelError, match="cpu_mask"):
         system.confine_to([100_000])
+
+
+@pytest.mark.parametrize(
+    ("files", "allowed", "expected"),
+    [
+        (HYBRID_INTEL, range(8), [[0, 1], [2, 3]]),
+        (HYBRID_INTEL, [0, 1], [[0, 1]]),
+        (HYBRID_INTEL, [6, 7], [[6], [7]]),
+        (BIG_LITTLE, range(8), [[4], [5], [6], [7]]),
+        ({}, range(2), [[0], [1]]),
+    ],
+)
+def test_only_whole_performance_cores_count(tmp_path, monkeypatch, files, allowed, expected):
+    for name, content in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{content}\n")
+    monkeypatch.setattr(system.psutil, "LINUX", True)
+    monkeypatch.setattr(system, "_DEVICES", tmp_path)
+    monkeypatch.setattr(system, "_cgroups", list)
+    monkeypatch.setattr(system, "allowed_cores", lambda: allowed)
+    assert (system.physical_cores(), system.core_count()) == (expected, len(expected))
+    assert system.best_cores((), len(expected)) == [threads[0] for threads in expected]
+    assert sorted(system.best_cores((), 100)) == list(allowed)
+
+
+def test_a_mac_pins_threads_to_its_performance_cores_without_a_mask(monkeypatch):
+    monkeypatch.setattr(system.psutil, "LINUX", False)
+    monkeypatch.delattr("os.sched_getaffinity", raising=False)
+    monkeypatch.setattr("os.cpu_count", lambda: 10)
+    monkeypatch.setattr(system, "_sysctl", {"hw.perflevel0.physicalcpu": 4}.get)
+    assert system.best_cores(system.allowed_cores(), len(system.physical_cores())) == [0, 1, 2, 3]

@@ -9,6 +9,7 @@ import math
 import mmap
 import os
 import platform
+import re
 import resource
 import signal
 import threading
@@ -24,6 +25,9 @@ CPU_LIMIT_STATUS = -signal.SIGPROF
 """The exit status of a process that `limit_cpu_time` has ended."""
 
 _CGROUP = Path("/sys/fs/cgroup")
+_DEVICES = Path("/sys/devices")
+_EFFICIENCY_SHARE = 0.6
+"""A core with less than this share of the fastest one's capacity is an efficiency core."""
 _MACOS_OPEN_FILES = 10_240
 _GLIBC = ctypes.CDLL(None) if psutil.LINUX and platform.libc_ver()[0] == "glibc" else None
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
@@ -76,14 +80,42 @@ def huge_pages(size: int) -> mmap.mmap:
     return memory
 
 
-def core_count() -> int:
-    """The usable physical cores. A second thread on a core would only spin against the first."""
-    cores = min(psutil.cpu_count(logical=False) or 1, len(allowed_cores()))
+def core_count(cores: Collection[int] = ()) -> int:
+    """How many threads should compute on `cores`, or on all that this process may use."""
+    count = len(physical_cores(cores))
     for group in _cgroups():
         with suppress(OSError, ValueError):
             quota, period = map(int, (group / "cpu.max").read_text().split())
-            cores = min(cores, math.ceil(quota / period))
-    return cores
+            count = min(count, math.ceil(quota / period))
+    return count
+
+
+def physical_cores(cores: Collection[int] = ()) -> list[list[int]]:
+    """The performance cores among `cores`, or among all, each as a list of its hardware threads.
+
+    Threads that compute in lockstep all wait for the slowest. That would be one on an efficiency
+    core, or one that shares its core with another.
+    """
+    if not psutil.LINUX:
+        count = _sysctl("hw.perflevel0.physicalcpu") or psutil.cpu_count(logical=False) or 1
+        return [[core] for core in range(count)]
+    usable = set(cores or allowed_cores())
+    siblings: dict[int, list[int]] = {}
+    for core in sorted(usable - _efficiency_cores(usable) or usable):
+        listed = _numbers_in(_DEVICES / f"system/cpu/cpu{core}/topology/thread_siblings_list")
+        siblings.setdefault(min(listed, default=core), []).append(core)
+    return list(siblings.values())
+
+
+def best_cores(cores: Collection[int], count: int) -> list[int]:
+    """Where that many threads compute best: each on a performance core, while there are any."""
+    firsts = [threads[0] for threads in physical_cores(cores)]
+    return [*firsts, *sorted(set(cores or allowed_cores()).difference(firsts))][:count]
+
+
+def numa_nodes() -> list[set[int]]:
+    """The cores that are nearest to each bank of memory. Outside Linux, the list is empty."""
+    return list(map(_numbers_in, sorted(_DEVICES.glob("system/node/node*/cpulist"))))
 
 
 def allowed_cores() -> Collection[int]:
@@ -150,12 +182,42 @@ class KernelLock:
     def __init__(self, path: Path) -> None:
         self._descriptor = os.open(path, os.O_CREAT, 0o600)
 
-    def acquire(self, *, blocking: bool) -> None:
-        """Raises `BlockingIOError` if it would have to wait and may not."""
-        fcntl.flock(self._descriptor, fcntl.LOCK_EX | (0 if blocking else fcntl.LOCK_NB))
+    def acquire(self) -> None:
+        fcntl.flock(self._descriptor, fcntl.LOCK_EX)
+
+    def try_acquire(self) -> bool:
+        with suppress(BlockingIOError):
+            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return True
+        return False
 
     def release(self) -> None:
         fcntl.flock(self._descriptor, fcntl.LOCK_UN)
+
+
+def _efficiency_cores(cores: Collection[int]) -> set[int]:
+    """Linux lists Intel's by name, and gives each of Arm's cores a capacity."""
+    folder = _DEVICES / "system/cpu"
+    capacities = {core: sum(_numbers_in(folder / f"cpu{core}/cpu_capacity")) for core in cores}
+    least = _EFFICIENCY_SHARE * max(capacities.values())
+    slow = {core for core, capacity in capacities.items() if capacity < least}
+    return slow | _numbers_in(_DEVICES / "cpu_atom/cpus")
+
+
+def _numbers_in(path: Path) -> set[int]:
+    """Read a list in the kernel's form, such as `0-3,6`. A file that is missing lists nothing."""
+    with suppress(OSError):
+        spans = re.findall(r"(\d+)(?:-(\d+))?", path.read_text())
+        return {each for first, last in spans for each in range(int(first), int(last or first) + 1)}
+    return set()
+
+
+def _sysctl(name: str) -> int:
+    """One of macOS's numbers, or 0 if this Mac lacks it."""
+    value, size = ctypes.c_int(), ctypes.c_size_t(ctypes.sizeof(ctypes.c_int))
+    read = ctypes.CDLL(None).sysctlbyname
+    read(name.encode(), ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t(0))
+    return value.value
 
 
 def _cgroups() -> list[Path]:

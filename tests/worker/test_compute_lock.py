@@ -2,10 +2,12 @@
 
 import fcntl
 import os
+from contextlib import ExitStack
 from types import SimpleNamespace
 
 import pytest
 
+from corral.protocol import Load
 from corral.worker import compute_lock
 
 
@@ -15,7 +17,7 @@ class Worker:
     def __init__(self, folder):
         self.now = 0.0
         self.turn = compute_lock.ComputeLock(folder)
-        self._rival = os.open(folder / "cores.lock", os.O_RDONLY)
+        self._rival = os.open(folder / "0.lock", os.O_RDONLY)
         self._rivals_step = 0.0
 
     def rival_takes(self, seconds):
@@ -75,3 +77,47 @@ def test_no_turn_is_kept_while_idle_or_outside_a_step(worker):
     with worker.turn:
         assert not worker.rival_takes(0)
     assert worker.rival_takes(0)
+
+
+FOUR, ALL = {"n_threads": 4}, {}
+
+
+@pytest.mark.parametrize(
+    ("others", "last", "waits"),
+    [
+        ([FOUR], FOUR, False),
+        ([FOUR, FOUR], {"n_threads": 1}, True),
+        ([FOUR], ALL, True),
+        ([{"n_threads": 100}], FOUR, True),
+        ([{"cpu_mask": [0, 1, 2]}], {"cpu_mask": [3, 4]}, False),
+        ([{"cpu_mask": [0, 1, 2]}], {"cpu_mask": [2, 3]}, True),
+        ([{"cpu_mask": [0, 1, 2]}], FOUR, False),
+        ([{"cpu_mask": [7]}], ALL, True),
+        ([FOUR | {"cpu_strict": True}], FOUR | {"cpu_strict": True}, True),
+    ],
+)
+def test_workers_take_turns_only_if_they_need_the_same_of_eight_cores(
+    tmp_path, monkeypatch, others, last, waits
+):
+    monkeypatch.setattr(
+        "corral.system.physical_cores", lambda mask: [[n] for n in mask or range(8)]
+    )
+    monkeypatch.setattr("corral.system.allowed_cores", lambda: range(8))
+    monkeypatch.setattr("corral.system._cgroups", list)
+    monkeypatch.setattr(compute_lock, "_cpu_lock", compute_lock._cpu_lock.__wrapped__)
+
+    def lock(settings):
+        return compute_lock.cpu_lock(Load("", lock_folder=str(tmp_path), **settings))
+
+    def wait(futures, _, real=compute_lock.wait):
+        held.close()
+        return real(futures, 10)
+
+    monkeypatch.setattr(compute_lock, "wait", wait)
+    with ExitStack() as held:
+        for settings in others:
+            held.enter_context(lock(settings))
+        with (newcomer := lock(last)):
+            assert newcomer.is_shared() == waits
+    with (whole := lock(ALL)):
+        assert not whole.is_shared()

@@ -1,16 +1,16 @@
 """The lock by which the workers of one server take turns at the CPU."""
 
-import hashlib
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 from corral.protocol import Load
-from corral.system import KernelLock
+from corral.system import KernelLock, best_cores, core_count
 
 _LONGEST_WAIT_SECONDS = 1.0
 _FIRST_TURN_SECONDS = 0.1
@@ -21,21 +21,68 @@ _SHARED_SECONDS = 60
 """The CPU counts as shared for this long after a worker has had to wait."""
 
 
+class _Core(NamedTuple):
+    lock: KernelLock
+    queue: KernelLock
+    """Whoever waits for the core holds this, so one that has just had a turn cannot push in."""
+
+
+class _CoreLocks:
+    """Takes any `needed` of some cores, each of which is a pair of files that all workers lock."""
+
+    def __init__(self, folder: Path, cores: Sequence[int], needed: int) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self._cores = {
+            core: _Core(KernelLock(folder / f"{core}.lock"), KernelLock(folder / f"{core}.queue"))
+            for core in cores
+        }
+        self._needed = needed
+        self._chosen = list(cores[:needed])
+        """The cores that it holds, has last held, or is about to wait for."""
+
+    def try_acquire(self) -> bool:
+        candidates, taken = dict.fromkeys([*self._chosen, *self._cores]), list[int]()
+        for core in candidates:
+            lock, queue = self._cores[core]
+            if queue.try_acquire():
+                taken += [core] if lock.try_acquire() else []
+                queue.release()
+            if len(taken) == self._needed:
+                self._chosen = taken
+                return True
+        for core in taken:
+            self._cores[core].lock.release()
+        self._chosen = list(dict.fromkeys([*taken, *candidates]))[: self._needed]
+        return False
+
+    def acquire(self) -> None:
+        """All workers wait for files in the same order, so that no two wait for each other."""
+        cores = [self._cores[core] for core in sorted(self._chosen)]
+        for core in cores:
+            core.queue.acquire()
+        for core in cores:
+            core.lock.acquire()
+        for core in cores:
+            core.queue.release()
+
+    def release(self) -> None:
+        for core in self._chosen:
+            self._cores[core].lock.release()
+
+
 class ComputeLock:
-    """Held while a worker computes on the CPU, by one worker of a server at a time.
+    """Held while a worker computes. It keeps a core for each thread from the other workers.
 
     ggml's threads spin at barriers, so two workers on the same cores would each run slower than
     by taking turns. A holder that hangs never releases the lock. So a worker that has waited too
     long goes ahead without it, and ignores it until that holder has let go.
     """
 
-    def __init__(self, folder: Path | None) -> None:
+    def __init__(self, folder: Path | None, cores: Sequence[int] = (0,), needed: int = 1) -> None:
         """Without a folder, there is nobody to take turns with."""
         self._alone = folder is None
         if folder:
-            folder.mkdir(parents=True, exist_ok=True)
-            self._cores = KernelLock(folder / "cores.lock")
-            self._queue = KernelLock(folder / "queue.lock")
+            self._cores = _CoreLocks(folder, cores, needed)
         self._waiter = ThreadPoolExecutor(1, "lock")  # A kernel lock has no timeout of its own.
         self._overdue: Future[None] | None = None
         self._held = self._in_step = self._was_idle = False
@@ -68,11 +115,9 @@ class ComputeLock:
         if self._alone or self._held or (self._overdue and not self._overdue.done()):
             return
         asked_at = time.monotonic()
-        try:
-            self._acquire(blocking=False)
-        except BlockingIOError:
+        if not self._cores.try_acquire():
             self.waited_at = asked_at
-            if wait([self._waiter.submit(self._acquire)], _LONGEST_WAIT_SECONDS).not_done:
+            if wait([self._waiter.submit(self._cores.acquire)], _LONGEST_WAIT_SECONDS).not_done:
                 self._overdue = self._waiter.submit(self._cores.release)
                 return
         self._held, self._acquired_at = True, time.monotonic()
@@ -83,12 +128,6 @@ class ComputeLock:
         if not self._in_step:
             self._release()
 
-    def _acquire(self, *, blocking: bool = True) -> None:
-        # Whoever waits holds the queue, so the worker that has just had a turn cannot push in.
-        self._queue.acquire(blocking=blocking)
-        self._cores.acquire(blocking=blocking)
-        self._queue.release()
-
     def _release(self) -> None:
         if self._held:
             self._held = False
@@ -96,9 +135,15 @@ class ComputeLock:
 
 
 def cpu_lock(spec: Load) -> ComputeLock:
-    """The process's one lock for its cores. Only workers with the same `cpu_mask` take turns."""
-    cores = hashlib.sha256(repr(spec.cpu_mask).encode()).hexdigest()[:8]
-    return _lock_in(Path(spec.lock_folder, cores) if spec.lock_folder else None)
+    """The process's one lock for its cores."""
+    threads = spec.n_threads or len(spec.cpu_mask)
+    return _cpu_lock(spec.lock_folder, tuple(spec.cpu_mask), threads, spec.cpu_strict)
 
 
-_lock_in = cache(ComputeLock)
+@cache
+def _cpu_lock(folder: str | None, mask: tuple[int, ...], threads: int, strict: bool) -> ComputeLock:
+    """Threads that are not pinned move to whichever cores are free, so any of those will do."""
+    available = core_count(mask)
+    threads = threads or available
+    cores = best_cores(mask, threads if strict else max(threads, available))
+    return ComputeLock(Path(folder, "cores") if folder else None, cores, min(threads, len(cores)))
