@@ -72,5 +72,5 @@ def test_a_mac_pins_threads_to_its_performance_cores_without_a_mask(monkeypatch)
     monkeypatch.setattr(system.psutil, "LINUX", False)
     monkeypatch.delattr("os.sched_getaffinity", raising=False)
     monkeypatch.setattr("os.cpu_count", lambda: 10)
-    monkeypatch.setattr(system, "_sysctl", {"hw.perflevel0.physicalcpu": 4}.get)
+    monkeypatch.setattr(system, "_sysctl", {"hw.perflevel0.physicalcpu": b"\4\0\0\0"}.get)
     assert system.best_cores(system.allowed_cores(), len(system.physical_cores())) == [0, 1, 2, 3]

@@ -21,6 +21,8 @@ import psutil
 
 from corral.errors import ModelError
 
+CAN_CONFINE = psutil.LINUX
+"""Whether a process can be kept on some of the cores."""
 CPU_LIMIT_STATUS = -signal.SIGPROF
 """The exit status of a process that `limit_cpu_time` has ended."""
 
@@ -97,8 +99,8 @@ def physical_cores(cores: Collection[int] = ()) -> list[list[int]]:
     core, or one that shares its core with another.
     """
     if not psutil.LINUX:
-        count = _sysctl("hw.perflevel0.physicalcpu") or psutil.cpu_count(logical=False) or 1
-        return [[core] for core in range(count)]
+        count = int.from_bytes(_sysctl("hw.perflevel0.physicalcpu"), "little")
+        return [[core] for core in range(count or psutil.cpu_count(logical=False) or 1)]
     usable = set(cores or allowed_cores())
     siblings: dict[int, list[int]] = {}
     for core in sorted(usable - _efficiency_cores(usable) or usable):
@@ -118,6 +120,18 @@ def numa_nodes() -> list[set[int]]:
     return list(map(_numbers_in, sorted(_DEVICES.glob("system/node/node*/cpulist"))))
 
 
+def cpu_name() -> str:
+    if not psutil.LINUX:
+        return _sysctl("machdep.cpu.brand_string").rstrip(b"\0").decode()
+    name = re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return name[1] if name else platform.machine()
+
+
+def is_emulated() -> bool:
+    """Whether this is a program for Intel's CPUs that Rosetta runs on Apple's."""
+    return psutil.MACOS and any(_sysctl("sysctl.proc_translated"))
+
+
 def allowed_cores() -> Collection[int]:
     return os.sched_getaffinity(0) if psutil.LINUX else range(os.cpu_count() or 1)
 
@@ -130,7 +144,7 @@ def busy_seconds(cores: Collection[int]) -> float:
 
 def confine_to(cores: Collection[int]) -> None:
     """Keep this process's threads, and those that they start, on `cores`."""
-    if not psutil.LINUX:
+    if not CAN_CONFINE:
         raise ModelError("cpu_mask needs Linux.")
     if missing := set(cores).difference(allowed := allowed_cores()):
         raise ModelError(f"cpu_mask names core {min(missing)}. The cores are {sorted(allowed)}.")
@@ -212,12 +226,12 @@ def _numbers_in(path: Path) -> set[int]:
     return set()
 
 
-def _sysctl(name: str) -> int:
-    """One of macOS's numbers, or 0 if this Mac lacks it."""
-    value, size = ctypes.c_int(), ctypes.c_size_t(ctypes.sizeof(ctypes.c_int))
+def _sysctl(name: str) -> bytes:
+    """One of macOS's values. It is empty if this Mac lacks it."""
+    value, size = ctypes.create_string_buffer(256), ctypes.c_size_t(256)
     read = ctypes.CDLL(None).sysctlbyname
-    read(name.encode(), ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t(0))
-    return value.value
+    failed = read(name.encode(), value, ctypes.byref(size), None, ctypes.c_size_t(0))
+    return b"" if failed else value.raw[: size.value]
 
 
 def _cgroups() -> list[Path]:

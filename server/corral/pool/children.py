@@ -46,17 +46,23 @@ def describe_exit(status: int) -> str:
     return f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
 
 
-async def list_devices(libraries: str | None = None) -> list[Device]:
-    child = await spawn("corral.worker.devices", libraries=libraries, stdout=PIPE)
+async def ask_child(module: str, job: str, *arguments: str, libraries: str | None = None) -> bytes:
+    """What a short-lived child prints. `job` says what it does, for errors."""
+    child = await spawn(module, *arguments, libraries=libraries, stdout=PIPE)
     try:
         output, _ = await asyncio.wait_for(child.communicate(), _DEVICE_TIMEOUT_SECONDS)
     except TimeoutError:  # A GPU's driver can hang, and every load would wait behind it.
-        raise ModelError(f"Listing the devices took over {_DEVICE_TIMEOUT_SECONDS} s.") from None
+        raise ModelError(f"{job} took over {_DEVICE_TIMEOUT_SECONDS} s.") from None
     finally:
         with suppress(ProcessLookupError):
             child.kill()
     if status := await child.wait():
-        raise ModelError(f"The process that lists the devices {describe_exit(status)}.")
+        raise ModelError(f"{job} failed: its process {describe_exit(status)}.")
+    return output
+
+
+async def list_devices(libraries: str | None = None) -> list[Device]:
+    output = await ask_child("corral.worker.devices", "Listing the devices", libraries=libraries)
     return msgspec.json.decode(output, type=list[Device])
 
 
