@@ -7,7 +7,6 @@ import re
 import resource
 import select
 import signal
-import socket
 import subprocess
 import sys
 
@@ -16,61 +15,8 @@ import pytest
 from corral.config.sources import Folder
 from corral.store.fetch import fetch
 from tests.store import tiny
-from tests.store.mock_hub import MockHub
 from tests.support import CORRAL, environment, serve, wait_for
-from tests.tiny_models import write_model
 from tests.tiny_voices import write_piper
-
-
-class Shell:
-    def __init__(self, folder, hub):
-        self.folder = folder
-        self.hub = hub
-        self.variables = {
-            "CORRAL_HOME": str(folder / "home"),
-            "HF_HOME": str(folder / "hf"),
-            "HF_ENDPOINT": hub.url,
-        }
-
-    def run(self, *arguments, status=0, text="", env=None, **options):
-        result = subprocess.run(
-            [CORRAL, *map(str, arguments)],
-            env=environment(**self.variables | (env or {})),
-            cwd=self.folder,
-            input=text,
-            capture_output=True,
-            text=True,
-            **options,
-        )
-        assert (result.returncode, "Traceback" in result.stderr) == (status, False), result.stderr
-        return result.stderr.splitlines()[-1] if status else result.stdout
-
-    def json(self, *arguments, **options):
-        return json.loads(self.run(*arguments, "--json", **options))
-
-    def files(self, part):
-        found = (self.folder / part).rglob("*")
-        return [path for path in found if path.is_file() and path.stat().st_size > 10_000]
-
-
-@pytest.fixture
-def shell(tmp_path):
-    hub = MockHub()
-    yield Shell(tmp_path, hub)
-    hub.stop()
-
-
-@pytest.fixture
-def gguf(tmp_path):
-    return write_model(tmp_path, "llama")
-
-
-@pytest.fixture
-def no_server():
-    """The port is taken, and nothing listens on it."""
-    with socket.socket() as unused:
-        unused.bind(("127.0.0.1", 0))
-        yield {"CORRAL_PORT": str(unused.getsockname()[1])}
 
 
 def test_a_pulled_model_is_listed_shown_and_removed_and_the_users_files_stay(shell, gguf):
@@ -176,24 +122,24 @@ def test_bench_measures_each_batch_size(shell, gguf):
     assert "context of 1024" in shell.run("bench", gguf, "--prompt-tokens", 2000, status=1)
 
 
-def test_ps_lists_what_the_server_has_loaded(shell, starters, no_server):
+def test_ps_lists_what_the_server_has_loaded(shell, starters):
     running = shell.json("ps", "--url", starters.http.base_url)
     assert [(each["name"], each["pinned"]) for each in running][:2] == [
         ("chat", True),
         ("embed", True),
     ]
-    assert "No server answers at" in shell.run("ps", status=1, env=no_server)
+    assert "No server answers at" in shell.run("ps", status=1)
 
 
-def test_chat_without_a_server_starts_its_own(shell, gguf, no_server):
+def test_chat_without_a_server_starts_its_own(shell, gguf):
     table = f'source = "{gguf.name}"\nctx_size = 64\nn_threads = 1\nseed = 1\nignore_eos = true'
     template = 'chat_template = "{{ messages[0].content }}"'
     (shell.folder / "c.toml").write_text(f"[models.m]\n{table}\n{template}")
-    reply = shell.run("chat", "m", "Read", "--config", "c.toml", text="this", env=no_server)
+    reply = shell.run("chat", "m", "Read", "--config", "c.toml", text="this")
     assert reply.strip()
     assert not re.search(r"[\x00-\x08\x1b]", reply)
     gguf.write_bytes(b"PK")
-    assert "is not a GGUF file" in shell.run("chat", gguf, "Hi", status=1, env=no_server)
+    assert "is not a GGUF file" in shell.run("chat", gguf, "Hi", status=1)
 
 
 def test_a_chat_in_a_terminal_remembers_and_survives_ctrl_c(starters):

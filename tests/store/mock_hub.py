@@ -7,8 +7,6 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
-COMMIT = "c0ffee" + "0" * 34
-
 _ID = r"(?P<repository>[^/]+/[^/]+)"
 _INFO = re.compile(rf"/api/models/{_ID}(/revision/\w+)?")
 _FILE = re.compile(rf"/{_ID}/resolve/\w+/(?P<name>.+)")
@@ -32,6 +30,15 @@ class MockHub:
         self._server.server_close()
 
 
+def _blob_id(content):
+    return hashlib.sha1(content).hexdigest()
+
+
+def _commit(files):
+    """Any change to a repository's files is a new commit."""
+    return _blob_id(repr([(name, _blob_id(content)) for name, content in files.items()]).encode())
+
+
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server.hub, unquote(urlsplit(self.path).path)
@@ -45,8 +52,8 @@ class _Handler(BaseHTTPRequestHandler):
 
         files = hub.repositories[repository]
         if route.re is _INFO:
-            siblings = [{"rfilename": name} for name in files]
-            return self._json({"id": repository, "sha": COMMIT, "siblings": siblings})
+            siblings = [{"rfilename": name, "blobId": _blob_id(files[name])} for name in files]
+            return self._json({"id": repository, "sha": _commit(files), "siblings": siblings})
         # A gated repository lists its files to anyone and withholds only their contents.
         if repository in hub.gated:
             return self._reply(401, headers={"X-Error-Code": "GatedRepo"})
@@ -60,7 +67,7 @@ class _Handler(BaseHTTPRequestHandler):
             return self._reply(404, headers={"X-Error-Code": "EntryNotFound"})
         if self.command == "GET":
             self.server.hub.downloads.append(name)
-        headers = {"X-Repo-Commit": COMMIT, "ETag": f'"{hashlib.sha1(files[name]).hexdigest()}"'}
+        headers = {"X-Repo-Commit": _commit(files), "ETag": f'"{_blob_id(files[name])}"'}
         return self._reply(200, files[name], headers)
 
     def _json(self, value):

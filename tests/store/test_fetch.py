@@ -121,3 +121,41 @@ def test_what_a_killed_import_left_is_cleared_by_the_next(source, home):
     leftover.touch()
     fetch(source, home)
     assert stored(home) == ["model.gguf", "record.json"]
+
+
+@pytest.mark.parametrize(
+    ("names", "cause"),
+    [
+        ("config.json pytorch_model.bin training_args.bin", "only in pytorch_model.bin.*save_pre"),
+        ("config.json pytorch_model-00001-of-00002.bin", "pickle format"),
+        ("params.json consolidated.00.pth", "only in consolidated.00.pth"),
+        ("config.json onnx/model.onnx", "ONNX, which corral runs only for Piper"),
+        ("config.json tf_model.h5", "TensorFlow's"),
+        ("ggml-base.en.bin", "old GGML format"),
+        ("unet/model.safetensors", "Found unet/model.safetensors, but no config.json"),
+        ("mmproj-F16.gguf", "mmproj-F16.gguf only goes with one"),
+    ],
+)
+def test_weights_that_cannot_be_read_are_named(tmp_path, names, cause):
+    for name in names.split():
+        (path := tmp_path / "model" / name).parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+    with pytest.raises(ModelError, match=cause):
+        fetch(Folder(tmp_path / "model"), tmp_path / "home")
+
+
+@pytest.mark.parametrize(
+    ("model_type", "model_class", "advice"),
+    [
+        ("gemma3", "Gemma3ForConditionalGeneration", "Serve a GGUF of this model instead"),
+        ("gpt_oss", "GptOssForCausalLM", "Serve a GGUF of this model instead"),
+        ("bart", "BartForConditionalGeneration", "llama.cpp does not have the architecture 'bart'"),
+        ("mpnet", "MPNetForMaskedLM", "cannot run this model in any format"),
+    ],
+)
+def test_a_gguf_is_advised_only_where_there_can_be_one(tmp_path, model_type, model_class, advice):
+    folder = tiny.QWEN2.but(model_type=model_type, architectures=[model_class]).write(
+        tmp_path / "m"
+    )
+    with pytest.raises(ModelError, match=advice):
+        fetch(Folder(folder), tmp_path / "home")

@@ -1,16 +1,18 @@
-"""The HTTP client of a running server, and the `ps` command."""
+"""The HTTP client of a running server, and the commands `ps` and `stop`."""
 
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Annotated, Any
+from urllib.parse import quote
 
 import httpx
+from typer import Argument
 
 from corral.cli.arguments import AsJson, Config, Key, Url, settings_from
-from corral.cli.output import period, print_json, print_table, size
+from corral.cli.output import period, print_json, print_table, printable, size
 from corral.config.settings import Settings
-from corral.errors import CorralError, Unavailable
+from corral.errors import CorralError, NotFound, Unavailable
 
 _ANY_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
@@ -20,13 +22,19 @@ class NoServer(Unavailable):
 
 
 @contextmanager
-def connect(settings: Settings, url: str | None, key: str | None) -> Iterator[httpx.Client]:
-    """The settings' key goes only to the settings' server, and through no proxy."""
+def connect(
+    settings: Settings, url: str | None, key: str | None, *, admin: bool = False
+) -> Iterator[httpx.Client]:
+    """The settings' key goes only to the settings' server, and through no proxy.
+
+    `admin` prefers the settings' admin key to their other keys.
+    """
     own = url is None
     if url is None:
         host = _ANY_ADDRESS.get(settings.host, settings.host)
         url = str(httpx.URL(scheme="http", host=host, port=settings.port))
-        key = key or next(iter(settings.api_key), settings.admin_key)
+        preferred = settings.admin_key if admin else None
+        key = key or preferred or next(iter(settings.client_keys), settings.admin_key)
     url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
     headers = {b"authorization": f"Bearer {key}".encode()} if key else {}
     timeout = httpx.Timeout(None, connect=10)  # A reply may wait for its model to load.
@@ -46,12 +54,41 @@ def read_json(response: httpx.Response) -> Any:
     response.read()
     try:
         body = response.json()
-        message = None if response.is_success else body["error"]["message"]
+        if response.is_success:
+            return body
+        error = body["error"]  # In Ollama's API it is only the message.
+        message, code = (
+            (error, None) if isinstance(error, str) else (error["message"], error["code"])
+        )
     except (ValueError, LookupError, TypeError):
         message = f"{response.url} answered {response.status_code}, and not as corral does."
-    if message:
-        raise CorralError(message)
-    return body
+        code = None
+    raise (NotFound if code == "model_not_found" else CorralError)(message, code=code)
+
+
+def card_of(client: httpx.Client, name: str) -> Any:
+    """A model's entry in `/v1/models`. Raises `NotFound` if the server has no such name."""
+    # Dots are escaped too, or `..` in a name would be read as a step in the URL's path.
+    return read_json(client.get(f"/v1/models/{quote(name, safe='').replace('.', '%2E')}"))
+
+
+def stop(
+    models: Annotated[list[str], Argument(help="Names from `corral ps`.")],
+    url: Url = None,
+    api_key: Key = None,
+    config: Config = None,
+    as_json: AsJson = False,
+) -> None:
+    """Their requests get time to finish, and the next request loads them again."""
+    with connect(settings_from(config), url, api_key, admin=True) as client:
+        cards = [card_of(client, name) for name in models]  # No model stops if a name is wrong.
+        for card in cards:
+            read_json(client.post("/models/unload", json={"model": card["id"]}))
+            if not as_json:
+                outcome = "was not loaded" if card["status"] == "unloaded" else "is stopped"
+                print(printable(f"{card['id']} {outcome}."))
+    if as_json:
+        print_json([{"name": c["id"], "was_loaded": c["status"] != "unloaded"} for c in cards])
 
 
 def ps(

@@ -6,22 +6,25 @@ import io
 import pkgutil
 import sys
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated, Any, NoReturn
 
 import typer
-from typer.core import TyperCommand, TyperGroup
+from typer.core import TyperCommand, TyperGroup, TyperOption
 
 from corral.cli.output import printable
+from corral.config.spelling import meant
 from corral.errors import CorralError
 
 COMMANDS = {
     "serve": ("serve:serve", "Serve models over HTTP."),
     "chat": ("chat:chat", "Chat in the terminal, with or without a running server."),
-    "pull": ("store:pull", "Bring models into the store, for a server to load on first use."),
+    "launch": ("launch:launch", "Start Codex, Claude Code or opencode on the running server."),
+    "pull": ("store:pull", "Bring models into the store, or update them."),
     "list": ("store:list_models", "List the models in the store."),
     "show": ("store:show", "Say what a model is, what it can do and whether it fits."),
     "rm": ("store:remove", "Take models out of the store. Your own files stay."),
     "ps": ("client:ps", "List the models that the running server has in memory."),
+    "stop": ("client:stop", "Unload models from the running server."),
     "devices": ("store:devices", "List the devices that models can run on."),
     "bench": ("bench:bench", "Measure prompt and generation speed, by batch size."),
 }
@@ -29,6 +32,16 @@ COMMANDS = {
 
 The function's parameters are Typer's, and its docstring is the rest of the help. It may be `async`.
 """
+
+_OLLAMAS_COMMANDS = {
+    "ls": "Use `corral list`.",
+    "start": "Use `corral serve`.",
+    "help": "Use `corral --help`.",
+    "version": "Use `corral --version`.",
+    "create": "`corral pull NAME=SOURCE` imports a model, and a [models.NAME] table tunes one.",
+    "push": "Models are shared on Hugging Face, with `hf upload`.",
+    "signin": "Models come from Hugging Face. Sign in there with `hf auth login`.",
+}
 
 
 class _LazyCommands(TyperGroup):
@@ -38,8 +51,17 @@ class _LazyCommands(TyperGroup):
             self.add_command(TyperCommand(name, help=summary))
 
     def resolve_command(self, ctx: Any, args: list[str]) -> tuple[str | None, Any, list[str]]:
-        name, _, rest = super().resolve_command(ctx, args)
-        return name, _load(name) if name else None, rest
+        if ctx.resilient_parsing:  # The shell is completing a line, which is no mistake yet.
+            return (args[0], _load(args[0]), args[1:]) if args[0] in COMMANDS else (None, None, [])
+        name, *rest = args
+        if name not in COMMANDS:
+            likely = meant(name, COMMANDS)
+            hint = f"Did you mean {likely}?" if likely else "`corral --help` lists them."
+            _refuse(f"{name} is not a command. {_OLLAMAS_COMMANDS.get(name, hint)}")
+        command = _load(name)
+        if name == "serve" and "--help" not in rest:
+            _check_serve_flags(command, rest)
+        return name, command, rest
 
 
 app = typer.Typer(
@@ -67,12 +89,26 @@ def corral(_version: Annotated[bool, _VERSION] = False) -> None:
         sys.stdout.reconfigure(errors="replace")
 
 
-def _load(name: str) -> object:
+def _load(name: str) -> Any:
     location, summary = COMMANDS[name]
     function = pkgutil.resolve_name(f"{__package__}.{location}")
     single = typer.Typer(add_completion=False, rich_markup_mode=None)
     single.command(name, help=f"{summary} {inspect.getdoc(function) or ''}")(_as_command(function))
     return typer.main.get_command(single)
+
+
+def _check_serve_flags(command: Any, arguments: list[str]) -> None:
+    from corral.cli.serve_flags import advice_on_flags
+
+    options = (each for each in command.params if isinstance(each, TyperOption))
+    own = {flag: not option.is_flag for option in options for flag in option.opts}
+    if advice := advice_on_flags(arguments, own):
+        _refuse(advice)
+
+
+def _refuse(cause: str, status: int = 2) -> NoReturn:
+    typer.echo(f"corral: {printable(cause)}", err=True)
+    raise typer.Exit(status)
 
 
 def _as_command(function: Callable[..., Any]) -> Callable[..., None]:
@@ -92,7 +128,6 @@ def _as_command(function: Callable[..., Any]) -> Callable[..., None]:
             raise  # Typer ends quietly, as `corral list | head` should.
         except OSError as error:
             cause = ": ".join(map(str, filter(None, (error.strerror or error, error.filename))))
-        typer.echo(f"corral: {printable(cause)}", err=True)
-        raise typer.Exit(1)
+        _refuse(cause, status=1)
 
     return run

@@ -4,6 +4,8 @@ import json
 import re
 from collections.abc import Iterable, Sequence
 
+import typer
+
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _PERIODS = (("day", 86_400), ("hour", 3600), ("minute", 60), ("second", 1))
 
@@ -11,6 +13,11 @@ _PERIODS = (("day", 86_400), ("hour", 3600), ("minute", 60), ("second", 1))
 def printable(text: str) -> str:
     """Drop control characters, so that text from a model or its file cannot drive the terminal."""
     return _CONTROL.sub("", text)
+
+
+def note(text: str, end: str = "\n") -> None:
+    """Print on stderr, so that a pipe gets only the results."""
+    typer.secho(printable(text) + end, dim=True, nl=False, err=True)
 
 
 def print_json(value: object) -> None:

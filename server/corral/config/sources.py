@@ -5,20 +5,26 @@ import re
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import ClassVar
-from urllib.parse import unquote
+from urllib.parse import quote_plus, unquote
 
-from corral.errors import ModelError
+from corral.errors import InvalidRequest, ModelError
 from corral.modelinfo.header import SPLIT, part_names
 
 LATEST = ":latest"
 """The tag that Ollama's clients add to a name that has none."""
 
 _NAME = r"\w[\w.-]*"
-_REPOSITORY = re.compile(rf"(?P<id>{_NAME}/{_NAME})(?::(?P<tag>.+))?", re.ASCII)
-_HUB_PREFIX = re.compile(r"(https?://)?(www\.)?(hf|huggingface)\.co/", re.IGNORECASE)
+_REPOSITORY = re.compile(rf"(?P<id>{_NAME}/{_NAME})(?::(?P<tag>[^\x00-\x1f]+))?", re.ASCII)
+_HUB_PREFIX = re.compile(r"(https?://)?(www\.)?(hf|huggingface)\.co/|hf://", re.IGNORECASE)
 _HUB_PAGE = re.compile(
     rf"(?P<id>{_NAME}/{_NAME})(?:/tree/main|/(?:blob|resolve)/main/(?P<tag>.+\.gguf))", re.ASCII
 )
+_REVISION = re.compile(
+    rf"(?P<id>{_NAME}/{_NAME})(?:(?::[^@]+)?@|/(?:tree|blob|resolve|commit)/)(?P<revision>[\w.-]+).*",
+    re.ASCII,
+)
+_OLLAMA_PAGE = re.compile(r"(https?://)?(registry\.)?ollama\.(com|ai)/(library/)?")
+_OLLAMA_NAME = re.compile(rf"{_NAME}(:{_NAME})?", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -74,10 +80,8 @@ def parse_source(text: str, base: Path) -> Source:
     """What `text` names. A path that exists wins over a repository spelt the same way."""
     if text.lower().endswith(LATEST) and not absolute_path(text, base).exists():
         return parse_source(text[: -len(LATEST)], base)
-    if prefix := _HUB_PREFIX.match(text):
-        return _parse_address(text, prefix.end())
-    if not text or "://" in text:
-        raise _not_a_source(text)
+    if _HUB_PREFIX.match(text) or not text or "://" in text:
+        return _remote(text)
 
     if (path := absolute_path(text, base)).exists():
         return _local(path, None)
@@ -87,11 +91,18 @@ def parse_source(text: str, base: Path) -> Source:
 
     if location.lower().endswith((".gguf", ".safetensors")):
         raise ModelError(f"The file {path} does not exist.")
-    if match := _REPOSITORY.fullmatch(text):
-        return Repository(match["id"], match["tag"])
-    if "/" in location:
+    is_remote = _REPOSITORY.fullmatch(text) or _OLLAMA_PAGE.match(text) or _at_revision(text)
+    if "/" in location and not is_remote:
         raise ModelError(f"The folder {path} does not exist.")
-    raise _not_a_source(text)
+    return _remote(text)
+
+
+def parse_repository(text: str) -> Repository:
+    """Read what a client sent. The disk is not looked at, so no answer tells what is on it."""
+    try:
+        return _remote(text.removesuffix(LATEST), kinds="a Hugging Face repository (org/repo)")
+    except ModelError as error:
+        raise InvalidRequest(error.message, param="model") from None
 
 
 def repository_key(name: str) -> str | None:
@@ -101,19 +112,52 @@ def repository_key(name: str) -> str | None:
     return key if _REPOSITORY.fullmatch(key) else None
 
 
-def _parse_address(text: str, start: int) -> Repository:
-    path = unquote(text[start:].partition("?")[0]).rstrip("/")
-    if match := _REPOSITORY.fullmatch(path) or _HUB_PAGE.fullmatch(path):
+def split_name(argument: str) -> tuple[str, str]:
+    """The two parts of `[NAME=]SOURCE`. A path that exists, or a URL, may hold a `=` itself."""
+    name, _, source = argument.partition("=")
+    is_whole = os.path.exists(argument)  # noqa: PTH110 (Path.exists raises on long names)
+    return ("", argument) if not source or "://" in name or is_whole else (name, source)
+
+
+def _remote(
+    text: str, kinds: str = "a GGUF file, a folder or a Hugging Face repository (org/repo)"
+) -> Repository:
+    prefix = _HUB_PREFIX.match(text)
+    path = unquote(text[prefix.end() :].partition("?")[0]).rstrip("/") if prefix else text
+    match = _REPOSITORY.fullmatch(path) or (_HUB_PAGE.fullmatch(path) if prefix else None)
+    if match and not _at_revision(path) and not _OLLAMA_PAGE.match(text):
         return Repository(match["id"], match["tag"])
-    raise ModelError(
-        f"{text} is not the address of a model repository, or of a GGUF file on its main branch."
-    )
+    if revision := _REVISION.fullmatch(path):
+        raise ModelError(
+            f"{text} is not a repository's main branch, or a GGUF file on it, which is all that "
+            f"corral follows. Run `hf download {revision['id']} --revision {revision['revision']} "
+            "--local-dir FOLDER`, and name that folder."
+        )
+    if prefix:
+        raise ModelError(f"{text} is not the address of a model repository, or of a GGUF file.")
+    raise ModelError(f"'{text}' is not {kinds}.{_where_to_look(text)}")
+
+
+def _at_revision(text: str) -> bool:
+    return "@" in text and bool(_REVISION.fullmatch(text))
+
+
+def _where_to_look(text: str) -> str:
+    name = _OLLAMA_PAGE.sub("", text, count=1) if _OLLAMA_PAGE.match(text) else text
+    if _OLLAMA_NAME.fullmatch(name.rpartition("/")[2]) and (name != text or "/" not in text):
+        search = quote_plus(name.rpartition("/")[2].replace(":", " "))
+        return (
+            " corral does not use Ollama's library. Find the model at "
+            f"https://huggingface.co/models?library=gguf&search={search} and write "
+            f"{name}=ORG/REPO to give it this name."
+        )
+    return " Download the file, and give its path." if "://" in text else ""
 
 
 def _local(path: Path, tag: str | None) -> GgufFile | Folder:
     if path.is_dir():
         return Folder(path, tag)
-    if path.suffix == ".safetensors":
+    if path.suffix in (".safetensors", ".pt", ".pth") or path.match("pytorch_model*.bin"):
         raise ModelError(f"{path} holds only weights. Name its folder, {path.parent}.")
     if tag:
         raise ModelError(f"{path} is served as it is, so ':{tag}' does not apply. Leave it out.")
@@ -138,9 +182,3 @@ def stem(name: str) -> str:
 
 def _tagged(location: str, tag: str | None) -> str:
     return f"{location}:{tag}" if tag else location
-
-
-def _not_a_source(text: str) -> ModelError:
-    return ModelError(
-        f"'{text}' is not a GGUF file, a folder or a Hugging Face repository (org/repo)."
-    )

@@ -1,7 +1,20 @@
-"""Turning pydantic's errors into one message for the person who wrote the data."""
+"""Turning a mistake in data into one message for the person who wrote it."""
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Collection, Container, Mapping, Sequence
 from typing import Any
+
+from corral.config.peers import hint_for_key
+
+
+def hint_for_unknown(
+    key: str, known: Collection[str], of_server: Collection[str], of_models: Collection[str]
+) -> str:
+    """What to do about a key of a table that takes only the settings in `known`."""
+    if key in of_server:
+        return "It is the server's, so it goes at the top of the file, above every table."
+    if key in of_models:
+        return "It is a model's, so it goes in a table such as [models.chat]."
+    return hint_for_key(key, known) or f"The settings are: {', '.join(known)}."
 
 
 def first_problem(errors: Sequence[Mapping[str, Any]], data: object) -> tuple[str, str]:

@@ -8,10 +8,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from corral import system
-from corral.config.sources import parse_source
+from corral.config.sources import Repository, parse_source
 from corral.errors import ModelError
-from corral.store.fetch import fetch
+from corral.store.fetch import fetch, update
+from corral.store.progress import report_to_parent
 from corral.store.removal import remove
+
+_MOST_CHARACTERS = 8000
+"""A failure may list a whole repository, and the parent reads lines of up to 64 KiB."""
 
 
 def main() -> int:
@@ -21,16 +25,22 @@ def main() -> int:
     parser.add_argument(
         "--adapter-for", type=Path, metavar="GGUF", help="fetch a LoRA adapter for this model"
     )
+    parser.add_argument("--update", action="store_true", help="follow a repository's changes")
+    parser.add_argument("--report", action="store_true", help="print progress first, as JSON")
     parser.add_argument("--remove", action="store_true", help="delete the entry in this folder")
     parser.add_argument("--until-stdin-closes", action="store_true", help="end with the parent")
     arguments = parser.parse_args()
     if arguments.until_stdin_closes:
         threading.Thread(target=_end_with_stdin, daemon=True).start()
+    if arguments.report:
+        report_to_parent()
 
     try:
         source = parse_source(arguments.source, Path.cwd())
         if arguments.remove:
             print(remove(Path(arguments.source), arguments.home))
+        elif arguments.update and isinstance(source, Repository):
+            print(update(source, arguments.home))
         else:
             print(fetch(source, arguments.home, arguments.adapter_for))
     except ModelError as error:
@@ -48,7 +58,7 @@ def _end_with_stdin() -> None:
 
 
 def _fail(message: str) -> int:
-    print(" ".join(message.splitlines()))
+    print(" ".join(message.splitlines())[:_MOST_CHARACTERS])
     return 1
 
 

@@ -2,6 +2,7 @@
 
 import errno
 import hashlib
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -20,7 +21,7 @@ from corral.store.locking import replace_file
 FORMAT_VERSION = 2
 RECORD = "record.json"
 
-_IMPORT_INPUTS = (".safetensors", ".json", ".jinja")
+IMPORT_INPUTS = (".safetensors", ".json", ".jinja")
 
 
 def locate(source: Source, home: Path, base: Path | None = None) -> Path | None:
@@ -76,6 +77,8 @@ class Record(msgspec.Struct):
     """The files that corral downloaded to the Hugging Face cache for this entry."""
     draft_head: str | None = None
     """The model works without it, so the entry is whole even if this file has gone."""
+    version: str | None = None
+    """A digest of the hub's ids for the files that the entry was made from, if they were known."""
 
     def is_whole(self, folder: Path) -> bool:
         """Whether all of its files are still there."""
@@ -96,19 +99,19 @@ class Entry:
 
     def read(self) -> Path | None:
         """The recorded GGUF, if it is up to date and all of it is still there."""
-        record = self._current()
+        record = self.current()
         return self.folder / record.parts[0] if record else None
 
     def read_projector(self) -> Path | None:
-        record = self._current()
+        record = self.current()
         return self.folder / record.projector if record and record.projector else None
 
     def read_draft_head(self) -> Path | None:
-        record = self._current()
+        record = self.current()
         path = self.folder / record.draft_head if record and record.draft_head else None
         return path if path and path.is_file() else None
 
-    def _current(self) -> Record | None:
+    def current(self) -> Record | None:
         record = _read_record(self.folder)
         if record and record.fingerprint == self._fingerprint and record.is_whole(self.folder):
             return record
@@ -120,6 +123,7 @@ class Entry:
         projector: Path | None = None,
         downloads: Iterable[Path] = (),
         draft_head: Path | None = None,
+        version: str | None = None,
     ) -> None:
         def name(path: Path) -> str:
             # An import is named relative to its record, so that the store can be moved.
@@ -129,7 +133,11 @@ class Entry:
         record = Record(FORMAT_VERSION, str(self._source), self._fingerprint, names)
         record.projector = name(projector) if projector else None
         record.draft_head = name(draft_head) if draft_head else None
-        record.downloads = list(map(str, downloads))
+        record.version = version
+        # Earlier downloads stay listed for as long as they exist, so that none is ever left behind.
+        earlier = _read_record(self.folder)
+        kept = filter(os.path.lexists, earlier.downloads if earlier else ())
+        record.downloads = list(dict.fromkeys([*kept, *map(str, downloads)]))
         replace_file(self.folder / RECORD, msgspec.json.encode(record))
 
 
@@ -178,7 +186,7 @@ def _folder_name(source: Source, base: Path | None) -> str:
     tag = (source.tag or "").upper()
     readable = re.sub(r"[^\w.-]", "_", f"{Path(location).name}-{tag}", flags=re.ASCII)
     identity = (location, tag, str(base.resolve())) if base else (location, tag)
-    return f"{readable[:80].strip('.-')}-{_digest(identity)}"
+    return f"{readable[:80].strip('.-')}-{digest(identity)}"
 
 
 def _fingerprint(source: Source, base: Path | None) -> str:
@@ -189,13 +197,13 @@ def _fingerprint(source: Source, base: Path | None) -> str:
     if isinstance(source, Folder):
         files = LocalFiles(source.path)
         for name in sorted(files.names):
-            if name.endswith(_IMPORT_INPUTS):
+            if name.endswith(IMPORT_INPUTS):
                 status = files.get(name).stat()
                 inputs.append((name, status.st_size, status.st_mtime_ns))
     if base:
         inputs.append((base.stat().st_size, base.stat().st_mtime_ns))
-    return _digest(inputs)
+    return digest(inputs)
 
 
-def _digest(value: object) -> str:
+def digest(value: object) -> str:
     return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]

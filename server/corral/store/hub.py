@@ -1,7 +1,6 @@
 """Files from the Hugging Face hub, kept in its cache."""
 
-import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,7 @@ from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
 
 from corral.errors import ModelError
 from corral.store.files import Files, LocalFiles
-from corral.store.progress import Advance, progress
+from corral.store.progress import Advance, note, progress
 
 _UNREACHABLE = (
     httpx.HTTPError,
@@ -34,9 +33,9 @@ _SMALLEST_BYTES_WITH_PROGRESS = 5_000_000
 def open_repository(repository: str) -> Iterator[Files]:
     """The repository's files or, when the hub is out of reach, those of them in the cache."""
     try:
-        files = _HubFiles(repository)
-    except _UNREACHABLE as error:
-        failure = _explain(error)
+        files = HubFiles(repository)
+    except ModelError as error:
+        failure = error
     else:
         yield files
         return
@@ -45,27 +44,38 @@ def open_repository(repository: str) -> Iterator[Files]:
         snapshot = snapshot_download(repository, allow_patterns=[], local_files_only=True)
     except errors.LocalEntryNotFoundError:
         raise failure from None
-    print(f"Using the cached files of {repository}. {failure}", file=sys.stderr)
+    note(f"Using the cached files of {repository}. {failure}")
     try:
         yield LocalFiles(Path(snapshot))
     except ModelError as error:
         raise ModelError(f"{failure} With only the cached files: {error}") from error
 
 
-class _HubFiles:
+class HubFiles:
+    """The files on a repository's main branch, as it is now."""
+
     def __init__(self, repository: str) -> None:
         api = HfApi()
         self._repository = repository
         self.downloads: list[Path] = []
-        # This call comes first because, unlike the others, it fails at once with no network.
-        listing = api.model_info(repository, timeout=constants.HF_HUB_ETAG_TIMEOUT).siblings
-        self.names = frozenset(file.rfilename for file in listing or ())
-        # The revision is pinned, so that a push during the download cannot mix two versions.
-        self._revision = api.resolve_revision(repository)
+        timeout = constants.HF_HUB_ETAG_TIMEOUT
+        try:
+            # This call comes first because, unlike the others, it fails at once with no network.
+            info = api.model_info(repository, timeout=timeout, files_metadata=True)
+            # The revision is pinned, so that a push during the download cannot mix two versions.
+            self._revision = api.resolve_revision(repository)
+        except _UNREACHABLE as error:
+            raise _explain(error) from error
+        self.commit = self._revision.resolved
+        # A mirror may give no ids, and then every commit counts as a change to every file.
+        self.ids: Mapping[str, str] = {
+            file.rfilename: file.blob_id or self.commit for file in info.siblings or ()
+        }
+        self.names = frozenset(self.ids)
 
     def get(self, name: str) -> Path:
         meter = _meter_class(f"Downloading {Path(self._repository).name}/{name}")
-        cached = try_to_load_from_cache(self._repository, name, revision=self._revision.resolved)
+        cached = try_to_load_from_cache(self._repository, name, revision=self.commit)
         try:
             path = hf_hub_download(
                 self._repository, name, revision=self._revision, tqdm_class=meter

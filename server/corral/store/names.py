@@ -1,19 +1,21 @@
 """The models in the store, and the names of those that were pulled.
 
-An entry is made whenever a source is downloaded or imported. Only `corral pull` gives it a name,
-which it keeps until it is removed, and servers offer only the entries that have one.
+An entry is made whenever a source is downloaded or imported. Only pulling gives it a name, and
+servers offer only the entries that have one. An entry may have several.
 """
 
-from collections.abc import Container, Iterator
+import re
+from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import msgspec
 from filelock import FileLock
 
 from corral.config.sources import LATEST, Folder, Source, parse_source, repository_key
-from corral.errors import ModelError
+from corral.config.spelling import meant
+from corral.errors import InvalidRequest, ModelError
 from corral.modelinfo.header import part_names
 from corral.store.catalog import RECORD, Entry, locate_draft_head, model_records
 from corral.store.locking import lock_entry, replace_file
@@ -21,6 +23,7 @@ from corral.store.stamps import Stamp, stamp_of
 
 _FORMAT_VERSION = 1
 _NAMES = "models/names.json"
+_NAME = re.compile(r"[^\W_][\w.:/@+-]{0,199}")
 
 
 class _Names(msgspec.Struct):
@@ -54,13 +57,15 @@ class Stored:
 
 
 def stored_models(home: Path) -> list[Stored]:
-    """The store's models, sorted by name. Those whose files have gone are among them."""
-    names = {folder: name for name, folder in _read_names(home).items()}
+    """The store's models, once for each name. Those whose files have gone are among them."""
+    names: dict[str, list[str]] = {}
+    for name, folder_name in _read_names(home).items():
+        names.setdefault(folder_name, []).append(name)
     models = []
     for folder, record, _ in model_records(home):
         with suppress(FileNotFoundError):  # Another process has just removed the entry.
             model = Stored(
-                name=names.get(folder.name) or record.source,
+                name=record.source,
                 pulled=folder.name in names,
                 source=record.source,
                 folder=folder,
@@ -70,22 +75,30 @@ def stored_models(home: Path) -> list[Stored]:
                 modified=(folder / RECORD).stat().st_mtime,
                 draft_head=folder / record.draft_head if record.draft_head else None,
             )
-            models.append(model)
+            models += [replace(model, name=name) for name in names.get(folder.name, [model.name])]
     return sorted(models, key=lambda model: model.name.casefold())
 
 
 def revision(home: Path) -> tuple[Stamp, Stamp]:
-    """A value that changes whenever a model is pulled or removed."""
+    """A value that changes whenever a model is pulled, updated or removed."""
     return stamp_of(path := home / _NAMES), stamp_of(path.parent)
 
 
 def find_stored(name: str, home: Path) -> Stored | None:
     """Find a model by its name, with or without `:latest`, or by its source."""
-    models, key = stored_models(home), repository_key(name)
-    by_name = {model.source: model for model in models} | {model.name: model for model in models}
-    if model := by_name.get(name) or by_name.get(name.removesuffix(LATEST)):
+    models = stored_models(home)
+    return find_by_name(name, models) or _find(name, {model.source: model for model in models})
+
+
+def find_by_name(name: str, models: Iterable[Stored]) -> Stored | None:
+    return _find(name, {model.name: model for model in models})
+
+
+def _find(text: str, models: dict[str, Stored]) -> Stored | None:
+    if model := models.get(text) or models.get(text.removesuffix(LATEST)):
         return model
-    return next((model for model in models if key and repository_key(model.source) == key), None)
+    key = repository_key(text)
+    return next((models[each] for each in models if key and repository_key(each) == key), None)
 
 
 def stored_model(name: str, home: Path) -> Stored:
@@ -95,11 +108,18 @@ def stored_model(name: str, home: Path) -> Stored:
     with suppress(ModelError):
         if model := find_stored(str(parse_source(name, Path.cwd())), home):
             return model
-    raise ModelError(f"The store has no model named {name}. `corral list` shows those that it has.")
+    likely = meant(name, (model.name for model in stored_models(home)))
+    hint = f"Did you mean {likely}?" if likely else "`corral list` shows those that it has."
+    raise ModelError(f"The store has no model named {name}. {hint}")
 
 
-def register(source: Source, path: Path, projector: Path | None, home: Path) -> Stored:
-    """Name a model that `locate` finds. Files that are served where they are stay there."""
+def register(
+    source: Source, path: Path, projector: Path | None, home: Path, name: str | None = None
+) -> Stored:
+    """Name a model that `locate` finds. Files that are served where they are stay there.
+
+    With no `name`, a model keeps those that it has, or else gets one after its source.
+    """
     entry = Entry(source, home)
     with lock_entry(entry.folder, home), _editing_names(home) as folders:
         head = locate_draft_head(source, home)
@@ -110,9 +130,41 @@ def register(source: Source, path: Path, projector: Path | None, home: Path) -> 
         ):
             parts = [path.with_name(name) for name in part_names(path.name)]
             entry.write(parts, projector, draft_head=head)
-        if entry.folder.name not in folders.values():
-            folders[_free_name(source, entry.folder, folders)] = entry.folder.name
-    return next(model for model in stored_models(home) if model.folder == entry.folder)
+        given = (each for each in folders if folders[each] == entry.folder.name)
+        name = name or next(given, None) or _free_name(source, entry.folder, folders)
+        folders[name] = entry.folder.name
+    return stored_model(name, home)
+
+
+def checked_name(text: str) -> str:
+    """The name that a user chose for a model, as the store keeps it."""
+    name = text.removesuffix(LATEST)
+    if not _NAME.fullmatch(name) or ".." in name:
+        raise InvalidRequest(
+            f"{text[:200]!r} cannot name a model. A name is up to 200 letters, digits and any of "
+            "_ - . : / @ +, and starts with a letter or a digit."
+        )
+    return name
+
+
+def add_name(model: Stored, name: str, home: Path) -> None:
+    """A model that had the name loses it, and stays in the store."""
+    with _editing_names(home) as folders:
+        folders[name] = model.folder.name
+
+
+def drop_spare_name(name: str, home: Path) -> bool:
+    """Take a name from a model that has another too, and say whether that was so."""
+    with _editing_names(home) as folders:
+        if is_spare := list(folders.values()).count(folders.get(name, "")) > 1:
+            del folders[name]
+    return is_spare
+
+
+def announce_change(home: Path) -> None:
+    """Change the `revision`, so that running servers read the records again."""
+    with _editing_names(home):
+        pass
 
 
 def unregister(folder: Path, home: Path) -> None:
@@ -124,8 +176,7 @@ def unregister(folder: Path, home: Path) -> None:
 def upgrade(home: Path) -> None:
     """Write down the names in a store of format 1, where each depended on the other entries."""
     if not (home / _NAMES).exists() and _names_in_format_1(home):
-        with _editing_names(home):
-            pass
+        announce_change(home)
 
 
 @contextmanager

@@ -1,22 +1,44 @@
-"""Progress on stderr: a bar on a terminal, and a line now and then anywhere else."""
+"""Progress: a bar on a terminal, reports for a parent that asks, and otherwise plain lines."""
 
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
+import msgspec
 from rich.console import Console
 from rich.filesize import decimal
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Column
 
+from corral.store.reports import Report
+
 Advance = Callable[[int], None]
 """A function that counts more bytes as done."""
 
 _SECONDS_BETWEEN_LINES = 5.0
+_SECONDS_BETWEEN_REPORTS = 0.1
+
+_is_reporting = False
+
+
+def report_to_parent() -> None:
+    """From now on, progress is a `Report` on each line of stdout."""
+    global _is_reporting
+    _is_reporting = True
+
+
+def note(text: str) -> None:
+    if _is_reporting:
+        _send(Report(text))
+    else:
+        print(text, file=sys.stderr)
 
 
 def progress(title: str, total_bytes: int | None) -> AbstractContextManager[Advance]:
+    if _is_reporting:
+        return _reports(title, total_bytes)
     return _bar(title, total_bytes) if sys.stderr.isatty() else _lines(title, total_bytes)
 
 
@@ -34,15 +56,36 @@ def _bar(title: str, total_bytes: int | None) -> Iterator[Advance]:
 
 @contextmanager
 def _lines(title: str, total_bytes: int | None) -> Iterator[Advance]:
-    done, last_line = 0, time.monotonic()
+    def tell(done: int) -> None:
+        note(f"{title}: {done / total_bytes:.0%}" if total_bytes else f"{title}: {decimal(done)}")
+
+    note(f"{title} ({decimal(total_bytes)})" if total_bytes else title)
+    yield _now_and_then(tell, _SECONDS_BETWEEN_LINES)
+
+
+@contextmanager
+def _reports(title: str, total_bytes: int | None) -> Iterator[Advance]:
+    def tell(done: int) -> None:
+        _send(Report(title, done, total_bytes))
+
+    tell(0)
+    yield _now_and_then(tell, _SECONDS_BETWEEN_REPORTS)
+    if total_bytes:
+        tell(total_bytes)
+
+
+def _now_and_then(tell: Callable[[int], None], seconds: float) -> Advance:
+    done, last_time = 0, time.monotonic()
 
     def advance(count: int) -> None:
-        nonlocal done, last_line
+        nonlocal done, last_time
         done += count
-        if time.monotonic() - last_line >= _SECONDS_BETWEEN_LINES:
-            last_line = time.monotonic()
-            amount = f"{done / total_bytes:.0%}" if total_bytes else decimal(done)
-            print(f"{title}: {amount}", file=sys.stderr)
+        if time.monotonic() - last_time >= seconds:
+            last_time = time.monotonic()
+            tell(done)
 
-    print(f"{title} ({decimal(total_bytes)})" if total_bytes else title, file=sys.stderr)
-    yield advance
+    return advance
+
+
+def _send(report: Report) -> None:
+    os.write(sys.stdout.fileno(), msgspec.json.encode(report) + b"\n")

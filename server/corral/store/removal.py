@@ -12,19 +12,30 @@ from corral.store.names import stored_models, unregister
 
 def remove(folder: Path, home: Path) -> int:
     """Delete the entry in `folder`, and return the bytes that were freed."""
-    models = {each.folder: each for each in stored_models(home)}
-    if not (model := models.pop(folder, None)):
+    if not any(each.folder == folder for each in stored_models(home)):
         raise ModelError(f"{folder} holds no model of the store.")
     with lock_entry(folder, home):
         unregister(folder, home)
-        needed = {path for each in models.values() for path in each.files}
-        freed = _delete_downloads(set(model.downloads) - needed)
+        freed = delete_downloads(_unshared_downloads(folder, home))
         freed += sum(path.lstat().st_size for path in folder.rglob("*.gguf"))
         shutil.rmtree(folder)
     return freed
 
 
-def _delete_downloads(paths: set[Path]) -> int:
+def delete_superseded(folder: Path, commit: str, home: Path) -> None:
+    """Delete what was downloaded for an entry from other commits than the one that it now has."""
+    delete_downloads(
+        {path for path in _unshared_downloads(folder, home) if commit not in path.parts}
+    )
+
+
+def _unshared_downloads(folder: Path, home: Path) -> set[Path]:
+    models = stored_models(home)
+    own = {path for each in models if each.folder == folder for path in each.downloads}
+    return own - {path for each in models if each.folder != folder for path in each.files}
+
+
+def delete_downloads(paths: set[Path]) -> int:
     """The hub's library deletes them, since it knows which cached files share their contents."""
     if not paths:
         return 0

@@ -1,5 +1,8 @@
 """The architectures that can be imported."""
 
+from importlib.resources import files
+
+from corral.errors import ModelError
 from corral.store.importer.checkpoint import Checkpoint, Unsupported
 from corral.store.importer.decoders import Llama, Mistral, Qwen2, Qwen3, SmolLM3
 from corral.store.importer.encoders import Bert, XlmRoberta
@@ -26,6 +29,11 @@ RECIPES: dict[str, type[Recipe]] = {
 def recipe_for(checkpoint: Checkpoint) -> Recipe:
     model_type = checkpoint.config.get("model_type")
     if model_type not in RECIPES:
+        if not _may_be_convertible(checkpoint):
+            raise ModelError(
+                f"llama.cpp does not have the architecture '{model_type}' "
+                f"({checkpoint.model_class}), so corral cannot run this model in any format."
+            )
         raise Unsupported(f"the architecture '{model_type}' (only {', '.join(RECIPES)})")
     recipe = RECIPES[model_type]
     checkpoint.require(quantization_config=({},))
@@ -35,3 +43,14 @@ def recipe_for(checkpoint: Checkpoint) -> Recipe:
     if recipe is Qwen3 and is_qwen3_reranker(checkpoint):
         return Qwen3Reranker(checkpoint)
     return recipe(checkpoint)
+
+
+def _may_be_convertible(checkpoint: Checkpoint) -> bool:
+    """Whether llama.cpp's converter takes the model's class, or config.json names none.
+
+    `convertible.txt` has the keys of `TEXT_MODEL_MAP` in the pinned llama.cpp's `conversion`.
+    """
+    configs = (checkpoint.config, checkpoint.section("text_config").config)
+    classes = {str(name) for config in configs for name in config.get("architectures") or ()}
+    known = (files(__package__) / "convertible.txt").read_text().split()
+    return not classes or not classes.isdisjoint(known)
