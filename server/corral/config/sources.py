@@ -100,7 +100,7 @@ def parse_source(text: str, base: Path) -> Source:
 def parse_repository(text: str) -> Repository:
     """Read what a client sent. The disk is not looked at, so no answer tells what is on it."""
     try:
-        return _remote(text.removesuffix(LATEST), kinds="a Hugging Face repository (org/repo)")
+        return _remote(text.removesuffix(LATEST), "is not a Hugging Face repository")
     except ModelError as error:
         raise InvalidRequest(error.message, param="model") from None
 
@@ -120,7 +120,7 @@ def split_name(argument: str) -> tuple[str, str]:
 
 
 def _remote(
-    text: str, kinds: str = "a GGUF file, a folder or a Hugging Face repository (org/repo)"
+    text: str, refusal: str = "is not a GGUF file, a folder or a Hugging Face repository"
 ) -> Repository:
     prefix = _HUB_PREFIX.match(text)
     path = unquote(text[prefix.end() :].partition("?")[0]).rstrip("/") if prefix else text
@@ -135,7 +135,7 @@ def _remote(
         )
     if prefix:
         raise ModelError(f"{text} is not the address of a model repository, or of a GGUF file.")
-    raise ModelError(f"'{text}' is not {kinds}.{_where_to_look(text)}")
+    raise ModelError(f"'{text}' {refusal} (org/repo).{_where_to_look(text)}")
 
 
 def _at_revision(text: str) -> bool:
