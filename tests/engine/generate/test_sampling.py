@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from corral.backends.llama.chain import Chain
+from corral.engine.generate.noise import gumbel
 from corral.engine.generate.sampling import Bias, Sampler, log_probabilities, top_candidates
 from corral.errors import CorralError
 from corral.protocol import Sampling
@@ -47,9 +48,11 @@ def test_cutting_to_the_top_never_changes_what_llama_cpp_chooses(vocab):
         whole = Chain(vocab, list(sampling.samplers), sampling, sampling.seed, longest=100)
         generator = np.random.default_rng(seed)
         favourites = generator.normal(0, 3, SIZE)
-        for _ in range(25):
+        for draw in range(25):
             logits = (favourites + generator.normal(0, 0.5, SIZE)).astype(np.float32)
-            assert ours.choose(logits.copy()) == whole.choose(np.arange(SIZE), logits), sampling
+            left, scores = whole.narrow(np.arange(SIZE), logits)
+            whole.accept(expected := left[np.argmax(scores + gumbel(sampling.seed, draw, left))])
+            assert ours.choose(logits.copy()) == expected, sampling
 
 
 @pytest.mark.parametrize("size", [10, 1024, 1500, 49_152, 151_936])
@@ -71,6 +74,31 @@ def test_tokens_are_drawn_in_proportion_and_choices_independently(vocab):
     )
     shares = {token: count / 3000 for token, count in firsts.items()}
     assert shares == pytest.approx({7: 0.6, 70: 0.3, 700: 0.1}, abs=0.03)
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"temperature": 0.5}, [25, 9, 4]),
+        ({"top_p": 0.7}, [5, 3, 0]),
+        ({"xtc_probability": 1, "xtc_threshold": 0.25}, [0, 3, 2]),
+    ],
+)
+def test_one_streams_draws_are_independent_and_follow_the_stages(vocab, options, expected):
+    logits = np.full(SIZE, -30, np.float32)
+    logits[:3] = np.log([5, 3, 2])
+    sampling = Sampling(**{"temperature": 1, "top_p": 1, "seed": 3} | options)
+    sampler = Sampler(vocab, sampling, NO_BIAS, 0, longest=1)
+    pairs = Counter((sampler.choose(logits), sampler.choose(logits)) for _ in range(2000))
+    shares = np.outer(expected, expected) / sum(expected) ** 2
+    assert [pairs[pair] / 2000 for pair in np.ndindex(3, 3)] == pytest.approx(shares.flat, abs=0.03)
+
+
+def test_luck_foretells_a_later_draw(vocab):
+    sampler = Sampler(vocab, Sampling(temperature=0.7, top_p=1, seed=9), NO_BIAS, 0, longest=9)
+    logits = np.where(np.arange(SIZE) < 20, np.linspace(0, 99, SIZE), -99).astype(np.float32)
+    foretold = [np.argmax(logits[:20] + sampler.luck(np.arange(20), ahead)) for ahead in range(9)]
+    assert [sampler.choose(logits) for _ in range(9)] == foretold
 
 
 def test_presence_counts_the_whole_reply_unless_a_window_is_given(vocab):

@@ -2,7 +2,7 @@
 
 import ctypes
 import weakref
-from typing import Any, NamedTuple, TypeAlias, cast
+from typing import Any, NamedTuple, TypeAlias
 
 import llama_cpp
 import numpy as np
@@ -75,11 +75,11 @@ class Chain:
                 samplers.append(llama_cpp.llama_sampler_clone(dry.handle))
             else:
                 samplers.append(_stage(name, vocab, sampling, seed))
-        for sampler in (*samplers, _selector(vocab, sampling, seed)):
+        for sampler in (*samplers, *_selector(vocab, sampling, seed)):
             llama_cpp.llama_sampler_chain_add(self._handle, sampler)
 
-    def choose(self, tokens: NDArray[np.intp], logits: Floats) -> int:
-        """Pick one of at least one candidate, and remember it."""
+    def narrow(self, tokens: NDArray[np.intp], logits: Floats) -> tuple[NDArray[np.int32], Floats]:
+        """The candidates that the stages leave, with their logits. A selector leaves just one."""
         candidates = np.zeros(len(tokens), _CANDIDATE)
         candidates["id"] = tokens
         candidates["logit"] = logits
@@ -87,9 +87,14 @@ class Chain:
             ctypes.cast(candidates.ctypes.data, _CANDIDATE_POINTER), len(candidates), -1, False
         )
         llama_cpp.llama_sampler_apply(self._handle, ctypes.pointer(array))
-        token: int = cast(Any, array.data[array.selected]).id
+        # XTC drops candidates by moving the array's start.
+        first = (ctypes.addressof(array.data[0]) - candidates.ctypes.data) // _CANDIDATE.itemsize
+        left = candidates[first : first + array.size]
+        left = left if array.selected < 0 else left[array.selected : array.selected + 1]
+        return left["id"], left["logit"]
+
+    def accept(self, token: int) -> None:
         llama_cpp.llama_sampler_accept(self._handle, token)
-        return token
 
 
 def _window(last_n: int, longest: int) -> int:
@@ -126,12 +131,13 @@ def _stage(name: SamplerName, vocab: Vocab, sampling: Sampling, seed: int) -> _H
             return llama_cpp.llama_sampler_init_temp(sampling.temperature)
 
 
-def _selector(vocab: Vocab, sampling: Sampling, seed: int) -> _Handle:
+def _selector(vocab: Vocab, sampling: Sampling, seed: int) -> list[_Handle]:
+    """There is none for plain sampling, which the caller does."""
     tau, eta = sampling.mirostat_tau, sampling.mirostat_eta
     if sampling.greedy:
-        return llama_cpp.llama_sampler_init_greedy()
+        return [llama_cpp.llama_sampler_init_greedy()]
     if sampling.mirostat == 1:
-        return llama_cpp.llama_sampler_init_mirostat(vocab.size, seed, tau, eta, _MIROSTAT_SAMPLE)
+        return [llama_cpp.llama_sampler_init_mirostat(vocab.size, seed, tau, eta, _MIROSTAT_SAMPLE)]
     if sampling.mirostat == 2:
-        return llama_cpp.llama_sampler_init_mirostat_v2(seed, tau, eta)
-    return llama_cpp.llama_sampler_init_dist(seed)
+        return [llama_cpp.llama_sampler_init_mirostat_v2(seed, tau, eta)]
+    return []

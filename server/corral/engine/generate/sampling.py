@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from corral.backends.llama.batch import Floats
 from corral.backends.llama.chain import Chain, DryStage
 from corral.backends.llama.vocab import Vocab
+from corral.engine.generate.noise import gumbel
 from corral.errors import CorralError, InvalidRequest
 from corral.protocol import SamplerName, Sampling
 
@@ -90,27 +91,36 @@ class Sampler:
     ) -> None:
         seed = random.randrange(_SEEDS) if sampling.seed == -1 else sampling.seed
         stages = active_stages(sampling)
-        self._bias = bias
+        self.bias = bias
+        self._seed, self._draws = (seed + choice * _SEED_STRIDE) % _SEEDS, 0
+        self._temperature = 0.0 if sampling.greedy or sampling.mirostat else sampling.temperature
         self._cut = _exact_cut(stages, sampling)
         self._chosen: set[int] | None = set() if set(stages) & set(_PENALTIES) else None
-        self._chain = Chain(
-            vocab, stages, sampling, (seed + choice * _SEED_STRIDE) % _SEEDS, longest, dry
-        )
+        self._chain = Chain(vocab, stages, sampling, self._seed, longest, dry)
 
     def choose(self, logits: Floats) -> int:
         """Choose a token. This changes `logits` in place."""
-        self._bias.apply(logits)
+        self.bias.apply(logits)
         tokens = self._candidates(logits)
         tokens = tokens[np.isfinite(logits[tokens])]
         if not len(tokens):
-            raise (InvalidRequest if self._bias.bans else CorralError)(
+            raise (InvalidRequest if self.bias.bans else CorralError)(
                 "No token is left with a finite score: logit_bias or ignore_eos bans all that the "
                 "format allows, or the model's file is damaged."
             )
-        token = self._chain.choose(tokens, logits[tokens])
+        left, scores = self._chain.narrow(tokens, logits[tokens])
+        best = (scores + gumbel(self._seed, self._draws, left)).argmax() if len(left) > 1 else 0
+        self._chain.accept(token := int(left[best]))
+        self._draws += 1
         if self._chosen is not None:
             self._chosen.add(token)
         return token
+
+    def luck(self, tokens: NDArray[np.intp], ahead: int) -> NDArray[np.float64] | float:
+        """What chance will add to these tokens' logits, once `ahead` more have been chosen."""
+        if not self._temperature:
+            return 0.0
+        return self._temperature * gumbel(self._seed, self._draws + ahead, tokens)
 
     def _candidates(self, logits: Floats) -> NDArray[np.intp]:
         if self._cut is None:
