@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from corral.backends.kernels.attention.tiles import KV_TYPES, HeadShape
 from corral.backends.kernels.hook import Hook
 from corral.backends.kernels.machine_code import MachineCode
+from corral.backends.kernels.matmul.panels import GROUP
 from corral.backends.kernels.packing import Packer, release_pages
 from corral.backends.kernels.trials import try_attention, try_gelu, try_matmul
 from corral.backends.kernels.weight_types import WEIGHT_TYPES
@@ -24,6 +25,7 @@ from corral.backends.llama.graph import Graph, accelerator
 from corral.backends.llama.tensors import TensorFile
 
 _LEFT_TO_GGML = PackedWeight()
+_WIDE_TYPES, _NARROW_TYPE = ("F32", "F16", "BF16", "Q8_0"), "Q5_0"
 
 _log = logging.getLogger(__name__)
 
@@ -54,9 +56,13 @@ class CpuKernels:
     """The packed weights whose originals were read into memory, and not mapped."""
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
-    def hook(self, threads: int, *, for_projector: bool = False) -> Hook:
-        """llama.cpp gives some nodes to an accelerator such as BLAS, which mtmd never does."""
-        answers = self._adopt_weight, self._find_kernel
+    def hook(self, threads: int, *, for_projector: bool = False, rounds: bool = False) -> Hook:
+        """llama.cpp gives some nodes to an accelerator such as BLAS, which mtmd never does.
+
+        With `rounds`, wide weights are packed in a narrower type. That suits a draft model, whose
+        speed is that of reading them, and whose errors change no reply.
+        """
+        answers = partial(self._adopt_weight, rounds=rounds), self._find_kernel
         return Hook(self.code.callback(), threads, *answers, 0 if for_projector else accelerator())
 
     @property
@@ -94,13 +100,15 @@ class CpuKernels:
                 release_pages(loaded)
                 release_pages(stored)
 
-    def _adopt_weight(self, weight: Tensor) -> None:
+    def _adopt_weight(self, weight: Tensor, *, rounds: bool) -> None:
         with self._lock:  # Several contexts may run the same model at once.
             if weight.is_weight and not weight.attachment:
-                weight.attachment = ctypes.addressof(self._pack(weight))
+                weight.attachment = ctypes.addressof(self._pack(weight, rounds=rounds))
 
-    def _pack(self, weight: Tensor) -> PackedWeight:
+    def _pack(self, weight: Tensor, *, rounds: bool) -> PackedWeight:
         name = type_name(weight.type)
+        if rounds and name in _WIDE_TYPES and weight.ne[0] % GROUP == 0:
+            name = _NARROW_TYPE
         if self.packer and weight.ne[3] == 1 and (kernel := self._matmul(name)):
             with suppress(MemoryError, OSError):
                 panels = self.packer.pack(weight, WEIGHT_TYPES[name])

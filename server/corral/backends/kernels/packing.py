@@ -12,7 +12,9 @@ from numpy.typing import NDArray
 from corral.backends.kernels.isa import Isa
 from corral.backends.kernels.matmul.panels import pack, packed_size
 from corral.backends.kernels.weight_types import WeightType
-from corral.backends.llama.ggml import Tensor
+from corral.backends.llama.ggml import Tensor, type_name
+from corral.backends.llama.graph import stored_as
+from corral.backends.llama.tensors import Table
 from corral.system import huge_pages
 
 _ARENA_BYTES = 2**26
@@ -37,6 +39,7 @@ class Packer:
         self._free = np.empty(0, np.uint8)
 
     def pack(self, weight: Tensor, kind: WeightType) -> NDArray[np.uint8]:
+        """If the weight is not of this kind, it is rounded to it."""
         isa, matrices = self._isa, weight.rows()
         panel_size = packed_size(kind, isa, 1, weight.ne[0])
         panels = -(-weight.ne[1] // isa.panel_rows)
@@ -46,6 +49,9 @@ class Packer:
         def pack_piece(place: tuple[int, int]) -> None:
             matrix, first = place
             rows = matrices[matrix, first * isa.panel_rows : (first + step) * isa.panel_rows]
+            if type_name(weight.type) != kind.name:
+                exact = Table(rows, weight.type, weight.ne[0]).rows(np.arange(len(rows)))
+                rows = stored_as(kind.name, exact)
             pack(kind, isa, rows, packed[matrix, first : first + step])
 
         places = [(m, first) for m in range(len(matrices)) for first in range(0, panels, step)]
