@@ -128,13 +128,13 @@ class Simulation:
         assert oldest.slot is not None or may_wait, "a lone caller's oldest was preempted"
         assert sum(chunk.size for chunk in chunks if chunk.size > 1) < budget + len(SPAN)
         assert len({chunk.sequence.adapters for chunk in chunks}) == 1
-        for sequence, start, end, _ in chunks:
+        for sequence, start, end, *_ in chunks:
             tokens = sequence.tokens[start:end].tolist()
             assert tokens == SPAN or min(tokens) >= 0, "a span was cut, or mixed with text"
         slots = [sequence.slot for sequence in self.active if sequence.slot is not None]
         assert len(set(slots)) == len(slots) <= self.parallel
 
-        for sequence, start, end, _ in chunks:
+        for sequence, start, end, *_ in chunks:
             self.memory.decode(sequence.slot, sequence.tokens[start:end], start, sequence.scope)
         assert self.memory.used <= self.memory.cells
         for chunk in chunks:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from corral.engine.cache.radix import Tokens
+from corral.engine.drafts.tree import Draft
 from corral.protocol import Adapters
 
 _RESERVED_TOKENS = 64
@@ -86,7 +87,9 @@ class Chunk(NamedTuple):
     sequence: Sequence
     start: int
     end: int
-    draft: tuple[int, ...] = ()
+    draft: Draft = ()
+    spare_slots: tuple[int, ...] = ()
+    """The slots that are lent to the draft's branches."""
 
     @property
     def size(self) -> int:

@@ -93,8 +93,8 @@ def test_wrong_drafts_leave_no_trace_in_this_turn_or_the_next(server, model):
 
 
 def test_a_reply_may_outrun_the_drafters_window_and_slide(server):
-    reply = complete(server, "twin", random_tokens(300), 900, ctx_shift=True)
-    assert reply["usage"]["completion_tokens"] == 900
+    reply = complete(server, "twin", random_tokens(300), 1200, ctx_shift=True)
+    assert reply["usage"]["completion_tokens"] == 1200
     assert reply["timings"]["draft_n"] > 100
 
 
@@ -102,36 +102,49 @@ def test_a_reply_may_outrun_the_drafters_window_and_slide(server):
 def drafter(tmp_path):
     """Its memory holds one window, which is what a slot has when all are full."""
     model = load_tiny(tmp_path, "llama")
-    context = DecoderContext(model, cells=WINDOW, slots=SLOTS, batch_size=WINDOW // 2, threads=1)
+    context = DecoderContext(model, cells=WINDOW, slots=SLOTS, batch_size=128, threads=1)
     return DraftModel(context, model.vocab.size, nullcontext(), reads_states=False)
 
 
+def new_sequence(tokens, caller=""):
+    return Sequence(array("i", tokens), "", max_length=4096, logits_from=0, caller=caller)
+
+
+def logits_after(drafter, sequence, path=()):
+    while not drafter.catch_up(sequence, [sequence]):
+        pass
+    return drafter.logits({sequence: path})[0].copy()
+
+
 def test_a_slot_never_outgrows_its_window(drafter):
-    sequence = Sequence(array("i"), "", max_length=4096, logits_from=0)
-    for gain in (WINDOW // 2, WINDOW // 2 - MOST_DEPTH, WINDOW // 2, 1):
+    sequence = new_sequence([])
+    for gain in (WINDOW // 2, *[WINDOW // 4] * 2, WINDOW // 4 - MOST_DEPTH, 1, WINDOW, 1):
         sequence.tokens.extend(random_tokens(gain))
-        assert drafter.acceptance(sequence, generated=WINDOW)
-        assert drafter.propose([sequence], MOST_DEPTH)[0].tokens
+        assert np.isfinite(logits_after(drafter, sequence, (PRINTABLE[0],) * MOST_DEPTH)).all()
+
+
+def test_the_drafter_keeps_what_was_accepted_of_its_path_and_no_more(drafter):
+    sequence = new_sequence(random_tokens(100))
+    for accepted in (0, 1, 3, 4, 2):
+        path = tuple(random_tokens(4, seed=accepted))
+        logits_after(drafter, sequence, path)
+        sequence.tokens.extend([*path[:accepted], PRINTABLE[0]])
+        assert drafter.catch_up(sequence, [sequence])
+        assert drafter.unread(sequence) == 1
+    went_on = logits_after(drafter, sequence)
+    assert went_on == pytest.approx(logits_after(drafter, new_sequence(sequence.tokens)), abs=0.02)
 
 
 def test_the_caller_with_most_of_the_drafters_slots_gives_one_up(drafter):
     def drafted(caller, seed):
-        sequence = Sequence(array("i", random_tokens(9, seed)), "", 99, 0, caller=caller)
-        assert drafter.acceptance(sequence, generated=1)
-        return sequence, drafter.propose([sequence], 2)[0].tokens
+        sequence = new_sequence(random_tokens(9, seed), caller)
+        return sequence, logits_after(drafter, sequence)
 
     his, expected = drafted("bob", 0)
     hers = [drafted("ann", seed)[0] for seed in range(1, 2 * SLOTS)]
     holders = [each for each in (his, *hers) if drafter._tracks[each].slot is not None]
     assert holders == [his, *hers[1 - SLOTS :]]
-    assert drafted("cat", 0)[1] == expected, "a slot that changes hands keeps nothing"
-
-
-def test_a_drafter_that_was_once_slow_comes_to_look_worth_a_try_again(drafter):
-    drafter.seconds_per_token = 1.0
-    for _ in range(2000):
-        drafter.propose([], depth=0)
-    assert drafter.seconds_per_token < 0.05
+    assert (drafted("cat", 0)[1] == expected).all(), "a slot that changes hands keeps nothing"
 
 
 @pytest.mark.parametrize(

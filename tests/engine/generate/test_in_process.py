@@ -124,7 +124,7 @@ def test_a_reply_goes_on_unchanged_when_its_drafter_fails(tmp_path, monkeypatch)
         patch.setattr(context, "decode", fail_afterwards)
         assert reply() == expected
     assert failures
-    served.engine.runner.drafter.seconds_per_token = 0
+    served.engine.drafting.consulting.call_seconds.value = 0
     assert reply() == expected
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import llama_cpp
 import numpy as np
 
-from corral.backends.llama.batch import Batch, Floats
+from corral.backends.llama.batch import Batch, Floats, Run
 from corral.backends.llama.model import Model
 from corral.backends.llama.options import DEFAULT_OPTIONS, ContextOptions
 from corral.backends.llama.positions import expose_positions
@@ -110,14 +110,12 @@ class DecoderContext(Context):
         rows = llama_cpp.llama_get_embeddings_nextn(self.handle)
         return np.ctypeslib.as_array(rows, (count, self.model.dimensions))
 
-    def decode(
-        self, runs: Sequence[tuple[int, Sequence[int], int, int]], states: Floats | None = None
-    ) -> Floats:
-        """Each run has the arguments of `Batch.add`. The logits are valid until the next call."""
+    def decode(self, runs: Sequence[Run], states: Floats | None = None) -> Floats:
+        """The logits are valid until the next call."""
         self._batch.clear()
         for run in runs:
             self._batch.add(*run)
-            self._undone.discard(run[0])
+        self._undone.difference_update(slot for slot, *_ in runs)
         self._run(llama_cpp.llama_decode, self._batch.struct(states))
         shape = (self._batch.output_count, self.model.vocab.size)
         if not shape[0]:
@@ -135,15 +133,15 @@ class DecoderContext(Context):
         # A window's own cell counts towards its size.
         return 0 <= oldest <= max(0, position - self.model.window + 1)
 
-    def share(self, source: int, target: int, position: int) -> None:
-        """Give the empty slot `target` the cells of `source` up to `position`, copying nothing."""
+    def share(self, source: int, target: int, position: int, start: int = 0) -> None:
+        """Give `target`, which ends at `start`, the cells of `source` from there to `position`."""
         if source in self._undone:  # `target` would get the state from before the undoing.
             self._undone.remove(source)
             restored = self.restore(source, self.save(source, _RECURRENT_PART), _RECURRENT_PART)
             assert restored
         # A recurrent slot is only ever shared whole, and DeepSeek V4's memory aborts on any end.
         end = -1 if self.model.recurrent else position
-        llama_cpp.llama_memory_seq_cp(self._memory, source, target, 0, end)
+        llama_cpp.llama_memory_seq_cp(self._memory, source, target, start, end)
 
     def clear(self, slot: int) -> None:
         self._undone.discard(slot)

@@ -8,6 +8,9 @@ from corral.engine.cache.radix import RadixTree, Tokens
 from corral.engine.cache.state_store import Prefix
 from corral.engine.sequence import Sequence
 
+_KEPT_IDLE_SLOTS = 20
+"""No prefix is evicted for a draft's branches unless more than this many are kept."""
+
 
 class Memory(Protocol):
     """A KV memory in which slots share cells. `DecoderContext` is the real one."""
@@ -129,6 +132,12 @@ class PrefixCache:
         slot = self._fork(match, caller)
         self._live.add(slot)
         return slot
+
+    def spare_slots(self, most: int) -> list[int]:
+        """Up to `most` free slots, which may be used until the next plan and must be left empty."""
+        while len(self._free) < most and len(self._idle) > _KEPT_IDLE_SLOTS:
+            self.evict()
+        return self._free[:most]
 
     def extend(self, slot: int, scope: str, tokens: Tokens) -> None:
         """Note that `tokens` have been computed or restored at the end of a live slot."""

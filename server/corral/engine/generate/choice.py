@@ -9,9 +9,9 @@ from typing import Final, Literal
 from corral.backends.llama.batch import Floats
 from corral.backends.llama.vocab import Vocab
 from corral.engine.cache.state_store import Prefix
-from corral.engine.drafts.draft import Draft
-from corral.engine.drafts.lookup import Lookup
+from corral.engine.drafts.tree import Draft, Path
 from corral.engine.generate.constraint import Constraint
+from corral.engine.generate.guesser import Guesser
 from corral.engine.generate.prompt import Prompt
 from corral.engine.generate.reasoning import ReasoningWatch
 from corral.engine.generate.sampling import Sampler, log_probabilities
@@ -21,7 +21,6 @@ from corral.protocol import Activity, Candidate, Delta, Finish, Generate, Scored
 from corral.text.markers import TAG
 
 _TAG = TAG.encode()
-_MOST_PADDING_TOKENS = 3
 _LOWEST_LOGPROB = -9999.0
 """OpenAI's stand-in for minus infinity, which JSON cannot hold."""
 
@@ -36,8 +35,8 @@ class Choice:
     sampler: Sampler
     constraint: Constraint | None
     reasoning: ReasoningWatch | None
-    lookup: Lookup | None
-    """A choice without a lookup takes no drafts of any kind."""
+    guesser: Guesser | None
+    """A choice without a guesser takes no drafts of any kind."""
 
     def __post_init__(self) -> None:
         self.prompt_prefix = Prefix(self.sequence.scope, self.sequence.tokens[:])
@@ -71,21 +70,11 @@ class Choice:
         sequence, length = self.sequence, len(self.sequence.tokens)
         decoding = self.generated and sequence.gap == 1
         # A checkpoint at a boundary would be taken before rejected tokens are undone.
-        if not (self.lookup and decoding) or length in sequence.boundaries:
+        if not decoding or length in sequence.boundaries:
             return 0
         return max(sequence.max_length - length - 1, 0)
 
-    def draft(self, longest: int, proposed: Draft | None = None) -> Draft:
-        """The `proposed` draft, or else lookup's, cut to size and fitted to any grammar."""
-        if not (self.lookup and (most := min(self.draft_room, longest))):
-            return Draft([], [])
-        draft = proposed.cut(most) if proposed else self.lookup.draft(most)
-        tokens, chances = self.constraint.draft(draft, most) if self.constraint else draft
-        # Tokens that are sure to be rejected can still bring a call to a size that runs faster.
-        padding = max(min(_MOST_PADDING_TOKENS, most - len(chances)), 0)
-        return Draft(tokens + [0] * padding, chances + [0.0] * padding)
-
-    def advance(self, rows: Floats, draft: tuple[int, ...] = ()) -> list[Delta]:
+    def advance(self, rows: Floats, draft: Draft = ()) -> list[Delta]:
         """Score prompt tokens or sample new ones, from the logits of a chunk and its draft."""
         tokens, computed = self.sequence.tokens, self.sequence.computed
         known = len(rows) - len(draft)
@@ -96,15 +85,15 @@ class Choice:
             self._keep_score(tokens[following], self.prompt.offsets[following], *scores)
         return []
 
-    def _verify(self, rows: Floats, draft: tuple[int, ...]) -> list[Delta]:
-        """Sample as usual, and go on to the next row for as long as the draft had that token."""
+    def _verify(self, rows: Floats, draft: Draft) -> list[Delta]:
+        """Sample as usual, and go on for as long as the draft has the path that was sampled."""
         self._drafted += len(draft)
+        row_after = {node.path: row for row, node in enumerate(draft, 1)}
         deltas = [self._generate(rows[0])]
-        for drafted, logits in zip(draft, rows[1:], strict=True):
-            if deltas[-1].finish or deltas[-1].tokens != [drafted]:
-                break
+        path: Path = ()
+        while not deltas[-1].finish and (path := (*path, *deltas[-1].tokens)) in row_after:
             self._accepted += 1
-            deltas.append(self._generate(logits))
+            deltas.append(self._generate(rows[row_after[path]]))
         return deltas
 
     def count_prompt(self, totals: Totals) -> None:
@@ -142,8 +131,8 @@ class Choice:
         token = self._choose(logits)
         self.sequence.tokens.append(token)
         self.generated += 1
-        if self.lookup:
-            self.lookup.see(token)
+        if self.guesser:
+            self.guesser.lookup.see(token)
         delta.tokens = [token]
         if token in self.vocab.eog:
             return self._finish(delta, "eos")
@@ -206,6 +195,8 @@ class Choice:
             delta.scored.append(self._unsent_scores.popleft())
 
     def _finish(self, delta: Delta, reason: Literal["eos", "word", "limit", "context"]) -> Delta:
+        if self.guesser and self.generated:
+            self.guesser.history.replies.add(self.sequence.tokens[-self.generated :])
         delta.text += self._text.flush()
         self._send_scores(delta)
         if reason != "word":

@@ -6,9 +6,11 @@ import numpy as np
 from llguidance import LLMatcher
 
 from corral.backends.llama.batch import Floats
-from corral.engine.drafts.draft import MIN_CHANCE, Draft
-from corral.engine.drafts.punctuation import AFTER_FORCED, DraftToken, Punctuation
+from corral.engine.drafts.punctuation import AFTER_FORCED, Punctuation
+from corral.engine.drafts.tree import Guesses, with_guess
 from corral.errors import InvalidRequest
+
+_LEAST_LEFT = 0.05
 
 
 class Constraint:
@@ -41,26 +43,8 @@ class Constraint:
         """Whether only the end of the text may follow."""
         return self._matcher.is_stopped()
 
-    def draft(self, proposed: Draft, most: int) -> Draft:
-        """Draft what the grammar forces. Where it forces nothing, try `proposed` or punctuation."""
-        matcher, previous = self._matcher, self._previous
-        draft, chance = Draft([], []), 1.0
-        while len(draft.tokens) < most and chance > MIN_CHANCE:
-            if tokens := matcher.compute_ff_tokens():
-                previous = AFTER_FORCED
-            else:
-                options = _next_of(proposed, draft), self._punctuation.after(previous)
-                allowed = [o for o in options if o and matcher.validate_tokens([o.token])]
-                if not allowed:
-                    break
-                best = max(allowed, key=lambda option: option.chance)
-                tokens, previous, chance = [best.token], best.token, chance * best.chance
-            draft.tokens.extend(tokens)
-            draft.chances.extend([chance] * len(tokens))
-            matcher = matcher.deep_copy() if matcher is self._matcher else matcher
-            if not matcher.consume_tokens(tokens) or matcher.is_stopped():
-                break
-        return draft.cut(most)
+    def lookahead(self) -> "Lookahead":
+        return Lookahead(self._matcher, self._punctuation, self._previous)
 
     def mask(self, logits: Floats) -> None:
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
@@ -89,9 +73,46 @@ class Constraint:
             )
 
 
-def _next_of(proposed: Draft, so_far: Draft) -> DraftToken | None:
-    at = len(so_far.tokens)
-    if len(proposed.tokens) <= at or proposed.tokens[:at] != so_far.tokens:
-        return None
-    before = proposed.chances[at - 1] if at else 1.0
-    return DraftToken(proposed.tokens[at], proposed.chances[at] / before) if before else None
+class Lookahead:
+    """What the grammar allows after a drafted path. It never changes the matcher that it has."""
+
+    def __init__(
+        self,
+        matcher: LLMatcher,
+        punctuation: Punctuation,
+        previous: int,
+        forced: list[int] | None = None,
+        passed: int = 0,
+    ) -> None:
+        """`forced` is what must follow the matcher's state, and the path has `passed` of that."""
+        self._matcher, self._punctuation, self._previous = matcher, punctuation, previous
+        self._forced = matcher.compute_ff_tokens() if forced is None else forced
+        self._passed = passed
+
+    @property
+    def leaves_no_choice(self) -> bool:
+        return bool(self._forced) or self._matcher.is_stopped()
+
+    def after(self, token: int) -> "Lookahead":
+        forced, passed, punctuation = self._forced, self._passed + 1, self._punctuation
+        if passed < len(forced):
+            return Lookahead(self._matcher, punctuation, AFTER_FORCED, forced, passed)
+        matcher = self._matcher.deep_copy()
+        matcher.consume_tokens(forced or [token])
+        return Lookahead(matcher, punctuation, AFTER_FORCED if forced else token)
+
+    def fit(self, guesses: Guesses) -> Guesses:
+        """The guesses that are allowed, with the model's usual punctuation among them."""
+        if self.leaves_no_choice:
+            return dict.fromkeys(self._forced[self._passed : self._passed + 1], 1.0)
+        allowed = {token: each for token, each in guesses.items() if self._allows(token)}
+        # What the grammar rules out goes to all other tokens, guessed or not.
+        left = max(1 - sum(guesses.values()) + sum(allowed.values()), _LEAST_LEFT)
+        allowed = {token: each / left for token, each in allowed.items()}
+        usual = self._punctuation.after(self._previous)
+        if usual and usual.chance > allowed.get(usual.token, 0) and self._allows(usual.token):
+            return with_guess(allowed, *usual)
+        return allowed
+
+    def _allows(self, token: int) -> bool:
+        return bool(self._matcher.validate_tokens([token]))

@@ -29,7 +29,7 @@ class _Output:
 
     choice: Choice
     logits: Floats
-    draft: tuple[int, ...]
+    chunk: Chunk
     events: list[AnyEvent] = field(default_factory=list)
     seconds: float = 0.0
 
@@ -47,7 +47,7 @@ class Generator:
         self.states = NamedStates(self.tiers)
         self._cache = self.tiers.cache
         self._scheduler = Scheduler(self._cache, self.parallel)
-        self._drafting = Drafting(self._cache, self.runner.costs, self.runner.drafter)
+        self.drafting = Drafting(self._cache, self.runner)
         self._samplers = ThreadPoolExecutor(self.threads, thread_name_prefix="sampler")
         self._jobs: dict[int, GenerationJob] = {}
         self._choices: dict[Sequence, Choice] = {}
@@ -96,7 +96,7 @@ class Generator:
         chunks = self._plan()
         events: list[AnyEvent] = []
         spent = defaultdict[str, float](float)
-        drafted = self._drafting.add_to(chunks, self._choices)
+        drafted = self.drafting.add_to(chunks, self._choices)
         for call in split_calls(drafted, mixes_shapes=self.runner.mixes_shapes):
             try:
                 outputs = self._run(call, spent)
@@ -151,6 +151,7 @@ class Generator:
     def _run(self, call: list[Chunk], spent: dict[str, float]) -> list[_Output]:
         """Compute one call's chunks, and divide its seconds among their callers by tokens."""
         self.tiers.flush()
+        self.drafting.fork(call)
         started, outputs = time.perf_counter(), []
         for chunk in call:
             self._choices[chunk.sequence].start()
@@ -158,7 +159,7 @@ class Generator:
             for chunk in call:
                 choice = self._choices[chunk.sequence]
                 if rows := chunk.outputs:
-                    outputs.append(_Output(choice, logits[:rows], chunk.draft))
+                    outputs.append(_Output(choice, logits[:rows], chunk))
                     logits = logits[rows:]
                 self._scheduler.mark_computed(chunk)
                 if chunk.end in chunk.sequence.boundaries and choice.job.cache_scope is not None:
@@ -181,7 +182,10 @@ class Generator:
         """Act on the tokens that a choice has sampled, and return the events to send."""
         choice, sequence, events = output.choice, output.choice.sequence, output.events
         spent[sequence.caller] += output.seconds
-        if output.draft:
+        sampled = tuple(t for event in events if isinstance(event, Delta) for t in event.tokens)
+        self.drafting.learn(output.chunk, output.logits, sampled)
+        if output.chunk.draft:
+            self.drafting.merge(output.chunk, sampled)
             self._scheduler.accept_draft(sequence, accepted=len(events) - 1)
         if not (events and isinstance(last := events[-1], Delta)):
             return events
@@ -203,6 +207,7 @@ class Generator:
         for chunk in call:  # A call that fails part of the way leaves its slots in unknown states.
             assert chunk.sequence.slot is not None
             self._cache.forbid_reuse(chunk.sequence.slot)
+            self.drafting.merge(chunk, sampled=())
         jobs = {self._choices[chunk.sequence].job.id for chunk in call}
         return [Failed.of(job, error) for job in jobs]
 
@@ -250,7 +255,7 @@ def _sample_each(outputs: list[_Output], threads: int) -> None:
     for output in outputs:
         started = time.perf_counter()
         try:
-            output.events += output.choice.advance(output.logits, output.draft)
+            output.events += output.choice.advance(output.logits, output.chunk.draft)
         except CorralError as error:
             output.events.append(Failed.of(output.choice.job.id, error))
         output.seconds = (time.perf_counter() - started) / threads

@@ -13,6 +13,7 @@ from corral.backends.llama.context import DecoderContext
 from corral.backends.llama.projector import Projector
 from corral.engine.drafts.costs import StepCosts
 from corral.engine.drafts.draft_model import DraftModel
+from corral.engine.generate.branches import runs_of
 from corral.engine.generate.media import MediaEncoder
 from corral.engine.generate.shapes import PrefillBudget
 from corral.engine.sequence import Chunk
@@ -67,13 +68,7 @@ class Runner:
         return logits
 
     def _decode(self, call: list[Chunk]) -> Floats:
-        runs = []
-        for chunk in call:
-            sequence, start, end, draft = chunk
-            assert sequence.slot is not None
-            tokens = sequence.tokens[start:end]
-            tokens.extend(draft)
-            runs.append((sequence.slot, tokens, sequence.position(start), chunk.outputs))
+        runs = [run for chunk in call for run in runs_of(chunk)]
         started = time.perf_counter()
         logits = self.context.decode(runs)
         seconds, size = time.perf_counter() - started, sum(len(run[1]) for run in runs)

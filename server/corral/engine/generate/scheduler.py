@@ -87,7 +87,7 @@ class Scheduler:
         return Plan(self._cache.take_operations(), chunks)
 
     def mark_computed(self, chunk: Chunk) -> None:
-        sequence, start, end, _ = chunk
+        sequence, start, end, *_ = chunk
         assert sequence.slot is not None
         self._cache.extend(sequence.slot, sequence.scope, sequence.tokens[start:end])
         if sequence.reused is None:

@@ -15,18 +15,18 @@ class PrefillBudget:
 
     def __init__(self, most: int) -> None:
         self._most = most
-        self._seconds_per_token = _QUIET_SECONDS / (2 * _TILE_TOKENS)
+        self.seconds_per_token = _QUIET_SECONDS / (2 * _TILE_TOKENS)
 
     def tokens(self, streaming: bool) -> int:
         # One tile alone costs a fifth more for each token, so a slow model stretches to two.
-        two_tiles = min(2 * _TILE_TOKENS * self._seconds_per_token, _QUIET_SECONDS)
+        two_tiles = min(2 * _TILE_TOKENS * self.seconds_per_token, _QUIET_SECONDS)
         seconds = max(STREAMING_SECONDS, two_tiles) if streaming else _QUIET_SECONDS
-        tiles = max(1, round(seconds / self._seconds_per_token / _TILE_TOKENS))
+        tiles = max(1, round(seconds / self.seconds_per_token / _TILE_TOKENS))
         return min(tiles * _TILE_TOKENS, self._most)
 
     def observe(self, tokens: int, seconds: float) -> None:
         if tokens >= _TILE_TOKENS:  # A smaller call's time is mostly that of reading the weights.
-            self._seconds_per_token += (seconds / tokens - self._seconds_per_token) / 2
+            self.seconds_per_token += (seconds / tokens - self.seconds_per_token) / 2
 
 
 def split_calls(chunks: list[Chunk], *, mixes_shapes: bool) -> list[list[Chunk]]:

@@ -1,5 +1,6 @@
 """Choosing and loading the model that drafts for a generator, if it has one."""
 
+from functools import partial
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -7,7 +8,7 @@ from msgspec.structs import replace
 from corral.backends.llama.context import DecoderContext
 from corral.backends.llama.model import Model
 from corral.backends.llama.options import ContextOptions
-from corral.engine.drafts.draft_model import SLOTS, WINDOW, DraftModel
+from corral.engine.drafts.draft_model import MOST_DEPTH, READ_PER_STEP, SLOTS, WINDOW, DraftModel
 from corral.errors import ModelError
 from corral.modelinfo.header import read_header
 from corral.worker.load.loaded import LoadedModel
@@ -21,12 +22,13 @@ def load_drafter(loaded: LoadedModel) -> DraftModel | None:
     path, model = loaded.spec.draft_path, loaded.model
     if not (path or model.has_mtp_head):
         return None
+    new_hook = partial(loaded.kernels.hook, rounds=bool(path)) if loaded.kernels else None
     context = DecoderContext(
         _small_model(loaded, path) if path else model,
-        ContextOptions(n_ubatch=WINDOW // 2, mtp_head=not path, new_hook=loaded.options.new_hook),
+        ContextOptions(mtp_head=not path, new_hook=new_hook),
         cells=SLOTS * WINDOW,
         slots=SLOTS,
-        batch_size=SLOTS * WINDOW // 2,
+        batch_size=SLOTS * (READ_PER_STEP + MOST_DEPTH),
         threads=loaded.threads,
     )
     if path:

@@ -16,6 +16,7 @@ from corral.backends.llama.chain import DrySettings, DryStage
 from corral.engine.drafts.lookup import Lookup
 from corral.engine.generate.choice import Choice
 from corral.engine.generate.generator import Generator
+from corral.engine.generate.guesser import Guesser, History
 from corral.engine.generate.job import GenerationJob
 from corral.engine.generate.prompt import Prompt
 from corral.engine.generate.reasoning import ReasoningWatch
@@ -29,6 +30,7 @@ from corral.worker.prepare.tokenizer import Tokenizer
 from corral.worker.served import Prepared
 
 _KEPT_DRY_STAGES = 32
+_KEPT_HISTORIES = 8
 
 
 @dataclass
@@ -43,6 +45,8 @@ class ServedGenerator:
     def __post_init__(self) -> None:
         # Each scope has its own, since a quick start would reveal another caller's settings.
         self._dry_stages = FairCache[tuple[str, DrySettings], DryStage](_KEPT_DRY_STAGES)
+        # And a quick reply would reveal what the model has said to another caller.
+        self._histories = FairCache[str, History](_KEPT_HISTORIES)
 
     def prepare(self, job: Job) -> Prepared:
         assert isinstance(job, Generate)
@@ -61,28 +65,33 @@ class ServedGenerator:
         # Drafts change the sizes of calls, whose rounding may make a seed draw other tokens.
         could_differ = job.sampling.repeatable and not self.facts.batch_invariant
         drafts = job.sampling.speculative and (bool(prediction) or not could_differ)
+        history = self._history(job) if drafts else History()
         job = replace(job, prompts=[], prediction="")  # This frees the texts while the job runs.
 
         def choices() -> Iterator[Choice]:
             for at, prompt in enumerate(prompts):
-                lookup = Lookup(prompt.tokens, prediction) if drafts else None
+                lookup = Lookup(prompt.tokens, prediction, history.replies) if drafts else None
                 for k in range(job.n):
-                    yield Choice(
-                        job,
-                        at * job.n + k,
-                        prompt,
-                        prompt.sequence(job, scope, ctx_size),
-                        vocab,
-                        Sampler(vocab, job.sampling, bias, k, ctx_size, dry),
-                        constraint.copy() if constraint else None,
-                        ReasoningWatch(rules, closing) if rules else None,
-                        copy.deepcopy(lookup),
-                    )
+                    sequence = prompt.sequence(job, scope, ctx_size)
+                    sampler = Sampler(vocab, job.sampling, bias, k, ctx_size, dry)
+                    own = constraint.copy() if constraint else None
+                    watch = ReasoningWatch(rules, closing) if rules else None
+                    guesser = None
+                    if lookup:
+                        seen = copy.deepcopy(lookup)
+                        guesser = Guesser(sequence, seen, history, sampler, own, vocab.eog)
+                    index = at * job.n + k
+                    yield Choice(job, index, prompt, sequence, vocab, sampler, own, watch, guesser)
 
         later = choices()
         first = list(islice(later, self.facts.parallel))
         held = deque(prompt for prompt in prompts for _ in range(job.n))
         return GenerationJob(job, scope, held, chain(first, later))
+
+    def _history(self, job: Generate) -> History:
+        if job.cache_scope is None:
+            return History()
+        return self._histories.get_or_make(job.cache_scope, History, job.caller)
 
     def _closing_tokens(self, rules: ReasoningRules | None) -> list[int]:
         """The tokens that end reasoning once its budget is spent. The client's words stay text."""

@@ -1,0 +1,132 @@
+"""What one choice's next tokens may be, from all of the sources that can tell."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from corral.backends.llama.batch import Floats
+from corral.engine.drafts.chances import MOST_GUESSES, MovingAverage, contenders, guesses_of
+from corral.engine.drafts.lookup import EarlierReplies, Lookup
+from corral.engine.drafts.recycling import LONGEST_CONTEXT, Predictions, favoured
+from corral.engine.drafts.tree import Draft, Guesses, Path, best_of, with_guess
+from corral.engine.generate.constraint import Constraint, Lookahead
+from corral.engine.generate.sampling import Sampler
+from corral.engine.sequence import Sequence
+
+SURE = 0.8
+"""A guess this likely is not worth asking a further source about."""
+
+_USUAL_MENDING, _PRIOR_WEIGHT = 0.66, 12
+_NOISE_SHARE, _SHARPNESS = 0.62, 1.15
+"""A draft model's scores are tuned by these, since its logits only resemble the served model's."""
+_HIGHEST_PROBABILITY = 0.98
+
+
+class _Replaced(NamedTuple):
+    """The best guess before the draft model was asked, and the model's own."""
+
+    old: int
+    new: int
+    probability: float
+
+
+@dataclass
+class History:
+    """What one cache scope's replies have taught."""
+
+    predictions: Predictions = field(default_factory=Predictions)
+    replies: EarlierReplies = field(default_factory=EarlierReplies)
+
+
+@dataclass(eq=False)
+class Guesser:
+    """A step's guesses follow `begin`, and `end` learns from how they fared."""
+
+    sequence: Sequence
+    lookup: Lookup
+    history: History
+    sampler: Sampler
+    constraint: Constraint | None
+    endings: Collection[int]
+
+    def __post_init__(self) -> None:
+        self.mending = MovingAverage(_USUAL_MENDING, _PRIOR_WEIGHT)
+        """How often the draft model's best guess is right where that of the others is wrong."""
+        self._overconfidence = MovingAverage(0.0, _PRIOR_WEIGHT)
+        self._replaced: dict[Path, _Replaced] = {}
+        self._latest_logits: Floats | None = None
+        self._guesses: dict[Path, Guesses] = {}
+        self._lookaheads: dict[Path, Lookahead] = {}
+        self._context: Path = ()
+        self._recycles = False
+        self.room = 0
+        """The most tokens that a path may have in this step."""
+
+    def begin(self, room: int, *, recycles: bool) -> None:
+        self.room, self._recycles = room, recycles
+        self._guesses, self._replaced = {}, {}
+        self._lookaheads = {(): self.constraint.lookahead()} if self.constraint else {}
+        self._context = tuple(self.sequence.tokens[-LONGEST_CONTEXT:])
+        self.lookup.search()
+
+    def guess(self, path: Path) -> Guesses:
+        """A path may be asked about only after the one that it continues."""
+        if path not in self._guesses:
+            self._guesses[path] = self._cheap_guesses(path) if len(path) < self.room else {}
+        return self._guesses[path]
+
+    def take_model_logits(self, path: Path, logits: Floats) -> None:
+        """Guess what follows `path` from a draft model's logits, in place of cheaper sources."""
+        self.sampler.bias.apply(logits)
+        tokens = contenders(logits)
+        # The sampler's own random numbers tell which of the likely tokens it will favour.
+        luck = _NOISE_SHARE * self.sampler.luck(tokens, ahead=len(path))
+        if guesses := self._allowed(path, guesses_of(tokens, _SHARPNESS * (logits[tokens] + luck))):
+            best = best_of(guesses)
+            self._replaced[path] = _Replaced(best_of(self.guess(path)), best, guesses[best])
+            corrected = guesses[best] - self._overconfidence.value
+            guesses = with_guess(guesses, best, min(max(corrected, 0), _HIGHEST_PROBABILITY))
+        self._guesses[path] = guesses
+
+    def end(self, draft: Draft, rows: Floats, sampled: Path) -> None:
+        """`rows` are the logits after the sequence as it was, and then after each of the nodes."""
+        for depth, token in enumerate(sampled):
+            if replaced := self._replaced.get(sampled[:depth]):
+                self._overconfidence.note(replaced.probability - (replaced.new == token))
+                if replaced.old != token:
+                    self.mending.note(replaced.new == token)
+        if not self._replaced:
+            self.mending.drift()
+        self._latest_logits = None
+        paths = [(), *(node.path for node in draft)] if self._recycles else []
+        for path, logits in reversed(list(zip(paths, rows, strict=False))):
+            tokens = contenders(logits)
+            self.history.predictions.learn(self._context + path, guesses_of(tokens, logits[tokens]))
+            if path == sampled[:-1]:
+                self._latest_logits = logits.copy()
+
+    def _cheap_guesses(self, path: Path) -> Guesses:
+        if self._lookaheads:
+            if path:
+                self._lookaheads[path] = self._lookaheads[path[:-1]].after(path[-1])
+            if self._lookaheads[path].leaves_no_choice:
+                return self._allowed(path, {})
+        looked_up = self.lookup.guess(path)
+        is_sure = looked_up and looked_up[1] >= SURE
+        guesses = self._recycled(path) if self._recycles and not is_sure else {}
+        if looked_up and looked_up[1] > guesses.get(looked_up[0], 0):
+            guesses = with_guess(guesses, *looked_up)
+        return self._allowed(path, guesses)
+
+    def _recycled(self, path: Path) -> Guesses:
+        guesses = self.history.predictions.guess(self._context + path)
+        if not path and self._latest_logits is not None:
+            guesses = favoured(guesses, self._latest_logits, chosen=self._context[-1])
+        best = sorted(guesses, key=guesses.__getitem__)[-MOST_GUESSES:]
+        return {token: guesses[token] for token in best}
+
+    def _allowed(self, path: Path, guesses: Guesses) -> Guesses:
+        """The end of a reply is not drafted, since no logits are needed after it."""
+        if self._lookaheads:
+            guesses = self._lookaheads[path].fit(guesses)
+        return {token: each for token, each in guesses.items() if token not in self.endings}
