@@ -42,11 +42,12 @@ class Client:
                     chunk = json.loads(line.removeprefix(b"data: "))
                     if chunk.get("usage"):
                         generated = chunk["usage"]["completion_tokens"]
-                    if chunk["choices"] and (text := chunk["choices"][0]["delta"].get("content")):
+                    delta = chunk["choices"][0]["delta"] if chunk["choices"] else {}
+                    if delta.get("content") or delta.get("reasoning_content"):
                         before, last = last, time.perf_counter()
                         noted = self.measurement.gaps if parts else self.measurement.waits
                         noted.append(last - before)
-                        parts.append(text)
+                        parts.append(delta.get("content") or "")
         if not generated or (body["ignore_eos"] and generated != tokens):
             raise RuntimeError(f"{tokens} tokens were asked for, and {generated} came")
         self.measurement.units += generated

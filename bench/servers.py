@@ -13,6 +13,7 @@ import aiohttp
 _PEER_MODES = {"chat": [], "embed": ["--embeddings"], "rerank": ["--reranking"]}
 """llama-server serves no encoder without these."""
 _EXIT_SECONDS = 15
+_CORRAL = Path(sys.executable).with_name("corral")
 
 
 def gguf_of(source, home):
@@ -25,7 +26,7 @@ def gguf_of(source, home):
 
 
 def corral_command(gguf):
-    return [Path(sys.executable).with_name("corral"), "serve", gguf]
+    return [_CORRAL, "serve", gguf]
 
 
 @contextmanager
@@ -34,6 +35,16 @@ def configured_corral(gguf, settings):
     with tempfile.NamedTemporaryFile("w", suffix=".toml") as config:
         print(f'[models.model]\nsource = "{gguf}"\n{settings}', file=config, flush=True)
         yield corral_command(f"--config={config.name}" if settings else gguf)
+
+
+@contextmanager
+def corral_with_pulled(gguf, pulled):
+    """The command with no flags, on a store that holds one other model or none."""
+    with tempfile.TemporaryDirectory() as home:
+        start = ["env", f"CORRAL_HOME={home}", _CORRAL]
+        if pulled:
+            subprocess.run([*start, "pull", pulled], stdout=subprocess.DEVNULL, check=True)
+        yield [*start, "serve", gguf]
 
 
 def peer_command(peer, gguf, model):

@@ -1,0 +1,148 @@
+"""Time one person's chat, beside the fastest of the peers' ways to draft for each kind of text."""
+
+import argparse
+import asyncio
+import string
+import sys
+import time
+from collections import defaultdict
+from itertools import product
+from random import Random
+from statistics import geometric_mean
+
+from bench import servers
+from bench.client import Client
+from bench.texts import Texts
+from bench.workloads import warm_up
+from corral.config.settings import load_settings
+
+_SAMPLINGS = {
+    "Temperature 0": {"temperature": 0},
+    "Temperature 0, seeded": {"temperature": 0, "seed": 7},
+    "Temperature 0.8": {"temperature": 0.8},
+    "Temperature 0.8, seeded": {"temperature": 0.8, "seed": 7},
+}
+_SEARCH_TOKENS = 64
+_NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
+
+
+def prose(texts):
+    return texts.question()["content"], _NO_THINKING
+
+
+def code(texts):
+    language = texts.choice(["Python", "JavaScript", "C", "Java"])
+    return f"Write a {language} function that does this: {texts.passage(10, 30)}", _NO_THINKING
+
+
+def reasoning(texts):
+    a, b, c = (texts.randint(3, 60) for _ in range(3))
+    problem = texts.choice(
+        [
+            f"A tank fills at {a} litres a minute and leaks {b} an hour. When has it {100 * c}?",
+            f"A shop sells pens at {a} cents and pads at {b}. What do {c} of each cost at 15% off?",
+            f"Ana is {a} years older than Ben, and in {b} years their ages add up to {c + 200}.",
+            f"How many whole numbers below {100 * a} divide by {b} but not by {c}?",
+        ]
+    )
+    return f"{problem} Work it out step by step.", {}
+
+
+def random_text(texts):
+    """Nothing can be drafted, since the reply is sampled from a nearly flat distribution."""
+    noise = "".join(texts.choices(string.ascii_letters + string.digits + "    ", k=60))
+    return f"Go on: {noise}", {"temperature": 2, "top_k": 500, "top_p": 1, "min_p": 0}
+
+
+_KINDS = {"Prose": prose, "Code": code, "Reasoning": reasoning, "Random text": random_text}
+
+
+def peer_commands(arguments, gguf, drafter):
+    """Each way of running a peer, by its name in the results."""
+    ways = {"llama-server": ["", "--spec-type ngram-mod"]}
+    ways["ik_llama.cpp"] = ["-rtr", "-rtr --spec-type suffix", "-rtr --spec-type ngram-mod"]
+    if drafter:
+        ways["llama-server"] += ["--spec-type draft-simple --spec-draft-p-min 0.6 -md"]
+        stages = ("n_max=2,p_min=0", "n_max=4,p_min=0.6")
+        ways["ik_llama.cpp"] += [f"-rtr --spec-type draft:{stage} -md" for stage in stages]
+    starts = {
+        "llama-server": [*servers.peer_command(arguments.peer, gguf, "chat"), "-np", "1"],
+        "ik_llama.cpp": [*servers.peer_command(arguments.fork, gguf, "chat"), "--jinja"],
+    }
+    return {
+        f"{peer} {flags}".strip(): starts[peer] + flags.split() + [drafter] * flags.endswith("-md")
+        for peer in ways
+        for flags in ways[peer]
+    }
+
+
+async def measure(command, requests, tokens):
+    """One fresh server answers the requests in turn. Each is a kind, a sampling and a text."""
+    results = {}
+    async with servers.running(command, force_close=True) as session:
+        await warm_up(Client(session), "chat")
+        for kind, sampling, (text, options) in requests:
+            client, started = Client(session), time.perf_counter()
+            message = {"role": "user", "content": text}
+            await client.chat([message], tokens, **_SAMPLINGS[sampling] | options)
+            client.measurement.seconds = time.perf_counter() - started
+            results[kind, sampling] = client.measurement
+    return results
+
+
+async def fastest_for_each_kind(commands, requests):
+    """The search uses the first part of one of each kind's replies."""
+    trials = [each for each in requests if each[1] == "Temperature 0.8"]
+    rates = defaultdict(dict)
+    for name, command in commands.items():
+        results = await measure(command, trials, _SEARCH_TOKENS)
+        print(name, *(f"{each.rate:.1f}" for each in results.values()), file=sys.stderr)
+        for (kind, _), result in results.items():
+            rates[kind][name] = result.rate
+    return {kind: max(rates[kind], key=rates[kind].get) for kind in rates}
+
+
+def row(title, cells, ours, theirs):
+    sides = [[side[cell] for cell in cells] for side in (ours, theirs)]
+    rates = [geometric_mean(each.rate for each in side) for side in sides]
+    lowest = min(ours[cell].rate / theirs[cell].rate for cell in cells)
+    gaps = " / ".join(f"{1e3 * max(max(each.gaps) for each in side):.0f}" for side in sides)
+    ratios = f"**{rates[0] / rates[1]:.2f}x** | {lowest:.2f}x"
+    return f"| {title} | {rates[0]:.1f} | {rates[1]:.1f} | {ratios} | {gaps} |"
+
+
+async def main(arguments):
+    home = load_settings([], {}, None).home
+    gguf = servers.gguf_of(arguments.chat, home)
+    drafter = arguments.drafter and servers.gguf_of(arguments.drafter, home)
+    texts = Texts(arguments.seed, held_out=True)
+    requests = [(kind, each, _KINDS[kind](texts)) for each, kind in product(_SAMPLINGS, _KINDS)]
+    requests = [each for each in requests if each[0] != "Random text" or "0.8" in each[1]]
+    commands = peer_commands(arguments, gguf, drafter)
+    fastest, theirs = await fastest_for_each_kind(commands, requests), {}
+    for name in set(fastest.values()):
+        own = [each for each in requests if fastest[each[0]] == name]
+        theirs |= await measure(commands[name], own, arguments.tokens)
+    with servers.corral_with_pulled(gguf, drafter) as corral:
+        ours = await measure(corral, requests, arguments.tokens)
+
+    print("| | corral, tokens/s | The peer | Ratio | Lowest reply | Longest gap, ms |")
+    print("| --- " * 6 + "|")
+    texts_only = [cell for cell in ours if cell[0] != "Random text"]
+    print(row("All but random text", texts_only, ours, theirs))
+    for kind in _KINDS:
+        cells = [cell for cell in ours if cell[0] == kind]
+        print(row(f"{kind} (`{fastest[kind]}`)", cells, ours, theirs))
+    for sampling in _SAMPLINGS:
+        print(row(sampling, [cell for cell in texts_only if cell[1] == sampling], ours, theirs))
+    print(f"\nSeed {arguments.seed}.")
+
+
+parser = argparse.ArgumentParser(prog="python -m bench.one_stream", description=__doc__)
+parser.add_argument("--peer", required=True, help="the llama-server program")
+parser.add_argument("--fork", required=True, help="ik_llama.cpp's llama-server")
+parser.add_argument("--chat", required=True, metavar="SOURCE")
+parser.add_argument("--drafter", metavar="SOURCE", help="a model that is merely pulled for corral")
+parser.add_argument("--tokens", type=int, default=192, help="the length of each reply")
+parser.add_argument("--seed", type=int, default=Random().randrange(10**6), help="picks the texts")
+asyncio.run(main(parser.parse_args()))
