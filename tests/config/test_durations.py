@@ -10,7 +10,15 @@ read = TypeAdapter(Duration).validate_python
 
 @pytest.mark.parametrize(
     ("given", "seconds"),
-    [(0, 0), (1.5, 1.5), ("300", 300), ("1h30m", 5400), (" .5s", 0.5), ("250ms", 0.25)],
+    [
+        (0, 0),
+        (1.5, 1.5),
+        ("300", 300),
+        ("1h30m", 5400),
+        ("7d", 604_800),
+        (" .5s", 0.5),
+        ("250ms", 0.25),
+    ],
 )
 def test_seconds(given, seconds):
     assert read(given) == seconds
@@ -21,7 +29,7 @@ def test_for_ever(given):
     assert read(given) == math.inf
 
 
-@pytest.mark.parametrize("given", ["", "m", "5 m", "1d", "5m3", True, math.nan, [], "1" * 10**5])
+@pytest.mark.parametrize("given", ["", "m", "5 m", "1w", "5m3", True, math.nan, [], "1" * 10**5])
 def test_anything_else_is_refused(given):
     with pytest.raises(ValidationError, match="Write a number of seconds"):
         read(given)

@@ -26,7 +26,10 @@ def with_idle_a(tmp_path):
     @asynccontextmanager
     async def with_idle_a(settings_of_b="", *, a_on_gpu=False, max_loaded=None):
         config = tmp_path / "corral.toml"
-        config.write_text(f"[models.a]\n{table}\n[models.b]\n{table}\n{settings_of_b}")
+        # Tables that load alike would share a worker, so `a` has a batch size of its own.
+        config.write_text(
+            f"[models.a]\n{table}\nn_batch = 64\n[models.b]\n{table}\n{settings_of_b}"
+        )
         flags = {"home": tmp_path, "max_loaded": max_loaded, "ctx_size": 64, "parallel": 1}
         pool = Pool(load_settings([], flags, config, {}))
         try:

@@ -64,8 +64,9 @@ async def until(condition):
 @pytest.fixture
 def pool_of(tmp_path):
     table = f'source = "{write_model(tmp_path, "llama")}"\nload_on_startup = false\nn_threads = 1'
+    # Tables that load alike would share a worker, so each has a batch size of its own.
     (config := tmp_path / "corral.toml").write_text(
-        "".join(f"[models.{name}]\n{table}\n" for name in "abcd")
+        "".join(f"[models.{name}]\n{table}\nn_batch = {ord(name)}\n" for name in "abcd")
     )
 
     @asynccontextmanager

@@ -7,7 +7,6 @@ from fastapi import FastAPI
 from fastapi.exceptions import RequestValidationError
 from fastapi.routing import iter_route_contexts
 from starlette.exceptions import HTTPException
-from starlette.middleware.cors import CORSMiddleware
 
 from corral.api.console import routes as console
 from corral.api.core import Access
@@ -16,9 +15,8 @@ from corral.api.core.errors import Error
 from corral.api.dialects import ALIASES, DIALECTS
 from corral.api.middleware.error_handler import handle_error
 from corral.api.middleware.guard import Guard
-from corral.api.middleware.origins import origin_pattern
+from corral.api.middleware.origins import Cors
 from corral.api.middleware.request_log import RequestLog
-from corral.config.settings import Settings
 from corral.errors import CorralError
 from corral.service import Runtime
 
@@ -28,7 +26,7 @@ _FAILURES: dict[int | str, dict[str, Any]] = {
 }
 
 
-def create_app(runtime: Runtime, settings: Settings) -> FastAPI:
+def create_app(runtime: Runtime) -> FastAPI:
     app = FastAPI(
         title="corral",
         summary="An OpenAI-compatible inference server for local models",
@@ -48,15 +46,7 @@ def create_app(runtime: Runtime, settings: Settings) -> FastAPI:
     app.include_router(console.router)
     access = AccessTable(app.routes)
     app.add_middleware(Guard, runtime=runtime, access=access)
-    if settings.cors_origin:  # It wraps the guard, as a browser's preflight carries no key.
-        app.add_middleware(
-            CORSMiddleware,
-            allow_origins=settings.cors_origin,
-            allow_origin_regex=origin_pattern(settings.cors_origin),
-            allow_methods=["*"],
-            allow_headers=["*"],
-            expose_headers=["retry-after", "request-id", "x-request-id"],
-        )
+    app.add_middleware(Cors, runtime=runtime)  # It wraps the guard, as a preflight carries no key.
     app.add_middleware(RequestLog)
     for kind in (CorralError, RequestValidationError, HTTPException, RecursionError):
         app.add_exception_handler(kind, handle_error)

@@ -20,7 +20,7 @@ _REQUESTS: dict[Ability, tuple[str, dict[str, object]]] = {
 async def curl_example(runtime: Runtime, url: str) -> str:
     """A command for the first model. It goes to the log, so it never holds the API key."""
     model = Models(runtime, RequestContext("example")).named(None)
-    key = ' -H "Authorization: Bearer $KEY"' if runtime.settings.api_key else ""
+    key = ' -H "Authorization: Bearer $KEY"' if runtime.settings.has_keys else ""
     with suppress(CorralError):  # A file that is not loaded at the start may be damaged.
         for ability in filter(_REQUESTS.__contains__, await model.abilities()):
             path, fields = _REQUESTS[ability]

@@ -4,10 +4,13 @@ import asyncio
 import gc
 import logging
 import os
+import signal
 import socket
 import sys
 import threading
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future
+from contextlib import asynccontextmanager, nullcontext, suppress
 from types import FrameType
 
 import uvicorn
@@ -16,6 +19,7 @@ import uvloop
 from corral.api.app import create_app
 from corral.api.example import curl_example
 from corral.api.middleware.connection import Connection
+from corral.api.openai.responses.expiry import erase_expired
 from corral.config.access import is_loopback
 from corral.config.settings import Settings
 from corral.errors import ConfigError
@@ -77,14 +81,15 @@ class _Server(uvicorn.Server):
         await asyncio.Future()
 
 
-def run(settings: Settings) -> None:
+def run(settings: Settings, reread: Callable[[], Settings]) -> None:
+    """`reread` gives the settings anew, for a reload."""
     settings.check_guarded()
     # Each waiting request holds a descriptor, and the usual limit of 1,024 is too low for them.
     raise_open_file_limit()
     use_one_heap()
     sys.setswitchinterval(_GIL_SWITCH_SECONDS)
     with _listen(settings.host, settings.port) as listener:
-        uvloop.run(_serve(settings, listener))
+        uvloop.run(_serve(settings, listener, reread))
 
 
 def run_in_background(settings: Settings) -> tuple[int, Future[None]]:
@@ -103,15 +108,15 @@ def run_in_background(settings: Settings) -> tuple[int, Future[None]]:
     return port, failure
 
 
-async def _serve(settings: Settings, listener: socket.socket) -> None:
+async def _serve(
+    settings: Settings, listener: socket.socket, reread: Callable[[], Settings] | None = None
+) -> None:
+    """A server that a command runs for itself has no `reread`, and does no upkeep."""
     address, port, *_ = listener.getsockname()
     url = f"http://{f'[{address}]' if ':' in address else address}:{port}"
-    _log.info("Listening at %s", url)
-    if not (settings.client_keys or is_loopback(address)):
-        _log.warning("No API key is set, so anyone who can reach this address can use the models.")
-    runtime = Runtime(settings)
+    runtime = Runtime(settings, reread)
     config = uvicorn.Config(
-        create_app(runtime, settings),
+        create_app(runtime),
         http=Connection,  # type: ignore[arg-type]
         ws="none",
         lifespan="off",
@@ -120,8 +125,35 @@ async def _serve(settings: Settings, listener: socket.socket) -> None:
         access_log=False,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
     )
-    async with runtime:
-        await _Server(config, runtime, url).serve([listener])
+    async with _upkeep(runtime) if reread else nullcontext():
+        _log.info("Listening at %s", url)
+        if not (settings.has_keys or is_loopback(address)):
+            _log.warning(
+                "No API key is set, so anyone who can reach this address can use the models."
+            )
+        async with runtime:
+            await _Server(config, runtime, url).serve([listener])
+
+
+@asynccontextmanager
+async def _upkeep(runtime: Runtime) -> AsyncIterator[None]:
+    """During the block, SIGHUP reloads the settings, and expired responses are erased."""
+    tasks = {asyncio.create_task(erase_expired(runtime))}
+
+    async def reload() -> None:
+        with suppress(ConfigError):  # The reloader has logged it.
+            await runtime.reloader.reload()
+
+    def on_hangup() -> None:
+        tasks.add(task := asyncio.create_task(reload()))
+        task.add_done_callback(tasks.discard)
+
+    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, on_hangup)
+    try:
+        yield
+    finally:
+        for task in tasks:
+            task.cancel()
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -116,6 +116,8 @@ class ToolChoice:
 class ReasoningRequest:
     enabled: bool | None = None
     """None leaves it to the template."""
+    implied: bool = False
+    """Whether `enabled` is only the dialect's default, which a model's own default replaces."""
     effort: Effort | None = None
     budget: int | None = None
     """The most tokens of reasoning."""

@@ -25,6 +25,8 @@ COMMANDS = {
     "rm": ("store:remove", "Take models out of the store. Your own files stay."),
     "ps": ("client:ps", "List the models that the running server has in memory."),
     "stop": ("client:stop", "Unload models from the running server."),
+    "reload": ("reload:reload", "Have the running server read its config file again."),
+    "usage": ("usage:usage", "Show tokens by key, model and day."),
     "devices": ("store:devices", "List the devices that models can run on."),
     "bench": ("bench:bench", "Measure prompt and generation speed, by batch size."),
 }

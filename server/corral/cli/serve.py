@@ -1,5 +1,6 @@
 """`serve`, which imports the server only when it runs, so that its `--help` is quick."""
 
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -62,6 +63,7 @@ def serve(
     # Each option above is the setting of its name. A repeatable one is empty if it was not given.
     given = context.params.items()
     flags = {name: value for name, value in given if name in Settings.model_fields and value != ()}
-    settings = load_settings(sources or [], flags, config)
+    read = partial(load_settings, sources or [], flags, config)
+    settings = read()
     start_logging(settings.log_level, settings.log_format)
-    run(settings)
+    run(settings, read)

@@ -37,6 +37,8 @@ class KeySettings(BaseModel):
 
     key: _Key = Field(repr=False)
     models: list[str] | None = None
+    requests_per_minute: int | None = Field(None, ge=1, le=10**12)
+    tokens_per_minute: int | None = Field(None, ge=1, le=10**12)
 
     @property
     def is_restricted(self) -> bool:
@@ -66,19 +68,24 @@ class AccessSettings(BaseModel):
         return keys
 
     @property
+    def has_keys(self) -> bool:
+        """Whether every client must send a key."""
+        return bool(self.api_key or self.keys)
+
+    @property
     def client_keys(self) -> list[str]:
-        """The plain keys, then the named ones. While there is any, every client must send one."""
+        """The plain keys, then the named ones. A key that is in both counts once."""
         named = (each.key for each in self.keys.values() if each.key not in self.api_key)
         return [*self.api_key, *named]
 
     @property
     def several_keys(self) -> bool:
         """Whether there can be more than one caller. All who send no key count as one."""
-        return max(len(self.client_keys), 1) + bool(self.admin_key) > 1
+        return bool(self.admin_key) or len(self.client_keys) > 1
 
     def check_guarded(self) -> None:
         """Refuse a public host with no key. It is no validator, since only `serve` listens."""
-        if not (is_loopback(self.host) or self.client_keys or self.allow_keyless):
+        if not (is_loopback(self.host) or self.has_keys or self.allow_keyless):
             raise ConfigError(
                 f"Anyone who can reach {self.host} could use the models. Set a key (--api-key or "
                 "CORRAL_API_KEY), or allow that (--allow-keyless or CORRAL_ALLOW_KEYLESS=true)."

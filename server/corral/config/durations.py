@@ -1,4 +1,4 @@
-"""Lengths of time as Ollama's users write them: seconds, or the likes of `90s` and `1h30m`."""
+"""Lengths of time as people write them: seconds, or the likes of `90s`, `1h30m` and `7d`."""
 
 import math
 import re
@@ -6,7 +6,16 @@ from typing import Annotated
 
 from pydantic import PlainValidator
 
-_UNIT_SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
+_UNIT_SECONDS = {
+    "ns": 1e-9,
+    "us": 1e-6,
+    "µs": 1e-6,
+    "ms": 1e-3,
+    "s": 1,
+    "m": 60,
+    "h": 3600,
+    "d": 86_400,
+}
 _NUMBER = r"(?:\d{1,30}(?:\.\d{0,30})?|\.\d{1,30})"
 _PART = re.compile(rf"({_NUMBER})({'|'.join(_UNIT_SECONDS)})")
 _DURATION = re.compile(rf"[+-]?(?:(?P<bare>{_NUMBER})|(?:{_PART.pattern}){{1,8}})")

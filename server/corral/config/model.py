@@ -15,11 +15,18 @@ from pydantic import (
 from corral.config.compute import ComputeSettings
 from corral.config.durations import Duration
 from corral.config.overflow import OverflowOptions
+from corral.config.preset import PresetSettings
 from corral.config.sampling import SamplingOptions
 from corral.config.values import NOT_BOOLEAN, lower_case
 from corral.protocol import Load, Pooling
 
 _Tokens = Annotated[int, Strict(False), Field(ge=16, le=2**24)]
+_NOT_LOADING = {
+    *SamplingOptions.model_fields,
+    *OverflowOptions.model_fields,
+    *PresetSettings.model_fields,
+    *("extends", "aliases", "load_on_startup", "keep_alive", "pinned", "lora_list"),
+}
 
 
 class SizeSettings(BaseModel):
@@ -43,10 +50,14 @@ class AdapterSettings(BaseModel):
     scale: float = Field(1.0, ge=-100, le=100)
 
 
-class ModelSettings(SamplingOptions, OverflowOptions, SizeSettings, ComputeSettings):
+class ModelSettings(
+    SamplingOptions, OverflowOptions, PresetSettings, SizeSettings, ComputeSettings
+):
     model_config = ConfigDict(strict=True)
 
     source: str
+    extends: str | None = None
+    aliases: list[Annotated[str, Field(min_length=1)]] = []
     load_on_startup: bool = True
     keep_alive: Duration | None = None
     pinned: bool | None = None
@@ -71,6 +82,17 @@ class ModelSettings(SamplingOptions, OverflowOptions, SizeSettings, ComputeSetti
         """The command that has a worker load these files with these settings."""
         options = self.model_dump(include=set(Load.__struct_fields__))
         return Load(str(path), str(projector) if projector else None, **options)
+
+    @property
+    def loading(self) -> str:
+        """All that its worker depends on. Models for which this is equal can share one."""
+        adapters = [each.source for each in self.lora_list]
+        # Without `speculative`, a file's MTP head is left unloaded.
+        return repr((self.model_dump(exclude=_NOT_LOADING), adapters, self.speculative is False))
+
+    @property
+    def adapter_names(self) -> list[str]:
+        return list(dict.fromkeys(each.name for each in self.lora_list if each.name))
 
     @property
     def is_pinned(self) -> bool:

@@ -24,6 +24,7 @@ from corral.config.access import AccessSettings, KeySettings
 from corral.config.durations import Duration
 from corral.config.model import AdapterSettings, ModelSettings, SizeSettings
 from corral.config.sources import absolute_path, parse_source
+from corral.config.tables import by_worker, check_names, extended
 from corral.config.validation import first_problem
 from corral.config.values import (
     NOT_BOOLEAN,
@@ -67,16 +68,21 @@ class Settings(AccessSettings, SizeSettings):
     serve_store: bool = True
     max_loaded: Annotated[int, NOT_BOOLEAN] | None = Field(None, ge=1)
     keep_alive: Duration = 300.0
+    keep_responses: Duration = 30 * 86_400.0
     hang_timeout: float = Field(30, ge=2, le=86_400)
     drain_timeout: Annotated[float, NOT_BOOLEAN] = Field(10, ge=0, le=86_400)
     log_format: Literal["text", "json"] = "text"
     models: dict[str, ModelSettings]
 
-    _any_case = field_validator("log_level", "log_format", "keep_alive", mode="before")(lower_case)
+    _any_case = field_validator(
+        "log_level", "log_format", "keep_alive", "keep_responses", mode="before"
+    )(lower_case)
 
     @model_validator(mode="after")
-    def _pinned_models_fit(self) -> Self:
-        pinned = [name for name, model in self.models.items() if model.is_pinned]
+    def _models_go_together(self) -> Self:
+        check_names(self.models)
+        workers = by_worker({name: each for name, each in self.models.items() if each.is_pinned})
+        pinned = [next(iter(tables)) for tables in workers.values()]
         if self.max_loaded and len(pinned) > self.max_loaded:
             raise ValueError(
                 f"max_loaded is {self.max_loaded}, but {', '.join(pinned)} are all to stay loaded. "
@@ -111,7 +117,7 @@ def load_settings(
         data["home"] = absolute_path(variables["home"], Path.cwd())
     shared = {name: data[name] for name in SizeSettings.model_fields if name in data}
     tables = _with_sources(data.get("models", {}), sources)
-    data["models"] = {name: shared | table for name, table in tables.items()}
+    data["models"] = {name: shared | extended(name, tables) for name in tables}
     try:
         return Settings.model_validate(data)
     except ValidationError as error:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncGenerator, Callable, Iterable
 from typing import Literal, NamedTuple, TypeAlias
 
 Phase: TypeAlias = Literal["downloading", "loading", "loaded", "unloaded"]
@@ -37,7 +37,7 @@ class StatusFeed:
         for arrived in self._subscribers:
             arrived.set()
 
-    async def subscribe(self, present: Callable[[], Iterable[Change]]) -> AsyncIterator[Change]:
+    async def subscribe(self, present: Callable[[], Iterable[Change]]) -> AsyncGenerator[Change]:
         """The present statuses, then each change until the server stops."""
         arrived, unread = asyncio.Event(), deque(present(), _MOST_UNREAD_CHANGES)
         self._subscribers[arrived] = unread

@@ -92,6 +92,12 @@ class Leases:
         self.pinned = pinned
         self._on_change()
 
+    def set_defaults(self, keep_alive: float, *, pinned: bool) -> None:
+        """Follow the settings. While they stay the same, `pin` and `keep_for` hold."""
+        if self._defaults != (pinned, keep_alive):
+            self._defaults = pinned, keep_alive
+            self.restore_defaults()
+
     def restore_defaults(self) -> None:
         """Undo `pin` and `keep_for`, which last only until the model is unloaded."""
         self.pinned, self._keep_alive = self._defaults

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterable
 
+from corral.config.model import ModelSettings
 from corral.errors import InvalidRequest, ModelError
 from corral.pool.instance import Instance
 from corral.pool.replies import Replies
@@ -10,12 +11,16 @@ from corral.protocol import Ability, Adapters, AnyJob, Facts, Sampling
 
 
 class ServedModel:
-    """What a client names. A named adapter gives its base model's instance one more name."""
+    """What a client names. Tables that load alike, and their named adapters, share an instance."""
 
-    def __init__(self, name: str, instance: Instance, adapter: str | None = None) -> None:
+    def __init__(
+        self, name: str, settings: ModelSettings, instance: Instance, adapter: str | None = None
+    ) -> None:
         self.name = name
         self.instance = instance
-        self.settings = instance.settings
+        self.settings = settings
+        self.is_adapter = adapter is not None
+        self.aliases = [] if self.is_adapter else settings.aliases
         self.created = int(time.time())
         listed = enumerate(self.settings.lora_list)
         scales = ((number, each.scale) for number, each in listed if each.name in (None, adapter))

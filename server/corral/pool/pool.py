@@ -2,22 +2,27 @@
 
 import asyncio
 import tempfile
-from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+import time
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from typing import TypeAlias
 
+from msgspec.structs import asdict
+
+from corral.config.model import ModelSettings
 from corral.config.settings import Settings
+from corral.config.tables import by_worker
 from corral.errors import CorralError, Forbidden, InvalidRequest, ModelError, NotFound, Unavailable
 from corral.pool.feed import Change, StatusFeed
 from corral.pool.files import ModelFiles
 from corral.pool.instance import Instance, PoolContext
 from corral.pool.leases import Notifier
-from corral.pool.load_queue import LoadQueue
+from corral.pool.load_queue import EVICTION_TIMEOUT_SECONDS, LoadQueue
 from corral.pool.model import ServedModel
 from corral.pool.registry import Registry
 from corral.pool.replies import this_task
 from corral.pool.worker import LoadCheck
-from corral.protocol import Ability
+from corral.protocol import Ability, Facts
 from corral.store.names import upgrade
 
 Allows: TypeAlias = Callable[[ServedModel], bool]
@@ -39,17 +44,20 @@ class Pool:
         self._cpu_locks = tempfile.TemporaryDirectory(prefix="corral-")
         self._feed, notifier = StatusFeed(), Notifier()
         loads = LoadQueue(self._residents, notifier)
-        context = PoolContext(
+        self._context = PoolContext(
             settings, loads, notifier, self._feed, self._cpu_locks.name, check_loaded
         )
-        self._registry = Registry(context)
-        self._configured = self._registry.configured
+        self._registry = Registry(self._context)
         self._recovery: asyncio.Task[None] | None = None
 
     @property
     def models(self) -> dict[str, ServedModel]:
         """The models that the settings name, then those last seen in the store."""
         return self._configured | self._registry.pulled
+
+    @property
+    def _configured(self) -> dict[str, ServedModel]:
+        return self._registry.configured
 
     @property
     def is_down(self) -> bool:
@@ -81,6 +89,46 @@ class Pool:
             raise failures.exceptions[0] from None
         self.ready = True
         self._recovery = asyncio.create_task(self._recover())
+
+    async def prepare(self, settings: Settings) -> dict[str, ModelFiles]:
+        """Fetch and check what `configure` will need for these settings. This changes nothing."""
+        known = {each.settings.loading: each.instance.files for each in self._configured.values()}
+        files = {}
+        for loading, tables in by_worker(settings.models).items():
+            name, table = next(iter(tables.items()))
+            try:
+                files[loading] = known.get(loading) or await self._checked_files(table)
+            except ModelError as error:
+                raise ModelError(f"{name}: {error}") from error
+        return files
+
+    async def _checked_files(self, table: ModelSettings) -> ModelFiles:
+        files = await ModelFiles.fetch(table, self.settings.home)
+        summary = await asyncio.to_thread(files.summary, table)
+        if table.chat_template and (check := self._context.check_loaded):
+            await check(Facts(**asdict(summary), devices=[], parallel=1))
+        return files
+
+    def configure(self, settings: Settings, files: Mapping[str, ModelFiles]) -> None:
+        """A worker whose loading has changed takes no new requests, and leaves after its last."""
+        self.settings, self._context = settings, self._context._replace(settings=settings)
+        self._registry.configure(self._context, files)
+
+    def is_retired(self, model: ServedModel) -> bool:
+        """Whether its worker is only finishing the requests that it had."""
+        return model.instance in self._registry.retired
+
+    def is_restarting(self, name: str) -> bool:
+        """Whether the model's former worker still has requests."""
+        return any(instance.leases.busy for instance in self._predecessors(name))
+
+    async def try_load(self, name: str) -> CorralError | None:
+        """Load a model, if the name is still served. Returns the error if that fails."""
+        try:
+            await asyncio.create_task(self.choose(name))  # A lease lasts until its task ends.
+        except CorralError as error:
+            return None if isinstance(error, NotFound) else error
+        return None
 
     async def _recover(self) -> None:
         """Keep trying models while the server is down, as load balancers then send no request."""
@@ -114,12 +162,19 @@ class Pool:
             *(m for m in pulled if m.instance.fetched_files().path.exists()),
         ]
 
-    def changes(self) -> AsyncIterator[Change]:
+    async def changes(self, allows: Allows = _any_model) -> AsyncIterator[Change]:
+        """An instance's status is given under the name of each of its tables."""
+
         def present() -> list[Change]:
             instances = dict.fromkeys(model.instance for model in self.listed())
             return [(instance.name, instance.status) for instance in instances]
 
-        return self._feed.subscribe(present)
+        async with aclosing(self._feed.subscribe(present)) as feed:
+            async for name, status in feed:
+                models = [each for each in self.models.values() if each.instance.name == name]
+                shown = [each.name for each in models if allows(each) and not each.is_adapter]
+                for each in shown if models else [name]:
+                    yield each, status
 
     def find(self, name: str) -> ServedModel | None:
         return self._registry.find(name)
@@ -137,15 +192,29 @@ class Pool:
         raise Forbidden(message, param="model", code="model_not_allowed")
 
     async def choose(
-        self, name: str | None, *abilities: Ability, caller: str = "", allows: Allows = _any_model
+        self,
+        name: str | None,
+        *abilities: Ability,
+        caller: str = "",
+        allows: Allows = _any_model,
+        earlier: ServedModel | None = None,
     ) -> ServedModel:
-        """Load and lease a model with these abilities: the named one, or the first configured."""
-        candidates = (
-            [self.named(name, allows)] if name else [*filter(allows, self._configured.values())]
-        )
+        """Load and lease a model with these abilities: the named one, or the first configured.
+
+        `earlier` is what the request got for this name before. It keeps that through a reload.
+        """
+        if name:
+            candidates = [earlier or self.named(name, allows)]
+        else:
+            candidates = [*filter(None, [earlier]), *filter(allows, self._configured.values())]
+            candidates = candidates or [self.named(None, allows)]
         for model in candidates:
             # A header does not show every ability, so a named model is loaded before it is refused.
             if (name and not model.instance.current_facts) or await model.can(abilities):
+                if model is not earlier and (
+                    self.is_retired(model) or await self._wait_for_predecessors(model)
+                ):  # The name may lead to another model by now.
+                    return await self.choose(name, *abilities, caller=caller, allows=allows)
                 await model.instance.lease_worker(caller)
                 if set(abilities).issubset(model.facts.abilities):
                     return model
@@ -168,8 +237,31 @@ class Pool:
                     await stack.enter_async_context(instance.without_lease())
             yield
 
+    def _predecessors(self, name: str) -> list[Instance]:
+        """The instances that had this name before a reload, and have not left yet."""
+        retired = (each for each, last in self._registry.retired.items() if name in last.names)
+        return [each for each in retired if each.resident or each.leases.busy]
+
+    async def _wait_for_predecessors(self, model: ServedModel) -> bool:
+        """Returns whether there was a wait. A worker sizes itself by the memory that is free.
+
+        After a while the model loads beside the old one, so that one endless reply cannot shut
+        everyone out. On a GPU that may cost it layers for good, so the wait is longer there.
+        """
+        if model.instance.resident or not (old := self._predecessors(model.name)):
+            return False
+        on_gpu = any(each.on_gpu for each in old)
+        patience = EVICTION_TIMEOUT_SECONDS if on_gpu else self.settings.drain_timeout
+        since = max(self._registry.retired[each].since for each in old)
+        if (seconds := since + patience - time.monotonic()) <= 0:
+            return False
+        for each in old:
+            each.leases.release_task(this_task())
+        await self._context.notifier.wait_until(lambda: not self._predecessors(model.name), seconds)
+        return True
+
     def _all_instances(self) -> list[Instance]:
-        return [*self.instances, *self._registry.removed]
+        return [*self.instances, *self._registry.retired]
 
     def _residents(self) -> list[Instance]:
         return [each for each in self._all_instances() if each.resident]

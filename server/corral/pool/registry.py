@@ -1,10 +1,18 @@
 """The names that a server answers to: those of its settings, and those of the store."""
 
 import logging
+import time
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
+from corral.config.model import ModelSettings, SizeSettings
+from corral.config.patterns import matches
 from corral.config.sources import LATEST, repository_key
-from corral.errors import ConfigError, ModelError
+from corral.errors import ModelError
+from corral.pool.configured import configured_models, instance_for
+from corral.pool.feed import StatusFeed
 from corral.pool.files import ModelFiles
 from corral.pool.instance import Instance, PoolContext
 from corral.pool.model import ServedModel
@@ -13,36 +21,47 @@ from corral.store import names
 _log = logging.getLogger(__name__)
 
 
+class Retirement(NamedTuple):
+    names: frozenset[str]
+    """The names that the instance last had."""
+    since: float
+
+
 class Registry:
     def __init__(self, context: PoolContext) -> None:
-        self.configured = _configured_models(context)
+        self.configured: dict[str, ServedModel] = {}
         self.pulled: dict[str, ServedModel] = {}
         """The store's pulled models, as of the last time that it was read."""
-        self.removed: list[Instance] = []
-        """The models that have left the store, and may still be finishing their requests."""
-        self._context = context
-        self._aliases: dict[str, ServedModel] = {}
+        self.retired: WeakKeyDictionary[Instance, Retirement] = WeakKeyDictionary()
+        """The instances that no name leads to, for as long as any request may still use them."""
+        self._store_names: dict[str, ServedModel] = {}
         """The store's names for the files of configured models. They are not listed."""
         self._stored: list[names.Stored] = []
         self._revision: object = ()
         """The revision of the store that `_stored` is from, or None if the last read failed."""
+        self.configure(context, {})
+
+    def configure(self, context: PoolContext, files: Mapping[str, ModelFiles]) -> None:
+        """Follow the context's settings. `files` are those of new instances, by their `loading`."""
+        self._context, before = context, self.configured
+        self.configured = configured_models(context, before, files)
+        aliases = [(alias, model) for model in self.configured.values() for alias in model.aliases]
+        self._aliases = {alias: model for alias, model in aliases if "*" not in alias}
+        self._patterns = [(alias, model) for alias, model in aliases if "*" in alias]
+        self._patterns.sort(key=lambda each: -len(each[0]))
         self.read_store()
+        self._retire(before.values())
 
     def find(self, name: str) -> ServedModel | None:
         """As in Ollama, `name` and `name:latest` are the same, unless both exist."""
-        if model := self.configured.get(name):
+        if model := self.configured.get(name) or self._aliases.get(name):
             return model
         self.refresh()
         other = name.removesuffix(LATEST) if name.endswith(LATEST) else name + LATEST
-        known = self.configured | self.pulled | self._aliases
-        if model := known.get(name) or known.get(other):
+        known = self.configured | self.pulled | self._store_names | self._aliases
+        if model := known.get(name) or known.get(other) or self._of_repository(name, known):
             return model
-        if key := repository_key(name):
-            spellings = list(known.items())  # Earlier ones take precedence.
-            if self._context.settings.serve_store:
-                spellings += [(each.settings.source, each) for each in self.configured.values()]
-            return next((each for text, each in spellings if repository_key(text) == key), None)
-        return None
+        return next((model for alias, model in self._patterns if matches(alias, name)), None)
 
     def refresh(self) -> None:
         """Read the store again if a model has been pulled or removed. Checking costs two stats."""
@@ -53,24 +72,44 @@ class Registry:
     def read_store(self) -> None:
         if self._context.settings.serve_store:
             self._update_stored(self._context.settings.home)
+        else:
+            self._stored = []
         served = {
             model.instance.files.path: model
             for model in reversed(self.configured.values())
             if model.instance.files
         }
-        before, self.pulled, self._aliases = self.pulled, {}, {}
+        before, self.pulled, self._store_names = self.pulled, {}, {}
         for stored in self._stored:
-            if stored.name in self.configured:
+            if stored.name in self.configured or stored.name in self._aliases:
                 continue
             if same := served.get(stored.path):
-                self._aliases[stored.name] = same
+                self._store_names[stored.name] = same
             else:
-                self.pulled[stored.name] = self._model_of(stored, before.pop(stored.name, None))
-        for instance in (model.instance for model in before.values()):
-            instance.leases.pin(False)
-            instance.leases.keep_for(0)
-            self.removed.append(instance)
-        self.removed = [each for each in self.removed if each.resident or each.leases.busy]
+                self.pulled[stored.name] = self._model_of(stored, before.get(stored.name))
+        self._retire(before.values())
+
+    def _of_repository(self, name: str, known: dict[str, ServedModel]) -> ServedModel | None:
+        if not (key := repository_key(name)):
+            return None
+        spellings = list(known.items())  # Earlier ones take precedence.
+        if self._context.settings.serve_store:
+            spellings += [(each.settings.source, each) for each in self.configured.values()]
+        return next((each for text, each in spellings if repository_key(text) == key), None)
+
+    def _retire(self, former: Iterable[ServedModel]) -> None:
+        """Let the instances that have lost all of their names leave when their requests end."""
+        models = self.configured | self.pulled
+        in_use = {model.instance for model in models.values()}
+        gone = [model for model in former if model.instance not in in_use]
+        for instance in dict.fromkeys(model.instance for model in gone):
+            had = frozenset(model.name for model in gone if model.instance is instance)
+            self.retired[instance] = Retirement(had, time.monotonic())
+            instance.leases.set_defaults(0, pinned=False)
+            instance.leases.restore_defaults()
+            if successor := models.get(instance.name):  # The status of that name is now another's.
+                instance.context.feed.publish(instance.name, successor.instance.status)
+                instance.context = instance.context._replace(feed=StatusFeed())
 
     def _update_stored(self, home: Path) -> None:
         previous, self._revision = self._revision, names.revision(home)
@@ -87,20 +126,15 @@ class Registry:
     def _model_of(self, stored: names.Stored, known: ServedModel | None) -> ServedModel:
         files = ModelFiles(stored.path, stored.projector)
         settings = self._context.settings.for_stored(stored.source)
-        model = known or ServedModel(
-            stored.name, Instance(stored.name, settings, self._context, files)
-        )
+        if known and _sizes(known.settings) != _sizes(settings):
+            known = None
+        tables = {stored.name: settings}
+        instance = instance_for(tables, self._context, known.instance if known else None, files)
+        model = known or ServedModel(stored.name, settings, instance)
         # If a worker has other files open than these, the next request replaces it.
-        model.instance.files, model.created = files, int(stored.modified)
+        instance.files, model.created = files, int(stored.modified)
         return model
 
 
-def _configured_models(context: PoolContext) -> dict[str, ServedModel]:
-    instances = [Instance(name, each, context) for name, each in context.settings.models.items()]
-    models = {each.name: ServedModel(each.name, each) for each in instances}
-    for instance in instances:
-        for name in dict.fromkeys(filter(None, (a.name for a in instance.settings.lora_list))):
-            if name in models:
-                raise ConfigError(f"An adapter and another model are both named {name}.")
-            models[name] = ServedModel(name, instance, adapter=name)
-    return models
+def _sizes(settings: ModelSettings) -> dict[str, object]:
+    return settings.model_dump(include=set(SizeSettings.model_fields))

@@ -25,6 +25,7 @@ class Replies:
         self.abandoned = False
         """Whether the front ended the job, so that its worker must be told to cancel it."""
         self.when_over: list[Callable[[Replies], None]] = []
+        self.when_event: Callable[[Event], None] = lambda _: None
         self.when_choice_ends: Callable[[], None] = lambda: None
         self.count_unread: Callable[[int], None] = lambda _: None
         """A callback for each change in the number of bytes that wait to be read."""
@@ -94,6 +95,7 @@ class Replies:
     def _enqueue(self, event: Event) -> None:
         self._events.append((event, size := _size_of(event)))
         self._arrived.set()
+        self.when_event(event)
         if isinstance(event, Delta) and event.finish:
             self._open_choices -= 1
             self.when_choice_ends()

@@ -205,6 +205,7 @@ class Totals(Struct):
     """The prompt tokens that were found in the cache."""
     first_tokens: int = 0
     first_token_seconds: float = 0.0
+    """The front counts the first tokens, since their time runs from each request's arrival."""
 
 
 class Status(Event):

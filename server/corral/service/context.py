@@ -8,7 +8,9 @@ from typing import TypeVar, TypeVarTuple
 
 from corral.errors import CorralError
 from corral.service.memory import BODY_COPIES, Claim, Ledger
+from corral.service.rate_limits import RateLimits
 from corral.service.threads import LARGE_BYTES, FairThreads
+from corral.service.timeline import Timeline
 
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
@@ -28,6 +30,9 @@ class RequestContext:
     """A hash that stands for the API key. It is empty if the request has none."""
     admin: bool = False
     """Whether the caller may change what the server does for others."""
+    limits: RateLimits | None = None
+    """Its key's rate limits. Work that has no client waiting for it, such as a batch, has none."""
+    timeline: Timeline = field(default_factory=Timeline)
     memory: Claim = field(default_factory=lambda: _KEYLESS.claim(""))
     """The request's memory, which is in the caller's account once the key has been checked."""
     warnings: list[str] = field(default_factory=list)
@@ -38,6 +43,10 @@ class RequestContext:
     @property
     def seconds(self) -> float:
         return time.perf_counter() - self.began
+
+    @property
+    def milliseconds(self) -> float:
+        return self.seconds * 1e3
 
     @property
     def body_bytes(self) -> int:

@@ -2,19 +2,25 @@
 
 from collections import defaultdict
 from typing import TypeAlias, TypeVar
+from weakref import WeakKeyDictionary
 
 from corral.config.access import AccessSettings
 from corral.errors import Busy
+from corral.pool.instance import Instance
 from corral.pool.model import ServedModel
 from corral.pool.replies import Replies
 from corral.protocol.commands import Detokenize, EngineJob, Generate, ManageState, Speak, Tokenize
 from corral.protocol.reports import Accepted, Activity, Event
 from corral.service.admission import Admission, Permit
 from corral.service.context import RequestContext
-from corral.service.metrics import metrics_of
+from corral.service.meter import Meter
+from corral.service.usage import UsageBook
 
 _Query: TypeAlias = Tokenize | Detokenize | ManageState
 """A job that takes no place in a batch, and is answered by one event."""
+
+_Admissions: TypeAlias = dict[tuple[int, bool], Admission[Activity]]
+"""An instance's admissions, by its number of slots and by whether there are several keys."""
 
 E = TypeVar("E", bound=Event)
 
@@ -40,9 +46,10 @@ class _Count:
 
 
 class Dispatcher:
-    def __init__(self, settings: AccessSettings) -> None:
-        self._settings = settings
-        self._admissions: dict[tuple[str, int], Admission[Activity]] = {}
+    def __init__(self, settings: AccessSettings, usage: UsageBook) -> None:
+        self.settings = settings
+        self._usage = usage
+        self._admissions: WeakKeyDictionary[Instance, _Admissions] = WeakKeyDictionary()
         self._queries: dict[tuple[str, int], Admission[None]] = {}
         self._requests: defaultdict[tuple[str, str], dict[RequestContext, int]] = defaultdict(dict)
         """The open requests of each model and caller, each with its number of `_Count`s."""
@@ -51,7 +58,7 @@ class Dispatcher:
         """Counts the request toward `max_requests`, from before it is rendered."""
         context.log_fields["model"] = model.name
         requests = self._requests[model.instance.name, context.caller]
-        if context not in requests and len(requests) >= self._settings.max_requests:
+        if context not in requests and len(requests) >= self.settings.max_requests:
             raise Busy(
                 f"This model already has {len(requests)} of your requests, which is the "
                 "server's max_requests. Send this one again when some have ended.",
@@ -61,24 +68,22 @@ class Dispatcher:
 
     async def submit(
         self, context: RequestContext, model: ServedModel, job: EngineJob
-    ) -> tuple[Replies, int]:
-        """Returns once the worker has accepted the job, with the number of its prompts' tokens."""
+    ) -> tuple[Replies, Meter]:
+        """Returns once the worker has accepted the job."""
         sequences = 1
         if isinstance(job, Generate):
             sequences = len(job.prompts) * job.n
             # Each key has its own cache scope, because a fast reply would reveal that another key
             # had sent the same prompt.
-            if job.cache_scope is not None and self._settings.several_keys:
+            if job.cache_scope is not None and self.settings.several_keys:
                 job.cache_scope = context.caller + job.cache_scope
         queued = Activity(job=0, kind=job.kind, state="queued", prompt_tokens=0)
         with self.counted(context, model):
             permit = await self._admission(model).enter(context.caller, sequences, queued)
             replies = await self._send(context, model, job, permit)
-        tokens = (await replies.next(Accepted)).prompt_tokens
-        if not isinstance(job, Generate):
-            metrics_of(model.name).prompt_tokens.inc(tokens)
-            context.count("prompt_tokens", tokens)
-        return replies, tokens
+        meter = Meter(context, model, replies, self._usage)
+        await replies.next(Accepted)
+        return replies, meter
 
     async def query(
         self, context: RequestContext, model: ServedModel, job: _Query, answer: type[E]
@@ -98,11 +103,13 @@ class Dispatcher:
     async def _send(
         self, context: RequestContext, model: ServedModel, job: EngineJob | _Query, permit: Permit
     ) -> Replies:
-        job.caller, settings = context.caller, self._settings
+        job.caller, settings = context.caller, self.settings
         # An admin manages everyone's saved states. Without an admin key, each key has its own.
         if isinstance(job, Generate | ManageState) and settings.several_keys:
             job.owner = "" if settings.admin_key else context.caller
         try:
+            if error := context.memory.eviction:
+                raise error
             replies = await model.submit(job)
         except BaseException:
             permit.release()
@@ -119,6 +126,7 @@ class Dispatcher:
 
     def _admission(self, model: ServedModel) -> Admission[Activity]:
         parallel = model.facts.parallel * len(model.instance.replicas)
-        if (key := (model.instance.name, parallel)) not in self._admissions:
-            self._admissions[key] = Admission(parallel, several_keys=self._settings.several_keys)
-        return self._admissions[key]
+        admissions = self._admissions.setdefault(model.instance, {})
+        if (key := (parallel, self.settings.several_keys)) not in admissions:
+            admissions[key] = Admission(parallel, several_keys=self.settings.several_keys)
+        return admissions[key]

@@ -3,14 +3,13 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import InitVar, dataclass
-from functools import cached_property
-from typing import Literal, NamedTuple, TypeAlias, TypeVar
+from typing import Literal, TypeAlias, TypeVar
 
 from corral.chat.parser.reply import Call, ContentText, Part, ReasoningText, ReplyParser, join_parts
 from corral.pool.replies import SCORE_BYTES, Replies, scores_in
-from corral.protocol import Delta, Finish, Generate, ScoredToken
+from corral.protocol import Delta, Generate, ScoredToken
 from corral.service.context import RequestContext
-from corral.service.metrics import metrics_of
+from corral.service.meter import Meter, Usage
 from corral.service.threads import LARGE_BYTES
 
 FinishCause: TypeAlias = Literal["eos", "calls", "word", "limit", "context"]
@@ -54,21 +53,6 @@ class Update:
         return [part for part in self.parts if type(part) is Call]
 
 
-class Usage(NamedTuple):
-    """Each prompt is counted once. Times are those of the slowest choice."""
-
-    prompt_tokens: int
-    cached_tokens: int
-    completion_tokens: int
-    reasoning_tokens: int
-    drafted_tokens: int
-    accepted_tokens: int
-    prompt_ms: float
-    generation_ms: float
-    first_token_ms: float
-    total_ms: float
-
-
 @dataclass(eq=False)
 class Generation:
     """A job that the worker has accepted."""
@@ -77,17 +61,15 @@ class Generation:
     model: str
     job: InitVar[Generate]
     replies: Replies
-    prompt_tokens: int
+    meter: Meter
     new_parser: Callable[[], ReplyParser] | None
     """Without a parser, all of the text is content."""
     hides_reasoning: bool
 
     def __post_init__(self, job: Generate) -> None:
-        self.choices, self._n = len(job.prompts) * job.n, job.n
+        self.choices = self._open_choices = len(job.prompts) * job.n
+        self.prompt_tokens = self.meter.prompt_tokens
         self._parsers: list[ReplyParser] = []
-        self._finishes: dict[int, Finish] = {}
-        self._metrics = metrics_of(self.model)
-        self._seconds_to_worker = self.context.seconds
 
     async def __aiter__(self) -> AsyncIterator[list[Update]]:
         """Each item is what has arrived since the last, so a late reader catches up quickly."""
@@ -104,7 +86,6 @@ class Generation:
             floor = memory.reply_bytes - _MOST_BYTES  # Reading an event frees its bytes.
             while replies.ready and len(updates) < _MOST_UPDATES and memory.reply_bytes > floor:
                 updates.append(self._update(await replies.next(Delta)))
-            self._measure(updates)
             yield updates
             if replies.ready:  # Catching up must not keep the event loop from the others.
                 await asyncio.sleep(0)
@@ -112,7 +93,7 @@ class Generation:
 
     @property
     def finished(self) -> bool:
-        return len(self._finishes) == self.choices
+        return not self._open_choices
 
     async def kept(self) -> AsyncIterator[list[Update]]:
         """The updates, for a reader that keeps them all. They count toward its key's memory."""
@@ -148,37 +129,10 @@ class Generation:
         slow = sum([scores_in(update.scored) for update in updates]) > _SCORES_FOR_A_THREAD
         return await self.context.run_in_thread(list, results) if slow else list(results)
 
-    @cached_property
+    @property
     def usage(self) -> Usage:
         """It is known once every choice has finished."""
-        finishes = [self._finishes[choice] for choice in range(self.choices)]
-        by_prompt = [finishes[at : at + self._n] for at in range(0, self.choices, self._n)]
-        return Usage(
-            prompt_tokens=self.prompt_tokens,
-            # What one choice takes from its sibling was computed for this request.
-            cached_tokens=sum(min(e.cached_tokens for e in siblings) for siblings in by_prompt),
-            completion_tokens=sum(e.completion_tokens for e in finishes),
-            reasoning_tokens=sum(e.reasoning_tokens for e in finishes),
-            drafted_tokens=sum(e.drafted_tokens for e in finishes),
-            accepted_tokens=sum(e.accepted_tokens for e in finishes),
-            prompt_ms=max(e.prompt_ms for e in finishes),
-            generation_ms=max(e.generation_ms for e in finishes),
-            first_token_ms=max(e.queued_ms + e.prompt_ms for e in finishes),
-            total_ms=max(e.queued_ms + e.prompt_ms + e.generation_ms for e in finishes),
-        )
-
-    def _measure(self, updates: list[Update]) -> None:
-        metrics, context = self._metrics, self.context
-        metrics.output_began(context)
-        tokens = sum([len(update.tokens) for update in updates])
-        metrics.generated_tokens.inc(tokens)
-        context.count("generated_tokens", tokens)
-        if self.finished:  # Both are counted together, so that their ratio is the hit rate.
-            cached = self.usage.cached_tokens
-            metrics.prompt_tokens.inc(self.prompt_tokens)
-            metrics.cached_tokens.inc(cached)
-            context.count("prompt_tokens", self.prompt_tokens)
-            context.count("cached_tokens", cached)
+        return self.meter.usage
 
     def _update(self, delta: Delta) -> Update:
         parser, finish = self._parsers[delta.choice] if self._parsers else None, delta.finish
@@ -189,8 +143,7 @@ class Generation:
             parts = [part for part in parts if type(part) is not ReasoningText]
         update = Update(delta.choice, parts, delta.tokens, delta.scored, None, None)
         if finish:
-            self._finishes[delta.choice] = finish
-            self._metrics.choice_finished(finish, self._seconds_to_worker)
+            self._open_choices -= 1
             update.dropped_tokens, update.logits = finish.dropped_tokens, delta.logits
             update.finish, update.stop_word = finish.reason, finish.word
             if parser and parser.calls and finish.reason == "eos":

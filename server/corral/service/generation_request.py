@@ -20,7 +20,10 @@ _NO_OVERFLOW_OPTIONS = OverflowOptions()
 
 
 class GenerationRequest(GenerateOptions, kw_only=True):
-    """A request for text. It adds the fields whose meaning depends on the model."""
+    """A request for text. It adds the fields whose meaning depends on the model.
+
+    A `max_tokens` of None and an empty `stop` leave the model's defaults. -1 tokens is no limit.
+    """
 
     model: str | None
     prompt: Conversation | Infill | list[Text] | list[Rendered]
@@ -31,17 +34,31 @@ class GenerationRequest(GenerateOptions, kw_only=True):
     """Adapters by id and scale. None leaves those of the model's name."""
     hides_reasoning: bool = False
     """Whether the reply leaves out the model's reasoning."""
+    default_max_tokens: int | None = None
+    """The dialect's limit, for when neither the request nor the model has a `max_tokens`."""
+    room: int | None = None
+    """A further limit on the reply's tokens, which holds whatever `max_tokens` comes to."""
 
     def job(self, model: ServedModel, prompts: list[Prompt]) -> Generate:
         # A scored prompt and one with media cannot slide, so the model's default does not apply.
         scored = self.echo and self.logprobs is not None
         fixed = scored or any(isinstance(each, Rendered) and each.media for each in prompts)
+        options = {name: getattr(self, name) for name in GenerateOptions.__struct_fields__}
+        options["max_tokens"] = self._limit(model.settings.max_tokens)
+        options["stop"] = self.stop or tuple(model.settings.stop)
         return Generate(
             prompts=prompts,
             sampling=self.sampling.over(model.sampling),
             adapters=model.adapters if self.lora is None else model.adapter_set(self.lora),
             sliding=self.overflow.sliding(_NO_OVERFLOW_OPTIONS if fixed else model.settings),
-            **{name: getattr(self, name) for name in GenerateOptions.__struct_fields__},
+            **options,
+        )
+
+    def _limit(self, of_model: int | None) -> int | None:
+        choices = self.max_tokens, of_model, self.default_max_tokens
+        chosen = next((each for each in choices if each is not None), None)
+        return min(
+            (each for each in (chosen, self.room) if each is not None and each >= 0), default=None
         )
 
 

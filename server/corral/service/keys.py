@@ -1,12 +1,15 @@
 """The API keys that are in force, and what each may do."""
 
 import hashlib
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
-from corral.config.access import ADMIN, KEYLESS, AccessSettings
+from corral.config.access import ADMIN, KEYLESS, UNNAMED, AccessSettings
 from corral.config.patterns import matches
 from corral.errors import Unauthorized
+from corral.service.rate_limits import RateLimits
 
 
 class Key(NamedTuple):
@@ -15,6 +18,8 @@ class Key(NamedTuple):
     admin: bool = False
     models: Sequence[str] | None = None
     """Patterns for the models that it may use. None allows all."""
+    requests_per_minute: int | None = None
+    tokens_per_minute: int | None = None
 
     def allows(self, *names: str) -> bool:
         """Whether it may use the model that has these names."""
@@ -38,7 +43,11 @@ class Keys:
     """The keys by caller. While none is required, the empty caller is all who send none."""
 
     def __init__(self, settings: AccessSettings) -> None:
-        self._keys = _keys_of(settings)
+        self._keys: dict[str, Key] = {}
+        self._names: dict[str, str] = {}
+        self._limits: defaultdict[str, RateLimits] = defaultdict(RateLimits.unlimited)
+        self._suspensions: list[set[str]] = []
+        self.update(settings)
 
     def find(self, caller: str) -> Key | None:
         return self._keys.get(caller)
@@ -49,6 +58,36 @@ class Keys:
             raise revoked()
         return key
 
+    def admits(self, caller: str) -> bool:
+        """Whether the caller may send a new request."""
+        return caller in self._keys and not any(caller in each for each in self._suspensions)
+
+    def last_name_of(self, caller: str) -> str:
+        """A revoked key's last requests are still counted under its name."""
+        return self._names.get(caller, UNNAMED)
+
+    def limits_of(self, caller: str) -> RateLimits | None:
+        limits = self._limits[caller]
+        return limits if any(bucket.limit for bucket in limits) else None
+
+    def update(self, settings: AccessSettings) -> set[str]:
+        """Returns the callers that are revoked. The others keep what they have used of a limit."""
+        before, self._keys = self._keys, _keys_of(settings)
+        for caller, key in self._keys.items():
+            self._names[caller] = key.name
+            self._limits[caller].requests.set_limit(key.requests_per_minute)
+            self._limits[caller].tokens.set_limit(key.tokens_per_minute)
+        return before.keys() - self._keys.keys()
+
+    @contextmanager
+    def limited_to(self, settings: AccessSettings) -> Iterator[None]:
+        """During the block, take no new request from a key that these settings would revoke."""
+        self._suspensions.append(callers := self._keys.keys() - _keys_of(settings).keys())
+        try:
+            yield
+        finally:
+            self._suspensions.remove(callers)
+
 
 def _keys_of(settings: AccessSettings) -> dict[str, Key]:
     only_key = not settings.several_keys
@@ -57,6 +96,6 @@ def _keys_of(settings: AccessSettings) -> dict[str, Key]:
         keys[settings.admin_key] = Key(ADMIN, admin=True)
     for name, each in settings.keys.items():
         is_admin = each.key == settings.admin_key or (only_key and not each.is_restricted)
-        keys[each.key] = Key(name, is_admin, each.models)
+        keys[each.key] = Key(name, is_admin, **each.model_dump(exclude={"key"}))
     callers = {caller_of(text.encode()): key for text, key in keys.items()}
-    return callers if settings.client_keys else callers | {"": Key(KEYLESS, only_key)}
+    return callers if settings.has_keys else callers | {"": Key(KEYLESS, only_key)}

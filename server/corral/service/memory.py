@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import NamedTuple, TypeAlias
+from weakref import WeakSet
 
 from corral.errors import Busy, CorralError, InvalidRequest, TooLarge
 from corral.service.heap import Sweeper
@@ -72,6 +73,11 @@ class Ledger:
             self.accounts[caller] = Account(self, caller)
         return Claim(self.accounts[caller])
 
+    def evict_all(self, caller: str, error: CorralError) -> None:
+        """End the caller's open requests with `error`."""
+        for claim in list(self.accounts[caller].claims) if caller in self.accounts else ():
+            claim.evict(error)
+
 
 class Account:
     """One key's memory."""
@@ -81,13 +87,17 @@ class Account:
         self.caller = caller
         self.reserved = 0
         self.last_active = 0.0
-        self._share = ledger.share
+        self.claims: WeakSet[Claim] = WeakSet()
         self._reply_bytes = 0
         self._replies: dict[Claim, int] = {}
         self._oversized: Claim | None = None
         """The one request that may exceed the share. It never waits, which prevents a deadlock."""
         self._expanding: _Queue = {}
         self._arriving: _Queue = {}
+
+    @property
+    def _share(self) -> Share:
+        return self.ledger.share
 
     @property
     def others_are_active(self) -> bool:
@@ -175,9 +185,10 @@ class Claim:
         """The bytes that it has reserved."""
         self.reply_bytes = 0
         self.eviction: CorralError | None = None
-        """The error with which its reply was cancelled to free memory, if it was."""
+        """The error with which it was cancelled, to free memory or as its key was revoked."""
         self.when_evicted: list[Callable[[CorralError], None]] = []
         self.account = account
+        account.claims.add(self)
         self._parts: dict[str, int] = {}
         self._counts_reply = True
         self._counted_reply = 0
@@ -209,6 +220,7 @@ class Claim:
 
     def close(self) -> None:
         self.account.ledger.sweeper.note_freed(self.size + self.reply_bytes)
+        self.account.claims.discard(self)
         self.when_evicted.clear()
         self._end_reply()
         if self.size > FREE_BYTES:

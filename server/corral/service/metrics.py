@@ -1,12 +1,13 @@
-"""What the server counts as it works. Nothing here is called for each token."""
+"""What the server counts as it works."""
 
 from functools import cache
+from weakref import WeakKeyDictionary
 
 import prometheus_client
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 
-from corral.protocol import Finish
-from corral.service.context import RequestContext
+from corral.pool.worker import WorkerProcess
+from corral.protocol import Finish, Totals
 
 prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
 
@@ -51,14 +52,8 @@ class ModelMetrics:
         self._drafted = _DRAFTED.labels(model)
         self._accepted = _ACCEPTED.labels(model)
 
-    def output_began(self, context: RequestContext) -> None:
-        """Only a request's first output counts."""
-        if "first_token_ms" not in context.log_fields:
-            self.first_token.observe(seconds := context.seconds)
-            context.log_fields["first_token_ms"] = round(seconds * 1e3)
-
-    def choice_finished(self, finish: Finish, seconds_to_worker: float) -> None:
-        self._queue.observe(seconds_to_worker + finish.queued_ms / 1e3)
+    def choice_finished(self, finish: Finish, seconds_since_arrival: float) -> None:
+        self._queue.observe(seconds_since_arrival - (finish.prompt_ms + finish.generation_ms) / 1e3)
         if finish.completion_tokens > 1:
             self._inter_token.observe(finish.generation_ms / 1e3 / (finish.completion_tokens - 1))
         if finish.drafted_tokens:
@@ -67,6 +62,13 @@ class ModelMetrics:
 
 
 metrics_of = cache(ModelMetrics)
+
+_totals: WeakKeyDictionary[WorkerProcess, Totals] = WeakKeyDictionary()
+
+
+def totals_of(worker: WorkerProcess) -> Totals:
+    """The part of a worker's totals that only the front can count."""
+    return _totals.setdefault(worker, Totals())
 
 
 def request_ended(model: str, route: str, status: int, seconds: float) -> None:

@@ -3,23 +3,25 @@
 import asyncio
 from collections.abc import AsyncIterator, Iterable
 from contextlib import suppress
+from itertools import starmap
 from typing import TypeVar
 
 from msgspec import Struct
 from msgspec.structs import astuple
 
 from corral.chat.template.capabilities import TemplateCapabilities
-from corral.errors import InvalidRequest, Unavailable
+from corral.errors import Forbidden, InvalidRequest, Unavailable
 from corral.modelinfo.header import Header
 from corral.modelinfo.model_file import is_piper
 from corral.pool.feed import LoadStatus as LoadStatus
 from corral.pool.feed import Phase as Phase
 from corral.pool.model import ServedModel
-from corral.protocol import Ability, Device, Devices, Facts, Sampling, Status, Summary
+from corral.protocol import Ability, Adapters, Device, Devices, Facts, Sampling, Status, Summary
 from corral.protocol.commands import ListDevices, ReportStatus
 from corral.renderer.client import Template
 from corral.renderer.messages import TemplateSource
 from corral.service.context import RequestContext
+from corral.service.metrics import totals_of
 from corral.service.runtime import Runtime
 
 S = TypeVar("S", bound=Struct)
@@ -28,10 +30,10 @@ S = TypeVar("S", bound=Struct)
 class ModelDescription:
     """What a dialect may know of a model. Nothing here loads the model or changes it."""
 
-    def __init__(self, model: ServedModel) -> None:
+    def __init__(self, model: ServedModel, alias: str | None = None) -> None:
         instance, leases = model.instance, model.instance.leases
-        self.name, self.created, self.settings = model.name, model.created, model.settings
-        self.adapters = model.adapters
+        self.name, self.created, self.settings = alias or model.name, model.created, model.settings
+        self.adapters, self.aliases = model.adapters, model.aliases
         self.state, self.loaded = instance.status, model.loaded
         self.pinned, self.keep_alive = leases.pinned, leases.keep_alive
         self.expires_at = leases.expires_at if model.loaded else None
@@ -64,17 +66,22 @@ class Models:
     def __init__(self, runtime: Runtime, context: RequestContext) -> None:
         self._runtime, self._pool = runtime, runtime.pool
         self._caller, self._is_admin = context.caller, context.admin
-        self._key = runtime.keys.find(context.caller)
+        self._context, self._key = context, runtime.keys.find(context.caller)
+        self._is_admitted = False
+        self._chosen: dict[str | None, ServedModel] = {}
+        """What each name has led to. A request keeps its model if a reload comes between steps."""
 
-    def listed(self) -> list[ModelDescription]:
-        return [ModelDescription(model) for model in self._pool.listed() if self._allows(model)]
+    def listed(self, *, aliases: bool = True) -> list[ModelDescription]:
+        """Aliases are listed for applications that look for their name. Patterns are not."""
+        models = list(filter(self._allows, self._pool.listed()))
+        more = [(m, alias) for m in models for alias in m.aliases if aliases and "*" not in alias]
+        return [*map(ModelDescription, models), *starmap(ModelDescription, more)]
 
-    def loaded(self, *, adapters: bool = True) -> list[ModelDescription]:
-        """`adapters` includes the names for adapters, which share their base model's worker."""
-        loaded = (
-            model for model in self._pool.models.values() if model.loaded and self._allows(model)
-        )
-        return [ModelDescription(m) for m in loaded if adapters or m.name == m.instance.name]
+    def loaded(self, *, each_worker_once: bool = False) -> list[ModelDescription]:
+        """`each_worker_once` gives only the first of the names that share a worker."""
+        loaded = [m for m in self._pool.models.values() if m.loaded and self._allows(m)]
+        firsts = {model.instance: model for model in reversed(loaded)}.values()
+        return [ModelDescription(m) for m in loaded if not each_worker_once or m in firsts]
 
     def named(self, name: str | None) -> ModelDescription:
         return ModelDescription(self._named(name))
@@ -86,10 +93,31 @@ class Models:
     async def lease(self, name: str | None, *abilities: Ability) -> ServedModel:
         """This is `choose` for the rest of the service, which submits jobs to the model."""
         self._runtime.keys.of(self._caller)
-        return await self._pool.choose(name, *abilities, caller=self._caller, allows=self._allows)
+        context, name = self._context, name or None
+        if context.limits and not self._is_admitted:
+            self._named(name)  # A request for a wrong name takes nothing from the limit.
+            context.limits.admit()
+            self._is_admitted = True
+        began, earlier = context.milliseconds, self._chosen.get(name)
+        try:
+            model = await self._pool.choose(
+                name, *abilities, caller=self._caller, allows=self._allows, earlier=earlier
+            )
+        finally:
+            context.timeline.load_ms += context.milliseconds - began
+        self._chosen[name] = self._chosen[model.name] = model
+        return model
+
+    def check_adapters(self, model: ServedModel, scales: Adapters) -> None:
+        """An adapter that has a name is a model, which a key cannot reach by its id instead."""
+        for number, _ in set(scales) - set(model.adapters):
+            name = model.settings.lora_list[number].name
+            if name and name != model.name and self._key and not self._key.allows(name):
+                message = f"This API key may not use adapter {number}."
+                raise Forbidden(message, param="lora", code="model_not_allowed")
 
     def changes(self) -> AsyncIterator[tuple[str, LoadStatus]]:
-        return self._pool.changes()
+        return self._pool.changes(self._allows)
 
     def check_health(self) -> None:
         if not self._pool.ready:
@@ -98,7 +126,10 @@ class Models:
             raise Unavailable("Every model fails again and again.", code="models_failing")
 
     async def load(self, name: str, pinned: bool | None, keep_alive: float | None) -> None:
-        await (instance := self._named(name).instance).load(self._caller)
+        model = self._named(name)
+        await (instance := model.instance).load(self._caller)
+        if self._pool.is_retired(model):
+            return
         if pinned is not None:
             instance.leases.pin(pinned)
         if keep_alive is not None:
@@ -110,7 +141,7 @@ class Models:
 
     def keep_for(self, name: str, seconds: float | None) -> bool:
         """Set how long an idle model stays, and say whether that applied. Only an admin may."""
-        if seconds is None or not self._is_admin:
+        if seconds is None or not self._is_admin or self._pool.is_retired(self._named(name)):
             return False
         if not (leases := self._named(name).instance.leases).pinned:
             leases.keep_for(seconds)
@@ -138,10 +169,10 @@ class Models:
         return await asyncio.shield(reports[instance])
 
     def _named(self, name: str | None) -> ServedModel:
-        return self._pool.named(name, self._allows)
+        return (self._chosen.get(name) if name else None) or self._pool.named(name, self._allows)
 
     def _allows(self, model: ServedModel) -> bool:
-        return not self._key or self._key.allows(model.name)
+        return not self._key or self._key.allows(model.name, *model.aliases)
 
     async def _report(self, model: ServedModel) -> Status:
         """This takes no lease, so that watching a model neither loads it nor keeps it loaded."""
@@ -150,6 +181,7 @@ class Models:
                 status = Status(0, [])
                 for worker in workers:
                     report = await worker.submit(ReportStatus(caller=self._caller)).last(Status)
+                    report.totals = add_fields(report.totals, totals_of(worker))
                     status = add_fields(status, report)
                 status.activities += self._runtime.dispatcher.waiting(model)
                 return status

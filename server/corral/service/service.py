@@ -21,8 +21,8 @@ from corral.service.downloads import Downloads
 from corral.service.generation import Generation
 from corral.service.generation_request import GenerationRequest, check_choices, check_scores
 from corral.service.history import abilities_for, media_in, with_usable_media, without_unsupported
-from corral.service.metrics import metrics_of
 from corral.service.models import Models
+from corral.service.presets import with_preset
 from corral.service.rendering import render, requester
 from corral.service.runtime import Runtime
 from corral.service.speech import audio_of, voice_named
@@ -73,6 +73,7 @@ class Service:
     def __init__(self, runtime: Runtime, context: RequestContext) -> None:
         self.context = context
         self.models = Models(runtime, context)
+        self.usage, self.reload = runtime.usage, runtime.reloader.reload
         self._runtime, self._renderers = runtime, runtime.renderers
         self._dispatcher = runtime.dispatcher
 
@@ -104,6 +105,7 @@ class Service:
         model = await self.models.lease(name, "chat")
         with self._dispatcher.counted(self.context, model):
             conversation = await without_unsupported(self.context, model.facts, conversation)
+            conversation = with_preset(conversation, model.settings)
             return await render(self.context, self._runtime.template(model), conversation, output)
 
     async def prompt_tokens(self, name: str | None, conversation: Conversation) -> list[int]:
@@ -145,9 +147,9 @@ class Service:
         values = len(inputs) * min(dimensions or math.inf, model.facts.dimensions)
         with self._dispatcher.counted(self.context, model):
             await self.context.memory.reserve("vectors", int(values) * _VALUE_BYTES)
-            replies, tokens = await self._dispatcher.submit(self.context, model, job)
+            replies, meter = await self._dispatcher.submit(self.context, model, job)
         vectors = await replies.last(protocol.Vectors)
-        return Embeddings(model.name, vectors.rows, tokens, vectors.truncated)
+        return Embeddings(model.name, vectors.rows, meter.prompt_tokens, vectors.truncated)
 
     async def rerank(
         self,
@@ -159,11 +161,11 @@ class Service:
     ) -> Ranking:
         model = await self.models.lease(name, "rerank")
         job = protocol.Rerank(query, documents, max_document_tokens, truncate)
-        replies, tokens = await self._dispatcher.submit(self.context, model, job)
+        replies, meter = await self._dispatcher.submit(self.context, model, job)
         scores = await replies.last(protocol.Scores)
         ranked = [Ranked(*scored) for scored in enumerate(scores.logits)]
         ranked.sort(key=lambda each: -each.logit)
-        return Ranking(model.name, ranked, tokens, frozenset(scores.truncated))
+        return Ranking(model.name, ranked, meter.prompt_tokens, frozenset(scores.truncated))
 
     async def speak(
         self,
@@ -178,7 +180,6 @@ class Service:
         job = protocol.Speak(text, voice_named(model, voice), speed, audio_format, model.sampling)
         replies, _ = await self._dispatcher.submit(self.context, model, job)
         first = await replies.next(protocol.Audio)
-        metrics_of(model.name).output_began(self.context)
         return audio_of(self.context, first, replies)
 
     async def tokenize(
@@ -227,10 +228,11 @@ class Service:
         parser: Callable[[], ReplyParser] | None = None,
     ) -> Generation:
         check_choices(job)
-        replies, tokens = await self._dispatcher.submit(self.context, model, job)
-        check_scores(job, tokens)
+        self.models.check_adapters(model, job.adapters)
+        replies, meter = await self._dispatcher.submit(self.context, model, job)
+        check_scores(job, meter.prompt_tokens)
         hides_reasoning = request.hides_reasoning
-        return Generation(self.context, model.name, job, replies, tokens, parser, hides_reasoning)
+        return Generation(self.context, model.name, job, replies, meter, parser, hides_reasoning)
 
     async def _with_conversation(
         self,
@@ -245,5 +247,6 @@ class Service:
                 model = await self.models.lease(None, "chat", *abilities_for(new + earlier))
         model = model or await self.models.lease(name, "chat", *abilities_for(new))
         with self._dispatcher.counted(self.context, model):
+            conversation = with_preset(conversation, model.settings)
             hosts, step = self._runtime.settings.media_hosts, partial(use, model)
             return await with_usable_media(self.context, model.facts, conversation, hosts, step)

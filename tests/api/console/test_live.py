@@ -20,7 +20,7 @@ def server(tmp_path_factory):
     config = (
         f'api_key = "{KEY}"\nadmin_key = "{ADMIN_KEY}"\n'
         f"[models.tiny]\n{tiny}"
-        f'[models."{ODD}"]\n{tiny}load_on_startup = false\n'
+        f'[models."{ODD}"]\n{tiny}n_batch = 64\nload_on_startup = false\n'
         '[models.damaged]\nsource = "damaged.gguf"\nload_on_startup = false\n'
     )
     with serve_config(folder, config) as server:

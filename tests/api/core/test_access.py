@@ -10,11 +10,10 @@ from fastapi.routing import iter_route_contexts
 from corral.api.app import create_app
 from corral.api.core.access import Access, AccessTable, declared_access
 from corral.api.middleware.origins import origin_pattern
-from corral.config.settings import load_settings
 
 
 def test_every_route_declares_its_access():
-    app = create_app(Mock(), load_settings([], {}, None, {}))
+    app = create_app(Mock())
     table, found = AccessTable(app.routes), {access: set() for access in Access}
     for route in iter_route_contexts(app.routes):
         access = declared_access(route.endpoint)
@@ -24,7 +23,7 @@ def test_every_route_declares_its_access():
             assert table.of(method, re.sub("{.*?}", "1", route.path)) is access
     console = {"/", "/console", "/console/{path:path}"}
     assert found[Access.PUBLIC] == {"/health", "/v1/health", *console}
-    changes = {"/models/load", "/models/unload", "/lora-adapters"}
+    changes = {"/models/load", "/models/unload", "/lora-adapters", "/reload", "/usage"}
     assert (found[Access.ADMIN], found[Access.ADMIN_IF_SET]) == (changes, {"/slots/{id_slot}"})
 
 

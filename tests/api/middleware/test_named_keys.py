@@ -3,28 +3,26 @@
 import pytest
 
 from tests.support import wait_for
-from tests.tiny_server import LAZY, bearer, serve_tiny
+from tests.teams import ASKS, serve_team
+from tests.tiny_models import write_adapter, write_model
+from tests.tiny_server import LAZY, bearer
 
-HI = [{"role": "user", "content": "Hi"}]
-KEYS = """
-api_key = ["plain"]
-admin_key = "ops"
-keys.ann = { key = "secret-of-ann", models = ["oth*"] }
-"""
-ASKS = {
-    "/v1/chat/completions": {"messages": HI, "max_tokens": 1},
-    "/v1/completions": {"prompt": "a"},
-    "/v1/responses": {"input": "Hi", "max_output_tokens": 16},
-    "/v1/messages": {"messages": HI, "max_tokens": 1},
-    "/api/chat": {"messages": HI, "options": {"num_predict": 1}},
-    "/completion": {"prompt": "a", "n_predict": 1},
+KEYS = {
+    "ann": {"key": "secret-of-ann", "models": ["oth*"]},
+    "idle": {"key": "secret-of-idle", "models": []},
 }
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    models = {"chat": LAZY, "other": {}}
-    with serve_tiny(tmp_path_factory.mktemp("named"), top=KEYS, models=models) as server:
+    folder = tmp_path_factory.mktemp("named")
+    write_adapter(folder, "tuned", seed=1)
+    adapter = {"name": "tuned", "source": "tuned.gguf"}
+    models = {
+        "chat": {"source": write_model(folder, "llama"), **LAZY},
+        "other": {"extends": "chat", "n_threads": 1, "lora_list": [adapter]},
+    }
+    with serve_team(folder, {"api_key": ["plain"], "keys": KEYS, "models": models}) as server:
         server.http.headers.update(bearer("secret-of-ann"))
         yield server
 
@@ -46,3 +44,15 @@ def test_a_key_sees_only_its_models_and_the_log_has_its_name(server):
     assert server.http.get("/props?model=chat").status_code == 403
     wait_for(lambda: "key=ann model=other" in server.log)
     assert "secret-of" not in server.log
+
+
+def test_an_adapter_that_a_key_may_not_name_cannot_be_had_by_its_id(server):
+    body = {"model": "other", "prompt": "a", "lora": [{"id": 0}]}
+    assert server.refusal("/v1/completions", 403, **body)["param"] == "lora"
+    assert server.http.post("/v1/completions", json=body, headers=bearer("plain")).is_success
+
+
+def test_a_key_with_no_model_gets_an_empty_list(server):
+    idle = bearer("secret-of-idle")
+    assert server.http.get("/v1/models", headers=idle).json()["data"] == []
+    assert server.http.post("/tokenize", json={"content": "a"}, headers=idle).status_code == 403

@@ -1,5 +1,5 @@
-"""corral's own routes for operators: status, metrics, and loading and unloading models."""
+"""corral's own routes for operators: status, metrics, usage, reloading, and loading models."""
 
-from . import metrics, models, status
+from . import metrics, models, reload, status, usage
 
-ROUTES = models, status, metrics
+ROUTES = models, reload, status, metrics, usage

@@ -10,10 +10,12 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, generate_latest
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
 
 from corral.api.core import Access, TheService
+from corral.config.access import KEYLESS
 from corral.errors import CorralError
 from corral.protocol.reports import Facts, Status
-from corral.service import ModelDescription
+from corral.service import ModelDescription, Service
 from corral.service.metrics import REGISTRY
+from corral.service.usage import Counts
 
 _REPORT_TIMEOUT_SECONDS = 2
 """A worker that takes longer to report is left out, so that the others are still shown."""
@@ -55,6 +57,20 @@ async def metrics(service: TheService) -> Response:
                 gauge.labels(model.name).set(read(status, model.facts))
             preemptions.labels(model.name).inc(status.preemptions)
 
-    await asyncio.gather(*map(report, service.models.loaded(adapters=False)))
+    await asyncio.gather(*map(report, service.models.loaded(each_worker_once=True)))
+    _add_usage(service, now)
     text = generate_latest(REGISTRY) + generate_latest(now)
     return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+
+def _add_usage(service: Service, registry: CollectorRegistry) -> None:
+    """Only the admin is shown what other keys have used."""
+    context = service.context
+    counters = [
+        Counter(f"corral_key_{name}", "Usage by API key.", ["key", "model"], registry=registry)
+        for name in Counts._fields
+    ]
+    for (key, model), counts in service.usage.since_start.items():
+        if context.admin or key == context.log_fields.get("key", KEYLESS):
+            for counter, count in zip(counters, counts, strict=True):
+                counter.labels(key, model).inc(count)

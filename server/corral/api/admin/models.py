@@ -62,6 +62,7 @@ class PooledModel(TypedDict):
 
     id: str
     status: ModelStatus
+    aliases: list[str]
     pinned: bool
     expires_at: float | None
     capabilities: NotRequired[list[Ability]]
@@ -88,7 +89,7 @@ async def _count_follower(service: TheService) -> AsyncIterator[None]:
 @Access.KEY
 async def list_pool(service: TheService) -> Response:
     """Every model, with whether it is loaded and how long it stays."""
-    cards = [await _card(model) for model in service.models.listed()]
+    cards = [await _card(model) for model in service.models.listed(aliases=False)]
     return Json({"object": "list", "data": cards})
 
 
@@ -129,7 +130,7 @@ async def _events(service: Service) -> AsyncIterator[bytes]:
 async def _card(model: ModelDescription) -> dict[str, Any]:
     status = {"value": model.state.phase, **_details(model.state)}
     more = {"status": status, "pinned": model.pinned, "expires_at": model.expires_at}
-    return {**await card_of(model, None), **more}
+    return {**await card_of(model, None), **more, "aliases": model.aliases}
 
 
 def _details(state: LoadStatus) -> Particulars:

@@ -94,7 +94,7 @@ async def health(service: TheService) -> Health:
 @Access.KEY
 async def server_status(service: TheService) -> ServerStatus:
     """What `/slots` says, for every model that is loaded."""
-    loaded = service.models.loaded(adapters=False)
+    loaded = service.models.loaded(each_worker_once=True)
     return {"models": await asyncio.gather(*(_slots(service, model) for model in loaded))}
 
 

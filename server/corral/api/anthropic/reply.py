@@ -9,6 +9,7 @@ from typing_extensions import TypedDict
 
 from corral.api.core.packed_reasoning import pack_reasoning
 from corral.api.core.replies import named_event
+from corral.api.core.usage import Timings, timings
 from corral.chat.conversation import ToolCall
 from corral.chat.parser.reply import Call, ContentText, Part, ReasoningText
 from corral.errors import CorralError
@@ -50,6 +51,11 @@ class MessageUsage(TypedDict):
     output_tokens_details: NotRequired[OutputTokensDetails]
 
 
+class Costs(TypedDict):
+    usage: MessageUsage
+    timings: Timings
+
+
 class Stop(TypedDict):
     stop_reason: StopReason | None
     stop_sequence: str | None
@@ -65,6 +71,7 @@ class AnthropicMessage(Stop):
     model: str
     content: list[dict[str, Any]]
     usage: MessageUsage
+    timings: NotRequired[Timings]
     warnings: NotRequired[list[str]]
 
 
@@ -84,7 +91,7 @@ class Reply:
     async def whole(self) -> AnthropicMessage:
         (update,) = await self._generation.fold()
         content = list(map(self._block, update.parts))
-        return {**self._blank(), **_stop(update), "content": content, "usage": self._usage()}
+        return {**self._blank(), **_stop(update), "content": content, **self._costs()}
 
     async def stream(self) -> AsyncIterator[bytes]:
         yield named_event({"type": "message_start", "message": self._blank()})
@@ -111,6 +118,9 @@ class Reply:
         if warnings := self._generation.context.warnings:
             message["warnings"] = warnings
         return message
+
+    def _costs(self) -> Costs:
+        return {"usage": self._usage(), "timings": timings(self._generation)}
 
     def _usage(self) -> MessageUsage:
         usage = self._generation.usage
@@ -147,7 +157,7 @@ class Reply:
                 self._hidden.append(part.text)
         if update.finish:
             yield from self._close_block()
-            yield {"type": "message_delta", "delta": _stop(update), "usage": self._usage()}
+            yield {"type": "message_delta", "delta": _stop(update), **self._costs()}
             yield {"type": "message_stop"}
 
     def _close_block(self) -> Iterator[Event]:

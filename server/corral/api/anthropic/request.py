@@ -116,7 +116,9 @@ class PromptBody(ReasoningOptions):
             if turn.role == "system":
                 effort = turn.output_config.effort or effort
         asked = self.asked_reasoning(after_a_result=last.role == "tool", effort=effort)
-        return ReasoningRequest(enabled=False) if asked == ReasoningRequest() else asked
+        return (
+            ReasoningRequest(enabled=False, implied=True) if asked == ReasoningRequest() else asked
+        )
 
 
 class MessageBody(PromptBody, SamplingOptions):

@@ -1,4 +1,4 @@
-"""Token counts and timings, which OpenAI's routes and llama-server's both report."""
+"""Token counts and timings, which several dialects report alike."""
 
 from typing import Literal
 
@@ -15,6 +15,8 @@ class InputTokens(TypedDict):
 
 
 class Timings(TypedDict):
+    load_ms: float
+    queue_ms: float
     cache_n: int
     prompt_n: int
     prompt_ms: float
@@ -31,20 +33,22 @@ class Timings(TypedDict):
 
 
 def timings(generation: Generation) -> Timings:
-    usage = generation.usage
+    usage, phases = generation.usage, generation.usage.phases
     computed = usage.prompt_tokens - usage.cached_tokens
     # A choice's first token comes from the last step of its prefill, and is timed with that.
     decoded = usage.completion_tokens - generation.choices
     return {
+        "load_ms": phases.load_ms,
+        "queue_ms": phases.queue_ms,
         "cache_n": usage.cached_tokens,
         "prompt_n": computed,
-        "prompt_ms": usage.prompt_ms,
-        "prompt_per_token_ms": usage.prompt_ms / computed,
-        "prompt_per_second": 1e3 * computed / usage.prompt_ms,
+        "prompt_ms": phases.prompt_ms,
+        "prompt_per_token_ms": phases.prompt_ms / computed,
+        "prompt_per_second": 1e3 * computed / phases.prompt_ms,
         "predicted_n": usage.completion_tokens,
-        "predicted_ms": usage.generation_ms,
-        "predicted_per_token_ms": usage.generation_ms / decoded if decoded > 0 else 0.0,
-        "predicted_per_second": 1e3 * decoded / usage.generation_ms if decoded > 0 else 0.0,
+        "predicted_ms": phases.generation_ms,
+        "predicted_per_token_ms": phases.generation_ms / decoded if decoded > 0 else 0.0,
+        "predicted_per_second": 1e3 * decoded / phases.generation_ms if decoded > 0 else 0.0,
         "draft_n": usage.drafted_tokens,
         "draft_n_accepted": usage.accepted_tokens,
         "time_to_first_token_ms": usage.first_token_ms,

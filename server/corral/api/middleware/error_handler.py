@@ -1,5 +1,6 @@
 """Turning every failure into a response in the dialect that was spoken."""
 
+import math
 from collections.abc import Mapping
 
 import msgspec
@@ -16,13 +17,11 @@ from corral.api.middleware.bodies import DECODERS
 from corral.config.validation import first_problem
 from corral.errors import CorralError, InvalidRequest
 
-_RETRY = {"retry-after": "1"}
 _HEADERS = {
     401: {"www-authenticate": "Bearer"},
     408: {"connection": "close"},
     415: {"accept-encoding": ", ".join(DECODERS)},
-    429: _RETRY,
-    503: _RETRY,
+    503: {"retry-after": "1"},
 }
 
 
@@ -33,7 +32,10 @@ def error_response(
     headers: Mapping[str, str] | None = None,
 ) -> Response:
     status = status or status_of(error)
-    context_of(scope).failed(error)
+    (context := context_of(scope)).failed(error)
+    if status == 429:
+        seconds = context.limits.seconds_until_usable if context.limits else 0
+        headers = {"retry-after": str(max(math.ceil(seconds), 1))}
     # A `Json` response would wait for a thread if the request was large, and an error must not.
     body = msgspec.json.encode(dialect_of(scope["path"]).error_body(error, status))
     return Response(body, status, headers or _HEADERS.get(status), Json.media_type)

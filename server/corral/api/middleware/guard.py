@@ -12,8 +12,8 @@ from corral.api.core.access import AccessTable
 from corral.api.core.routing import context_of
 from corral.api.middleware.bodies import read_body
 from corral.api.middleware.error_handler import error_response
-from corral.api.middleware.keys import identify
-from corral.api.middleware.origins import Origins
+from corral.api.middleware.keys import identify, with_limit_headers
+from corral.api.middleware.origins import check_origin
 from corral.errors import Busy, CorralError, Forbidden
 from corral.service import Runtime
 from corral.service.memory import Claim
@@ -30,25 +30,26 @@ _GRACE_SECONDS = 2
 class Guard:
     def __init__(self, app: ASGIApp, runtime: Runtime, access: AccessTable) -> None:
         self._app = app
-        settings = runtime.settings
-        self._for_admins = {Access.ADMIN, *([Access.ADMIN_IF_SET] if settings.admin_key else [])}
-        self._keys = runtime.keys
-        self._origins = Origins(settings)
+        self._runtime = runtime
         self._access = access
-        self._ledger = runtime.ledger
-        self._most_open = settings.max_requests + SPARE_REQUESTS
         self._open: Counter[str] = Counter()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers, context = Headers(scope=scope), context_of(scope)
         access = self._access.of(scope["method"], scope["path"])
+        settings = self._runtime.settings
         try:
-            self._origins.check(headers)
+            check_origin(settings, headers)
             if access is Access.PUBLIC:  # Its body is never read, since anyone can send one.
                 await self._app(scope, receive, send)
                 return
-            identify(self._keys, headers, context)
-            if access in self._for_admins and not context.admin:
+            identify(self._runtime.keys, headers, context)
+            if context.limits:
+                send = with_limit_headers(send, context.limits)
+            needs_admin = (
+                settings.admin_key if access is Access.ADMIN_IF_SET else access is Access.ADMIN
+            )
+            if needs_admin and not context.admin:
                 message = "This needs the admin key, which a server with several keys must set."
                 raise Forbidden(message, code="admin_key_required")
             await self._admit(scope, headers, receive, send)
@@ -59,19 +60,22 @@ class Guard:
 
     async def _admit(self, scope: Scope, headers: Headers, receive: Receive, send: Send) -> None:
         context, weight = context_of(scope), _weight(scope)
-        if self._open[context.caller] >= self._most_open:
+        most_open = self._runtime.settings.max_requests + SPARE_REQUESTS
+        if self._open[context.caller] >= most_open:
             raise Busy(
-                f"This key already has {self._most_open} requests open, which is the server's "
+                f"This key already has {most_open} requests open, which is the server's "
                 f"max_requests and {SPARE_REQUESTS} more. Send it again when some have ended.",
                 code="rate_limit_exceeded",
             )
         self._open[context.caller] += weight
-        context.memory = self._ledger.claim(context.caller)
+        context.memory = self._runtime.ledger.claim(context.caller)
         try:
             # The route takes the body out of this list, so that it is freed once it is parsed.
             unread: list[Message] = [
                 {"type": "http.request", "body": await read_body(context, headers, receive)}
             ]
+            if error := context.memory.eviction:  # Its key was revoked during the upload.
+                raise error
             await self._serve(scope, unread, receive, send)
         finally:
             self._open[context.caller] -= weight

@@ -6,10 +6,14 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp, Receive, Scope, Send
 
+from corral.api.middleware.keys import LIMIT_HEADERS
 from corral.config.access import is_loopback
 from corral.config.settings import Settings
 from corral.errors import Forbidden
+from corral.service import Runtime
 
 _PORT = re.compile(r":\d+$")
 _DEFAULT_PORT = re.compile(r"^(http://.*):80$|^(https://.*):443$")
@@ -39,17 +43,46 @@ def _foreign_name(host: str) -> str | None:
     return None if is_loopback(name) or name in _OWN_NAMES else name
 
 
-class Origins:
-    def __init__(self, settings: Settings) -> None:
-        self._allowed = re.compile(origin_pattern(settings.cors_origin))
-        self._trusts_its_address = is_loopback(settings.host) and not settings.client_keys
+@lru_cache(1)
+def _allowed(origins: tuple[str, ...]) -> re.Pattern[str]:
+    return re.compile(origin_pattern(origins))
 
-    def check(self, headers: Headers) -> None:
-        origin, host = headers.get("origin"), headers.get("host", "localhost")
-        if origin and origin.partition("://")[2] != host and not self._allowed.fullmatch(origin):
-            message = f"Pages from {origin} may not use this server. --cors-origin allows them."
-            raise Forbidden(message, code="foreign_origin")
-        # A page can also point its own name at this machine, and so become the same origin.
-        if self._trusts_its_address and (name := _foreign_name(host)) is not None:
-            message = f"Without an API key, this server answers only to localhost, not to {name}."
-            raise Forbidden(message, code="foreign_host")
+
+def check_origin(settings: Settings, headers: Headers) -> None:
+    origin, host = headers.get("origin"), headers.get("host", "localhost")
+    is_foreign = origin and origin.partition("://")[2] != host
+    if is_foreign and not _allowed(tuple(settings.cors_origin)).fullmatch(str(origin)):
+        message = f"Pages from {origin} may not use this server. --cors-origin allows them."
+        raise Forbidden(message, code="foreign_origin")
+    # A page can also point its own name at this machine, and so become the same origin.
+    name = None if settings.has_keys else _foreign_name(host)
+    if name is not None and is_loopback(settings.host):
+        message = f"Without an API key, this server answers only to localhost, not to {name}."
+        raise Forbidden(message, code="foreign_host")
+
+
+class Cors:
+    """Starlette's CORS middleware, for the origins of the settings that are in force."""
+
+    def __init__(self, app: ASGIApp, runtime: Runtime) -> None:
+        self._app, self._runtime = app, runtime
+        self._origins: list[str] = []
+        self._handler = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if (origins := self._runtime.settings.cors_origin) != self._origins:
+            self._origins, self._handler = (
+                origins,
+                self._allowing(origins) if origins else self._app,
+            )
+        await self._handler(scope, receive, send)
+
+    def _allowing(self, origins: list[str]) -> ASGIApp:
+        return CORSMiddleware(
+            self._app,
+            allow_origins=origins,
+            allow_origin_regex=origin_pattern(origins),
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=["retry-after", "request-id", "x-request-id", *LIMIT_HEADERS],
+        )

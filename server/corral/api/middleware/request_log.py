@@ -12,6 +12,7 @@ from corral.api.middleware.error_handler import error_response
 from corral.errors import CorralError
 from corral.service import RequestContext
 from corral.service.metrics import request_ended
+from corral.service.timeline import Timeline
 
 _CLIENT_LEFT = 499
 """This is the status that nginx logs when a client leaves before its reply has ended."""
@@ -61,8 +62,15 @@ def _record(scope: Scope, context: RequestContext, status: int) -> None:
     if _log.isEnabledFor(level):
         fields = {"id": context.id, "method": scope["method"], "route": route, "status": status}
         fields |= {"ms": round(seconds * 1e3, 1), **context.log_fields}
+        fields |= {name: round(ms) for name, ms in _times(context.timeline, seconds * 1e3).items()}
         line = " ".join([f"{name}={value}" for name, value in fields.items()])
         _log.log(level, line, extra={"fields": fields})
+
+
+def _times(timeline: Timeline, now: float) -> dict[str, float]:
+    """Where the time went, if the request asked for a model."""
+    phases = timeline.phases(now)._asdict() if timeline.load_ms else {}
+    return phases | ({"first_token_ms": at} if (at := timeline.first_token_at) else {})
 
 
 def _route(scope: Scope) -> str:

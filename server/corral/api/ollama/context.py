@@ -26,7 +26,7 @@ async def hold_to_context(service: Service, body: ReplyBody, request: Generation
             code="context_length_exceeded",
         )
     if room > 0 and not body.shifts:
-        request.max_tokens = min(room, request.max_tokens or room)
+        request.room = room
 
 
 async def _prompt_length(service: Service, request: GenerationRequest) -> int:

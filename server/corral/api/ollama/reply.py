@@ -104,7 +104,6 @@ class Reply:
         self._generation = generation
         self._model = model
         self._layout = layout
-        self._load_ns = waited_ns(generation.context)
         self._call: list[Call] = []
         """The parts so far of the call in progress. Ollama's clients take only whole ones."""
 
@@ -161,13 +160,13 @@ class Reply:
         return {
             "done": True,
             "done_reason": "length" if update.finish in ("limit", "context") else "stop",
-            "total_duration": self._load_ns + round(usage.total_ms * _NS_IN_MS),
-            "load_duration": self._load_ns,
+            "total_duration": round(usage.total_ms * _NS_IN_MS),
+            "load_duration": round(usage.phases.load_ms * _NS_IN_MS),
             "prompt_eval_count": usage.prompt_tokens,
             "prompt_eval_cached_count": usage.cached_tokens,
-            "prompt_eval_duration": round(usage.prompt_ms * _NS_IN_MS),
+            "prompt_eval_duration": round(usage.phases.prompt_ms * _NS_IN_MS),
             "eval_count": usage.completion_tokens,
-            "eval_duration": round(usage.generation_ms * _NS_IN_MS),
+            "eval_duration": round(usage.phases.generation_ms * _NS_IN_MS),
             **({"tokens_dropped": update.dropped_tokens} if update.dropped_tokens else {}),
             **warnings_field(self._generation.context),
         }

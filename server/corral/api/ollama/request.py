@@ -55,7 +55,7 @@ class Options(GoBody, SamplingOptions):
     )
     num_keep: int | None = Field(None, ge=-1, le=2**24, description="A sliding model's `n_keep`.")
     num_predict: int = Field(
-        -1, ge=-2, le=INT32_MAX, description="-1 and 0 are no limit, and -2 fills the context."
+        0, ge=-2, le=INT32_MAX, description="0 is the model's limit, -1 none, and -2 the context."
     )
     stop: Stops = []
 
@@ -105,7 +105,7 @@ class ReplyBody(ModelBody, ReasoningOptions):
             prompt=prompt,
             sampling=options,
             output=self._output(),
-            max_tokens=None if options.num_predict <= 0 else options.num_predict,
+            max_tokens=max(options.num_predict, -1) or None,
             stop=stop_strings(options.stop),
             logprobs=self.top_logprobs if self.logprobs else None,
             overflow=self._overflow(),

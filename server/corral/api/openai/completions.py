@@ -63,9 +63,8 @@ async def create_completion(body: CompletionBody, service: TheService) -> Respon
             param="best_of",
             code="unsupported_parameter",
         )
-    if body.max_tokens is None:
-        body.max_tokens = _DEFAULT_MAX_TOKENS
     request = body.request(body.prompts(), logprobs=body.logprobs, echo=body.echo)
+    request.default_max_tokens = _DEFAULT_MAX_TOKENS
 
     def choice(update: Update) -> CompletionChoice:
         logprobs = None if body.logprobs is None else _logprobs(update.scored)

@@ -20,21 +20,21 @@ class ModelList(TypedDict):
     object: Literal["list"]
     data: list[ModelCard]
     has_more: Literal[False]
-    first_id: str
-    last_id: str
+    first_id: str | None
+    last_id: str | None
 
 
 @router.get("/v1/models")
 @Access.KEY
 async def list_models(service: TheService, anthropic_version: AnthropicVersion = None) -> ModelList:
-    """Every model that this server has, loaded or not."""
+    """Every model that the API key may use, loaded or not."""
     cards = [await card_of(model, anthropic_version) for model in service.models.listed()]
     return {
         "object": "list",
         "data": cards,
         "has_more": False,
-        "first_id": cards[0]["id"],
-        "last_id": cards[-1]["id"],
+        "first_id": cards[0]["id"] if cards else None,
+        "last_id": cards[-1]["id"] if cards else None,
     }
 
 

@@ -100,8 +100,6 @@ class Choice:
         """Add the prompt's figures to `totals`, once the choice has given its first delta."""
         totals.prompt_tokens += len(self.prompt.tokens)
         totals.cached_tokens += self.sequence.reused or 0
-        totals.first_tokens += 1
-        totals.first_token_seconds += sum(self._milliseconds()[:2]) / 1e3
 
     def activity(self) -> Activity:
         working: Final = "generating" if self.generated else "processing_prompt"

@@ -204,7 +204,7 @@ class GenerationBody(Body, SamplingOptions, OverflowOptions):
             sampling=self,
             output=self.output(),
             n=self.n,
-            max_tokens=None if self.max_tokens == -1 else self.max_tokens,
+            max_tokens=self.max_tokens if "max_tokens" in self.model_fields_set else None,
             stop=stop_strings(self.stop),
             cache_scope=self.cache_salt if self.cache_prompt else None,
             overflow=self,

@@ -8,17 +8,14 @@ from pydantic import AliasChoices, BeforeValidator, Field
 from corral.api.core.body import Body, Unsupported
 from corral.chat.conversation import Effort, Message, ReasoningRequest
 from corral.config.sampling import INT32_MAX
+from corral.service.presets import VERBOSITY_INSTRUCTIONS
 
 Verbosity: TypeAlias = Literal["low", "medium", "high"]
-_INSTRUCTIONS: dict[Verbosity, str] = {
-    "low": "Keep your answers brief.",
-    "high": "Give thorough, detailed answers.",
-}
 
 
 def with_verbosity(messages: list[Message], verbosity: Verbosity) -> list[Message]:
     """No local model has a setting for verbosity, so a sentence is added to the instructions."""
-    if not (sentence := _INSTRUCTIONS.get(verbosity)):
+    if not (sentence := VERBOSITY_INSTRUCTIONS.get(verbosity)):
         return messages
     first, *rest = messages
     if first.role not in ("system", "developer"):

@@ -13,6 +13,7 @@ from corral.service import RequestContext
 from corral.service.threads import FairThreads
 
 VERSION = 1
+FILE_NAME = "responses.sqlite3"
 
 _LOCK_SECONDS = 2
 _SCHEMA = (

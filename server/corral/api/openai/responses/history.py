@@ -29,6 +29,7 @@ class History:
 
     def __init__(self, store: Store) -> None:
         self.context = store.context
+        self.keeps_responses = store.lifetime_seconds > 0
         self._store = store
         self._memory = store.context.memory
 

@@ -7,6 +7,7 @@ from itertools import count
 
 from corral.api.core.errors import error_body, status_of
 from corral.api.core.replies import named_event, warnings_field
+from corral.api.core.usage import timings
 from corral.api.openai.responses.forms import Object
 from corral.api.openai.responses.history import History
 from corral.api.openai.responses.items import new_id
@@ -29,6 +30,7 @@ class Reply:
 
     def __init__(self, body: ResponseBody, history: History) -> None:
         self._body = body
+        body.store &= history.keeps_responses
         self._history, self._context = history, history.context
         packed = "reasoning.encrypted_content" in body.include
         self._output = Output(summarized=body.reasoning.summarized, packed=packed)
@@ -96,6 +98,7 @@ class Reply:
     async def _conclude(self) -> Object:
         """Stores the response first, so that a client which has seen it can build on it."""
         response = self._ended(self._status) | {"usage": self._usage()}
+        response["timings"] = timings(self._generation)
         if self._status == "completed":
             response["completed_at"] = int(time.time())
         else:

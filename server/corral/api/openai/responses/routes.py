@@ -12,7 +12,7 @@ from corral.api.core.replies import EventStream
 from corral.api.core.routing import context_of
 from corral.api.core.usage import InputTokens
 from corral.api.openai.responses import shapes
-from corral.api.openai.responses.database import Database
+from corral.api.openai.responses.database import FILE_NAME, Database
 from corral.api.openai.responses.history import History
 from corral.api.openai.responses.reply import Reply
 from corral.api.openai.responses.request import PromptBody, ResponseBody
@@ -27,9 +27,10 @@ router = APIRouter(prefix="/v1/responses", route_class=JsonRoute, tags=["Respons
 
 async def _history(request: Request) -> History:
     state = request.app.state
+    settings = state.runtime.settings
     if not hasattr(state, "responses"):
-        state.responses = Database(state.runtime.settings.home / "responses.sqlite3")
-    return History(Store(state.responses, context_of(request.scope)))
+        state.responses = Database(settings.home / FILE_NAME)
+    return History(Store(state.responses, context_of(request.scope), settings.keep_responses))
 
 
 TheHistory = Annotated[History, Depends(_history)]

@@ -4,6 +4,8 @@ from typing import Any, Literal, NotRequired
 
 from typing_extensions import TypedDict
 
+from corral.api.core.usage import Timings
+
 
 class InputTokensDetails(TypedDict):
     cached_tokens: int
@@ -36,6 +38,7 @@ class ModelResponse(TypedDict):
     output: list[dict[str, Any]]
     usage: Usage | None
     store: bool
+    timings: NotRequired[Timings]
     tokens_dropped: NotRequired[int]
     warnings: NotRequired[list[str]]
 

@@ -56,7 +56,7 @@ class Store:
         body, rows = await self.context.offload(_encoded, response, inputs)
 
         def work(connection: sqlite3.Connection) -> None:
-            connection.execute("DELETE FROM responses WHERE stored_at <= :oldest", self._scope())
+            self._delete_expired(connection)
             caller, previous_id = self.context.caller, response["previous_response_id"] or None
             input_count = len(rows) - len(response["output"])
             key = connection.execute(
@@ -146,6 +146,15 @@ class Store:
         if deleted:
             await self.database.scrub(self.context)
         return deleted
+
+    async def erase_expired(self) -> None:
+        """This covers every caller's responses."""
+        if await self.database.write(self.context, self._delete_expired):
+            await self.database.scrub(self.context)
+
+    def _delete_expired(self, connection: sqlite3.Connection) -> int:
+        query = "DELETE FROM responses WHERE stored_at <= :oldest"
+        return connection.execute(query, self._scope()).rowcount
 
     def _scope(self, **more: object) -> Object:
         return {
