@@ -13,8 +13,8 @@ from rich.progress import track
 from typer import Option
 
 from corral.cli.arguments import AsJson, Config, ModelOrFirst, settings_from
-from corral.cli.output import print_json, print_table
-from corral.cli.store import resolve
+from corral.cli.output import note, print_json, print_table
+from corral.cli.store import is_starter, resolve
 from corral.config.settings import Settings
 from corral.errors import InvalidRequest
 from corral.pool.model import ServedModel
@@ -55,7 +55,9 @@ async def bench(
 ) -> None:
     settings, sizes = settings_from(config), sorted(set(batch or (1, 4, 16)))
     trials = [Trial(size, prompt_tokens, output_tokens) for size in sizes]
-    await _bench(model or next(iter(settings.models)), trials, repeats, settings, as_json)
+    if is_starter(name := model or next(iter(settings.models)), settings):
+        note(f"{name} is the starter model {settings.models[name].source}, whatever a server has.")
+    await _bench(name, trials, repeats, settings, as_json)
 
 
 async def _bench(

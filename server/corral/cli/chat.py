@@ -1,30 +1,42 @@
-"""`chat`: a conversation in the terminal, with the running server or with one of its own."""
+"""`chat` and `run`: a conversation in the terminal, with the running server or a private one."""
 
 import importlib
 import json
+import os
+import re
 import secrets
 import sys
 from collections.abc import Iterator
 from concurrent.futures import wait
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Annotated, Any
 
 import httpx
-import typer
+import uvloop
 from typer import Argument, Option
 
-from corral.cli.arguments import Config, Key, ModelOrFirst, Url
-from corral.cli.client import NoServer, connect, read_json
-from corral.cli.output import printable
-from corral.cli.store import resolve
+from corral.cli.arguments import Config, Key, ModelOrFirst, Url, settings_from
+from corral.cli.client import NoServer, card_of, connect, read_json
+from corral.cli.output import note, printable
+from corral.cli.store import pull_and_tell, resolve, what_to_pull
 from corral.config.settings import Settings, load_settings
-from corral.errors import CorralError, InvalidRequest
+from corral.config.sources import Repository
+from corral.errors import CorralError, InvalidRequest, ModelError, NotFound
+from corral.store.names import find_stored
 
 _QUOTES = '"""'
 _HELP = (
     f"/clear starts afresh, {_QUOTES} encloses several lines, Ctrl-C stops a reply, /bye leaves."
 )
+_NAME_OR_PATH = re.compile(r"[\w.:/@+=-]+|[.~]*/.*|.*\.gguf", re.ASCII)
+_LONGEST_NAME_BYTES = 255
+_PROMPT_HINT = 'A prompt for the first model goes in quotes: corral chat "Name a fruit"'
+
+Prompt = Annotated[
+    list[str] | None, Argument(help="Get one reply and leave. Piped text is added to it.")
+]
+System = Annotated[str | None, Option(help="Instructions for the model.")]
 
 
 class Chat:
@@ -36,13 +48,13 @@ class Chat:
 
     def converse(self) -> None:
         importlib.import_module("readline")  # It gives `input` editing keys and a history.
-        _note(_HELP)
+        note(_HELP)
         with suppress(EOFError):
             while (text := _read_message()) not in ("/bye", "/exit"):
                 if text == "/clear":
                     self._messages = self._opening
                 elif text in ("/?", "/help"):
-                    _note(_HELP)
+                    note(_HELP)
                 elif text:
                     self._try_to_say(text)
 
@@ -54,14 +66,14 @@ class Chat:
             for choice in self._choices(asked):
                 if reasoning := choice["delta"].get("reasoning_content"):
                     has_reasoned = True
-                    _note(reasoning, end="")
+                    note(reasoning, end="")
                 if more := choice["delta"].get("content"):
                     if has_reasoned and not words:
-                        _note("\n")
+                        note("\n")
                     words += more
                     print(printable(more), end="", flush=True)
                 if choice["finish_reason"] == "length":
-                    _note("\nThe reply was cut short by a limit.", end="")
+                    note("\nThe reply was cut short by a limit.", end="")
         finally:
             if words:
                 print()
@@ -71,7 +83,7 @@ class Chat:
         try:
             self.say(text)
         except CorralError as error:
-            _note(error.message)
+            note(error.message)
         except KeyboardInterrupt:
             pass  # The connection has closed, which stops the work.
         print()
@@ -89,16 +101,73 @@ class Chat:
 
 def chat(
     model: ModelOrFirst = None,
-    prompt: Annotated[
-        list[str] | None, Argument(help="Get one reply and leave. Piped text is added to it.")
-    ] = None,
-    system: Annotated[str | None, Option(help="Instructions for the model.")] = None,
+    prompt: Prompt = None,
+    system: System = None,
     url: Url = None,
     api_key: Key = None,
     config: Config = None,
 ) -> None:
-    with server_for(model, config, url, api_key) as (client, name):
-        _talk(client, name, " ".join(prompt or ()), system)
+    settings, words = settings_from(config), prompt or []
+    with _running_server(settings, url, api_key) as client:
+        if model and _is_prompt(model, settings, client):
+            words, model = [model, *words], None
+        elif model and (mistake := _why_not_a_model(model, settings, client)):
+            raise CorralError(f"{mistake.message} {_PROMPT_HINT}")
+        if client:
+            _talk(client, model, " ".join(words), system)
+            return
+    with _own_server(model or next(iter(settings.models)), settings, config) as client:
+        _talk(client, None, " ".join(words), system)
+
+
+def run(
+    model: Annotated[str, Argument(metavar="[NAME=]MODEL", help="A name, or a source.")],
+    prompt: Prompt = None,
+    system: System = None,
+    url: Url = None,
+    api_key: Key = None,
+    config: Config = None,
+) -> None:
+    """A file or folder is pulled only if you name it, so that no server offers it unasked."""
+    settings = settings_from(config)
+    with _running_server(settings, url, api_key) as client:
+        # Another machine's server has a store of its own, which a pull here would not reach.
+        if not url and not _is_at_hand(model, settings, client):
+            name, source = what_to_pull(model, settings)
+            if name or isinstance(source, Repository):
+                model = uvloop.run(pull_and_tell(source, name, settings)).model.name
+        if client and (url or _is_at_hand(model, settings, client)):
+            _talk(client, model, " ".join(prompt or ()), system)
+            return
+    with _own_server(model, settings, config) as client:
+        _talk(client, None, " ".join(prompt or ()), system)
+
+
+def _is_at_hand(name: str, settings: Settings, server: httpx.Client | None) -> bool:
+    if server:
+        return not _why_not_a_model(name, settings, server)
+    stored = find_stored(name, settings.home)
+    return name in settings.models or bool(stored and stored.pulled)
+
+
+def _why_not_a_model(
+    name: str, settings: Settings, server: httpx.Client | None
+) -> CorralError | None:
+    try:
+        card_of(server, name) if server else resolve(name, settings)
+    except (NotFound, ModelError) as error:
+        return error
+    except CorralError:
+        pass  # The chat's own request reports any other refusal.
+    return None
+
+
+def _is_prompt(text: str, settings: Settings, server: httpx.Client | None) -> bool:
+    """Whether the first argument names no model, and does not read as a mistyped name or path."""
+    if _NAME_OR_PATH.fullmatch(text):
+        return False
+    is_long = len(os.fsencode(text)) > _LONGEST_NAME_BYTES
+    return is_long or bool(_why_not_a_model(text, settings, server))
 
 
 def _talk(client: httpx.Client, model: str | None, prompt: str, system: str | None) -> None:
@@ -114,17 +183,12 @@ def _talk(client: httpx.Client, model: str | None, prompt: str, system: str | No
 
 
 @contextmanager
-def server_for(
-    model: str | None, config: Path | None, url: str | None, key: str | None
-) -> Iterator[tuple[httpx.Client, str | None]]:
-    """A client of the running server, or else of a private one, and the model's name there."""
-    settings = load_settings([], {}, config)
-    if url or _is_served(settings, key):
-        with connect(settings, url, key) as client:
-            yield client, model
-    else:
-        with _own_server(model or next(iter(settings.models)), settings, config) as client:
-            yield client, None
+def _running_server(
+    settings: Settings, url: str | None, key: str | None
+) -> Iterator[httpx.Client | None]:
+    is_running = url or _is_served(settings, key)
+    with connect(settings, url, key) if is_running else nullcontext() as client:
+        yield client
 
 
 def _is_served(settings: Settings, key: str | None) -> bool:
@@ -141,7 +205,7 @@ def _own_server(name: str, settings: Settings, config: Path | None) -> Iterator[
     key = secrets.token_hex()
     private = load_settings([], {"host": "127.0.0.1", "port": 0, "api_key": key}, config)
     private = private.only(name, resolve(name, settings))
-    _note(f"No server is running, so {name} is loaded for this chat alone.")
+    note(f"No running server has {name}, so it is loaded for this chat alone.")
     port, serving = run_in_background(private)
     with connect(private.model_copy(update={"port": port}), None, key) as client:
         while not serving.done() and not _is_ready(client):
@@ -175,10 +239,5 @@ def _read_message() -> str:
             text += "\n" + input("... ")
         return text.rstrip().removesuffix(_QUOTES).strip()
     except KeyboardInterrupt:
-        _note("\nCtrl-D or /bye leaves.")
+        note("\nCtrl-D or /bye leaves.")
         return ""
-
-
-def _note(text: str, end: str = "\n") -> None:
-    """Print on stderr, so that a pipe gets only the replies."""
-    typer.secho(printable(text) + end, dim=True, nl=False, err=True)

@@ -18,10 +18,12 @@ from corral.errors import CorralError
 COMMANDS = {
     "serve": ("serve:serve", "Serve models over HTTP."),
     "chat": ("chat:chat", "Chat in the terminal, with or without a running server."),
+    "run": ("chat:run", "Pull a model if need be, and chat with it."),
     "launch": ("launch:launch", "Start Codex, Claude Code or opencode on the running server."),
     "pull": ("store:pull", "Bring models into the store, or update them."),
     "list": ("store:list_models", "List the models in the store."),
-    "show": ("store:show", "Say what a model is, what it can do and whether it fits."),
+    "show": ("show:show", "Say what a model is, what it can do and whether it fits."),
+    "cp": ("store:copy", "Give a model in the store one more name."),
     "rm": ("store:remove", "Take models out of the store. Your own files stay."),
     "ps": ("client:ps", "List the models that the running server has in memory."),
     "stop": ("client:stop", "Unload models from the running server."),

@@ -23,7 +23,10 @@ def remove(folder: Path, home: Path) -> int:
 
 
 def delete_superseded(folder: Path, commit: str, home: Path) -> None:
-    """Delete what was downloaded for an entry from other commits than the one that it now has."""
+    """Delete an entry's downloads from other commits, and an import that it no longer uses."""
+    in_use = {path for each in stored_models(home) for path in each.files}
+    for path in set(folder.glob("*.gguf")) - in_use:
+        path.unlink()
     delete_downloads(
         {path for path in _unshared_downloads(folder, home) if commit not in path.parts}
     )

@@ -1,5 +1,5 @@
 """Ollama's API."""
 
-from . import embedding, generation, models
+from . import embedding, generation, models, store
 
-ROUTES = generation, embedding, models
+ROUTES = generation, embedding, models, store

@@ -20,7 +20,7 @@ Layout: TypeAlias = Callable[[str, Fields], Fields]
 """Puts the content, and any reasoning and tool calls, where a route's reply has them."""
 
 _NS_IN_MS = 1_000_000
-_encode_lines = msgspec.json.Encoder().encode_lines
+encode_lines = msgspec.json.Encoder().encode_lines
 
 
 class ResponseFrame(TypedDict):
@@ -83,7 +83,11 @@ class LineStream(EventStream):
     """A reader of JSON lines knows no comments, but passes over space ahead of a value."""
 
     def __init__(self, lines: AsyncIterator[bytes]) -> None:
-        super().__init__(lines, lambda error: _encode_lines([error_body(error, status_of(error))]))
+        super().__init__(lines, lambda error: encode_lines([error_body(error, status_of(error))]))
+
+
+STREAMS: dict[int | str, dict[str, Any]] = {200: {"content": {LineStream.media_type: {}}}}
+"""The `responses` of a route that can answer with a `LineStream`."""
 
 
 class Loaded:
@@ -96,7 +100,7 @@ class Loaded:
         return self._fields
 
     async def stream(self) -> AsyncIterator[bytes]:
-        yield _encode_lines([self._fields])
+        yield encode_lines([self._fields])
 
 
 class Reply:
@@ -119,7 +123,7 @@ class Reply:
             if updates[-1].finish:
                 # Some clients read nothing but the counts from the last line.
                 lines.append(self._blank() | self._finish_fields(updates[-1]))
-            yield _encode_lines(lines)
+            yield encode_lines(lines)
 
     def _blank(self) -> Fields:
         return _frame(self._model, self._layout("", {}))

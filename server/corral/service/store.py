@@ -1,0 +1,116 @@
+"""Changing the store over HTTP: pulling, copying and deleting models.
+
+A request names a Hugging Face repository or a pulled model. It is never read as a path.
+"""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+from weakref import WeakKeyDictionary
+
+from corral.config.access import is_loopback
+from corral.config.sources import LATEST, Repository, parse_repository
+from corral.errors import Forbidden, InvalidRequest, NotFound
+from corral.pool import pulls
+from corral.service.context import RequestContext
+from corral.service.runtime import Runtime
+from corral.store import names
+from corral.store.reports import Report as Report
+
+MOST_PULLS = 4
+"""Each pull has a process, and an import takes much memory. Further pulls wait for their turn."""
+
+_log = logging.getLogger(__name__)
+_turns: WeakKeyDictionary[Runtime, asyncio.Semaphore] = WeakKeyDictionary()
+
+
+class ModelStore:
+    def __init__(self, runtime: Runtime, context: RequestContext) -> None:
+        self._runtime, self._context = runtime, context
+
+    async def pull(self, text: str) -> AsyncIterator[Report]:
+        """Pull `[NAME=]REPOSITORY`, or update the model of that name. Leaving off cancels it."""
+        self._check_allowed()
+        name, source = self._what_to_pull(text)
+        reports: asyncio.Queue[Report | None] = asyncio.Queue()
+        yield Report(f"Looking at {source.id}")
+        async with _turns.setdefault(self._runtime, asyncio.Semaphore(MOST_PULLS)):
+            work = pulls.pull(source, name, self._runtime.settings, reports.put_nowait)
+            task = asyncio.create_task(work)
+            task.add_done_callback(lambda _: reports.put_nowait(None))
+            try:
+                while report := await reports.get():
+                    yield report
+                _log.info("%s was pulled", (await task).model.name)
+            finally:
+                task.cancel()
+
+    def copy(self, name: str, new_name: str) -> None:
+        self._check_allowed()
+        model = self._pulled(name, "Give it further names with `aliases` in its table")
+        names.add_name(model, self._free_name(new_name), self._runtime.settings.home)
+
+    async def delete(self, name: str) -> None:
+        self._check_allowed()
+        home = self._runtime.settings.home
+        model = self._pulled(name, "Take it out of them")
+        if names.drop_spare_name(model.name, home):
+            return
+        for configured in self._runtime.settings.models:
+            files = self._runtime.pool.named(configured).instance.files
+            if files and model.path in files.paths:
+                message = f"The files of '{name}' are those of '{configured}', which is served."
+                raise InvalidRequest(message, param="model")
+        # A client that leaves must not stop the deletion halfway.
+        await asyncio.shield(pulls.remove(model, home))
+        _log.info("%s was deleted", model.name)
+
+    def _check_allowed(self) -> None:
+        """Loading is open to a server's only key, but filling or emptying its disk is not."""
+        settings = self._runtime.settings
+        is_private = is_loopback(settings.host) and not settings.client_keys
+        if not (self._context.admin and (settings.admin_key or is_private)):
+            raise Forbidden(
+                "Pulling, copying and deleting need the admin key, and this server has none. Set "
+                "admin_key, or run `corral pull`, `cp` or `rm` on its machine.",
+                code="admin_key_required",
+            )
+        if not settings.serve_store:
+            raise Forbidden("This server has serve_store = false, so it has no models to manage.")
+
+    def _what_to_pull(self, text: str) -> tuple[str | None, Repository]:
+        name, _, location = text.partition("=")
+        if location and "://" not in name:
+            return self._free_name(name), parse_repository(location)
+        if configured := self._runtime.settings.models.get(text.removesuffix(LATEST)):
+            return None, _repository_of(text, configured.source)
+        if model := self._find(text):
+            return model.name, _repository_of(text, model.source)
+        source = parse_repository(text)
+        # A client goes on to ask for the model by the name that it has pulled.
+        return source.default_name, source
+
+    def _find(self, name: str) -> names.Stored | None:
+        stored = names.stored_models(self._runtime.settings.home)
+        return names.find_by_name(name, [model for model in stored if model.pulled])
+
+    def _pulled(self, name: str, way_out: str) -> names.Stored:
+        if model := self._find(name):
+            return model
+        if self._runtime.pool.find(name):
+            message = f"'{name}' was not pulled: the server's settings name it. {way_out}."
+            raise InvalidRequest(message, param="model")
+        message = f"The model '{name[:200]}' was not found among those that were pulled."
+        raise NotFound(message, param="model", code="model_not_found")
+
+    def _free_name(self, text: str) -> str:
+        if (name := names.checked_name(text)) in self._runtime.settings.models:
+            raise InvalidRequest(f"The server's settings already name a model '{name}'.")
+        return name
+
+
+def _repository_of(name: str, source: str) -> Repository:
+    if not source.startswith("hf.co/"):
+        message = f"'{name}' is not from Hugging Face. Update it with `corral pull` on the server."
+        raise InvalidRequest(message, param="model")
+    return parse_repository(source)
