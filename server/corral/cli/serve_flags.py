@@ -14,7 +14,7 @@ from corral.config.spelling import meant
 
 _FLAG = re.compile(r"--?[A-Za-z]")
 _SWITCHES = {"on": True, "true": True, "1": True, "off": False, "false": False, "0": False}
-_ALL_LAYERS = "all"
+_OTHER_WORDS = {("n_gpu_layers", "all"): "-1", ("devices", "none"): "CPU"}
 
 
 def advice_on_flags(arguments: Sequence[str], own: Mapping[str, bool]) -> str | None:
@@ -63,25 +63,27 @@ def _advice(flag: str, value: str | None, own: Mapping[str, bool]) -> str:
 
 def _in_toml(setting: str, value: str | None) -> str | None:
     """The first reading of a flag's value that the setting accepts, as the config file has it."""
-    for reading in _readings(setting, value):
+    for reading in _readings(setting, value or ""):
         with suppress(ValidationError):
             ModelSettings.model_validate({"source": "", setting: reading})
-            return json.dumps(reading, ensure_ascii=False)
+            return json.dumps(reading, ensure_ascii=False, separators=(", ", " = "))
     return None
 
 
-def _readings(setting: str, value: str | None) -> Iterator[object]:
-    if setting == "cache_ram" and value:
-        yield f"{value}MiB"  # llama-server counts in MiB, where a bare number here is bytes.
-        return
+def _readings(setting: str, value: str) -> Iterator[object]:
+    """What the value may mean, the likeliest first."""
+    value = _OTHER_WORDS.get((setting, value), value)
+    if setting == "cache_ram":
+        value += "MiB"  # A bare number would be bytes here.
+    elif setting == "cpu_mask" and "-" not in value:
+        value = f"0x{value.removeprefix('0x')}"  # A bare number would be one core here.
+    items = re.split(r"[,;]", value)
+    for text in (value, f"[{','.join(items)}]"):
+        with suppress(ValueError):
+            yield json.loads(text)
+    if value in _SWITCHES:
+        yield _SWITCHES[value]
     if value:
-        items = re.split(r"[,;]", value)
-        for text in (value, f"[{','.join(items)}]"):
-            with suppress(ValueError):
-                yield json.loads(text)
-        if setting == "n_gpu_layers" and value == _ALL_LAYERS:
-            yield -1
-        yield from (_SWITCHES[value],) if value in _SWITCHES else ()
         yield from (value, items)
-    # A flag that is a switch has no value, so what follows it may be the model.
-    yield from (True, "on") if not value or value not in _SWITCHES else ()
+    if not value or "/" in value or value.endswith(".gguf"):
+        yield from (True, "on")  # A switch has no value, so what follows it may be the model.
