@@ -68,7 +68,7 @@ class ModelStore:
     def _check_allowed(self) -> None:
         """Loading is open to a server's only key, but filling or emptying its disk is not."""
         settings = self._runtime.settings
-        is_private = is_loopback(settings.host) and not settings.client_keys
+        is_private = is_loopback(settings.host) and not any(settings.client_keys)
         if not (self._context.admin and (settings.admin_key or is_private)):
             raise Forbidden(
                 "Pulling, copying and deleting need the admin key, and this server has none. Set "
