@@ -28,6 +28,7 @@ OWN = {"--ctx-size": True, "--port": True, "--log-format": True, "--api-key": Tr
         ("-C 3", 'Set cpu_mask = "0x3" for the model.'),
         ("--mlock m.gguf", "Set use_mlock = true for the model."),
         ("--no-mmap", "Set use_mmap = false for the model."),
+        ("--chat-template chatml", "Set chat_template for the model."),
         ("-md small.gguf", 'Set model_draft = "small.gguf" for the model.'),
         ("--log-jsonl", "Use --log-format json."),
         ("-v", "Set CORRAL_LOG_LEVEL=debug, or log_level in the config file."),

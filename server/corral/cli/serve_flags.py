@@ -77,6 +77,8 @@ def _readings(setting: str, value: str) -> Iterator[object]:
         value += "MiB"  # A bare number would be bytes here.
     elif setting == "cpu_mask" and "-" not in value:
         value = f"0x{value.removeprefix('0x')}"  # A bare number would be one core here.
+    elif setting == "chat_template" and re.fullmatch(r"[\w-]*", value):
+        return  # It names one of llama.cpp's built-in templates, which corral does not use.
     items = re.split(r"[,;]", value)
     for text in (value, f"[{','.join(items)}]"):
         with suppress(ValueError):
