@@ -127,6 +127,9 @@ def test_ollamas_sdk_pulls_copies_and_deletes(shell, gguf):
         counts = [(step.completed, step.total) for step in steps if step.digest]
         assert (last.status, counts[0][0], counts[-1][0]) == ("success", 0, counts[0][1])
         assert client.copy("hf.co/org/m:Q8_0", "gpt-4o").status == "success"
+        for name in ("gpt-4o", "org/m:Q8_0"):
+            ask(server, name)
+        assert len(server.workers) == 2  # The other is that of `own`.
         assert client.pull("gpt-4o:latest").status == "success"
         assert client.delete("hf.co/org/m:Q8_0").status == "success"
         assert client.generate("gpt-4o", "Hi", options={"num_predict": 2}).done

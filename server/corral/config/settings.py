@@ -1,6 +1,5 @@
 """The operator's settings: flags over `CORRAL_*` variables over the config file."""
 
-import difflib
 import os
 import re
 import tomllib
@@ -23,9 +22,10 @@ from pydantic import (
 from corral.config.access import AccessSettings, KeySettings
 from corral.config.durations import Duration
 from corral.config.model import AdapterSettings, ModelSettings, SizeSettings
-from corral.config.sources import absolute_path, parse_source
+from corral.config.sources import absolute_path, parse_source, split_name
+from corral.config.spelling import meant
 from corral.config.tables import by_worker, check_names, extended
-from corral.config.validation import first_problem
+from corral.config.validation import first_problem, hint_for_unknown
 from corral.config.values import (
     NOT_BOOLEAN,
     CacheSize,
@@ -42,7 +42,6 @@ STARTER_MODELS = {
 }
 _PREFIX = "CORRAL_"
 _TABLES = ("models", "keys")
-_LEAST_SIMILARITY = 0.7
 _KUBERNETES_VARIABLE = re.compile(
     r"(\w+_)?(SERVICE_(HOST|PORT)\w*=|PORT_\d+_\w+=|PORT=(tcp|udp|sctp)://)"
 )
@@ -142,8 +141,8 @@ def _variables(environment: Mapping[str, str]) -> dict[str, str]:
                 "file, in tables such as [models.chat] and [keys.ann]."
             )
         # A variable that resembles no setting may belong to another program.
-        elif meant := _likeliest(name.upper(), known):
-            raise ConfigError(f"{variable} is not a setting. Did you mean {_PREFIX}{meant}?")
+        elif likely := meant(name, known):
+            raise ConfigError(f"{variable} is not a setting. Did you mean {_PREFIX}{likely}?")
     return variables
 
 
@@ -197,9 +196,7 @@ def _with_sources(tables: dict[str, Any], arguments: Iterable[str]) -> dict[str,
     """The command line's models, then the file's. A table with no source tunes the former."""
     named: dict[str, str] = {}
     for argument in arguments:
-        name, _, text = argument.partition("=")
-        if not text or os.path.exists(argument):  # noqa: PTH110 (Path.exists raises on long names)
-            name, text = "", argument
+        name, text = split_name(argument)
         source = parse_source(text, Path.cwd())
         name = name or source.default_name
         if name in named:
@@ -215,10 +212,5 @@ def _refuse_unknown(table: Mapping[str, object], model: type[BaseModel], where: 
     known = list(model.model_fields)
     for name in table:
         if name not in known:
-            meant = _likeliest(name.lower(), known)
-            hint = f"Did you mean {meant}?" if meant else f"The settings are: {', '.join(known)}."
+            hint = hint_for_unknown(name, known, Settings.model_fields, ModelSettings.model_fields)
             raise ConfigError(f"{where}: {name} is not a setting. {hint}")
-
-
-def _likeliest(name: str, known: list[str]) -> str | None:
-    return next(iter(difflib.get_close_matches(name, known, 1, _LEAST_SIMILARITY)), None)

@@ -5,6 +5,7 @@ import os
 import sys
 import time
 from asyncio.subprocess import DEVNULL, PIPE, Process
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ import msgspec
 from corral.config.model import ModelSettings
 from corral.errors import ModelError
 from corral.protocol import Device
+from corral.store.reports import Report, read_report
 
 _CLEANUP_SECONDS = 5
 _DEVICE_CACHE_SECONDS = 60
@@ -86,14 +88,27 @@ class DeviceList:
         return await asyncio.shield(self._listing)
 
 
-async def run_store(source: str, home: Path, *options: object) -> str:
+async def run_store(
+    source: str, home: Path, *options: object, on_report: Callable[[Report], None] | None = None
+) -> str:
     """Have a child download, import or remove a model. Returns the line that it prints."""
-    arguments = (source, home, "--until-stdin-closes", *options)
+    arguments = (
+        source,
+        home,
+        "--until-stdin-closes",
+        *options,
+        *(["--report"] if on_report else []),
+    )
     child = await spawn("corral.store", *arguments, stdin=PIPE, stdout=PIPE)
     assert child.stdin
     assert child.stdout
     try:
-        output = await child.stdout.read()
+        output = b""
+        async for line in child.stdout:
+            if on_report and (report := read_report(line)):
+                on_report(report)
+            else:
+                output += line
         await child.wait()
     finally:
         child.stdin.close()  # This tells a child that is still working to clean up and exit.

@@ -206,6 +206,7 @@ class Pool:
         if name:
             candidates = [earlier or self.named(name, allows)]
         else:
+            self._registry.refresh()  # An update may have moved a configured model's files.
             candidates = [*filter(None, [earlier]), *filter(allows, self._configured.values())]
             candidates = candidates or [self.named(None, allows)]
         for model in candidates:

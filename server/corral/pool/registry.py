@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from corral.config.model import ModelSettings, SizeSettings
 from corral.config.patterns import matches
 from corral.config.sources import LATEST, repository_key
 from corral.errors import ModelError
@@ -16,6 +15,7 @@ from corral.pool.feed import StatusFeed
 from corral.pool.files import ModelFiles
 from corral.pool.instance import Instance, PoolContext
 from corral.pool.model import ServedModel
+from corral.pool.pulls import after_updates
 from corral.store import names
 
 _log = logging.getLogger(__name__)
@@ -54,9 +54,9 @@ class Registry:
 
     def find(self, name: str) -> ServedModel | None:
         """As in Ollama, `name` and `name:latest` are the same, unless both exist."""
+        self.refresh()
         if model := self.configured.get(name) or self._aliases.get(name):
             return model
-        self.refresh()
         other = name.removesuffix(LATEST) if name.endswith(LATEST) else name + LATEST
         known = self.configured | self.pulled | self._store_names | self._aliases
         if model := known.get(name) or known.get(other) or self._of_repository(name, known):
@@ -64,29 +64,35 @@ class Registry:
         return next((model for alias, model in self._patterns if matches(alias, name)), None)
 
     def refresh(self) -> None:
-        """Read the store again if a model has been pulled or removed. Checking costs two stats."""
-        settings = self._context.settings
-        if settings.serve_store and names.revision(settings.home) != self._revision:
+        """Read the store again if a model was pulled, updated or removed. It costs two stats."""
+        if names.revision(self._context.settings.home) != self._revision:
             self.read_store()
 
     def read_store(self) -> None:
+        home = self._context.settings.home
         if self._context.settings.serve_store:
-            self._update_stored(self._context.settings.home)
+            self._update_stored(home)
         else:
-            self._stored = []
+            self._stored, self._revision = [], names.revision(home)
+        for instance in dict.fromkeys(model.instance for model in self.configured.values()):
+            if instance.files:
+                instance.files = after_updates(instance.files, instance.settings, home)
         served = {
             model.instance.files.path: model
             for model in reversed(self.configured.values())
             if model.instance.files
         }
         before, self.pulled, self._store_names = self.pulled, {}, {}
+        by_entry: dict[Path, list[names.Stored]] = {}
         for stored in self._stored:
             if stored.name in self.configured or stored.name in self._aliases:
                 continue
             if same := served.get(stored.path):
                 self._store_names[stored.name] = same
             else:
-                self.pulled[stored.name] = self._model_of(stored, before.get(stored.name))
+                by_entry.setdefault(stored.folder, []).append(stored)
+        for copies in by_entry.values():
+            self.pulled |= self._models_of(copies, before)
         self._retire(before.values())
 
     def _of_repository(self, name: str, known: dict[str, ServedModel]) -> ServedModel | None:
@@ -123,18 +129,25 @@ class Registry:
                 _log.warning("The store could not be read. %s", error)
             self._revision = None
 
-    def _model_of(self, stored: names.Stored, known: ServedModel | None) -> ServedModel:
+    def _models_of(
+        self, copies: list[names.Stored], before: dict[str, ServedModel]
+    ) -> dict[str, ServedModel]:
+        """The names of one entry of the store share an instance."""
+        stored = copies[0]
         files = ModelFiles(stored.path, stored.projector)
         settings = self._context.settings.for_stored(stored.source)
-        if known and _sizes(known.settings) != _sizes(settings):
-            known = None
-        tables = {stored.name: settings}
-        instance = instance_for(tables, self._context, known.instance if known else None, files)
-        model = known or ServedModel(stored.name, settings, instance)
+        known = {
+            name: model
+            for name, model in before.items()
+            if model.settings.loading == settings.loading
+        }
+        earlier = next((model.instance for model in known.values()), None)
+        instance = instance_for({stored.name: settings}, self._context, earlier, files)
         # If a worker has other files open than these, the next request replaces it.
-        instance.files, model.created = files, int(stored.modified)
-        return model
-
-
-def _sizes(settings: ModelSettings) -> dict[str, object]:
-    return settings.model_dump(include=set(SizeSettings.model_fields))
+        instance.files = files
+        models = {
+            c.name: known.get(c.name) or ServedModel(c.name, settings, instance) for c in copies
+        }
+        for model in models.values():
+            model.created = int(stored.modified)
+        return models

@@ -26,6 +26,7 @@ from corral.service.presets import with_preset
 from corral.service.rendering import render, requester
 from corral.service.runtime import Runtime
 from corral.service.speech import audio_of, voice_named
+from corral.service.store import ModelStore
 
 T = TypeVar("T")
 
@@ -73,6 +74,7 @@ class Service:
     def __init__(self, runtime: Runtime, context: RequestContext) -> None:
         self.context = context
         self.models = Models(runtime, context)
+        self.store = ModelStore(runtime, context)
         self.usage, self.reload = runtime.usage, runtime.reloader.reload
         self._runtime, self._renderers = runtime, runtime.renderers
         self._dispatcher = runtime.dispatcher

@@ -104,7 +104,8 @@ class ModelStore:
         raise NotFound(message, param="model", code="model_not_found")
 
     def _free_name(self, text: str) -> str:
-        if (name := names.checked_name(text)) in self._runtime.settings.models:
+        name, tables = names.checked_name(text), self._runtime.settings.models
+        if name in tables or any(name in table.aliases for table in tables.values()):
             raise InvalidRequest(f"The server's settings already name a model '{name}'.")
         return name
 

@@ -24,6 +24,7 @@ def test_every_route_declares_its_access():
     console = {"/", "/console", "/console/{path:path}"}
     assert found[Access.PUBLIC] == {"/health", "/v1/health", *console}
     changes = {"/models/load", "/models/unload", "/lora-adapters", "/reload", "/usage"}
+    changes |= {"/api/pull", "/api/copy", "/api/delete"}
     assert (found[Access.ADMIN], found[Access.ADMIN_IF_SET]) == (changes, {"/slots/{id_slot}"})
 
 
