@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from corral.engine.cache.radix import Tokens
 from corral.engine.drafts.tree import Draft
 from corral.protocol import Adapters
+from corral.protocol.background import is_background
 
 _RESERVED_TOKENS = 64
 """Admission keeps this many cells free for the next tokens of each running sequence."""
@@ -51,6 +52,10 @@ class Sequence:
     @property
     def running(self) -> bool:
         return self.slot is not None
+
+    @property
+    def background(self) -> bool:
+        return is_background(self.caller)
 
     @property
     def gap(self) -> int:

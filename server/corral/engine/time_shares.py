@@ -2,15 +2,20 @@
 
 from collections.abc import Collection, Mapping
 
+from corral.protocol.background import is_background
+
 _FREE_STEPS = 1.5
 """Nobody is charged for this many times the quickest step, which any caller would have needed."""
+_BACKGROUND_PRICE = 4
+"""Background work owes this many times the time that it takes."""
 
 
 class TimeShares:
     """A caller owes the time by which its work makes steps slow, and rests until that is repaid.
 
     Callers whose work adds little to a step always run together. Beside a caller that sends long
-    prompts or large batches, the others get half of the time for steps of their own.
+    prompts or large batches, the others get half of the time for steps of their own. Beside
+    background work they get four fifths, and they never rest for its sake.
     """
 
     def __init__(self) -> None:
@@ -40,8 +45,10 @@ class TimeShares:
             for caller, debt in self._debts.items()
         }
         for caller, own in spent.items():
-            debts[caller] = debts.get(caller, 0) + (seconds - free) * own / seconds
+            price = _BACKGROUND_PRICE if is_background(caller) else 1
+            debts[caller] = debts.get(caller, 0) + price * (seconds - free) * own / seconds
         self._debts = debts
 
     def _least_debt(self, callers: Collection[str]) -> float:
-        return min(self._debts.get(caller, 0) for caller in callers)
+        interactive = [caller for caller in callers if not is_background(caller)]
+        return min(self._debts.get(caller, 0) for caller in interactive or callers)

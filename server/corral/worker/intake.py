@@ -2,6 +2,7 @@
 
 Jobs are sorted by their size into three pools, so a job never waits for a thread behind one that
 is far larger. In each pool the callers take turns, and none can hold all of the threads.
+Background jobs wait until no interactive one can be taken.
 """
 
 import heapq
@@ -17,6 +18,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 from corral.errors import CorralError, InvalidRequest
+from corral.protocol.background import is_background
 from corral.system import lower_thread_priority
 
 SHORT = 2**14
@@ -101,7 +103,8 @@ class _Pool:
 
     def _take(self) -> _Preparation:
         with self._changed:
-            caller = min(self._changed.wait_for(self._eligible), key=self._running.__getitem__)
+            eligible = self._changed.wait_for(self._eligible)
+            caller = min(eligible, key=lambda each: (is_background(each), self._running[each]))
             queue = self._queues.pop(caller)
             _, _, preparation = heapq.heappop(queue.heap)
             queue.taken += preparation.size
@@ -144,11 +147,12 @@ class Intake:
         self._preparing: dict[int, _Preparation] = {}
         self._engine_is_busy = engine_is_busy
         self._latest_jobs: dict[str, float] = {}
-        """When each caller last sent a job."""
+        """When each interactive caller last sent a job."""
 
     def prepare(self, job: int, caller: str, size: int, work: Callable[[], None]) -> None:
         """`work` reports its own failures."""
-        self._latest_jobs[caller] = time.monotonic()
+        if not is_background(caller):
+            self._latest_jobs[caller] = time.monotonic()
 
         def delays_others() -> bool:
             since = time.monotonic() - _ACTIVE_SECONDS

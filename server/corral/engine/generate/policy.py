@@ -12,6 +12,7 @@ from typing import TypeAlias
 from corral.engine.cache.prefix_cache import Match, PrefixCache
 from corral.engine.cache.radix import common_length
 from corral.engine.sequence import Sequence
+from corral.protocol.background import is_background
 
 MIN_TIME_SLICE_STEPS = 64
 _PREFILL_TOKENS_PER_DECODE = 8
@@ -21,7 +22,10 @@ _AGEING_FACTOR = 8
 _MIN_FOLLOWED_TOKENS = 16
 _MAX_CANDIDATES = 256
 """A step looks at only this many waiting sequences, so its cost does not grow with the queue."""
-
+_RETURN_SECONDS = 120
+"""Interactive callers count as likely to return until the engine has worked this long without."""
+_BACKGROUND_BUDGET_DIVISOR = 4
+_MIN_BACKGROUND_BUDGET = 16
 
 Usage: TypeAlias = Callable[[Sequence], int]
 """How much a sequence holds of something that running sequences compete for."""
@@ -34,6 +38,22 @@ def cells_used(sequence: Sequence) -> int:
 
 def slots_used(_: Sequence) -> int:
     return 1
+
+
+def held_back(running: list[Sequence], waiting: Set[str]) -> set[str]:
+    """The background callers, for as long as any interactive prompt remains to be read."""
+    callers = {sequence.caller for sequence in running} | waiting
+    if not (background := set(filter(is_background, callers))):
+        return background
+    reading = {sequence.caller for sequence in running if sequence.gap > 1} | waiting
+    return background if reading - background else set()
+
+
+def background_budget(budget: int, seconds_since_interactive: float) -> int:
+    """A request must wait out the step in which it arrives, so steps are short while one may."""
+    if seconds_since_interactive > _RETURN_SECONDS:
+        return budget
+    return min(budget, max(budget // _BACKGROUND_BUDGET_DIVISOR, _MIN_BACKGROUND_BUDGET))
 
 
 def prefill_order(
@@ -49,9 +69,10 @@ def prefill_order(
     The caller with the fewest slots goes first, and then the shortest prompt, with ageing.
     """
     slots = _held_by_caller(running, slots_used)
-    candidates = [*prefilling]
+    candidates, background_runs = [*prefilling], any(map(is_background, slots))
     for caller, queue in waiting.items():
         could_preempt = not slots[caller] or slots[caller] + 1 < max(slots.values())
+        could_preempt |= background_runs and not is_background(caller)
         if caller not in resting and (len(running) < parallel or could_preempt):
             candidates += islice(queue, _MAX_CANDIDATES // len(waiting) or 1)
 
@@ -108,6 +129,12 @@ def time_slice(admitted: Sequence) -> int:
     return MIN_TIME_SLICE_STEPS + admitted.gap // _PREFILL_TOKENS_PER_DECODE
 
 
+def victims_in_background(newcomer: Sequence, running: list[Sequence]) -> list[Sequence]:
+    """For an interactive newcomer, all background sequences, youngest first."""
+    background = [] if newcomer.background else [s for s in running if s.background]
+    return sorted(background, key=attrgetter("arrival_order"), reverse=True)
+
+
 def victims_over_share(newcomer: Sequence, running: list[Sequence], usage: Usage) -> list[Sequence]:
     """The youngest sequences of callers that hold more than the newcomer's would, largest first.
 
@@ -142,10 +169,13 @@ def victims_out_of_time(
 
 
 def victim_when_full(running: list[Sequence]) -> Sequence:
-    """The largest holder's youngest sequence. The oldest of all is spared, so it can finish."""
+    """The largest holder's youngest sequence, and a background one before any other.
+
+    The oldest interactive sequence, or else the oldest of all, is spared, so it can finish.
+    """
     held = _held_by_caller(running, cells_used)
-    _, *younger = sorted(running, key=attrgetter("arrival_order"))
-    return max(younger, key=lambda s: (held[s.caller], s.arrival_order))
+    _, *others = sorted(running, key=attrgetter("background", "arrival_order"))
+    return max(others, key=lambda s: (s.background, held[s.caller], s.arrival_order))
 
 
 def _held_by_caller(running: list[Sequence], usage: Usage) -> Counter[str]:

@@ -3,8 +3,12 @@
 A sequence is its tokens and a count of those already in KV memory. Each step spends a budget
 closing the gaps. Chunked prefill, prefix reuse and resuming after preemption are all a gap.
 `policy` holds the rules for order, admission and preemption, and `TimeShares` those for time.
+
+Background sequences stand still while an interactive prompt is read, and give up their slots and
+cells to it.
 """
 
+import math
 from collections.abc import Container, Mapping, Set
 from dataclasses import dataclass, field
 from functools import partial
@@ -17,6 +21,7 @@ from corral.engine.generate import policy
 from corral.engine.generate.adapter_turns import AdapterTurns
 from corral.engine.sequence import Chunk, Sequence
 from corral.engine.time_shares import TimeShares
+from corral.protocol.background import is_background
 
 
 class Plan(NamedTuple):
@@ -54,6 +59,8 @@ class Scheduler:
         """The tokens run so far. Prompts age by work, not by seconds, to suit any machine."""
         self._shares = TimeShares()
         self._adapter_turns = AdapterTurns(self._shares)
+        self._seconds_since_interactive = math.inf
+        """How long the engine has worked since it last did so for an interactive caller."""
 
     @property
     def decoding(self) -> bool:
@@ -80,8 +87,12 @@ class Scheduler:
 
         The `paused` sequences, which wait for a stored state, keep their slots but get no tokens.
         """
-        resting = self._shares.resting(self._running_callers() | self._waiting.keys())
-        while not (chunks := self._plan_chunks(budget, resting, paused)) and resting:
+        callers = self._running_callers() | self._waiting.keys()
+        held_back = policy.held_back(self._running, self._waiting.keys())
+        if not held_back and any(map(is_background, callers)):
+            budget = policy.background_budget(budget, self._seconds_since_interactive)
+        resting = self._shares.resting(callers - held_back)
+        while not (chunks := self._plan_chunks(budget, resting | held_back, paused)) and resting:
             # No other caller can run, so plan again with the resting ones that owe least awake.
             resting = self._shares.resting(resting)
         return Plan(self._cache.take_operations(), chunks)
@@ -137,6 +148,10 @@ class Scheduler:
     def charge(self, spent: Mapping[str, float], *, single_token: bool = False) -> None:
         """Note the seconds that a step took for each caller."""
         self._shares.charge(spent, self._running_callers(), single_token=single_token)
+        if all(map(is_background, spent)):
+            self._seconds_since_interactive += sum(spent.values())
+        else:
+            self._seconds_since_interactive = 0
 
     def _running_callers(self) -> set[str]:
         return {sequence.caller for sequence in self._running}
@@ -149,6 +164,8 @@ class Scheduler:
         grants = {s: 1 for s in awake if s.gap == 1 and s.adapters == adapters}
         if (prefilling := [s for s in awake if s.gap > 1]) or self._waiting:
             self._share_budget(_Round(budget, grants, prefilling, paused, may_preempt), resting)
+        if not grants:
+            self._end_background_adapter_turn()
         chunks = [Chunk(s, s.computed, s.chunk_end(n)) for s, n in grants.items() if s.running]
         while sum(chunk.size for chunk in chunks) > self._cache.free_cells:
             if not self._cache.evict():
@@ -159,6 +176,13 @@ class Scheduler:
             # Newcomers do not preempt again, or a victim could be admitted and preempted for ever.
             return self._plan_chunks(budget, resting, paused, may_preempt=False)
         return chunks
+
+    def _end_background_adapter_turn(self) -> None:
+        """Switch at once to an interactive sequence's adapters, if none has the current ones."""
+        interactive = [sequence for sequence in self._running if not sequence.background]
+        current = self._adapter_turns.current
+        if interactive and all(sequence.adapters != current for sequence in interactive):
+            self._adapter_turns.rotate(interactive)
 
     def _share_budget(self, round_: _Round, resting: Set[str]) -> None:
         """Grant prefill in the policy's order, and admit waiting sequences as their turns come."""
@@ -212,16 +236,16 @@ class Scheduler:
         for usage, fits in (policy.cells_used, has_cells), (policy.slots_used, self._has_slot):
             if fits(self._running):
                 continue
-            over_share = policy.victims_over_share(newcomer, self._running, usage)
-            out_of_time = policy.victims_out_of_time(newcomer, match, self._running, usage)
-            victims = dict.fromkeys(over_share + out_of_time)
-            if not (
-                may_preempt and victims and fits([s for s in self._running if s not in victims])
-            ):
+            peers = [s for s in self._running if may_preempt and s.background == newcomer.background]
+            background = policy.victims_in_background(newcomer, self._running)
+            over_share = policy.victims_over_share(newcomer, peers, usage)
+            out_of_time = policy.victims_out_of_time(newcomer, match, peers, usage)
+            victims = dict.fromkeys(background + over_share + out_of_time)
+            if not (victims and fits([s for s in self._running if s not in victims])):
                 return False
             for victim in victims:
                 self._preempt(victim)
-                if victim not in over_share:  # It has had its turn, so it goes behind the others.
+                if victim not in background + over_share:  # It has had its turn, so it goes last.
                     victim.queued_at = self._clock
                 if fits(self._running):
                     break
