@@ -9,6 +9,7 @@ import pytest
 
 from corral.errors import CorralError
 from corral.protocol import Generate, Grammar, Media, Rendered, Sampling, Tokenize
+from corral.protocol.background import background_caller
 from corral.worker import intake
 from corral.worker.intake import MEDIUM, SHORT, Intake, stop_if_cancelled, wait_until
 from corral.worker.prepare.job_size import job_size
@@ -157,3 +158,13 @@ def test_what_is_slow_counts_as_large_however_short_its_text():
     assert SHORT < job_size(chat(sampling=Sampling(dry_multiplier=1))) <= MEDIUM
     assert job_size(chat([Media("image", b"", "")])) > MEDIUM
     assert job_size(Tokenize("a" * 10**6)) > MEDIUM
+
+
+def test_a_free_thread_takes_an_interactive_job_before_a_background_one(jobs):
+    for caller in "abc":
+        jobs.add(caller, caller, 9)
+        assert jobs.begun() == caller
+    jobs.add("batch", background_caller("ann"), 9)
+    jobs.add("chat", "ann", 9)
+    jobs.end("a")
+    assert jobs.begun() == "chat"

@@ -236,7 +236,9 @@ class Scheduler:
         for usage, fits in (policy.cells_used, has_cells), (policy.slots_used, self._has_slot):
             if fits(self._running):
                 continue
-            peers = [s for s in self._running if may_preempt and s.background == newcomer.background]
+            peers = [
+                s for s in self._running if may_preempt and s.background == newcomer.background
+            ]
             background = policy.victims_in_background(newcomer, self._running)
             over_share = policy.victims_over_share(newcomer, peers, usage)
             out_of_time = policy.victims_out_of_time(newcomer, match, peers, usage)
