@@ -12,13 +12,16 @@ from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future
 from contextlib import asynccontextmanager, nullcontext, suppress
 from types import FrameType
+from typing import cast
 
 import uvicorn
 import uvloop
+from fastapi import FastAPI
 
 from corral.api.app import create_app
 from corral.api.example import curl_example
 from corral.api.middleware.connection import Connection
+from corral.api.openai.batches.runner import Runner
 from corral.api.openai.responses.expiry import erase_expired
 from corral.config.access import is_loopback
 from corral.config.settings import Settings
@@ -78,7 +81,7 @@ class _Server(uvicorn.Server):
         example = await curl_example(self._runtime, self._url)
         _log.info("Ready at %s", self._url)
         _log.info("Try: %s", example)
-        await asyncio.Future()
+        await Runner.of(cast(FastAPI, self.config.app)).serve()
 
 
 def run(settings: Settings, reread: Callable[[], Settings]) -> None:

@@ -7,9 +7,7 @@ import re
 import secrets
 import sys
 from collections.abc import Iterator
-from concurrent.futures import wait
-from contextlib import contextmanager, nullcontext, suppress
-from pathlib import Path
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Annotated, Any
 
 import httpx
@@ -17,10 +15,11 @@ import uvloop
 from typer import Argument, Option
 
 from corral.cli.arguments import Config, Key, ModelOrFirst, Url, settings_from
-from corral.cli.client import NoServer, card_of, connect, read_json
+from corral.cli.client import card_of, connect, read_json
 from corral.cli.output import note, printable
+from corral.cli.private_server import is_served, private_server
 from corral.cli.store import pull_and_tell, resolve, what_to_pull
-from corral.config.settings import Settings, load_settings
+from corral.config.settings import Settings
 from corral.config.sources import Repository
 from corral.errors import CorralError, InvalidRequest, ModelError, NotFound
 from corral.store.names import find_stored
@@ -116,7 +115,7 @@ def chat(
         if client:
             _talk(client, model, " ".join(words), system)
             return
-    with _own_server(model or next(iter(settings.models)), settings, config) as client:
+    with _own_server(model or next(iter(settings.models)), settings) as client:
         _talk(client, None, " ".join(words), system)
 
 
@@ -139,7 +138,7 @@ def run(
         if client and (url or _is_at_hand(model, settings, client)):
             _talk(client, model, " ".join(prompt or ()), system)
             return
-    with _own_server(model, settings, config) as client:
+    with _own_server(model, settings) as client:
         _talk(client, None, " ".join(prompt or ()), system)
 
 
@@ -186,39 +185,15 @@ def _talk(client: httpx.Client, model: str | None, prompt: str, system: str | No
 def _running_server(
     settings: Settings, url: str | None, key: str | None
 ) -> Iterator[httpx.Client | None]:
-    is_running = url or _is_served(settings, key)
+    is_running = url or is_served(settings, key)
     with connect(settings, url, key) if is_running else nullcontext() as client:
         yield client
 
 
-def _is_served(settings: Settings, key: str | None) -> bool:
-    with suppress(NoServer), connect(settings, None, key) as client:
-        client.get("/health")
-        return True
-    return False
-
-
-@contextmanager
-def _own_server(name: str, settings: Settings, config: Path | None) -> Iterator[httpx.Client]:
-    from corral.api.server import run_in_background
-
-    key = secrets.token_hex()
-    private = load_settings([], {"host": "127.0.0.1", "port": 0, "api_key": key}, config)
-    private = private.only(name, resolve(name, settings))
+def _own_server(name: str, settings: Settings) -> AbstractContextManager[httpx.Client]:
+    private = settings.only(name, resolve(name, settings))
     note(f"No running server has {name}, so it is loaded for this chat alone.")
-    port, serving = run_in_background(private)
-    with connect(private.model_copy(update={"port": port}), None, key) as client:
-        while not serving.done() and not _is_ready(client):
-            wait([serving], timeout=0.05)
-        if serving.done():
-            serving.result()
-        yield client
-
-
-def _is_ready(client: httpx.Client) -> bool:
-    with suppress(httpx.TransportError):  # A server that failed to start raises its own error.
-        return client.get("/health").is_success
-    return False
+    return private_server(private, secrets.token_hex())
 
 
 def _chunks(response: httpx.Response) -> Iterator[Any]:

@@ -20,6 +20,7 @@ COMMANDS = {
     "chat": ("chat:chat", "Chat in the terminal, with or without a running server."),
     "run": ("chat:run", "Pull a model if need be, and chat with it."),
     "launch": ("launch:launch", "Start Codex, Claude Code or opencode on the running server."),
+    "batch": ("batch:batch", "Run a JSONL file of requests, with or without a running server."),
     "pull": ("store:pull", "Bring models into the store, or update them."),
     "list": ("store:list_models", "List the models in the store."),
     "show": ("show:show", "Say what a model is, what it can do and whether it fits."),

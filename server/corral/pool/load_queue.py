@@ -7,6 +7,7 @@ from itertools import count
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
 from corral.errors import Unavailable
+from corral.pool.background import check_may_evict
 from corral.pool.eviction import choose_victim, free_on_host, measure_free
 from corral.pool.leases import Leases, Notifier
 from corral.protocol import Summary
@@ -121,6 +122,8 @@ class LoadQueue:
             if not instance.leases.callers:
                 raise Abandoned
             victim = choose_victim(instance, needed, residents, on_host, on_gpus)
+            if victim:
+                check_may_evict(instance, victim)
             if not victim or victim.leases.busy:
                 return victim
             await victim.unload_if_idle()

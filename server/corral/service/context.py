@@ -7,6 +7,7 @@ from functools import partial
 from typing import TypeVar, TypeVarTuple
 
 from corral.errors import CorralError
+from corral.protocol.background import background_caller
 from corral.service.memory import BODY_COPIES, Claim, Ledger
 from corral.service.rate_limits import RateLimits
 from corral.service.threads import LARGE_BYTES, FairThreads
@@ -39,6 +40,14 @@ class RequestContext:
     """What the client is told was not honoured, although its request was served."""
     log_fields: dict[str, str | int] = field(default_factory=dict)
     """The fields of the request's line in the log. They never hold a client's text."""
+    is_background: bool = False
+    when_admitted: Callable[[], None] = lambda: None
+    """A callback for when one of its jobs has got a permit."""
+
+    @property
+    def scheduled_as(self) -> str:
+        """The caller among whose shares of permits, threads and models its work counts."""
+        return background_caller(self.caller) if self.is_background else self.caller
 
     @property
     def seconds(self) -> float:

@@ -19,8 +19,8 @@ from corral.service.usage import UsageBook
 _Query: TypeAlias = Tokenize | Detokenize | ManageState
 """A job that takes no place in a batch, and is answered by one event."""
 
-_Admissions: TypeAlias = dict[tuple[int, bool], Admission[Activity]]
-"""An instance's admissions, by its number of slots and by whether there are several keys."""
+_Admissions: TypeAlias = dict[tuple[int, bool, bool], Admission[Activity]]
+"""An instance's admissions, by its slots, by whether there are several keys, and by priority."""
 
 E = TypeVar("E", bound=Event)
 
@@ -57,8 +57,9 @@ class Dispatcher:
     def counted(self, context: RequestContext, model: ServedModel) -> _Count:
         """Counts the request toward `max_requests`, from before it is rendered."""
         context.log_fields["model"] = model.name
-        requests = self._requests[model.instance.name, context.caller]
-        if context not in requests and len(requests) >= self.settings.max_requests:
+        requests = self._requests[model.instance.name, context.scheduled_as]
+        is_new = context not in requests and not context.is_background
+        if is_new and len(requests) >= self.settings.max_requests:
             raise Busy(
                 f"This model already has {len(requests)} of your requests, which is the "
                 "server's max_requests. Send this one again when some have ended.",
@@ -79,7 +80,9 @@ class Dispatcher:
                 job.cache_scope = context.caller + job.cache_scope
         queued = Activity(job=0, kind=job.kind, state="queued", prompt_tokens=0)
         with self.counted(context, model):
-            permit = await self._admission(model).enter(context.caller, sequences, queued)
+            admission = self._admission(model, background=context.is_background)
+            permit = await admission.enter(context.caller, sequences, queued)
+            context.when_admitted()
             replies = await self._send(context, model, job, permit)
         meter = Meter(context, model, replies, self._usage)
         await replies.next(Accepted)
@@ -103,7 +106,7 @@ class Dispatcher:
     async def _send(
         self, context: RequestContext, model: ServedModel, job: EngineJob | _Query, permit: Permit
     ) -> Replies:
-        job.caller, settings = context.caller, self.settings
+        job.caller, settings = context.scheduled_as, self.settings
         # An admin manages everyone's saved states. Without an admin key, each key has its own.
         if isinstance(job, Generate | ManageState) and settings.several_keys:
             job.owner = "" if settings.admin_key else context.caller
@@ -124,9 +127,11 @@ class Dispatcher:
             replies.close()
         return replies
 
-    def _admission(self, model: ServedModel) -> Admission[Activity]:
+    def _admission(self, model: ServedModel, *, background: bool = False) -> Admission[Activity]:
+        """Background jobs have permits of their own, so that no interactive job waits for one."""
         parallel = model.facts.parallel * len(model.instance.replicas)
         admissions = self._admissions.setdefault(model.instance, {})
-        if (key := (parallel, self.settings.several_keys)) not in admissions:
-            admissions[key] = Admission(parallel, several_keys=self.settings.several_keys)
+        shared = background or self.settings.several_keys
+        if (key := (parallel, shared, background)) not in admissions:
+            admissions[key] = Admission(parallel, several_keys=shared)
         return admissions[key]

@@ -68,7 +68,7 @@ class Meter:
 
     def _note_first_token(self) -> float:
         context, now = self._context, self._context.milliseconds
-        if context.timeline.first_token_at is None:
+        if context.timeline.first_token_at is None and not context.is_background:
             context.timeline.first_token_at = now
             self._metrics.first_token.observe(now / 1e3)
             for worker in self._model.instance.workers[:1]:
@@ -82,7 +82,8 @@ class Meter:
         self._spend("generated_tokens", tokens)
         if delta.finish:
             self._finishes[delta.choice] = delta.finish
-            self._metrics.choice_finished(delta.finish, self._context.seconds)
+            if not self._context.is_background:  # Its waits would hide those of interactive ones.
+                self._metrics.choice_finished(delta.finish, self._context.seconds)
             if len(self._finishes) == self._prompts * self._n:
                 self._finish()
 

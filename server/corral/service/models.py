@@ -101,7 +101,7 @@ class Models:
         began, earlier = context.milliseconds, self._chosen.get(name)
         try:
             model = await self._pool.choose(
-                name, *abilities, caller=self._caller, allows=self._allows, earlier=earlier
+                name, *abilities, caller=context.scheduled_as, allows=self._allows, earlier=earlier
             )
         finally:
             context.timeline.load_ms += context.milliseconds - began

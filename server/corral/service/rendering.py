@@ -11,7 +11,7 @@ from corral.text.limits import check_text
 
 
 def requester(context: RequestContext, cache_scope: str | None = "") -> Requester:
-    return Requester(context.caller, cache_scope, context.is_large, context.run_in_thread)
+    return Requester(context.scheduled_as, cache_scope, context.is_large, context.run_in_thread)
 
 
 async def render(

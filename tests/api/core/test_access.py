@@ -24,7 +24,7 @@ def test_every_route_declares_its_access():
     console = {"/", "/console", "/console/{path:path}"}
     assert found[Access.PUBLIC] == {"/health", "/v1/health", *console}
     changes = {"/models/load", "/models/unload", "/lora-adapters", "/reload", "/usage"}
-    changes |= {"/api/pull", "/api/copy", "/api/delete"}
+    changes |= {"/api/pull", "/api/copy", "/api/delete", "/status/batches"}
     assert (found[Access.ADMIN], found[Access.ADMIN_IF_SET]) == (changes, {"/slots/{id_slot}"})
 
 

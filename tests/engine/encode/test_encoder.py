@@ -12,6 +12,7 @@ from corral.engine.encode.encoder import Encoder
 from corral.engine.encode.queue import EncoderQueue, Encoding, Input
 from corral.errors import CorralError
 from corral.protocol import Failed, Scores
+from corral.protocol.background import background_caller
 
 REFUSED, CRASHING, NOT_FINITE = 97, 98, 99
 
@@ -120,3 +121,11 @@ def test_a_query_overtakes_its_own_keys_corpus_and_a_cancelled_job_leaves():
 def test_an_input_keeps_its_tokens_whatever_prefix_it_is_offered(tokens, prefix):
     stored = Input(tokens, prefix=np.array(prefix, np.int32))
     assert (stored.tokens, len(stored)) == (tokens, len(tokens))
+
+
+def test_background_inputs_come_last_and_in_packs_of_their_own():
+    queue = EncoderQueue()
+    queue.add(job(1, [[1]] * 3, background_caller("ann")))
+    queue.add(job(2, [[2] * 100] * 3, "ann"))
+    packs = [[each.job for each, _ in queue.pack(256, 64, 512)] for _ in range(3)]
+    assert packs == [[2, 2], [2], [1, 1, 1]]

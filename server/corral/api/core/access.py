@@ -15,6 +15,8 @@ class Access(Enum):
 
     PUBLIC = auto()
     KEY = auto()
+    UPLOAD = auto()
+    """Any key may use the route, which is given its body in pieces as they arrive."""
     ADMIN = auto()
     """The route changes what the server does for other callers."""
     ADMIN_IF_SET = auto()

@@ -9,7 +9,7 @@ from typing import Any
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
-from starlette.types import Receive
+from starlette.types import Message, Receive
 
 from corral.errors import InvalidRequest, TooLarge, TooSlow, UnsupportedEncoding
 from corral.service import RequestContext
@@ -21,6 +21,7 @@ else:
     from backports import zstd
 
 MOST_BODY_BYTES = 64 * 2**20
+_MOST_UPLOAD_BYTES = 2**30
 BODY_SECONDS = 30
 """How far a body may fall behind `LEAST_BYTES_A_SECOND`."""
 LEAST_BYTES_A_SECOND = 2**12
@@ -62,7 +63,22 @@ async def read_body(context: RequestContext, headers: Headers, receive: Receive)
     return body
 
 
-async def _pieces(receive: Receive) -> AsyncIterator[bytes]:
+def stream_body(context: RequestContext, headers: Headers, receive: Receive) -> Receive:
+    """For a route that keeps no more of its body in memory than one piece."""
+    pieces = _pieces(receive, _MOST_UPLOAD_BYTES)
+    if encoding := _encoding(headers):
+        pieces = _decoded(context, pieces, encoding)
+
+    async def receive_piece() -> Message:
+        piece = await anext(pieces, None)
+        if error := context.memory.eviction:  # Its key has been revoked.
+            raise error
+        return {"type": "http.request", "body": piece or b"", "more_body": piece is not None}
+
+    return receive_piece
+
+
+async def _pieces(receive: Receive, most: int = MOST_BODY_BYTES) -> AsyncIterator[bytes]:
     """Only the time spent waiting for the client counts against it."""
     seconds_left: float = BODY_SECONDS
     size, more = 0, True
@@ -81,7 +97,7 @@ async def _pieces(receive: Receive) -> AsyncIterator[bytes]:
         piece, more = message["body"], message["more_body"]
         earned = len(piece) / LEAST_BYTES_A_SECOND - (time.monotonic() - began)
         seconds_left = min(seconds_left + earned, BODY_SECONDS)
-        _check_size(size := size + len(piece))
+        _check_size(size := size + len(piece), most)
         yield piece
 
 
@@ -120,6 +136,6 @@ async def _decoded(
         raise InvalidRequest(f"The request body is not valid {encoding}: it is cut short.")
 
 
-def _check_size(size: int) -> None:
-    if size > MOST_BODY_BYTES:
-        raise TooLarge(f"The request body is over the limit of {MOST_BODY_BYTES >> 20} MiB.")
+def _check_size(size: int, most: int = MOST_BODY_BYTES) -> None:
+    if size > most:
+        raise TooLarge(f"The request body is over the limit of {most >> 20} MiB.")

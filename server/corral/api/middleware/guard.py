@@ -10,7 +10,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from corral.api.core import Access
 from corral.api.core.access import AccessTable
 from corral.api.core.routing import context_of
-from corral.api.middleware.bodies import read_body
+from corral.api.middleware.bodies import read_body, stream_body
 from corral.api.middleware.error_handler import error_response
 from corral.api.middleware.keys import identify, with_limit_headers
 from corral.api.middleware.origins import check_origin
@@ -52,13 +52,15 @@ class Guard:
             if needs_admin and not context.admin:
                 message = "This needs the admin key, which a server with several keys must set."
                 raise Forbidden(message, code="admin_key_required")
-            await self._admit(scope, headers, receive, send)
+            await self._admit(scope, access, headers, receive, send)
         except ClientDisconnect:
             pass
         except CorralError as error:
             await error_response(scope, error)(scope, receive, send)
 
-    async def _admit(self, scope: Scope, headers: Headers, receive: Receive, send: Send) -> None:
+    async def _admit(
+        self, scope: Scope, access: Access, headers: Headers, receive: Receive, send: Send
+    ) -> None:
         context, weight = context_of(scope), _weight(scope)
         most_open = self._runtime.settings.max_requests + SPARE_REQUESTS
         if self._open[context.caller] >= most_open:
@@ -70,6 +72,9 @@ class Guard:
         self._open[context.caller] += weight
         context.memory = self._runtime.ledger.claim(context.caller)
         try:
+            if access is Access.UPLOAD:
+                await self._app(scope, stream_body(context, headers, receive), send)
+                return
             # The route takes the body out of this list, so that it is freed once it is parsed.
             unread: list[Message] = [
                 {"type": "http.request", "body": await read_body(context, headers, receive)}

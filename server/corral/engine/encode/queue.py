@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from corral.backends.llama.batch import Floats
 from corral.protocol import AnyEvent
+from corral.protocol.background import is_background
 
 Tokens: TypeAlias = NDArray[np.int32]
 
@@ -104,8 +105,11 @@ class EncoderQueue:
     def pack(self, room: int, slots: int, longest: float) -> Pack:
         """The next inputs that fit in `room` tokens, or else a single one of up to `longest`."""
         pack: Pack = []
-        while self._shares and len(pack) < slots:
-            share = min(self._shares.values(), key=lambda each: each.served + each.next_length)
+        # Background inputs wait for the others, and are not packed with them, which takes longer.
+        due = [share for caller, share in self._shares.items() if not is_background(caller)]
+        due = due or list(self._shares.values())
+        while (due := [share for share in due if share.jobs]) and len(pack) < slots:
+            share = min(due, key=lambda each: each.served + each.next_length)
             length = share.next_length
             if length > (room if pack else longest):
                 break

@@ -25,7 +25,8 @@ class PrefillBudget:
         return min(tiles * _TILE_TOKENS, self._most)
 
     def observe(self, tokens: int, seconds: float) -> None:
-        if tokens >= _TILE_TOKENS:  # A smaller call's time is mostly that of reading the weights.
+        # A smaller call's time is mostly that of reading the weights, so it is only an upper bound.
+        if tokens >= _TILE_TOKENS or seconds / tokens < self.seconds_per_token:
             self.seconds_per_token += (seconds / tokens - self.seconds_per_token) / 2
 
 

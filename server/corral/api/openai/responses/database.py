@@ -10,6 +10,7 @@ from typing import TypeAlias, TypeVar
 
 from corral.errors import Unavailable
 from corral.service import RequestContext
+from corral.service.format_version import format_version
 from corral.service.threads import FairThreads
 
 VERSION = 1
@@ -119,7 +120,7 @@ def _connect(path: Path) -> sqlite3.Connection:
 
 
 def _prepare(connection: sqlite3.Connection) -> None:
-    version = _version(connection)  # First, so that a newer file is left as it is.
+    version = format_version(connection, VERSION)  # First, so that a newer file is left as it is.
     _use_write_ahead_log(connection)
     for setting in ("synchronous = NORMAL", "secure_delete = ON", "foreign_keys = ON"):
         connection.execute(f"PRAGMA {setting}")
@@ -142,7 +143,7 @@ def _use_write_ahead_log(connection: sqlite3.Connection) -> None:
 
 def _create_tables(connection: sqlite3.Connection) -> None:
     """Another server may have created the schema or the holdings since this one looked."""
-    statements = _SCHEMA if _version(connection) == 0 else ()
+    statements = _SCHEMA if format_version(connection, VERSION) == 0 else ()
     for statement in statements + (() if _has_holdings(connection) else _HOLDINGS):
         connection.execute(statement)
 
@@ -155,14 +156,5 @@ def _has_holdings(connection: sqlite3.Connection) -> bool:
 def _transact(begin: str, work: _Work[_Result], connection: sqlite3.Connection) -> _Result:
     with connection:
         connection.execute(begin)
-        _version(connection)  # A newer server may upgrade the file at any time.
+        format_version(connection, VERSION)  # A newer server may upgrade the file at any time.
         return work(connection)
-
-
-def _version(connection: sqlite3.Connection) -> int:
-    version: int = connection.execute("PRAGMA user_version").fetchone()[0]
-    if version > VERSION:
-        raise sqlite3.DatabaseError(
-            f"a newer corral wrote them, in format {version}, and this one reads format {VERSION}"
-        )
-    return version
