@@ -92,7 +92,8 @@ class _Unit:
                     is_last = head + 1 == stop_kv
                     next_cells = select(is_last, following.address_of("cells"), cells)
                     upcoming = self._source(next_cells, select(is_last, first_kv, head + 1))
-                    stage(self._staged.address, self._source(cells, head), upcoming)
+                    self._staged["upcoming"] = upcoming
+                    stage(self._staged.address, self._source(cells, head))
                     self._run_tiles(self._list_queries(readers, head), tiles_by_size)
         for token, head in self._tokens_and_heads():
             node, sinks = self._all.node, self._all.sinks

@@ -77,6 +77,7 @@ class Staged(ctypes.Structure):
     _fields_ = (
         ("keys", c_void_p),
         ("values", c_void_p),
+        ("upcoming", c_void_p),  # The `Source` of the head that is staged next.
         ("first_slot", c_int64),
         ("stop_slot", c_int64),
         ("scale", c_float),
@@ -116,20 +117,22 @@ class AttentionTiles:
             store(target + 4 * start, load(F32[count], state + 4 * start) * factor)
 
     def stage(self) -> Function:
-        """It copies the head that `source` names, and meanwhile prefetches the `upcoming` one."""
+        """It copies the head that `source` names, and meanwhile prefetches the upcoming keys.
+
+        The tiles prefetch the upcoming values, so that memory is kept busy while they compute.
+        """
         lanes, shape = self._isa.lanes, self._shape
 
-        def body(staged_at: Value, source_at: Value, upcoming_at: Value) -> None:
+        def body(staged_at: Value, source_at: Value) -> None:
             staged = Fields(Staged, staged_at)
             keys, values = staged["keys"], staged["values"]
-            source, upcoming = _RowFinder(source_at), _RowFinder(upcoming_at)
+            source, upcoming = _RowFinder(source_at), _RowFinder(staged["upcoming"])
             for first in loop(staged["first_slot"] & -lanes, staged["stop_slot"], lanes):
                 rows = [source.key(first + lane) for lane in range(lanes)]
                 self._stage_keys(rows, keys + 2 * first * self.key_size)
                 for slot in loop(first, first + lanes):
                     # A head's rows lie too far apart for the CPU to prefetch them by itself.
-                    _prefetch_row(upcoming.key(slot), shape.key_type, shape.key_size)
-                    _prefetch_row(upcoming.value(slot), shape.value_type, shape.value_size)
+                    _prefetch(shape.key_type, upcoming.key(slot), 0, shape.key_size)
                     row = source.value(slot)
                     for start, count in _pieces(shape.value_size, _Q8_WEIGHTS):
                         halves = _halves(shape.value_type, row, start, count, _Q8_WEIGHTS)
@@ -196,6 +199,7 @@ class AttentionTiles:
         self, staged: Fields, states: list[Value], fades: list[Value], weights: list[Value]
     ) -> None:
         lanes, values = self._isa.lanes, staged["values"]
+        upcoming = _RowFinder(staged["upcoming"])
         for start, count in _pieces(self.value_size, _WIDTH * lanes):
             places = [start + each for each in range(0, count, lanes)]
             sums = [
@@ -205,6 +209,7 @@ class AttentionTiles:
             columns = [values + 2 * at for at in places]
             for slot in loop(staged["first_slot"] & -2, staged["stop_slot"], 2):
                 for offset in range(2):
+                    _prefetch(self._shape.value_type, upcoming.value(slot + offset), start, count)
                     self._add_products(sums, weights, slot + offset, columns, self.value_size)
             for state, totals in zip(states, sums, strict=True):
                 for at, total in zip(places, totals, strict=True):
@@ -236,10 +241,12 @@ def _pieces(size: int, piece: int) -> Iterator[tuple[Value, int]]:
         yield const(I64, whole), size % piece
 
 
-def _prefetch_row(row: Value, kv_type: str, size: int) -> None:
-    row_bytes = 2 * size if kv_type == "F16" else size // _Q8_WEIGHTS * _Q8_BYTES
-    for offset in range(0, row_bytes, CACHE_LINE):
-        prefetch(row + offset, into_l1=False)
+def _prefetch(kv_type: str, row: Value, start: Value | int, count: int) -> None:
+    """`count` of a head's elements."""
+    block_bytes = 2 * _Q8_WEIGHTS if kv_type == "F16" else _Q8_BYTES
+    first = row + start * block_bytes // _Q8_WEIGHTS
+    for offset in range(0, count * block_bytes // _Q8_WEIGHTS, CACHE_LINE):
+        prefetch(first + offset, into_l1=False)
 
 
 def _halves(kv_type: str, row: Value, start: Value, count: int, lanes: int) -> Value:
