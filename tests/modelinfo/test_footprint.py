@@ -85,12 +85,15 @@ def test_windowed_layers_may_have_narrower_heads_and_later_layers_may_share():
     assert [layer.state.per_cell for layer in layers] == [2 * (128 + 64) * 2, (512 + 512) * 2, 0, 0]
 
 
-def test_weights_are_told_apart_by_where_they_can_be_placed(tmp_path):
+def test_experts_are_told_apart(tmp_path):
     footprint = estimate(read_header(write_model(tmp_path, "qwen3moe")))
     assert [layer.experts for layer in footprint.layers] == [3 * 4 * HIDDEN * WIDTH * 4] * LAYERS
-    assert footprint.output == 400 * WIDTH * 4
-    in_layers, last_norm = sum(layer.weights for layer in footprint.layers), WIDTH * 4
-    assert footprint.weights == in_layers + footprint.output + last_norm
+
+
+def test_windowed_layers_can_be_counted_at_the_size_of_their_windows(tmp_path):
+    footprint = estimate(read_header(write_model(tmp_path, "gemma3")))
+    saved = footprint.total(8192, 4) - footprint.total(8192, 4, swa_full=False)
+    assert saved == (8192 - 4 * tiny_models.WINDOW - 512) * footprint.per_cell * 5 // 6
 
 
 def test_an_encoder_keeps_nothing_between_requests(tmp_path):

@@ -1,4 +1,7 @@
-"""How much memory a model will take, worked out from its header alone."""
+"""Roughly how much memory a model will take, worked out from its header alone.
+
+The front decides by this what to unload, since it runs no llama.cpp. A worker asks llama.cpp.
+"""
 
 import re
 from collections import defaultdict
@@ -11,17 +14,22 @@ from corral.modelinfo.header import Header
 
 SMALLEST_KV = 512
 """The fewest cells that a model is given, and so must have room for."""
+USEFUL_CONTEXT = 16_384
+"""A coding agent's first prompt fits in this. Idle models are unloaded to make room for it."""
+FEWEST_SLOTS = 4
+PROCESS_BYTES = 200 * 2**20
+"""What a worker's interpreter, libraries, kernels and tokenizer take."""
 EXPERT_TENSORS = r"ffn_(up|down|gate|gate_up)_(ch)?exps"
 
 _FLOAT, _HALF = 4, 2
 _MOST_LAYERS = 4096
 _BATCH_TOKENS = 512
-_PROCESS_BYTES = 200 * 2**20
-"""What a worker's interpreter, libraries, kernels and tokenizer take."""
 _IN_LAYER = re.compile(r"blk\.(?P<index>\d+)\.(?P<name>.+)")
 _RECURRENT = ("ssm_", "shortconv.", "time_mix_")
 _LAYERS_WITH_OWN_KV = {"gemma3n": 20}
 """llama.cpp assumes these counts whatever a file says."""
+_FULL_ATTENTION_EVERY = {"gemma2": 2, "gemma3": 6, "gemma3n": 5, "gpt-oss": 2, "cohere2": 4}
+"""The other layers of these have a sliding window, where a file gives no pattern."""
 
 
 class StateCosts(NamedTuple):
@@ -35,10 +43,11 @@ class StateCosts(NamedTuple):
 
 
 class Layer(NamedTuple):
-    weights: int
     experts: int
     """The bytes of the weights that `n_cpu_moe` keeps on the CPU."""
     state: StateCosts
+    window: int
+    """How far back it looks, or 0 if it sees every token."""
 
 
 @dataclass(frozen=True)
@@ -46,8 +55,6 @@ class Footprint:
     """All sizes are in bytes."""
 
     layers: list[Layer]
-    output: int
-    """The output layer, which is the embedding table where the two are tied."""
     weights: int
     activations: int
     """What one batch needs on its way through a layer."""
@@ -62,11 +69,16 @@ class Footprint:
     def per_slot(self) -> int:
         return sum(layer.state.per_slot for layer in self.layers)
 
-    def total(self, kv_size: int, slots: int) -> int:
+    def total(self, kv_size: int, slots: int, *, swa_full: bool = True) -> int:
         """The resident memory of a busy worker."""
+
+        def cells(layer: Layer) -> int:
+            windows = layer.window * max(slots, FEWEST_SLOTS) + _BATCH_TOKENS
+            return kv_size if swa_full or not layer.window else min(windows, kv_size)
+
         mask = _HALF * _BATCH_TOKENS * kv_size if self.per_cell else 0
-        state = StateCosts(self.per_cell, self.per_slot + self.logits).total(kv_size, slots)
-        return _PROCESS_BYTES + self.weights + self.activations + mask + state
+        state = sum(layer.state.total(cells(layer), slots) for layer in self.layers)
+        return PROCESS_BYTES + self.weights + self.activations + mask + state + slots * self.logits
 
 
 def estimate(header: Header, cache_type_k: str = "f16", cache_type_v: str = "f16") -> Footprint:
@@ -82,8 +94,7 @@ def estimate(header: Header, cache_type_k: str = "f16", cache_type_v: str = "f16
     vocabulary = header.shapes.get("token_embd.weight", (0,))[0]
     return Footprint(
         layers,
-        output=header.tensors.get("output.weight", header.tensors.get("token_embd.weight", 0)),
-        weights=sum(header.tensors.values()),
+        weights=header.size,
         activations=_FLOAT * _BATCH_TOKENS * _widest_activations(header),
         logits=_FLOAT * vocabulary if header.causal else 0,
     )
@@ -98,7 +109,17 @@ def _layer(
     experts = sum(size for name, size in tensors.items() if re.match(EXPERT_TENSORS, name))
     per_cell = _cell_bytes(header, index, k, v) if attends and _has_own_kv(header, index) else 0
     per_slot = _FLOAT * _state_values(header) if recurs else 0
-    return Layer(sum(tensors.values()), experts, StateCosts(per_cell, per_slot))
+    return Layer(experts, StateCosts(per_cell, per_slot), _window(header, index))
+
+
+def _window(header: Header, layer: int) -> int:
+    """The pattern is a flag for each layer, or the period of the layers that have no window."""
+    pattern = "attention.sliding_window_pattern"
+    period = header.number(pattern, layer, _FULL_ATTENTION_EVERY.get(header.architecture, 0))
+    is_windowed = (
+        period if isinstance(header.own(pattern), list) else period and (layer + 1) % period
+    )
+    return header.number("attention.sliding_window") if is_windowed else 0
 
 
 def _has_own_kv(header: Header, layer: int) -> bool:

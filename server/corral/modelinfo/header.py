@@ -57,6 +57,16 @@ class Header:
     def causal(self) -> bool:
         return bool(self.number("attention.causal", default=True))
 
+    @property
+    def size(self) -> int:
+        """The bytes of all tensors."""
+        return sum(self.tensors.values())
+
+    @property
+    def vocab_size(self) -> int:
+        """The number of tokens, from the start of their array: its type of item, and its length."""
+        return int(struct.unpack_from("<IQ", self.tokens)[1]) if self.tokens else 0
+
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: tensor.shape for name, tensor in self.stored.items()}

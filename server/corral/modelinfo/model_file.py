@@ -1,5 +1,6 @@
 """A model's file. The front and a worker both read it through this, and so agree on it."""
 
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -42,7 +43,12 @@ class ModelFile:
 
     @cached_property
     def header(self) -> Header:
-        return read_header(self.path)
+        header = read_header(self.path)
+        for key, value in self.spec.override_kv.items():
+            # llama.cpp would pass over a value of another type, with a line in its debug log.
+            if (stored := type(header.metadata.get(key, value))) not in (type(value), list):
+                raise ModelError(f"override_kv: {key} is of the type {stored.__name__}.")
+        return replace(header, metadata=header.metadata | self.spec.override_kv)
 
     @cached_property
     def projector(self) -> Header:
@@ -52,6 +58,17 @@ class ModelFile:
     @cached_property
     def footprint(self) -> Footprint:
         return estimate(self.header, self.spec.cache_type_k, self.spec.cache_type_v)
+
+    @property
+    def layers(self) -> int:
+        """How many layers can go on a GPU, with the output layer."""
+        return len(self.footprint.layers) + 1
+
+    def stretched(self, trained: int) -> int:
+        """The longest context that the settings for RoPE make of the trained one."""
+        spec = self.spec
+        scale = 1 if spec.rope_scaling == "none" else spec.rope_freq_scale or 1
+        return max(trained, int((spec.yarn_orig_ctx or trained) / scale)) if scale < 1 else trained
 
     @property
     def chat_template(self) -> str | None:

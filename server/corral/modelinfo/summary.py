@@ -4,7 +4,7 @@ import math
 from pathlib import Path
 
 from corral.errors import ModelError
-from corral.modelinfo.footprint import SMALLEST_KV
+from corral.modelinfo.footprint import SMALLEST_KV, USEFUL_CONTEXT
 from corral.modelinfo.header import read_header
 from corral.modelinfo.kinds import Kind, kind_of
 from corral.modelinfo.model_file import ModelFile, read_prompts
@@ -18,23 +18,33 @@ def summarize(file: ModelFile) -> Summary:
     kind, spec = kind_of(file), file.spec
     summary = _of_gguf(file, kind) if kind.gguf else _of_other_format(file, kind)
     for path in filter(None, [*spec.adapters, spec.draft_path]):
-        summary.least_memory += sum(read_header(Path(path)).tensors.values())
+        size, is_needed = (
+            read_header(Path(path)).size,
+            path != spec.draft_path or not spec.draft_is_optional,
+        )
+        summary.least_memory += size * is_needed
+        summary.useful_memory += size * is_needed
     return summary
 
 
 def _of_gguf(file: ModelFile, kind: Kind) -> Summary:
     spec, header, footprint = file.spec, file.header, file.footprint
     trained = header.number("context_length")
-    cells = spec.kv_size or min(spec.ctx_size or SMALLEST_KV, trained)
-    memory = footprint.total(cells, spec.parallel or 1) + sum(file.projector.tensors.values())
     # Whoever asks for mapped weights may mean them to be paged in as they are needed.
     paged = footprint.weights if spec.use_mmap and not spec.use_mlock else 0
+
+    def memory(context: int) -> int:
+        cells = spec.kv_size or min(spec.ctx_size or context, file.stretched(trained))
+        own = footprint.total(cells, spec.parallel or 1, swa_full=bool(spec.swa_full))
+        return own + file.projector.size - paged
+
     return Summary(
         abilities=kind.abilities(file),
         architecture=header.architecture,
         weight_type=header.weight_type,
         size=footprint.weights,
-        least_memory=memory - paged,
+        least_memory=memory(SMALLEST_KV),
+        useful_memory=memory(USEFUL_CONTEXT),
         parameters=sum(map(math.prod, header.shapes.values())),
         trained_ctx_size=trained,
         dimensions=header.number("embedding_length"),
@@ -54,4 +64,5 @@ def _of_other_format(file: ModelFile, kind: Kind) -> Summary:
         weight_type=file.path.suffix.lstrip(".").upper(),
         size=size,
         least_memory=_MEMORY_PER_FILE_BYTE * size,
+        useful_memory=_MEMORY_PER_FILE_BYTE * size,
     )

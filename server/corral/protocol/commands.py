@@ -1,6 +1,6 @@
 """The messages from the front to a worker."""
 
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, TypeAlias
 
 from msgspec import Struct
 
@@ -20,6 +20,29 @@ from corral.protocol.values import (
     Text,
 )
 
+MetadataValue: TypeAlias = bool | int | float | str
+RopeScaling: TypeAlias = Literal["none", "linear", "yarn"]
+SplitMode: TypeAlias = Literal["none", "layer", "row", "tensor"]
+
+
+class AwaitedModel(Struct, frozen=True):
+    """A model that loads at the start, and has not yet."""
+
+    memory: int
+    """The bytes that it needs with a useful context."""
+    devices: list[str]
+    generates: bool
+
+
+class Neighbours(Struct, frozen=True):
+    """What a server's other models need, beyond what the devices' free memory shows."""
+
+    promised: int = 0
+    """The bytes of the host's memory that look free, but that loaded models map or will fill."""
+    on_igpu: int = 0
+    """The bytes that loaded models have on an integrated GPU."""
+    awaited: tuple[AwaitedModel, ...] = ()
+
 
 class Load(Struct, tag=True):
     """Which model to serve, with its settings (`config.model`). None lets the worker choose."""
@@ -28,6 +51,8 @@ class Load(Struct, tag=True):
     projector: str | None = None
     adapters: list[str] = []
     draft_path: str | None = None
+    draft_is_optional: bool = False
+    """Whether to leave the draft model out, rather than cut the context or the GPU's layers."""
     speculative: bool | None = None
     ctx_size: int | None = None
     kv_size: int | None = None
@@ -38,7 +63,14 @@ class Load(Struct, tag=True):
     image_max_tokens: int | None = None
     devices: list[str] = []
     n_gpu_layers: int | None = None
-    n_cpu_moe: int = 0
+    n_cpu_moe: int | None = None
+    split_mode: SplitMode = "layer"
+    tensor_split: list[float] = []
+    main_gpu: int | None = None
+    override_tensor: dict[str, str] = {}
+    """The buffer type for the tensors whose names match each pattern."""
+    override_kv: dict[str, MetadataValue] = {}
+    rpc: list[str] = []
     lib_variant: str | None = None
     n_threads: int | None = None
     cpu_mask: list[int] = []
@@ -46,6 +78,7 @@ class Load(Struct, tag=True):
     cache_type_k: CacheType = "f16"
     cache_type_v: CacheType = "f16"
     flash_attn_type: FlashAttention = "auto"
+    swa_full: bool | None = None
     n_batch: int | None = None
     n_ubatch: int | None = None
     use_mmap: bool | None = None
@@ -55,11 +88,20 @@ class Load(Struct, tag=True):
     batch_weights: bool | None = None
     rope_freq_base: float | None = None
     rope_freq_scale: float | None = None
+    rope_scaling: RopeScaling | None = None
+    yarn_orig_ctx: int | None = None
+    yarn_ext_factor: float | None = None
+    yarn_attn_factor: float | None = None
+    yarn_beta_fast: float | None = None
+    yarn_beta_slow: float | None = None
     cache_ram: int | None = None
     cache_disk: int = 0
+    neighbours: Neighbours = Neighbours()
     state_folder: str = ""
     kernel_folder: str = ""
     """The folder that keeps the kernels' machine code. Without one, every load compiles it."""
+    name: str = "The model"
+    """What the worker's log calls it."""
     lock_folder: str | None = None
     """The folder of the locks by which the workers of one server take turns at the CPU."""
 

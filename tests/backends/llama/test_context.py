@@ -5,10 +5,8 @@ import pytest
 
 from corral.backends.llama import runtime
 from corral.backends.llama.context import DecoderContext, EncoderContext
-from corral.backends.llama.model import Model
 from corral.backends.llama.options import ContextOptions
 from corral.errors import CorralError, ModelError
-from corral.protocol import Load
 from tests import tiny_models
 from tests.engine.probing import random_tokens
 from tests.tiny_models import load_tiny
@@ -57,8 +55,8 @@ def test_a_failure_is_not_blamed_on_an_error_of_an_earlier_call(tmp_path):
     with pytest.raises(CorralError, match="invalid token"):
         context.decode([(0, [10**6], 0, 1)])
     log_an_error()
-    with pytest.raises(ModelError, match="No such file"):
-        Model(Load(str(tmp_path / "absent.gguf")))
+    with pytest.raises(ModelError, match="output_norm"):
+        load_tiny(tmp_path, "gemma3", edit=lambda tensors: tensors.pop("output_norm.weight"))
     other = threading.Thread(target=log_an_error)
     other.start()
     other.join()

@@ -6,11 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from corral.backends.kernels import isa
+from corral.backends.llama.buffers import Buffers
 from corral.errors import ModelError
-from corral.modelinfo.model_file import ModelFile
-from corral.protocol import Device, Load
+from corral.protocol import Load
 from corral.worker.load.kernels import choose_kernels
-from corral.worker.load.placement import place
+from corral.worker.load.plan import Placement, Plan
+from corral.worker.load.planner import Planned
+from corral.worker.load.rooms import Room, Rooms
 from tests.engine.probing import complete, random_tokens, serve_eager_to_draft
 from tests.support import KERNELS
 from tests.tiny_models import write_model
@@ -58,34 +60,32 @@ def test_without_the_kernels_a_seeded_request_takes_no_drafts(server):
     assert not reply["timings"].get("draft_n")
 
 
-def chosen(folder, free_memory, gpu=False, **settings):
-    spec = Load(str(write_model(folder, "llama")), kernel_folder=str(KERNELS), **settings)
-    devices = [Device("CPU", "", "CPU", "cpu", free_memory, free_memory)]
-    devices += [Device("CUDA0", "", "CUDA", "gpu", 2**34, 2**34)] * gpu
-    placement = place(spec, devices, ModelFile(spec).footprint)
-    return choose_kernels(spec, placement, threads=1, progress=id)
+def chosen(free_memory, gpus=(), is_paged=False, **settings):
+    spec, plan = (
+        Load("", kernel_folder=str(KERNELS), **settings),
+        Plan(Placement(gpus), 16, 16, 1, 2),
+    )
+    usage, rooms = {"CPU": Buffers(weights=2**30)}, Rooms(CPU=Room(free_memory))
+    return choose_kernels(spec, Planned(plan, usage, is_paged, rooms, 0), threads=1, progress=id)
 
 
-def test_weights_that_would_have_to_be_paged_are_not_copied(tmp_path):
-    assert chosen(tmp_path, 2**33).packer
-    assert not chosen(tmp_path, 2**19, use_mmap=True).packer
-    assert not chosen(tmp_path, 2**33, no_extra_bufts=True).packer
+def test_weights_that_would_have_to_be_paged_are_not_copied():
+    assert chosen(2**33).packer
+    assert not chosen(2**19, is_paged=True).packer
+    assert not chosen(2**33, no_extra_bufts=True).packer
 
 
 @pytest.mark.parametrize(
-    ("share", "batch_weights", "packs"),
-    [(0.5, None, True), (1e-6, None, False), (0.5, False, False), (1e-6, True, True)],
+    ("free", "batch_weights", "packs"),
+    [(2**33, None, True), (2**31, None, False), (2**33, False, False), (2**31, True, True)],
 )
-def test_beside_a_gpu_the_packed_weights_are_a_second_copy(
-    tmp_path, monkeypatch, share, batch_weights, packs
-):
-    monkeypatch.setattr("corral.worker.load.kernels._SECOND_COPY_SHARE", share)
-    kernels = chosen(tmp_path, 2**33, gpu=True, n_gpu_layers=2, batch_weights=batch_weights)
+def test_beside_a_gpu_the_packed_weights_are_a_second_copy(free, batch_weights, packs):
+    kernels = chosen(free, ("CUDA0",), batch_weights=batch_weights)
     assert kernels.keeps_originals
     assert bool(kernels.packer) == packs
 
 
-def test_an_instruction_set_that_the_cpu_lacks_is_refused(tmp_path):
+def test_an_instruction_set_that_the_cpu_lacks_is_refused():
     foreign = "avx2" if FASTEST == "neon" else "neon"
     with pytest.raises(ModelError, match=f"names {foreign}, and this CPU has: {FASTEST}"):
-        chosen(tmp_path, 2**33, cpu_kernels=foreign)
+        chosen(2**33, cpu_kernels=foreign)

@@ -1,8 +1,11 @@
 """A model ready to run: one kind of context generates, the other encodes."""
 
 import ctypes
+import os
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from ctypes import c_char_p, c_uint32, c_void_p
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -11,17 +14,47 @@ import llama_cpp
 import numpy as np
 
 from corral.backends.llama.batch import Batch, Floats, Run
+from corral.backends.llama.buffers import Buffers, context_buffers
+from corral.backends.llama.lazy_pages import clear_lazily
 from corral.backends.llama.model import Model
 from corral.backends.llama.options import DEFAULT_OPTIONS, ContextOptions
-from corral.backends.llama.positions import expose_positions
-from corral.backends.llama.runtime import call, create, logged
-from corral.modelinfo.footprint import StateCosts
+from corral.backends.llama.positions import expose_positions, window_cache
+from corral.backends.llama.runtime import call, create, declare
+from corral.backends.llama.window import WindowTrimmer
+from corral.errors import CorralError
 from corral.protocol import PoolingName
 
 MAX_SLOTS = 256
 CALL_FAILED = "llama.cpp failed with status {}"
 
 _ALL, _RECURRENT_PART = 0, llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
+_NO_CELL_LISTS = "LLAMA_KV_ROWS_DISABLE"
+
+
+@contextmanager
+def _cell_lists(*, allowed: bool) -> Iterator[None]:
+    """llama.cpp takes this option only from the environment, which it reads for each context."""
+    if allowed or _NO_CELL_LISTS in os.environ:
+        yield
+        return
+    os.environ[_NO_CELL_LISTS] = "1"
+    try:
+        yield
+    finally:
+        del os.environ[_NO_CELL_LISTS]
+
+
+def _free(handle: Any, _model: Model) -> None:
+    """A finalizer that holds the model keeps it from being freed first."""
+    llama_cpp.llama_free(handle)
+
+
+def skips_idle_cells(model: Model, options: ContextOptions) -> bool:
+    """Whether attention reads only the cells of a call's own sequences, as its graph shows."""
+    probe, handle, count = Context(model, replace(options, new_hook=None)), c_void_p, c_uint32
+    reserve = declare("_Z19llama_graph_reserveP13llama_contextjjj", handle, handle, *[count] * 3)
+    find = declare("ggml_graph_get_tensor", handle, handle, c_char_p)
+    return bool((graph := reserve(probe.handle, 1, 1, 1)) and find(graph, b"attn_inp_kv_rows"))
 
 
 class Context:
@@ -42,21 +75,32 @@ class Context:
             params.cb_eval = llama_cpp.ggml_backend_sched_eval_callback(hook.callback)
             params.cb_eval_user_data = hook.user_data
         failure = f"No context of {cells} tokens could be made"
-        with logged() as lines:
+        clear_lazily()
+        with _cell_lists(allowed=options.cell_lists):
             handle = create(failure, llama_cpp.llama_init_from_model, model.handle, params)
-        weakref.finalize(self, llama_cpp.llama_free, handle)
+        weakref.finalize(self, _free, handle, model)
 
         self.model = model
         self.handle = handle
         self.cells = cells
         self.slots = slots
         self.batch_size: int = llama_cpp.llama_n_batch(handle)
-        self.skips_idle_cells = any("K/V rows enabled" in line for line in lines)
-        """Whether attention reads only the cells of a call's own sequences."""
+        self._most_outputs: int = params.n_outputs_max
         self._exact_keys = options.cache_type_k in ("f32", "f16")
         self._memory: Any = llama_cpp.llama_get_memory(handle)
         self._batch = Batch(self.batch_size, slots)
         self._shows_positions = bool(hook and self._memory and expose_positions(self._memory))
+        small_window = None if options.swa_full else window_cache(self._memory)
+        self._trimmer = WindowTrimmer(small_window, model.window) if small_window else None
+
+    @property
+    def has_window_cache(self) -> bool:
+        """Whether its sliding-window layers have a memory of their own, which can be small."""
+        return bool(self._memory and window_cache(self._memory))
+
+    def buffers(self) -> dict[str, Buffers]:
+        """Its own and its model's, on each device."""
+        return context_buffers(self.handle)
 
     def use_threads(self, threads: int) -> None:
         """Use at most as many as the context was made with."""
@@ -102,6 +146,11 @@ class DecoderContext(Context):
         self.decode([(0, [0], 0, 1)])
         self.clear(0)
 
+    def make_room_in_window(self, slots: Iterable[int]) -> None:
+        """This comes before anything that gives `slots` new cells."""
+        if self._trimmer:
+            self._trimmer.trim(growing=slots)
+
     def keep_states(self) -> None:
         llama_cpp.llama_set_embeddings_nextn(self.handle, True, False)
 
@@ -116,8 +165,12 @@ class DecoderContext(Context):
         for run in runs:
             self._batch.add(*run)
         self._undone.difference_update(slot for slot, *_ in runs)
+        if (outputs := self._batch.output_count) > self._most_outputs:  # llama.cpp would abort.
+            raise CorralError(f"A call asks for {outputs} rows of logits, of {self._most_outputs}.")
+        # Only a memory that rewinds, and so has no window, is given a run in several slots.
+        self.make_room_in_window(slot for slot, *_ in runs if isinstance(slot, int))
         self._run(llama_cpp.llama_decode, self._batch.struct(states))
-        shape = (self._batch.output_count, self.model.vocab.size)
+        shape = (outputs, self.model.vocab_size)
         if not shape[0]:
             llama_cpp.llama_synchronize(self.handle)  # A GPU's step would seem to take no time.
             return np.empty(shape, np.float32)
@@ -142,6 +195,8 @@ class DecoderContext(Context):
         # A recurrent slot is only ever shared whole, and DeepSeek V4's memory aborts on any end.
         end = -1 if self.model.recurrent else position
         llama_cpp.llama_memory_seq_cp(self._memory, source, target, start, end)
+        if self._trimmer:
+            self._trimmer.note_growth(target)
 
     def clear(self, slot: int) -> None:
         self._undone.discard(slot)
@@ -162,19 +217,6 @@ class DecoderContext(Context):
     def state_size(self, slot: int, part: int = _ALL) -> int:
         return int(llama_cpp.llama_state_seq_get_size_ext(self.handle, slot, part))
 
-    def measure_costs(self) -> StateCosts:
-        """Run two tokens in an unused context, and see how its state grows.
-
-        Unlike the estimate from a header, this holds for architectures that corral does not know.
-        """
-        sizes = []
-        for position in range(2):
-            self.decode([(0, [0], position, 1)])
-            sizes.append(self.state_size(0))
-        per_cell, copies = sizes[1] - sizes[0], 1 + (self.undo_limit or 0)
-        logits_row = 4 * self.model.vocab.size
-        return StateCosts(per_cell, (sizes[0] - per_cell) * copies + logits_row)
-
     def save(self, slot: int, part: int = _ALL) -> bytearray:
         state = bytearray(self.state_size(slot, part))
         llama_cpp.llama_state_seq_get_data_ext(self.handle, _view(state), len(state), slot, part)
@@ -182,6 +224,8 @@ class DecoderContext(Context):
 
     def restore(self, slot: int, state: bytearray, part: int = _ALL) -> bool:
         """Replace a slot's cells with ones of its own. If that fails, it is left empty."""
+        if part == _ALL:
+            self.make_room_in_window([slot])
         if llama_cpp.llama_state_seq_set_data_ext(
             self.handle, _view(state), len(state), slot, part
         ):

@@ -10,25 +10,14 @@ from typing import Any
 
 import llama_cpp
 
-from corral.backends.llama.devices import device_handles
-from corral.backends.llama.runtime import create, declare, start
+from corral.backends.llama.devices import device_handle
+from corral.backends.llama.overrides import metadata_overrides, tensor_overrides
+from corral.backends.llama.runtime import create, start
 from corral.backends.llama.vocab import Vocab
-from corral.modelinfo.footprint import EXPERT_TENSORS
 from corral.modelinfo.header import Header, read_header
-from corral.protocol import Load
+from corral.protocol import Load, MetadataValue
 
 _PROBE_TOKENS = 32
-
-
-class _Override(ctypes.Structure):
-    _fields_ = (("pattern", ctypes.c_char_p), ("buffer_type", ctypes.c_void_p))
-
-
-def _experts_on_cpu(layers: int) -> list[_Override]:
-    numbers = "|".join(map(str, range(layers)))
-    pattern = rf"^blk\.({numbers})\.{EXPERT_TENSORS}".encode()
-    on_cpu = declare("ggml_backend_cpu_buffer_type", ctypes.c_void_p)()
-    return [_Override(pattern, on_cpu)] if layers else []
 
 
 def _load_mode(spec: Load) -> int:
@@ -40,6 +29,13 @@ def _load_mode(spec: Load) -> int:
     return llama_cpp.LLAMA_LOAD_MODE_MMAP if spec.use_mmap else llama_cpp.LLAMA_LOAD_MODE_NONE
 
 
+def _without_vocabulary(header: Header) -> dict[str, MetadataValue]:
+    """Building a vocabulary is most of a dry run's time, and only its size bears on a buffer."""
+    if not (header.causal and header.vocab_size):
+        return {}
+    return {"tokenizer.ggml.model": "none", f"{header.architecture}.vocab_size": header.vocab_size}
+
+
 class Model:
     def __init__(
         self,
@@ -49,19 +45,31 @@ class Model:
         *,
         header: Header | None = None,
         mtp_head: bool = False,
+        dry_run: bool = False,
         progress: Callable[[float], None] = lambda _: None,
     ) -> None:
-        """`header` saves reading it again. `progress` is told the share of the weights read."""
+        """`header` saves reading it again. `progress` is told the share of the weights read.
+
+        In a `dry_run` nothing is allocated, for the model or its contexts, and nothing can be run.
+        """
         start()
-        path = Path(spec.path)
+        self.path = path = Path(spec.path)
+        self.header = header = header or read_header(path)
+        metadata = spec.override_kv | (_without_vocabulary(header) if dry_run else {})
         params: Any = llama_cpp.llama_model_default_params()
-        # Both arrays end in NULL, and must live as long as the model.
-        self._devices = (ctypes.c_void_p * (len(gpus) + 1))(*device_handles(gpus))
-        self._overrides = (_Override * 2)(*_experts_on_cpu(spec.n_cpu_moe if gpus else 0))
+        # The arrays must live as long as the model.
+        self._devices = (ctypes.c_void_p * (len(gpus) + 1))(*map(device_handle, gpus))
+        self._tensor_overrides = tensor_overrides(spec, has_gpus=bool(gpus))
+        self._split = (ctypes.c_float * llama_cpp.llama_max_devices())(*spec.tensor_split)
+        self._metadata = metadata_overrides(metadata)
         params.devices = ctypes.addressof(self._devices)
-        params.tensor_buft_overrides = ctypes.addressof(self._overrides)
+        params.tensor_buft_overrides = ctypes.addressof(self._tensor_overrides)
+        params.tensor_split, params.kv_overrides = self._split, self._metadata
         params.n_gpu_layers = gpu_layers
-        params.load_mode = _load_mode(spec)
+        if len(gpus) > 1:
+            params.split_mode = getattr(llama_cpp, f"LLAMA_SPLIT_MODE_{spec.split_mode.upper()}")
+        params.no_alloc = dry_run
+        params.load_mode = llama_cpp.LLAMA_LOAD_MODE_NONE if dry_run else _load_mode(spec)
         params.use_extra_bufts = not spec.no_extra_bufts
         params.load_mtp = mtp_head
 
@@ -74,11 +82,11 @@ class Model:
         handle = create(f"{path} cannot be loaded", load, os.fsencode(path), params)
         weakref.finalize(self, llama_cpp.llama_model_free, handle)
 
-        self.path = path
         self.handle = handle
-        self.header = header or read_header(path)
         self.has_mtp_head = mtp_head
-        self.vocab = Vocab(handle, owner=self)
+        self.vocab_size: int = llama_cpp.llama_vocab_n_tokens(
+            llama_cpp.llama_model_get_vocab(handle)
+        )
         self.architecture = self.header.architecture
         self.parameters: int = llama_cpp.llama_model_n_params(handle)
         self.size: int = llama_cpp.llama_model_size(handle)
@@ -92,6 +100,10 @@ class Model:
         linear = llama_cpp.LLAMA_ROPE_TYPE_NORM, llama_cpp.LLAMA_ROPE_TYPE_NEOX
         self.positions_are_linear = llama_cpp.llama_model_rope_type(handle) in linear
         """Whether moving a token is one rotation of its key."""
+
+    @cached_property
+    def vocab(self) -> Vocab:
+        return Vocab(self.handle, owner=self)
 
     @cached_property
     def autoregressive(self) -> bool:

@@ -10,7 +10,9 @@ import numpy as np
 from llama_cpp import llama_cpp, mtmd_cpp
 
 from corral.backends.llama.batch import Floats
+from corral.backends.llama.buffers import ProjectorNeeds, projector_needs
 from corral.backends.llama.context import CALL_FAILED, DecoderContext
+from corral.backends.llama.devices import device_handle
 from corral.backends.llama.model import Model
 from corral.backends.llama.options import Hook
 from corral.backends.llama.runtime import call, create, forget_errors, last_error, log_callback
@@ -30,6 +32,30 @@ def sound_seconds(file: bytes) -> float:
     facts, options = _mtmd.mtmd_helper_media_meta(), _mtmd.mtmd_helper_init_opt_default()
     _mtmd.mtmd_helper_get_media_meta(_pointer(file), len(file), options, ctypes.pointer(facts))
     return max(float(facts.duration), 0)
+
+
+def measure_projector(spec: Load, gpu: str | None) -> ProjectorNeeds:
+    assert spec.projector is not None
+    params = _parameters(spec, gpu)
+    params.warmup = True  # Only then does mtmd size the buffers for an encoding.
+    return projector_needs(spec.projector, params)
+
+
+def _parameters(spec: Load, gpu: str | None) -> Any:
+    _mtmd.mtmd_helper_log_set(log_callback, None)
+    params = _mtmd.mtmd_context_params_default()
+    params.use_gpu, params.device = bool(gpu), device_handle(gpu) if gpu else None
+    params.print_timings = False
+    # On a GPU the buffers are taken at once, since a later model would find their memory free.
+    params.warmup = bool(gpu)
+    params.image_min_tokens = spec.image_min_tokens or params.image_min_tokens
+    params.image_max_tokens = spec.image_max_tokens or params.image_max_tokens
+    return params
+
+
+def _free(handle: Any, _model: Model) -> None:
+    """mtmd uses the model, which a finalizer that holds it keeps from being freed first."""
+    _mtmd.mtmd_free(handle)
 
 
 class Pixels:
@@ -67,31 +93,26 @@ class Projector:
         spec: Load,
         threads: int,
         *,
-        on_gpu: bool,
+        gpu: str | None = None,
         pauses: bool = False,
         hook: Hook | None = None,
         after_encoding: Callable[[], None] = lambda: None,
     ) -> None:
         """With `pauses`, an encoding on the CPU can stop between operations, and uses `hook`."""
         assert spec.projector is not None
-        _mtmd.mtmd_helper_log_set(log_callback, None)
-        params = _mtmd.mtmd_context_params_default()
-        params.use_gpu, params.n_threads = on_gpu, threads
-        params.print_timings = params.warmup = False
-        params.image_min_tokens = spec.image_min_tokens or params.image_min_tokens
-        params.image_max_tokens = spec.image_max_tokens or params.image_max_tokens
+        params = _parameters(spec, gpu)
+        params.n_threads = threads
         self._pause: Callable[[], None] = lambda: None
         self._operations = 0
         self._hook, self._after_encoding = hook, after_encoding
         self._callback = llama_cpp.ggml_backend_sched_eval_callback(self._on_operation)
-        if pauses and not on_gpu:
+        if pauses and not gpu:
             params.cb_eval = self._callback
         failure = f"The projector {spec.projector} cannot be loaded"
         path = os.fsencode(spec.projector)
         self.handle = create(failure, _mtmd.mtmd_init_from_file, path, model.handle, params)
         self.width: int = llama_cpp.llama_model_n_embd_inp(model.handle)
-        self._model = model  # mtmd uses the model, which must not be freed before it.
-        self.sees_whole: bool = _mtmd.mtmd_decode_use_non_causal(self.handle, None)
+        weakref.finalize(self, _free, self.handle, model).atexit = False
 
     def split_picture(self, width: int, height: int, rgb: bytes) -> Split:
         forget_errors()
@@ -119,6 +140,7 @@ class Projector:
         rows = chunk.rows.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
         inputs = self.handle, context.handle, chunk.shape, rows, position, slot, context.batch_size
         decode, end = _mtmd.mtmd_helper_decode_image_chunk, ctypes.pointer(llama_cpp.llama_pos())
+        context.make_room_in_window([slot])
         call(CALL_FAILED, decode, *inputs, end, _NO_CALLBACK, None)
 
     def _on_operation(self, node: int, asking: bool, _data: object) -> bool:

@@ -21,7 +21,7 @@ from corral.errors import CorralError
 from corral.protocol import Activity, AnyEvent, Failed, Status
 
 PACK_TOKENS = 256
-"""Attention spans a whole pack, padded to a multiple of this, so a larger one is slower."""
+"""Attention spans a whole pack, padded to a multiple of this, so a CPU is slower on more."""
 _STEP_SECONDS = 0.1
 
 _log = logging.getLogger(__name__)
@@ -59,6 +59,7 @@ class Encoder:
     free_threads: Callable[[], int]
     segments: Segments | None
     cpu_lock: AbstractContextManager[object]
+    pack_tokens: int = PACK_TOKENS
 
     def __post_init__(self) -> None:
         self._helpers = ThreadPoolExecutor(len(self.lanes), thread_name_prefix="lane")
@@ -111,7 +112,7 @@ class Encoder:
     def _pack(self, longest: float | None = None) -> Pack:
         """By default, the pack is one that any lane can run."""
         lane = self.lanes[-1]
-        room = min(PACK_TOKENS, lane.batch_size)
+        room = min(self.pack_tokens, lane.batch_size)
         return self._queue.pack(room, lane.slots, longest or lane.batch_size)
 
     def _work(self, until: float, lane: EncoderContext, pack: Pack) -> None:

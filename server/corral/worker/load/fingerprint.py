@@ -9,6 +9,10 @@ from corral.modelinfo.header import part_names
 from corral.protocol import Load
 
 _SAMPLE_BYTES = 2**20
+_LATER_SETTINGS = (
+    *("rope_scaling", "yarn_orig_ctx", "yarn_ext_factor", "yarn_attn_factor"),
+    *("yarn_beta_fast", "yarn_beta_slow", "override_kv"),
+)
 _FIRST_VERSION = "0.3.38 1.0.0-dev"
 """The llama.cpp of corral's first state files, which identify a model only by the fingerprint."""
 
@@ -18,10 +22,14 @@ def origin_of(spec: Load) -> Origin:
     first = Path(spec.path)
     parts = map(first.with_name, part_names(first.name))
     files = [*parts, *map(Path, filter(None, [spec.projector, *spec.adapters]))]
-    settings = (  # `True` was once a setting, and the fingerprints in state files include it.
+    settings: tuple[object, ...] = (
+        # `True` was once a setting, and the fingerprints in state files include it.
         *(spec.cache_type_k, spec.cache_type_v, spec.flash_attn_type, True),
         *(spec.rope_freq_base, spec.rope_freq_scale, spec.image_min_tokens, spec.image_max_tokens),
     )
+    # The later settings count only where they are set, so that earlier state files stay in use.
+    later = [(name, getattr(spec, name)) for name in _LATER_SETTINGS]
+    settings += tuple(each for each in later if each[1] not in (None, {}))
     present, earliest = (
         hashlib.sha256(repr((version, spec.lib_variant, settings)).encode())
         for version in (runtime.version(), _FIRST_VERSION)

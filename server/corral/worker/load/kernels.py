@@ -11,16 +11,16 @@ from corral.backends.kernels.packing import Packer
 from corral.backends.llama.graph import accelerator
 from corral.errors import ModelError
 from corral.protocol import Load
-from corral.worker.load.placement import Placement
+from corral.worker.load.planner import Planned
 
 _SECOND_COPY_SHARE = 0.5
-"""A second copy of the weights may take this share of the memory that the first leaves free."""
+"""A second copy of the weights may take this share of the memory that the model leaves free."""
 
 _log = logging.getLogger(__name__)
 
 
 def choose_kernels(
-    spec: Load, placement: Placement, threads: int, progress: Callable[[float], None]
+    spec: Load, planned: Planned, threads: int, progress: Callable[[float], None]
 ) -> CpuKernels | None:
     if not (chosen := _instruction_set(spec)):
         return None
@@ -31,10 +31,10 @@ def choose_kernels(
         _log.warning("llama.cpp's kernels are used, since corral's cannot run here: %s", error)
         return None
     # A GPU or BLAS takes over large batches, and reads the weights as the file has them.
-    keeps_originals = bool(placement.gpus or accelerator())
-    packs = not (spec.no_extra_bufts or placement.is_paged)
-    packs &= not keeps_originals or _has_room_for_a_second_copy(spec, placement)
-    packer, total = Packer(chosen, threads, locks=spec.use_mlock), max(placement.host_weights, 1)
+    keeps_originals = bool(planned.plan.placement.gpus or accelerator())
+    packs = not (spec.no_extra_bufts or planned.is_paged)
+    packs &= not keeps_originals or _has_room_for_a_second_copy(spec, planned)
+    packer, total = Packer(chosen, threads, locks=spec.use_mlock), max(planned.host_weights, 1)
     packer.on_packed = lambda size: progress(min(size / total, 1))
     return CpuKernels(code, packer if packs else None, keeps_originals)
 
@@ -49,6 +49,6 @@ def _instruction_set(spec: Load) -> isa.Isa | None:
     return supported[spec.cpu_kernels]
 
 
-def _has_room_for_a_second_copy(spec: Load, placement: Placement) -> bool:
-    fits = placement.host_weights <= placement.host_room * _SECOND_COPY_SHARE
+def _has_room_for_a_second_copy(spec: Load, planned: Planned) -> bool:
+    fits = planned.host_weights <= planned.host_room * _SECOND_COPY_SHARE
     return fits if spec.batch_weights is None else spec.batch_weights

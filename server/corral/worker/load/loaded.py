@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from corral.backends.llama.context import Context, DecoderContext
-from corral.backends.llama.devices import list_devices
+from corral.backends.llama.devices import HOST
 from corral.backends.llama.model import Model
 from corral.backends.llama.options import ContextOptions
 from corral.backends.llama.threads import pin_threads
@@ -16,13 +16,13 @@ from corral.errors import ModelError
 from corral.modelinfo.header import Header
 from corral.modelinfo.model_file import ModelFile
 from corral.modelinfo.summary import summarize
-from corral.protocol import Facts, Kernels, Load, Sampling
+from corral.protocol import Facts, Kernels, Load, Memory, Sampling
 from corral.system import allowed_cores
 from corral.worker.compute_lock import ComputeLock, cpu_lock
 from corral.worker.free_cores import FreeCores
-from corral.worker.load import sizing
-from corral.worker.load.decisions import refuse_special_head
-from corral.worker.load.placement import place
+from corral.worker.load.dry_run import of_draft_model, placed
+from corral.worker.load.planner import Planned, Planner
+from corral.worker.load.sizing import Sizing, thread_count
 from corral.worker.prepare.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -40,45 +40,54 @@ _SAMPLING_KEYS = {
 
 
 class LoadedModel:
-    def __init__(self, file: ModelFile, progress: Callable[[float], None]) -> None:
+    def __init__(
+        self, file: ModelFile, progress: Callable[[float], None], planned: Planned | None = None
+    ) -> None:
         self.file = file
-        self.spec = spec = file.spec
         self.header = header = file.header
-        refuse_special_head(header)
-        self.placement = placement = place(spec, list_devices(), file.footprint)
-        self.threads = sizing.thread_count(spec)
-        self.lock = cpu_lock(spec) if placement.uses_host else ComputeLock(None)
+        self.planned = planned = planned or Planner(file).choose()
+        self.plan = plan = planned.plan
+        self.placement = placement = plan.placement
+        self.spec = spec = file.spec if plan.drafts else replace(file.spec, draft_path=None)
+        self.threads = thread_count(spec)
+        is_partial = placement.gpu_layers < file.layers or placement.host_experts
+        self.uses_host = bool(is_partial or HOST in spec.override_tensor.values())
+        self.lock = cpu_lock(spec) if self.uses_host else ComputeLock(None)
         self.free_cores = FreeCores(self.threads, self.lock)
-        reading = _READING_SHARE if placement.uses_host else 1.0
+        reading = _READING_SHARE if self.uses_host else 1.0
         self.kernels = self._choose_kernels(lambda share: progress(reading + share * (1 - reading)))
-        head = spec.speculative is not False and not spec.draft_path and file.has_usable_mtp_head()
-        self._loading = self.loading_of(spec, header)
         self.model = Model(
-            self._loading,
-            placement.gpu_names,
+            self.loading_of(spec, header),
+            placement.gpus,
             placement.gpu_layers,
             header=header,
-            mtp_head=head,
+            mtp_head=plan.drafts and not spec.draft_path,
             progress=lambda share: progress(share * reading),
         )
+        self.sizing = Sizing(file, self.model, planned.whole_picture_tokens)
         new_hook = self.kernels.hook if self.kernels else None
         self.options = ContextOptions.of(
             spec, new_hook, bidirectional=not self.model.autoregressive
         )
+        self.shapes = self.sizing.contexts(plan, self.options)
         template = file.chat_template or header.chat_template("systemone")
         self.tokenizer = Tokenizer(self.model, template)
 
     def _choose_kernels(self, progress: Callable[[float], None]) -> "CpuKernels | None":
         # LLVM takes memory that a model on a GPU has no use for, and has no build for Intel Macs.
-        if not (self.spec.cpu_kernels and self.placement.uses_host and find_spec("llvmlite")):
+        if not (self.spec.cpu_kernels and self.uses_host and find_spec("llvmlite")):
             return None
         from corral.worker.load.kernels import choose_kernels
 
-        return choose_kernels(self.spec, self.placement, self.threads, progress)
+        return choose_kernels(self.spec, self.planned, self.threads, progress)
 
     def loading_of(self, spec: Load, header: Header) -> Load:
-        """`spec`, with the weights left in the mapped file to be paged or packed from there."""
-        if self.placement.is_paged:
+        """`spec`, placed, with the weights left in the mapped file to be paged or packed from it.
+
+        Any `header` but the model's own is its draft model's.
+        """
+        spec = (placed if header is self.header else of_draft_model)(spec, self.placement)
+        if self.planned.is_paged:
             return replace(spec, no_extra_bufts=True)
         if not (self.kernels and self.kernels.packer):
             return spec
@@ -97,23 +106,15 @@ class LoadedModel:
         if self.spec.cpu_strict:
             pin_threads(context.handle, self.spec.cpu_mask or allowed_cores(), self.threads)
 
-    def sizes(self, spec: Load, options: ContextOptions) -> sizing.ContextSizes:
-        """Choose the sizes of a KV memory from the memory that is free now."""
-        with self.lock:
-            costs = DecoderContext(self.model, options, threads=self.threads).measure_costs()
-        copied = self.kernels.copied_size if self.kernels else 0
-        free = self.placement.state_room(list_devices(), copied)
-        policy = sizing.GPU if self.placement.gpu_share == 1 else sizing.CPU
-        stretched = int(self.model.trained_ctx_size / min(spec.rope_freq_scale or 1, 1))
-        return sizing.choose_sizes(spec, stretched, costs, policy, free)
-
-    def facts(self, ctx_size: int, parallel: int) -> Facts:
+    def facts(self, parallel: int) -> Facts:
         model, tokenizer = self.model, self.tokenizer
         facts = Facts(
             **msgspec.structs.asdict(summarize(self.file)),
-            devices=self.placement.device_names,
+            devices=[*self.placement.gpus, *[HOST] * self.uses_host],
             gpu_layers=self.placement.gpu_layers,
-            ctx_size=ctx_size,
+            host_experts=self.placement.host_experts,
+            memory=self._memory(),
+            ctx_size=self.plan.ctx_size,
             parallel=parallel,
             bos_token=tokenizer.text_of(model.vocab.bos),
             eos_token=tokenizer.text_of(model.vocab.eos),
@@ -125,17 +126,19 @@ class LoadedModel:
         facts.trained_ctx_size = model.trained_ctx_size
         if self.kernels and (names := self.kernels.in_use):
             facts.kernels = Kernels(self.kernels.code.isa.name, names)
-        # Whoever sets use_mmap means the weights to be paged, so no memory is held for them.
-        if not (self.spec.use_mmap or self._loading.use_mmap is False or self.placement.gpus):
-            released = self.kernels.released_size if self.kernels else 0
-            facts.mapped_size = max(model.size - released, 0)
         return facts
 
-    def no_pooling(self) -> ModelError:
-        return ModelError(
-            f"This {self.model.architecture} model does not generate text token by token, and its "
-            "file names no pooling. If it is an embedding model, set its pooling_type."
-        )
+    def _memory(self) -> Memory:
+        planned, spec = self.planned, self.spec
+        taken = planned.rooms.taken(planned.usage)
+        igpu = sum(taken[gpu] for gpu in planned.rooms.gpus if planned.rooms[gpu].is_unified)
+        copied = self.kernels.copied_size if self.kernels else 0
+        # Whoever sets use_mmap means the weights to be paged, so no memory is held for them.
+        is_paged = planned.is_paged or (spec.use_mmap and not spec.use_mlock)
+        released = self.kernels.released_size if self.kernels else 0
+        paged = max(planned.host_weights - released, 0) if is_paged else 0
+        gpus = sum(taken[gpu] for gpu in planned.rooms.gpus) - igpu
+        return Memory(host=taken[HOST] + copied - paged, igpu=igpu, gpus=gpus)
 
 
 def _sampling_defaults(header: Header) -> Sampling:

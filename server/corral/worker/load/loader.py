@@ -1,17 +1,25 @@
 """Loading a model with the loader that its kind names (`modelinfo/kinds.py`)."""
 
+import gc
+import logging
 from collections.abc import Callable
-from pathlib import Path
+from contextlib import suppress
 from pkgutil import resolve_name
 
-from corral.backends.llama.devices import list_devices
+from corral.backends.llama import runtime
+from corral.errors import ModelError
 from corral.modelinfo.kinds import kind_of
 from corral.modelinfo.model_file import ModelFile
 from corral.protocol import Load
 from corral.system import confine_to, trim_heap
-from corral.worker.compute_lock import ComputeLock
+from corral.worker.load.decisions import refuse_special_head
 from corral.worker.load.loaded import LoadedModel
+from corral.worker.load.planner import Planner
 from corral.worker.served import Served
+
+_MOST_ATTEMPTS = 6
+
+_log = logging.getLogger(__name__)
 
 
 def load(spec: Load, progress: Callable[[float], None]) -> Served:
@@ -23,10 +31,42 @@ def load(spec: Load, progress: Callable[[float], None]) -> Served:
     serve: Callable[..., Served] = resolve_name(f"{__package__}.{kind.loader}")
     if not kind.gguf:
         return serve(file)
-    # Models that loaded at once would each plan to fill the same free memory of the GPUs.
-    has_gpu = any(device.kind != "cpu" for device in list_devices())
-    with ComputeLock(Path(spec.lock_folder, "gpus") if spec.lock_folder and has_gpu else None):
-        served = serve(LoadedModel(file, progress))
+    refuse_special_head(file.header)
+    if spec.lib_variant:
+        _check_build(spec.lib_variant)
+    served = _fit_and_serve(file, serve, progress)
     trim_heap()  # Compiling and trying the kernels leaves much freed memory behind.
     progress(1)  # A weight that is packed later must not look like a load still under way.
     return served
+
+
+def _check_build(folder: str) -> None:
+    """corral mirrors llama.cpp's structures, and would misread those of another version."""
+    if not (commit := runtime.commit()):
+        _log.warning(
+            "lib_variant: %s must be llama.cpp %s, and does not say.", folder, runtime.COMMIT
+        )
+    elif not commit.startswith(runtime.COMMIT):
+        raise ModelError(f"lib_variant: {folder} is llama.cpp {commit}. Build {runtime.COMMIT}.")
+
+
+def _fit_and_serve(
+    file: ModelFile, serve: Callable[..., Served], progress: Callable[[float], None]
+) -> Served:
+    planner = Planner(file)
+    planned, attempts = planner.choose(), 1
+    while True:
+        try:
+            served = serve(LoadedModel(file, progress, planned))
+        except runtime.OutOfMemory as error:
+            failure = error.message
+        else:
+            planner.warn_of_shortfalls(planned)
+            return served
+        gc.collect()  # The failed attempt's model and contexts must go before the next is made.
+        failed = planned.plan
+        with suppress(ModelError):  # The settings leave nothing to lower.
+            planned = planner.step_down(planned)
+        if planned.plan == failed or (attempts := attempts + 1) > _MOST_ATTEMPTS:
+            raise ModelError(failure)
+        _log.warning("%s: %s. It is tried again with less memory.", file.spec.name, failure)

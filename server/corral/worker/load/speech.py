@@ -1,7 +1,5 @@
 """Serving a model that speaks: a Piper voice, or a GGUF file with a vocoder."""
 
-import dataclasses
-
 from msgspec.structs import asdict, replace
 
 from corral.backends.llama.audio import AudioGenerator
@@ -29,9 +27,6 @@ except ModuleNotFoundError as error:
 
 _LISTENERS = 16
 """How many requests a voice speaks for at once. Any more wait to be admitted."""
-_CTX_SIZE = 2048
-"""This leaves room for one piece of text and its frames."""
-_BATCH_SIZE = 512
 _REPEAT_PENALTY = 1.05
 """The default where a file states none. Without a penalty, a model may say its sentence again."""
 
@@ -53,15 +48,14 @@ def serve_backbone(loaded: LoadedModel) -> ServedSpeaker:
         raise ModelError(
             "This speech model prepares its text with a `tts` template, which corral does not run."
         )
-    vocoder = Projector(model, spec, loaded.threads, on_gpu=bool(loaded.placement.gpus))
-    size = spec.ctx_size or min(_CTX_SIZE, model.trained_ctx_size)
-    options = dataclasses.replace(loaded.options, embeddings=True)
-    context = loaded.decoder(options, cells=size, slots=1, batch_size=min(size, _BATCH_SIZE))
+    vocoder = Projector(model, spec, loaded.threads, gpu=loaded.placement.main_gpu)
+    (shape,) = loaded.shapes
+    context = loaded.decoder(shape.options, **shape.sizes)
     generator = AudioGenerator(context, vocoder)
-    facts = loaded.facts(size, _LISTENERS)
+    facts = loaded.facts(_LISTENERS)
     if "general.sampling.penalty_repeat" not in loaded.header.metadata:
         facts.sampling = replace(facts.sampling, repeat_penalty=_REPEAT_PENALTY)
-    voice = BackboneVoice(generator, model.vocab, Markers(facts.markers), size)
+    voice = BackboneVoice(generator, model.vocab, Markers(facts.markers), shape.cells)
     return _served(facts, voice, loaded.lock)
 
 
