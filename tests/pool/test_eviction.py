@@ -11,8 +11,11 @@ from corral import system
 from corral.config.settings import load_settings
 from corral.errors import Unavailable
 from corral.pool import children
+from corral.pool.eviction import Needs
 from corral.pool.pool import Pool
-from corral.protocol import Device
+from corral.pool.worker import WorkerProcess
+from corral.protocol import Device, Memory
+from tests.support import share_kernels
 from tests.tiny_models import write_model
 
 pytestmark = pytest.mark.thorough
@@ -57,12 +60,12 @@ def list_a_full_gpu(monkeypatch, kind="gpu", meanwhile=lambda: None):
     ("settings_of_b", "kind", "a_stays"),
     [
         ("", "gpu", False),
-        ("", "igpu", True),
+        ("", "igpu", False),
         ("n_gpu_layers = 0", "gpu", True),
         ('devices = ["cpu"]', "gpu", True),
     ],
 )
-def test_only_a_model_that_needs_a_gpus_own_memory_evicts_from_it(
+def test_only_a_model_that_needs_a_gpu_evicts_from_it(
     with_idle_a, monkeypatch, settings_of_b, kind, a_stays
 ):
     async def scenario():
@@ -72,6 +75,67 @@ def test_only_a_model_that_needs_a_gpus_own_memory_evicts_from_it(
             assert a.loaded == a_stays
 
     asyncio.run(scenario())
+
+
+def test_memory_that_a_model_may_grow_into_is_not_free(with_idle_a, monkeypatch):
+    async def scenario():
+        async with with_idle_a() as (_, a, b):
+            (worker,), needed = a.workers, (await b.summary()).least_memory
+            worker.facts.memory = Memory(host=2**32)
+            monkeypatch.setattr(
+                system, "free_memory", lambda: 2**32 - worker.private_memory + needed - 2**20
+            )
+            await b.load()
+            assert not a.loaded
+
+    asyncio.run(scenario())
+
+
+@pytest.mark.parametrize("is_pinned", [False, True])
+def test_an_idle_model_gives_way_to_a_useful_context(with_idle_a, monkeypatch, is_pinned):
+    async def scenario():
+        async with with_idle_a() as (_, a, b):
+            a.leases.pin(is_pinned)
+            monkeypatch.setattr(Needs, "of", lambda *_: Needs(least=0, useful=2**50))
+            await b.load()
+            assert a.loaded == is_pinned
+
+    asyncio.run(scenario())
+
+
+def test_a_model_for_the_cpu_gains_nothing_from_the_gpu_memory_of_another(with_idle_a, monkeypatch):
+    async def scenario():
+        async with with_idle_a("n_gpu_layers = 0", a_on_gpu=True) as (_, a, b):
+            a.workers[0].facts.memory = Memory(gpus=2**51)
+            monkeypatch.setattr(Needs, "of", lambda *_: Needs(2**50, 2**50))
+            with pytest.raises(Unavailable, match="GiB of memory, but"):
+                await b.load()
+            assert a.loaded
+
+    asyncio.run(scenario())
+
+
+def test_each_model_at_the_start_is_told_of_those_before_and_after_it(tmp_path, monkeypatch):
+    table, told, start = f'source = "{write_model(tmp_path, "llama")}"\n', [], WorkerProcess.start
+    (config := tmp_path / "corral.toml").write_text(
+        f"[models.a]\n{table}[models.b]\n{table}n_threads = 1"
+    )
+    share_kernels(tmp_path)
+
+    def record(worker, spec, *arguments):
+        told.append(spec.neighbours)
+        return start(worker, spec, *arguments)
+
+    async def scenario():
+        pool = Pool(load_settings([], {"home": tmp_path}, config, {}))
+        try:
+            await pool.start()
+        finally:
+            await pool.stop()
+
+    monkeypatch.setattr(WorkerProcess, "start", record)
+    asyncio.run(scenario())
+    assert [(len(each.awaited), each.promised > 0) for each in told] == [(1, False), (0, True)]
 
 
 def test_a_model_that_is_pinned_while_the_gpus_are_listed_stays(with_idle_a, monkeypatch):

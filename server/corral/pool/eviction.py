@@ -1,41 +1,96 @@
 """Choosing the model to evict when another does not fit in memory or under `max_loaded`."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 from corral import system
 from corral.errors import Unavailable
-from corral.pool.children import free_on_gpus
+from corral.pool import children
 from corral.pool.leases import Leases
+from corral.pool.worker import WorkerProcess
+from corral.protocol import Summary
+from corral.protocol.gpus import free_on, matching_gpus
 
 if TYPE_CHECKING:
     from corral.pool.instance import Instance
 
 
+_GPU_WORKING_BYTES = 2**30
+"""A worker's driver and the margin that it leaves take about this much of a GPU."""
+
+
+class Needs(NamedTuple):
+    """The bytes that a model needs of this machine, at the least and with a useful context."""
+
+    least: int
+    useful: int
+
+    @classmethod
+    def of(cls, instance: "Instance", summary: Summary) -> Self:
+        if instance.settings.rpc and not instance.settings.cpu_only:
+            return cls(0, 0)  # Only its worker can ask the RPC servers what they have free.
+        return cls(summary.least_memory, max(summary.least_memory, summary.useful_memory))
+
+
+class Free(NamedTuple):
+    """The bytes that are free for a model."""
+
+    on_host: int
+    on_gpus: int | None = None
+    """This is None if the model has no GPU, or if its GPUs' memory would change nothing."""
+    has_own_memory: bool = False
+    """Whether that memory adds to the host's, as an integrated GPU's does not."""
+
+
+def promised_memory(residents: list["Instance"]) -> int:
+    """The bytes that look free, but that these models have mapped or may still grow into."""
+    workers = (worker for each in residents for worker in each.workers)
+    return sum(max(_full_size(worker) - worker.private_memory, 0) for worker in workers)
+
+
+def held_on_igpu(residents: list["Instance"]) -> int:
+    return sum(worker.facts.memory.igpu for each in residents for worker in each.workers)
+
+
 def free_on_host(residents: list["Instance"]) -> int:
-    return max(system.free_memory() - sum(each.mapped_memory for each in residents), 0)
+    return max(system.free_memory() - promised_memory(residents), 0)
 
 
-async def measure_free(
-    instance: "Instance", needed: int, residents: list["Instance"]
-) -> tuple[int, list[int]]:
-    """The free bytes on the host, and on each GPU."""
-    on_host = free_on_host(residents)
+def _full_size(worker: WorkerProcess) -> int:
+    return worker.facts.memory.host + worker.facts.memory.state_store
+
+
+def _freed_by(resident: "Instance", *, with_gpus: bool) -> int:
+    return sum(
+        max(_full_size(worker), worker.private_memory) + with_gpus * worker.facts.memory.gpus
+        for worker in resident.workers
+    )
+
+
+async def measure_free(instance: "Instance", needs: Needs, residents: list["Instance"]) -> Free:
+    on_host, settings = free_on_host(residents), instance.settings
     # Listing the GPUs starts a process, so it is skipped where their memory would change nothing.
-    gpus_matter = needed > on_host or _idle_on_gpu(residents)
-    return on_host, await free_on_gpus(instance.settings) if gpus_matter else []
+    if settings.cpu_only or not (needs.useful > on_host or _idle_on_gpu(residents)):
+        return Free(on_host)
+    gpus = matching_gpus(settings.devices, await children.list_devices(settings.lib_variant))
+    if not gpus:
+        return Free(on_host)
+    on_gpus = sum(free_on(gpu, held_on_igpu(residents)) for gpu in gpus)
+    return Free(on_host, on_gpus, all(gpu.kind == "gpu" for gpu in gpus))
 
 
 def choose_victim(
-    instance: "Instance", needed: int, residents: list["Instance"], on_host: int, on_gpus: list[int]
+    instance: "Instance", needs: Needs, residents: list["Instance"], measured: Free
 ) -> "Instance | None":
     """The next resident to evict, or None if there is room. Raises if evicting all is in vain."""
     max_loaded = instance.context.settings.max_loaded
     evictable = [each for each in residents if not each.leases.pinned]
     evictable.sort(key=lambda each: _eviction_order(each.leases, instance.leases.callers))
-    free, freeable = on_host + sum(on_gpus), sum(each.memory for each in evictable)
-    if needed > free + freeable:
-        raise _too_large(instance.name, needed, free, freeable)
-    if needed > free or (max_loaded and len(residents) >= max_loaded):
+    on_host, on_gpus, has_own_memory = measured
+    free = on_host + (on_gpus or 0) * has_own_memory
+    freeable = sum(_freed_by(each, with_gpus=has_own_memory) for each in evictable)
+    if needs.least > free + freeable:
+        raise _too_large(instance.name, needs.least, free, freeable)
+    if needs.least > free or (max_loaded and len(residents) >= max_loaded):
         if not evictable:
             raise Unavailable(
                 f"Model '{instance.name}' cannot be loaded: max_loaded is {max_loaded}, and every "
@@ -44,7 +99,12 @@ def choose_victim(
             )
         return evictable[0]
     # The model fits, but an idle one gives up its GPU, since layers on the CPU are far slower.
-    return _idle_on_gpu(evictable) if on_gpus and needed > sum(on_gpus) else None
+    is_cramped = on_gpus is not None and needs.useful + _GPU_WORKING_BYTES > on_gpus
+    if is_cramped and (victim := _idle_on_gpu(evictable)):
+        return victim
+    # An idle model also gives way to a useful context, which no busy one is drained for.
+    idle = (each for each in evictable if not each.leases.busy)
+    return next(idle, None) if needs.useful > free else None
 
 
 def _idle_on_gpu(residents: list["Instance"]) -> "Instance | None":

@@ -2,15 +2,22 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
-from contextlib import ExitStack, asynccontextmanager, closing
+from contextlib import ExitStack, asynccontextmanager, closing, nullcontext, suppress
 from itertools import count
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
-from corral.errors import Unavailable
+from corral.errors import ModelError, Unavailable
 from corral.pool.background import check_may_evict
-from corral.pool.eviction import choose_victim, free_on_host, measure_free
+from corral.pool.eviction import (
+    Needs,
+    choose_victim,
+    free_on_host,
+    held_on_igpu,
+    measure_free,
+    promised_memory,
+)
 from corral.pool.leases import Leases, Notifier
-from corral.protocol import Summary
+from corral.protocol import AwaitedModel, Neighbours, Summary
 
 if TYPE_CHECKING:
     from corral.pool.instance import Instance
@@ -73,8 +80,45 @@ class LoadQueue:
         self._notifier = notifier
         self._locked = False
         self._waiting: list[_Load] = []
+        self._expected: set[Instance] = set()
+        """The models that load at the start, and have not yet."""
+        self._gpus = asyncio.Lock()
         self._load_numbers = count(1)
         self._last_load_by_caller: dict[str, int] = {}
+
+    def expect(self, instance: "Instance") -> None:
+        """Have the models that load before this one leave room for it."""
+        self._expected.add(instance)
+
+    @asynccontextmanager
+    async def starting(self, instance: "Instance") -> AsyncIterator[Neighbours]:
+        """Each worker loads in this block, and is told what the other models need.
+
+        A restart skips the queue, but two workers must not both plan to fill the same GPU.
+        """
+        summary = await instance.summaries.get(instance.disk_version)
+        may_use_gpus = instance.on_gpu or not instance.last_facts
+        is_alone = may_use_gpus and not self._may_skip_queue(instance, summary)
+        try:
+            async with self._gpus if is_alone else nullcontext():
+                yield await self._neighbours(instance)
+        finally:
+            self._expected.discard(instance)
+
+    async def _neighbours(self, instance: "Instance") -> Neighbours:
+        awaited = {}
+        for other in self._expected - {instance}:
+            with suppress(ModelError):  # Its own load reports that.
+                summary, settings = await other.summary(), other.settings
+                devices = ["CPU"] if settings.cpu_only else settings.devices
+                memory = Needs.of(other, summary).useful
+                awaited[other] = AwaitedModel(memory, devices, "complete" in summary.abilities)
+        residents = self._residents()
+        return Neighbours(
+            promised=promised_memory(residents),
+            on_igpu=held_on_igpu(residents),
+            awaited=tuple(awaited[each] for each in awaited if each in self._expected),
+        )
 
     @asynccontextmanager
     async def admit(self, instance: "Instance", summary: Summary) -> AsyncIterator[None]:
@@ -90,7 +134,9 @@ class LoadQueue:
                 # The lock is released while a busy victim drains, so that others load meanwhile.
                 async with self._lock(load):
                     load.obstacles = self._obstacles()
-                    if not (victim := await self._evict_idle(instance, summary.least_memory)):
+                    if not (
+                        victim := await self._evict_idle(instance, Needs.of(instance, summary))
+                    ):
                         load.close()
                         number = next(self._load_numbers)
                         self._last_load_by_caller |= dict.fromkeys(load.leases.callers, number)
@@ -108,20 +154,20 @@ class LoadQueue:
         """A small model of a fixed size takes too little to affect another's load."""
         if "complete" in summary.abilities or instance.context.settings.max_loaded:
             return False
-        return summary.least_memory < _SMALL_SHARE_OF_FREE_MEMORY * free_on_host(self._residents())
+        return summary.useful_memory < _SMALL_SHARE_OF_FREE_MEMORY * free_on_host(self._residents())
 
-    async def _evict_idle(self, instance: "Instance", needed: int) -> "Instance | None":
+    async def _evict_idle(self, instance: "Instance", needs: Needs) -> "Instance | None":
         """Evict idle models until this one fits. Returns a busy one that must go too, if any."""
         while True:
             # The memory of a worker that is exiting or restarting cannot be counted yet.
             await self._notifier.wait_until(lambda: all(each.loaded for each in self._residents()))
             residents = self._residents()
-            on_host, on_gpus = await measure_free(instance, needed, residents)
+            free = await measure_free(instance, needs, residents)
             if residents != self._residents() or not all(each.loaded for each in residents):
                 continue  # The measurement is already out of date.
             if not instance.leases.callers:
                 raise Abandoned
-            victim = choose_victim(instance, needed, residents, on_host, on_gpus)
+            victim = choose_victim(instance, needs, residents, free)
             if victim:
                 check_may_evict(instance, victim)
             if not victim or victim.leases.busy:

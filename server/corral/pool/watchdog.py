@@ -10,6 +10,8 @@ _CHECKS_PER_TIMEOUT = 10
 _WORKING_SHARE_OF_CORE = 0.02
 """Less CPU time than this is not work, but a thread that wakes now and then."""
 _MOST_TIMEOUTS_PER_STEP = 20
+_SHADER_COMPILER = "MTLCompilerService"
+"""macOS compiles a worker's Metal shaders in processes of this name, which are not its children."""
 
 
 class Watchdog:
@@ -31,6 +33,7 @@ class Watchdog:
         self._kill = kill
         self._timer: asyncio.TimerHandle | None = None
         self._cpu_seconds = 0.0
+        self._compiler_seconds: dict[int, float] = {}
         self._answered = False  # The command to load the model counts as the first ping.
         self._silent_checks = self._idle_checks = 0
 
@@ -58,7 +61,7 @@ class Watchdog:
                 self.watch()
             return
         self._silent_checks += 1
-        self._idle_checks = 0 if self._worked() else self._idle_checks + 1
+        self._idle_checks = 0 if self._worked() or self._compiled() else self._idle_checks + 1
         if self._idle_checks >= _CHECKS_PER_TIMEOUT:
             self._kill(f"did nothing for {self._timeout:g} s")
         elif self._silent_checks >= _CHECKS_PER_TIMEOUT * _MOST_TIMEOUTS_PER_STEP:
@@ -74,3 +77,13 @@ class Watchdog:
             if process.status() == psutil.STATUS_DISK_SLEEP:
                 return True
         return self._cpu_seconds - before > self._period * _WORKING_SHARE_OF_CORE
+
+    def _compiled(self) -> bool:
+        """Whether a shader compiler has worked since the last check. The worker may await it."""
+        before, self._compiler_seconds = self._compiler_seconds, {}
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                if process.name() == _SHADER_COMPILER:
+                    self._compiler_seconds[process.pid] = sum(process.cpu_times()[:2])
+        spent = sum(now - before.get(pid, now) for pid, now in self._compiler_seconds.items())
+        return spent > self._period * _WORKING_SHARE_OF_CORE
