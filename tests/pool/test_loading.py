@@ -212,10 +212,11 @@ def test_a_client_that_stalls_holds_up_nobody(server):
 
 
 def test_memory_decides_who_leaves_and_who_is_refused(tmp_path):
-    """Each of the three needs 360 MiB to start, and then holds about 160."""
+    """Each of the three needs 360 MiB, most of which it is promised and never touches."""
     models = {"a": {}, "b": {}, "c": {}, "vast": {"kv_size": 2**20}}
-    machine = with_faults(tmp_path) | {"TEST_MEMORY": str(600 * 2**20)}
-    with serve_tiny(tmp_path, models=models, env=machine, kv_size=2**16, **LAZY) as server:
+    sizes = {"kv_size": 2**16, "parallel": 1, "cache_ram": 0}
+    machine = with_faults(tmp_path) | {"TEST_MEMORY": str(900 * 2**20)}
+    with serve_tiny(tmp_path, models=models, env=machine, **sizes, **LAZY) as server:
         assert server.http.get("/v1/devices").json()["data"]
         spent = psutil.Process(server.process.pid).cpu_times().children_user
         assert server.http.get("/v1/devices").json()["data"]

@@ -100,7 +100,6 @@ def test_a_model_counts_and_unloads_every_replica(started):
             model.replicas.append(second := Replica(model))
             assert await second.advance() is None
             assert model.workers == [first, second.worker]
-            assert model.memory > model.mapped_memory + first.private_memory
 
             reports = []
             for worker in model.workers:

@@ -92,22 +92,6 @@ class Instance:
     def on_gpu(self) -> bool:
         return bool(self.last_facts and self.last_facts.gpu_layers)
 
-    @property
-    def memory(self) -> int:
-        """The bytes that evicting the model would free."""
-        private = sum(worker.private_memory for worker in self.workers)
-        gpu_copies = sum(replica.resident for replica in self.replicas) if self.on_gpu else 0
-        return private + gpu_copies * self._weight_bytes + self.mapped_memory
-
-    @property
-    def mapped_memory(self) -> int:
-        """The bytes of weights that are mapped from its files, which the kernel reports as free."""
-        return self.last_facts.mapped_size if self.last_facts else 0
-
-    @property
-    def _weight_bytes(self) -> int:
-        return self.last_facts.size if self.last_facts else 0
-
     def fetched_files(self) -> ModelFiles:
         if not self.files:
             raise Unavailable(f"Model '{self.name}' is still loading.", code="model_loading")

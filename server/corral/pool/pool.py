@@ -84,6 +84,7 @@ class Pool:
         try:
             async with asyncio.TaskGroup() as loads:
                 for instance in wanted:
+                    instance.context.loads.expect(instance)
                     loads.create_task(instance.load())
         except* CorralError as failures:
             raise failures.exceptions[0] from None

@@ -167,6 +167,7 @@ class Replica:
         began, files, version = time.monotonic(), instance.fetched_files(), instance.disk_version
         self._update_start(version=version)
         spec = files.spec(instance.settings)
+        spec.name = instance.name
         spec.cache_disk = int(context.settings.cache_disk)
         spec.state_folder = str(context.settings.home / "state")
         spec.kernel_folder = str(context.settings.home / "kernels")
@@ -176,7 +177,8 @@ class Replica:
             on_death=self._on_death,
             files_intact=partial(is_intact, version),
         )
-        await worker.start(spec, context.settings.hang_timeout, context.check_loaded)
+        async with context.loads.starting(instance) as spec.neighbours:
+            await worker.start(spec, context.settings.hang_timeout, context.check_loaded)
         instance.record_load(worker.facts, version)
         self.backoff.record_load()
         self._enter(Running(worker, version))

@@ -184,7 +184,8 @@ def describe(facts: Facts) -> str:
     sizes = f"{facts.size / 2**20:,.0f} MiB of {facts.weight_type}, {span}"
     if facts.kv_size:
         sizes += f", {facts.kv_size} of KV memory, {facts.parallel} slots"
-    layers = f" ({facts.gpu_layers} layers offloaded)" if facts.gpu_layers else ""
+    experts = f", with the experts of {facts.host_experts} on the CPU" if facts.host_experts else ""
+    layers = f" ({facts.gpu_layers} layers offloaded{experts})" if facts.gpu_layers else ""
     if kernels := facts.kernels:
         sizes += f"; {kernels.instruction_set} kernels for {', '.join(kernels.names)}"
     return f"{', '.join(facts.abilities)} on {', '.join(facts.devices)}{layers}; {sizes}"

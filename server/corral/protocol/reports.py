@@ -19,6 +19,8 @@ class Summary(Struct, kw_only=True):
     """The bytes of the weights."""
     least_memory: int
     """The bytes that the model needs with the smallest sizes that its settings allow."""
+    useful_memory: int = 0
+    """The bytes that it needs with a useful context, if its settings leave that open."""
     parameters: int = 0
     trained_ctx_size: int = 0
     dimensions: int = 0
@@ -50,6 +52,18 @@ class Kernels(Struct):
     """The weight types that they multiply, and `attention` if they compute that."""
 
 
+class Memory(Struct, frozen=True):
+    """The bytes that a worker takes once it has grown to its full size."""
+
+    host: int = 0
+    """This leaves out weights that are meant to be paged."""
+    igpu: int = 0
+    """The part of the host's that an integrated GPU holds."""
+    gpus: int = 0
+    state_store: int = 0
+    """The most that `cache_ram` adds to the host's."""
+
+
 class Facts(Summary, kw_only=True):
     """A model's summary, with what only loading it can tell."""
 
@@ -57,8 +71,9 @@ class Facts(Summary, kw_only=True):
     parallel: int
     gpu_layers: int = 0
     kernels: Kernels | None = None
-    mapped_size: int = 0
-    """The bytes of the weights that are used from the mapped file, and so look like free memory."""
+    host_experts: int = 0
+    """How many layers keep their experts on the host, beside a GPU."""
+    memory: Memory = Memory()
     batch_invariant: bool = False
     """Whether a sequence's logits are the same, bit for bit, however its tokens are batched."""
     rewinds: bool = True

@@ -196,6 +196,11 @@ class Models:
             with suppress(Unavailable):
                 listed = await worker.submit(ListDevices(caller=self._caller)).last(Devices)
                 found |= {device.name: device for device in listed.devices}
+        if any(device.kind == "gpu" and not device.total_memory for device in found.values()):
+            recent = await self._runtime.devices.recent()  # A worker measures only its own GPUs.
+            found |= {
+                d.name: d for d in recent if d.name in found and not found[d.name].total_memory
+            }
         return list(found.values()) or await self._runtime.devices.recent()
 
 

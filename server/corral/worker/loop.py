@@ -14,7 +14,7 @@ from functools import partial
 from queue import SimpleQueue
 from typing import NoReturn
 
-from corral.backends.llama.devices import list_devices
+from corral.backends.llama.devices import list_in_worker
 from corral.errors import CorralError, ModelError
 from corral.protocol import (
     Cancel,
@@ -151,7 +151,7 @@ class Worker:
                 if done := SavedStates(self._generator(), self._engine_tasks.put).manage(job):
                     send([done])
             case ListDevices():
-                send([Devices(job.id, list_devices())])
+                send([Devices(job.id, list_in_worker())])
             case _:
                 accepted, enqueue = self._served.prepare(job)
                 send([accepted])

@@ -89,7 +89,7 @@ def test_a_projector_encodes_alike_and_its_originals_stay_readable(tmp_path, ker
         write_pair(tmp_path, kind).iterdir(), key=lambda f: "mmproj" in f.name
     )
     spec, hook = Load(str(path), projector=str(projector_path)), kernels.hook(2)
-    load_projector = partial(Projector, Model(spec), spec, 2, on_gpu=False, pauses=True)
+    load_projector = partial(Projector, Model(spec), spec, 2, pauses=True)
     release = partial(kernels.release_originals, TensorFile(projector_path))
     ours = load_projector(hook=hook, after_encoding=release)
     del release

@@ -12,6 +12,7 @@ from tests.tiny_models import write_model
 ARCHITECTURES = ["llama", "gemma3", "lfm2", "mamba", "qwen35", "qwen3moe"]
 VARIANTS = {
     "small-steps": 'source = "gemma3.gguf"\nn_ubatch = 16\nparallel = 2',
+    "small-window": 'source = "gemma3.gguf"\nswa_full = false\nn_batch = 16\nkv_size = 2048',
     "no-flash": 'source = "llama.gguf"\nflash_attn_type = "off"',
     "no-flash-hybrid": 'source = "lfm2.gguf"\nflash_attn_type = "off"\ncache_ram = "8MiB"',
 }

@@ -25,7 +25,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:::PIL.TiffImagePlugin")
 def projector(tmp_path_factory):
     model, projector = sorted(write_pair(tmp_path_factory.mktemp("eyes"), "gemma3").iterdir())
     spec = Load(str(model), projector=str(projector))
-    return Projector(Model(spec), spec, 1, on_gpu=False, pauses=True)
+    return Projector(Model(spec), spec, 1, pauses=True)
 
 
 def tile(reader, seed, caller="", scope=""):

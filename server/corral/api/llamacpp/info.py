@@ -43,9 +43,10 @@ async def model_info(service: TheService, model: str | None = None) -> Response:
         "per_token": footprint.per_cell,
         "per_slot": footprint.per_slot,
     }
-    sizes = chosen.facts if chosen.loaded else settings
-    if sizes.kv_size is not None and sizes.parallel is not None:
-        memory["total"] = footprint.total(sizes.kv_size, sizes.parallel)
+    if chosen.loaded:
+        memory["total"] = chosen.facts.memory.host + chosen.facts.memory.gpus
+    elif settings.kv_size is not None and settings.parallel is not None:
+        memory["total"] = footprint.total(settings.kv_size, settings.parallel)
     reply: ModelInfo = {
         "model": chosen.name,
         "loaded": chosen.loaded,

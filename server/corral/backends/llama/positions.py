@@ -44,6 +44,14 @@ def expose_positions(memory: int) -> bool:
     return False
 
 
+def window_cache(memory: int) -> int | None:
+    """The part of a memory that holds its sliding-window layers alone, which is a memory too."""
+    with suppress(AttributeError, KeyError):
+        caches = list(_kv_caches(memory))
+        return caches[1] if len(caches) > 1 else None
+    return None
+
+
 def _kv_caches(memory: int) -> Iterator[int]:
     if (name := _class_name(memory)) == _CACHE:
         yield memory

@@ -20,7 +20,7 @@ from corral.engine.sequence import Chunk
 
 _ADAPTER_TURN_SECONDS = 0.25
 """One set of adapters runs this long while another waits, because a switch costs a few steps."""
-_MOST_LOGITS_PER_CALL = 2**25
+MOST_LOGITS_PER_CALL = 2**25
 """llama.cpp keeps two copies of a call's logits, and never gives their memory back."""
 
 
@@ -36,7 +36,7 @@ class Runner:
 
     def __post_init__(self) -> None:
         self.costs = StepCosts()
-        self.most_outputs = _MOST_LOGITS_PER_CALL // self.context.model.vocab.size
+        self.most_outputs = MOST_LOGITS_PER_CALL // self.context.model.vocab.size
         self.media = MediaEncoder(self.projector, self.cpu_lock) if self.projector else None
         # llama.cpp cuts a recurrent model's call into passes of equal shape anyway.
         self.mixes_shapes = self.context.is_batch_invariant and not self.context.model.recurrent

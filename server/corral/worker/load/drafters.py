@@ -7,11 +7,11 @@ from msgspec.structs import replace
 
 from corral.backends.llama.context import DecoderContext
 from corral.backends.llama.model import Model
-from corral.backends.llama.options import ContextOptions
-from corral.engine.drafts.draft_model import MOST_DEPTH, READ_PER_STEP, SLOTS, WINDOW, DraftModel
+from corral.engine.drafts.draft_model import DraftModel
 from corral.errors import ModelError
 from corral.modelinfo.header import read_header
 from corral.worker.load.loaded import LoadedModel
+from corral.worker.load.sizing import drafter_shape
 
 _MOST_PADDING = 128
 """Models of one family pad the same vocabulary to sizes that differ by up to this."""
@@ -23,14 +23,9 @@ def load_drafter(loaded: LoadedModel) -> DraftModel | None:
     if not (path or model.has_mtp_head):
         return None
     new_hook = partial(loaded.kernels.hook, rounds=bool(path)) if loaded.kernels else None
-    context = DecoderContext(
-        _small_model(loaded, path) if path else model,
-        ContextOptions(mtp_head=not path, new_hook=new_hook),
-        cells=SLOTS * WINDOW,
-        slots=SLOTS,
-        batch_size=SLOTS * (READ_PER_STEP + MOST_DEPTH),
-        threads=loaded.threads,
-    )
+    shape = drafter_shape(mtp_head=not path, new_hook=new_hook)
+    drafting = _small_model(loaded, path) if path else model
+    context = DecoderContext(drafting, shape.options, threads=loaded.threads, **shape.sizes)
     if path:
         with loaded.lock:
             context.warm_up()
@@ -40,7 +35,7 @@ def load_drafter(loaded: LoadedModel) -> DraftModel | None:
 
 
 def _small_model(loaded: LoadedModel, path: str) -> Model:
-    gpus = loaded.placement.gpu_names
+    gpus = loaded.placement.gpus
     header = read_header(Path(path))
     spec = loaded.loading_of(replace(loaded.spec, path=path), header)
     small = Model(spec, gpus, gpu_layers=-1 if gpus else 0, header=header)
