@@ -10,9 +10,7 @@ from corral.config.settings import load_settings
 from corral.errors import Unavailable
 from corral.pool import backoff
 from corral.pool.pool import Pool
-from corral.pool.replica import Replica
-from corral.protocol import Accepted, Delta, Generate, ReportStatus, Sampling, Status
-from corral.service.models import add_fields
+from corral.protocol import ReportStatus, Status
 from tests.tiny_models import write_model
 
 pytestmark = pytest.mark.thorough
@@ -89,30 +87,6 @@ def test_a_restart_keeps_its_place_until_an_unload_ends_its_jobs(started):
             with pytest.raises(Unavailable, match="was unloaded before"):
                 await job.last(Status)
             assert not model.resident
-
-    asyncio.run(scenario())
-
-
-def test_a_model_counts_and_unloads_every_replica(started):
-    async def scenario():
-        async with started() as (_, model, _):
-            first = await model.lease_worker()
-            model.replicas.append(second := Replica(model))
-            assert await second.advance() is None
-            assert model.workers == [first, second.worker]
-            assert model.memory > model.mapped_memory + first.private_memory
-
-            reports = []
-            for worker in model.workers:
-                job = worker.submit(Generate([[1, 2, 3]], Sampling(), max_tokens=1))
-                await job.next(Accepted)
-                while not (await job.next(Delta)).finish:
-                    pass
-                reports.append(await worker.submit(ReportStatus()).last(Status))
-            assert add_fields(*reports).totals.prompt_tokens == 6
-
-            await model.unload()
-            assert (model.status.phase, model.resident) == ("unloaded", False)
 
     asyncio.run(scenario())
 

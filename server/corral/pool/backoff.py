@@ -16,8 +16,8 @@ class Backoff:
     def __init__(self, model: str) -> None:
         self.looping = False
         """Whether the worker has failed again and again, and has not loaded since."""
+        self.failures = 0
         self._model = model
-        self._failures = 0
         self._version: Version = ()
         self._loaded_at = self._paused_until = 0.0
 
@@ -29,7 +29,7 @@ class Backoff:
         if (seconds := math.ceil(self._paused_until - time.monotonic())) <= 0:
             return None
         return Unavailable(
-            f"Model '{self._model}' has failed {self._failures} times in a row, and is not "
+            f"Model '{self._model}' has failed {self.failures} times in a row, and is not "
             f"started again for {seconds} s. {last_error}",
             code="model_backing_off",
         )
@@ -42,11 +42,11 @@ class Backoff:
             self.reset()
 
     def record_failure(self) -> None:
-        self._failures += 1
-        if (doublings := self._failures - _FAILURES_WITHOUT_PAUSE - 1) >= 0:
+        self.failures += 1
+        if (doublings := self.failures - _FAILURES_WITHOUT_PAUSE - 1) >= 0:
             self.looping = True
             self._paused_until = time.monotonic() + min(2**doublings, _LONGEST_PAUSE_SECONDS)
 
     def reset(self) -> None:
         """Allow a start at once. `looping` stays set, because only a load shows recovery."""
-        self._failures, self._paused_until = 0, 0.0
+        self.failures, self._paused_until = 0, 0.0

@@ -17,10 +17,10 @@ from corral.pool.files import ModelFiles, Version, files_changed
 from corral.pool.headers import HeaderCache
 from corral.pool.leases import Leases, Notifier
 from corral.pool.load_queue import LoadQueue
-from corral.pool.replica import Replica
+from corral.pool.replica_set import ReplicaSet
 from corral.pool.replies import Replies, this_task
 from corral.pool.worker import LoadCheck, WorkerProcess
-from corral.protocol import AnyJob, Facts, Summary
+from corral.protocol import AnyJob, Facts, ManageState, Summary
 
 T = TypeVar("T")
 
@@ -36,6 +36,7 @@ class PoolContext(NamedTuple):
     feed: StatusFeed
     cpu_lock_folder: str
     check_loaded: LoadCheck | None
+    residents: Callable[[], list["Instance"]]
 
 
 @dataclass(eq=False, repr=False)
@@ -49,12 +50,12 @@ class Instance:
     def __post_init__(self) -> None:
         settings, context = self.settings, self.context
         self.status = LoadStatus("unloaded" if self.files else "downloading")
-        self.replicas = [Replica(self)]
+        self.replicas = ReplicaSet(self)
         own = settings.keep_alive
         keep_alive = context.settings.keep_alive if own is None else own
         self.leases = Leases(keep_alive, self._expire, context.notifier, pinned=settings.is_pinned)
         self.last_facts: Facts | None = None
-        """What the last worker to load reported. It is kept after that worker has gone."""
+        """What its workers reported, taken together. It is kept after they have gone."""
         self.closed_with: CorralError | None = None
         self._facts_version: Version = ()
         self.summaries = HeaderCache(lambda: self.fetched_files().summary(settings))
@@ -140,17 +141,21 @@ class Instance:
             await self.leases.wait_for_drains(caller)
             await self._wait_for_stale_workers()
             self.leases.acquire_for_task(task, caller)
-        (replica,) = self.replicas  # With several replicas, this is where one would be chosen.
         error = self.closed_with
         while not (error := self.leases.revocation_of(task) or error):
-            if worker := replica.worker:
-                return worker
-            error = await replica.advance()
+            if workers := self.workers:
+                self.replicas.start_missing()
+                return workers[0]
+            error = await self.replicas.advance()
         raise error
 
     async def submit(self, job: AnyJob) -> Replies:
         """The lease passes from this task to the job, which may be over long before the task."""
-        replies = (await self.lease_worker(job.caller)).submit(job)
+        await self.lease_worker(job.caller)
+        if isinstance(job, ManageState):
+            await self.replicas.labels.prepare(job)
+            await self.lease_worker(job.caller)
+        replies = self.replicas.submit(job)
         self.leases.acquire(replies, job.caller)
         replies.when_over.append(self.leases.release)
         self.leases.release_task(this_task())
@@ -172,6 +177,8 @@ class Instance:
             replica.backoff.reset()
         try:
             await self.lease_worker(caller)
+            if error := await self.replicas.wait_for_missing():
+                raise error
         finally:
             self.leases.release_task(this_task())
 

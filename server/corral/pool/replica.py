@@ -1,7 +1,7 @@
 """One place for a worker of a model, as a state machine.
 
 From      To        When
-Stopped   Starting  A request needs a worker, and the replica is not backing off after failures.
+Stopped   Starting  The model is needed, and the replica is not backing off after failures.
 Starting  Running   The load queue has admitted the model, and the new worker has loaded it.
 Starting  Stopped   The load failed, was refused, was abandoned in the queue, or `stop` was called.
 Running   Stopping  `stop` was called, or the worker died after the model's files had changed.
@@ -14,17 +14,20 @@ import asyncio
 import logging
 import time
 from collections.abc import Coroutine
-from contextlib import nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+from msgspec.structs import replace
 
 from corral.errors import CorralError, ModelError, Unavailable
 from corral.pool.backoff import Backoff
 from corral.pool.feed import LoadStatus
 from corral.pool.files import Version, files_changed, is_intact
+from corral.pool.layout import Share
 from corral.pool.load_queue import Abandoned
 from corral.pool.replies import Replies
 from corral.pool.worker import WorkerProcess, describe
+from corral.protocol import Facts
 
 if TYPE_CHECKING:
     from corral.pool.instance import Instance
@@ -44,6 +47,8 @@ class Starting(NamedTuple):
     task: Transition
     retries: list[Replies]
     """The jobs that the new worker takes over from one that crashed."""
+    has_place: bool
+    """Whether room was made for it before: for the worker that crashed, or for all replicas."""
     version: Version = ()
     """The files that the worker is reading. It is empty until the load has been admitted."""
     progress: float = 0
@@ -70,6 +75,9 @@ _ReplicaState: TypeAlias = Stopped | Starting | Running | Crashed | Stopping
 class Replica:
     def __init__(self, instance: "Instance") -> None:
         self.backoff = Backoff(instance.name)
+        self.share = Share()
+        self.facts: Facts | None = None
+        """What its last worker reported, since the machine was last divided."""
         self._instance = instance
         self._state: _ReplicaState = Stopped()
 
@@ -90,12 +98,19 @@ class Replica:
     def resident(self) -> bool:
         """Whether it counts against memory and `max_loaded`.
 
-        A first load counts only once it is Running, since it holds the load queue until then. A
-        restart after a crash skips the queue, so it keeps the old worker's place.
+        A first load counts only once it is Running, since it holds the load queue until then.
         """
         if isinstance(self._state, Starting):
-            return bool(self._state.retries)
+            return self._state.has_place
         return not isinstance(self._state, Stopped)
+
+    @property
+    def may_start(self) -> bool:
+        return isinstance(self._state, Stopped) and not self._refusal()
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self.worker and self.worker.open_sequences)
 
     @property
     def status(self) -> LoadStatus:
@@ -107,9 +122,9 @@ class Replica:
             case Stopped(error=error) | Stopping(error=error):
                 return LoadStatus("unloaded", error=error)
 
-    async def advance(self) -> CorralError | None:
+    async def advance(self, *, has_place: bool = False) -> CorralError | None:
         """Wait for the next state on the way to Running. Returns the reason if a start fails."""
-        if isinstance(self._state, Stopped) and (refusal := self._start(retries=[])):
+        if isinstance(self._state, Stopped) and (refusal := self._start([], has_place=has_place)):
             return refusal
         task = self.transition
         assert task
@@ -128,28 +143,27 @@ class Replica:
                 task.cancel()
                 _fail_all(jobs, error)
 
-    def _start(self, retries: list[Replies]) -> CorralError | None:
-        if refusal := self.backoff.refusal(self._instance.disk_version, self.status.error):
+    def _refusal(self) -> CorralError | None:
+        return self.backoff.refusal(self._instance.disk_version, self.status.error)
+
+    def _start(self, retries: list[Replies], *, has_place: bool) -> CorralError | None:
+        if refusal := self._refusal():
             _fail_all(retries, refusal)
             return refusal
-        task = self._begin(self._load(retries))
+        task = self._begin(self._load(retries, has_place))
         # The load has a lease of its own, so that the keep-alive time counts from its end.
         self._instance.leases.acquire_for_task(task, caller=None)
-        self._enter(Starting(task, retries))
+        self._enter(Starting(task, retries, has_place))
         return None
 
-    async def _load(self, retries: list[Replies]) -> CorralError | None:
-        instance, loads = self._instance, self._instance.context.loads
+    async def _load(self, retries: list[Replies], has_place: bool) -> CorralError | None:
         try:
-            summary = await instance.summaries.get(instance.disk_version)
-            # A restart after a crash has kept its place, so it does not queue.
-            async with nullcontext() if retries else loads.admit(instance, summary):
-                await self._run_worker(retries)
+            await (self._run_worker(retries) if has_place else self._run_first_worker())
         except Abandoned:
             return None
         except (ModelError, OSError) as error:
             self.backoff.record_failure()
-            message = f"Model '{instance.name}' could not be loaded. {error}"
+            message = f"Model '{self._instance.name}' could not be loaded. {error}"
             failure = self._fail(Unavailable(message, code="model_load_failed"))
         except Unavailable as error:
             # A lack of room is not the model's fault. It counts only in a crash loop, where the
@@ -162,11 +176,23 @@ class Replica:
         _fail_all(retries, failure)
         return failure
 
+    async def _run_first_worker(self) -> None:
+        """Make room for all of the model's replicas, and keep other loads out until they run."""
+        instance, replicas = self._instance, self._instance.replicas
+        summary = await instance.summaries.get(instance.disk_version)
+        await replicas.claim_gpus(summary)
+        needed = summary.least_memory * (instance.settings.replicas or 1)
+        async with instance.context.loads.admit(instance, replace(summary, least_memory=needed)):
+            await replicas.lay_out(self, summary)
+            await self._run_worker([])
+            await replicas.wait_for_missing()
+
     async def _run_worker(self, retries: list[Replies]) -> None:
         instance, context = self._instance, self._instance.context
         began, files, version = time.monotonic(), instance.fetched_files(), instance.disk_version
         self._update_start(version=version)
         spec = files.spec(instance.settings)
+        self.share.apply_to(spec)
         spec.cache_disk = int(context.settings.cache_disk)
         spec.state_folder = str(context.settings.home / "state")
         spec.kernel_folder = str(context.settings.home / "kernels")
@@ -177,11 +203,14 @@ class Replica:
             files_intact=partial(is_intact, version),
         )
         await worker.start(spec, context.settings.hang_timeout, context.check_loaded)
-        instance.record_load(worker.facts, version)
+        self.facts = worker.facts
+        instance.record_load(instance.replicas.facts, version)
         self.backoff.record_load()
         self._enter(Running(worker, version))
         seconds = time.monotonic() - began
-        _log.info("%s: %s (%.1f s)", instance.name, describe(worker.facts), seconds)
+        _log.info(
+            "%s: %s (%.1f s)", instance.replicas.title_of(self), describe(worker.facts), seconds
+        )
         for job in retries:
             if not job.over:
                 worker.adopt(job)
@@ -208,7 +237,7 @@ class Replica:
         _fail_all([job for job in unfinished if not job.claim_retry()], error)
         # If there is no job to retry, the next request to arrive starts the new worker.
         if retries := [job for job in unfinished if not job.over]:
-            self._start(retries)
+            self._start(retries, has_place=True)
 
     async def _await_exit(self, worker: WorkerProcess) -> None:
         await worker.wait_for_exit()

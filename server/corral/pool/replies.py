@@ -33,7 +33,7 @@ class Replies:
         self._arrived = asyncio.Event()
         self._accepted = False
         self._may_retry = True
-        self._open_choices = len(job.prompts) * job.n if isinstance(job, Generate) else 0
+        self.open_choices = len(job.prompts) * job.n if isinstance(job, Generate) else 0
         self._task = this_task()
         self._task.add_done_callback(self._abandon)
 
@@ -95,10 +95,10 @@ class Replies:
         self._events.append((event, size := _size_of(event)))
         self._arrived.set()
         if isinstance(event, Delta) and event.finish:
-            self._open_choices -= 1
+            self.open_choices -= 1
             self.when_choice_ends()
             # The job closes before its events are read, so a slow reader holds no lease.
-            if not self._open_choices:
+            if not self.open_choices:
                 self.close()
         elif isinstance(event, Audio) and event.last:
             self.close()

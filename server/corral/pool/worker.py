@@ -80,6 +80,14 @@ class WorkerProcess(asyncio.Protocol):
     def private_memory(self) -> int:
         return system.private_memory(self._process.pid)
 
+    @property
+    def open_sequences(self) -> int:
+        """How much it has to do. A job that generates no text counts as one."""
+        return sum(replies.open_choices or 1 for replies in self._jobs.values())
+
+    def has_job(self, job: int) -> bool:
+        return job in self._jobs
+
     def submit(self, job: AnyJob) -> Replies:
         job.id = next(_job_ids)
         replies = Replies(job)
