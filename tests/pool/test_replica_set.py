@@ -11,7 +11,7 @@ import pytest
 from corral.config.settings import load_settings
 from corral.errors import CorralError
 from corral.install.gpus import Gpu
-from corral.pool import layout, replica_set
+from corral.pool import layout, replication
 from corral.pool.instance import Instance
 from corral.pool.pool import Pool
 from corral.protocol import Delta, Device, Generate, Sampling
@@ -146,8 +146,8 @@ def test_automatic_replicas_fill_idle_gpus_and_give_way_to_another_model(tmp_pat
         free = {name: 0 if name in held else 24 * GIB for name in ("GPU0", "GPU1", "GPU2")}
         return [Device(name, "", "CUDA", "gpu", 24 * GIB, free[name]) for name in free]
 
-    monkeypatch.setattr(replica_set, "list_devices", list_devices)
-    monkeypatch.setattr(replica_set, "find_gpus", lambda: [Gpu("NVIDIA", "")] * 3)
+    monkeypatch.setattr(replication, "list_devices", list_devices)
+    monkeypatch.setattr(replication, "find_gpus", lambda: [Gpu("NVIDIA", "")] * 3)
     monkeypatch.setattr(layout.Share, "apply_to", lambda *_: None)
     source = str(write_model(tmp_path, "llama"))
     share_kernels(tmp_path / "home")

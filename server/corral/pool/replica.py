@@ -25,6 +25,7 @@ from corral.pool.feed import LoadStatus
 from corral.pool.files import Version, files_changed, is_intact
 from corral.pool.layout import Share
 from corral.pool.load_queue import Abandoned
+from corral.pool.replication import choose_shares, claim_gpus
 from corral.pool.replies import Replies
 from corral.pool.worker import WorkerProcess, describe
 from corral.protocol import Facts
@@ -110,7 +111,7 @@ class Replica:
 
     @property
     def is_idle(self) -> bool:
-        return not (self.worker and self.worker.open_sequences)
+        return not (self.worker.open_sequences if self.worker else self.transition)
 
     @property
     def status(self) -> LoadStatus:
@@ -180,10 +181,10 @@ class Replica:
         """Make room for all of the model's replicas, and keep other loads out until they run."""
         instance, replicas = self._instance, self._instance.replicas
         summary = await instance.summaries.get(instance.disk_version)
-        await replicas.claim_gpus(summary)
+        await claim_gpus(instance, summary)
         needed = summary.least_memory * (instance.settings.replicas or 1)
         async with instance.context.loads.admit(instance, replace(summary, least_memory=needed)):
-            await replicas.lay_out(self, summary)
+            replicas.lay_out(self, await choose_shares(instance, summary))
             await self._run_worker([])
             await replicas.wait_for_missing()
 

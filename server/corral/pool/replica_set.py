@@ -1,4 +1,4 @@
-"""All of one model's replicas: how many there are, starting them, and giving them jobs.
+"""All of one model's replicas: starting them and giving them jobs.
 
 The first replica to start waits for the load queue, which makes room for all of them. While it
 holds the queue, it divides the machine and starts the others, one after another.
@@ -12,16 +12,13 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from corral.errors import CorralError, Unavailable
-from corral.install.gpus import find_gpus
-from corral.pool import layout
-from corral.pool.children import list_devices
 from corral.pool.layout import Share
 from corral.pool.replica import Replica, Transition
 from corral.pool.replies import Replies
 from corral.pool.routing import Router
 from corral.pool.slot_labels import SlotLabels
 from corral.pool.worker import WorkerProcess
-from corral.protocol import AnyJob, Device, Facts, ManageState, Summary
+from corral.protocol import AnyJob, Facts, ManageState
 from corral.protocol.commands import EngineJob
 
 if TYPE_CHECKING:
@@ -99,65 +96,21 @@ class ReplicaSet:
         errors = [await each.advance(has_place=True) for each in list(self) if self._may_join(each)]
         return next(filter(None, errors), None)
 
-    async def lay_out(self, first: Replica, summary: Summary) -> None:
+    def lay_out(self, first: Replica, shares: list[Share]) -> None:
         """Give each replica its share of the machine, while none has a worker."""
-        shares = await self._shares(summary)
         if len(shares) != len(self):
             self._replicas = [first, *(Replica(self._instance) for _ in shares[1:])]
         for replica, share in zip(self, shares, strict=True):
             replica.share, replica.facts = share, None
 
-    async def _shares(self, summary: Summary) -> list[Share]:
-        settings = self._instance.settings
-        if settings.replicas and settings.replicas > 1:
-            return layout.divide(settings, settings.replicas, await self._gpus())
-        if not layout.is_automatic(settings) or self._others_need_gpus():
-            return [Share()]
-        # Asking the drivers first saves a machine with one GPU or none from starting a process.
-        if len(await asyncio.to_thread(find_gpus)) < 2:
-            return [Share()]
-        return layout.copies_that_fit(await self._gpus(), await self._whole_copy(summary))
-
-    def _others_need_gpus(self) -> bool:
-        instance, context = self._instance, self._instance.context
-        configured = (
-            each for name, each in context.settings.models.items() if name != instance.name
-        )
-        residents = (each for each in context.residents() if each is not instance)
-        return any(not each.cpu_only for each in configured) or any(r.on_gpu for r in residents)
-
-    async def _gpus(self) -> list[Device]:
-        settings = self._instance.settings
-        devices = (
-            [] if settings.cpu_only or settings.rpc else await list_devices(settings.lib_variant)
-        )
-        return layout.usable_gpus(settings, devices)
-
-    async def _whole_copy(self, summary: Summary) -> int:
-        """The bytes of one copy with its full context, which no number of copies should shorten."""
-        settings = self._instance.settings
-        full = settings.model_copy(
-            update={"ctx_size": settings.ctx_size or summary.trained_ctx_size}
-        )
-        return (await asyncio.to_thread(self._instance.fetched_files().summary, full)).least_memory
-
-    async def claim_gpus(self, summary: Summary) -> None:
-        """Have other models give up their automatic replicas, until this one fits on the GPUs."""
-        for other in (each.replicas for each in self._instance.context.residents()):
-            while other._has_spare and (gpus := await self._gpus()):
-                needed = await self._whole_copy(summary) * (self._instance.settings.replicas or 1)
-                fits = layout.holds(sum(gpu.free_memory for gpu in gpus), needed)
-                if fits or not await other._give_up_one({gpu.name for gpu in gpus}):
-                    break
-
     @property
-    def _has_spare(self) -> bool:
+    def has_spare(self) -> bool:
         return not self._instance.settings.replicas and len(self.serving) > 1
 
-    async def _give_up_one(self, gpus: set[str]) -> bool:
+    async def give_up_one(self, gpus: set[str]) -> bool:
         """Stop a replica on one of these GPUs, unless its requests take too long to finish."""
         held = {w: each for w, each in self.serving.items() if gpus & set(each.share.devices)}
-        if not (held and self._has_spare):
+        if not (held and self.has_spare):
             return False
         instance, context = self._instance, self._instance.context
         self._leaving.add(replica := held[min(held, key=lambda worker: worker.open_sequences)])
@@ -176,7 +129,7 @@ class ReplicaSet:
                 _log.info("%s: gave up %s for another model", instance.name, *replica.share.devices)
             return True
         finally:
-            self._leaving.remove(replica)
+            self._leaving.discard(replica)
 
     def submit(self, job: AnyJob) -> Replies:
         """There must be a worker."""

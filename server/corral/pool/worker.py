@@ -21,6 +21,7 @@ from corral.protocol import (
     Command,
     Event,
     Facts,
+    ListDevices,
     Load,
     LoadFailed,
     Loading,
@@ -28,6 +29,7 @@ from corral.protocol import (
     Pong,
     Ready,
     Report,
+    ReportStatus,
     Unframer,
     frame,
 )
@@ -36,6 +38,7 @@ LoadCheck: TypeAlias = Callable[[Facts], Awaitable[None]]
 """Raises `ModelError` if a model that its worker has loaded must not be served."""
 
 _EXIT_TIMEOUT_SECONDS = 10
+_REPORTS = (ReportStatus, ListDevices)
 
 _log = logging.getLogger(__name__)
 _job_ids = count(1)
@@ -82,8 +85,9 @@ class WorkerProcess(asyncio.Protocol):
 
     @property
     def open_sequences(self) -> int:
-        """How much it has to do. A job that generates no text counts as one."""
-        return sum(replies.open_choices or 1 for replies in self._jobs.values())
+        """How much it has to do. A job that generates no text counts as one, and a report as none."""
+        work = (each for each in self._jobs.values() if not isinstance(each.job, _REPORTS))
+        return sum(replies.open_choices or 1 for replies in work)
 
     def has_job(self, job: int) -> bool:
         return job in self._jobs
