@@ -70,8 +70,7 @@ def test_cuda_is_compiled_for_the_cards_that_are_there(machine, cards, toolkit, 
         ({"nvidia-smi": RTX_4090, "nvcc": CUDA_13} | VULKAN, "-D GGML_CUDA:BOOL=0", "Vulkan"),
         ({"nvidia-smi": RTX_4090, "nvcc": CUDA_13}, "-DGGML_VULKAN=on", "Vulkan"),
         ({"nvidia-smi": RTX_4090, "nvcc": CUDA_13}, "-DGGML_CUDA_NCCL=OFF", "CUDA"),
-        ({"rocminfo": ROCMINFO, "hipconfig": "6.10.41134-1"}, "", "ROCm"),
-        ({"rocminfo": ROCMINFO, "hipconfig": "5.7.31921-0"}, "", "the CPU"),
+        ({"nvidia-smi": RTX_4090, "nvcc": {"--list-gpu-arch": CUDA_13}}, "", "the CPU"),
     ],
 )
 def test_a_back_end_needs_a_gpu_and_its_tools_or_the_users_word(
@@ -80,8 +79,16 @@ def test_a_back_end_needs_a_gpu_and_its_tools_or_the_users_word(
     assert machine(programs, cmake_args).backend == backend
 
 
-def test_rocm_is_compiled_for_the_gpus_that_it_lists(machine):
-    assert "-DGPU_TARGETS=gfx1100" in machine({"rocminfo": ROCMINFO, "hipconfig": "7.0.1"}).options
+def test_rocm_is_compiled_for_the_gpus_that_it_lists_if_it_is_whole_and_recent(machine, tmp_path):
+    def with_rocm(version):
+        answers = {"--version": version, "--rocmpath": str(tmp_path), "--hipclangpath": "/llvm"}
+        return machine({"rocminfo": ROCMINFO, "hipconfig": answers}).options
+
+    assert with_rocm("7.0.1") == ()
+    (tmp_path / "include/hipblas").mkdir(parents=True)
+    assert with_rocm("5.7.31921-0") == ()
+    options = ("-DGGML_HIP=ON", "-DCMAKE_HIP_COMPILER=/llvm/clang", "-DGPU_TARGETS=gfx1100")
+    assert with_rocm("6.10.41134-1") == options
     assert [gpu.name for gpu in gpus.find_gpus()] == ["Radeon RX 7900 XTX"]
 
 
@@ -122,7 +129,7 @@ def test_the_advice_for_an_unused_gpu_fits_its_cause(machine, monkeypatch, tmp_p
     assert "cpu" in unused_gpu.built_backends()
     monkeypatch.setattr("sys.prefix", str(tmp_path / ".venv"))
     assert advice({}, {"cpu"}) is None
-    assert "Install a CUDA toolkit" in advice({"nvidia-smi": RTX_4090}, {"cpu"})
+    assert "Install a full CUDA toolkit" in advice({"nvidia-smi": RTX_4090}, {"cpu"})
     assert "--force-reinstall llama-cpp-python==" in advice({"nvcc": CUDA_13}, {"cpu"})
     stand_in(tmp_path / "scripts", "setup")
     assert advice({}, {"cpu"}).endswith(f"for it. Run: CMAKE_ARGS= {tmp_path}/scripts/setup")

@@ -60,7 +60,7 @@ def test_it_builds_for_what_is_there_and_again_when_that_changes(clone):
 
     stand_in(clone / "bin", "nvidia-smi", RTX_4090)
     no_toolkit = setup(clone)
-    assert "To use the NVIDIA GeForce RTX 4090, install a CUDA toolkit" in no_toolkit.said
+    assert "To use the NVIDIA GeForce RTX 4090, install a full CUDA toolkit" in no_toolkit.said
     assert (no_toolkit.rebuilds, no_toolkit.cache_label) == (False, first.cache_label)
 
     stand_in(clone / "bin", "nvcc", CUDA_13)

@@ -6,6 +6,7 @@ import re
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from corral.install.gpus import Gpu, Vendor, find_tool, tool_output
 
@@ -20,8 +21,8 @@ _SWITCHES = {
 }
 _VULKAN_TOOLS = "Vulkan's build tools (`apt install glslc libvulkan-dev spirv-headers`)"
 _TOOLKITS: dict[Vendor, str] = {
-    "NVIDIA": "a CUDA toolkit that supports it (https://developer.nvidia.com/cuda-downloads)",
-    "AMD": f"ROCm 6.3 or later, or {_VULKAN_TOOLS}",
+    "NVIDIA": "a full CUDA toolkit that supports it (https://developer.nvidia.com/cuda-downloads)",
+    "AMD": f"ROCm 6.3 or later with hipBLAS, or {_VULKAN_TOOLS}",
     "Intel": _VULKAN_TOOLS,
     "Apple": "Apple's command line tools (`xcode-select --install`)",
 }
@@ -75,7 +76,7 @@ def _cuda(gpus: Sequence[Gpu]) -> Build | None:
         # than the toolkit. llama.cpp's code for generations after 90 is not portable.
         if older := [each for each in known if each <= min(card, 90)]:
             targets.add(f"{max(older)}-virtual")
-    if not targets:
+    if not (targets and _finds_headers(nvcc, "cublas_v2.h")):  # cuBLAS is a package of its own.
         return None
     architectures = f"-DCMAKE_CUDA_ARCHITECTURES={';'.join(sorted(targets))}"
     return Build("CUDA", ("-DGGML_CUDA=ON", f"-DCMAKE_CUDA_COMPILER={nvcc}", architectures))
@@ -86,6 +87,8 @@ def _rocm(gpus: Sequence[Gpu]) -> Build | None:
     version = re.match(r"(\d+)\.(\d+)", tool_output("hipconfig", "--version")) if targets else None
     if not version or (int(version[1]), int(version[2])) < (6, 3):
         return None
+    if not Path(tool_output("hipconfig", "--rocmpath"), "include/hipblas").exists():
+        return None
     compiler = f"-DCMAKE_HIP_COMPILER={tool_output('hipconfig', '--hipclangpath')}/clang"
     return Build("ROCm", ("-DGGML_HIP=ON", compiler, f"-DGPU_TARGETS={';'.join(sorted(targets))}"))
 
@@ -93,7 +96,12 @@ def _rocm(gpus: Sequence[Gpu]) -> Build | None:
 def _vulkan(gpus: Sequence[Gpu]) -> Build | None:
     if not gpus or not find_tool("glslc"):
         return None
-    headers = ("-include", "vulkan/vulkan.h", "-include", "spirv/unified1/spirv.hpp")
-    if os.environ.get("VULKAN_SDK") or tool_output("c++", "-M", *headers, "-xc++", os.devnull):
+    headers = ("vulkan/vulkan.h", "spirv/unified1/spirv.hpp")
+    if os.environ.get("VULKAN_SDK") or _finds_headers("c++", *headers):
         return Build("Vulkan", ("-DGGML_VULKAN=ON",))
     return None
+
+
+def _finds_headers(compiler: str, *headers: str) -> bool:
+    included = (word for header in headers for word in ("-include", header))
+    return bool(tool_output(compiler, "-M", "-x", "c++", *included, os.devnull))
