@@ -85,7 +85,7 @@ class WorkerProcess(asyncio.Protocol):
 
     @property
     def open_sequences(self) -> int:
-        """How much it has to do. A job that generates no text counts as one, and a report as none."""
+        """Its load. A job that generates no text counts as one, and a report as none."""
         work = (each for each in self._jobs.values() if not isinstance(each.job, _REPORTS))
         return sum(replies.open_choices or 1 for replies in work)
 
