@@ -31,6 +31,7 @@ COMMANDS = {
     "reload": ("reload:reload", "Have the running server read its config file again."),
     "usage": ("usage:usage", "Show tokens by key, model and day."),
     "devices": ("store:devices", "List the devices that models can run on."),
+    "doctor": ("doctor:doctor", "Report on this machine, and what would make corral slow or fail."),
     "bench": ("bench:bench", "Measure prompt and generation speed, by batch size."),
 }
 """Each command's function, as `module:name` in this package, and the first line of its help.

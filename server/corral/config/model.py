@@ -61,6 +61,7 @@ class ModelSettings(
     load_on_startup: bool = True
     keep_alive: Duration | None = None
     pinned: bool | None = None
+    replicas: int | None = Field(None, ge=1, le=64)
     pooling_type: Pooling | None = None
     chat_template: str | None = None
     mmproj: str | Literal[False] | None = None

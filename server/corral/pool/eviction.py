@@ -28,7 +28,8 @@ class Needs(NamedTuple):
     def of(cls, instance: "Instance", summary: Summary) -> Self:
         if instance.settings.rpc and not instance.settings.cpu_only:
             return cls(0, 0)  # Only its worker can ask the RPC servers what they have free.
-        return cls(summary.least_memory, max(summary.least_memory, summary.useful_memory))
+        copies, least = instance.settings.replicas or 1, summary.least_memory
+        return cls(copies * least, copies * max(least, summary.useful_memory))
 
 
 class Free(NamedTuple):

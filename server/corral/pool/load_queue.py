@@ -101,11 +101,11 @@ class LoadQueue:
         is_alone = may_use_gpus and not self._may_skip_queue(instance, summary)
         try:
             async with self._gpus if is_alone else nullcontext():
-                yield await self._neighbours(instance)
+                yield await self._neighbours(instance, summary)
         finally:
             self._expected.discard(instance)
 
-    async def _neighbours(self, instance: "Instance") -> Neighbours:
+    async def _neighbours(self, instance: "Instance", own: Summary) -> Neighbours:
         awaited = {}
         for other in self._expected - {instance}:
             with suppress(ModelError):  # Its own load reports that.
@@ -113,11 +113,16 @@ class LoadQueue:
                 devices = ["CPU"] if settings.cpu_only else settings.devices
                 memory = Needs.of(other, summary).useful
                 awaited[other] = AwaitedModel(memory, devices, "complete" in summary.abilities)
+        # Replicas on the CPU share one memory, so each leaves room for those that have no worker.
+        sibling = AwaitedModel(own.useful_memory, ["CPU"], "complete" in own.abilities)
+        siblings = [
+            sibling for each in instance.replicas if each.share.n_threads and not each.worker
+        ]
         residents = self._residents()
         return Neighbours(
             promised=promised_memory(residents),
             on_igpu=held_on_igpu(residents),
-            awaited=tuple(awaited[each] for each in awaited if each in self._expected),
+            awaited=(*(awaited[each] for each in awaited if each in self._expected), *siblings[1:]),
         )
 
     @asynccontextmanager

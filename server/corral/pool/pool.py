@@ -21,6 +21,7 @@ from corral.pool.load_queue import EVICTION_TIMEOUT_SECONDS, LoadQueue
 from corral.pool.model import ServedModel
 from corral.pool.registry import Registry
 from corral.pool.replies import this_task
+from corral.pool.unused_gpu import warn_of_unused_gpu
 from corral.pool.worker import LoadCheck
 from corral.protocol import Ability, Facts
 from corral.store.names import upgrade
@@ -45,7 +46,13 @@ class Pool:
         self._feed, notifier = StatusFeed(), Notifier()
         loads = LoadQueue(self._residents, notifier)
         self._context = PoolContext(
-            settings, loads, notifier, self._feed, self._cpu_locks.name, check_loaded
+            settings,
+            loads,
+            notifier,
+            self._feed,
+            self._cpu_locks.name,
+            check_loaded,
+            self._residents,
         )
         self._registry = Registry(self._context)
         self._recovery: asyncio.Task[None] | None = None
@@ -71,6 +78,7 @@ class Pool:
 
     async def start(self) -> None:
         """Fetch the configured models and load those with `load_on_startup`, or raise."""
+        await warn_of_unused_gpu(self.settings.models.values())
         with suppress(OSError):  # A store that is read-only cannot change, so its names hold.
             upgrade(self.settings.home)
         for instance in dict.fromkeys(model.instance for model in self._configured.values()):

@@ -129,7 +129,7 @@ class Dispatcher:
 
     def _admission(self, model: ServedModel, *, background: bool = False) -> Admission[Activity]:
         """Background jobs have permits of their own, so that no interactive job waits for one."""
-        parallel = model.facts.parallel * len(model.instance.replicas)
+        parallel = model.facts.parallel
         admissions = self._admissions.setdefault(model.instance, {})
         shared = background or self.settings.several_keys
         if (key := (parallel, shared, background)) not in admissions:
