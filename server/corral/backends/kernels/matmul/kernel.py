@@ -14,7 +14,7 @@ from corral.backends.kernels.ir.values import Value, ceiling_division, maximum, 
 from corral.backends.kernels.isa import Isa
 from corral.backends.kernels.matmul.float_tiles import FloatTiles
 from corral.backends.kernels.matmul.panels import GROUP
-from corral.backends.kernels.matmul.quantised_tiles import QuantisedTiles
+from corral.backends.kernels.matmul.quantised_tiles import PowerOfTwoTiles, QuantisedTiles
 from corral.backends.kernels.matmul.tiles import Row, Tiles
 from corral.backends.kernels.team import Team, even_share
 from corral.backends.kernels.weight_types import Quantised, WeightType
@@ -133,7 +133,8 @@ def _indices(node: Node, index: Value) -> tuple[Value, Value, Value]:
 
 def tiles_for(isa: Isa, weights: WeightType) -> Tiles:
     if isinstance(weights, Quantised):
-        return QuantisedTiles(isa, weights)
+        is_coarse = weights.has_minimum and weights.block_weights > GROUP
+        return (PowerOfTwoTiles if is_coarse else QuantisedTiles)(isa, weights)
     return FloatTiles(isa, weights)
 
 
