@@ -68,7 +68,7 @@ class ModelSettings(
     image_min_tokens: int | None = Field(None, ge=1, le=2**16)
     image_max_tokens: int | None = Field(None, ge=1, le=2**16)
     lora_list: list[AdapterSettings] = []
-    model_draft: str | None = None
+    model_draft: str | Literal[False] | None = None
 
     _any_case = field_validator("keep_alive", "pooling_type", "samplers", mode="before")(lower_case)
 

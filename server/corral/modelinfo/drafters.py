@@ -33,9 +33,9 @@ _SIBLINGS = {
 """The smallest chat model of each family, by architecture and pre-tokenizer."""
 
 
-def can_use_a_draft_model(file: ModelFile) -> bool:
-    """A recurrent state cannot be taken back far, and a model's own head drafts better."""
-    return _is_attention_generator(file) and not file.has_usable_mtp_head()
+def is_attention_generator(file: ModelFile) -> bool:
+    """A recurrent state cannot be taken back far, so this holds for both of a pair."""
+    return bool(file.footprint.per_cell and not file.footprint.per_slot and not file.pooling)
 
 
 def best_draft_model(served: ModelFile, others: Iterable[ModelFile]) -> ModelFile | None:
@@ -51,9 +51,7 @@ def best_draft_model(served: ModelFile, others: Iterable[ModelFile]) -> ModelFil
     fitting = (
         other
         for other in others
-        if ratio(other) >= _LEAST_RATIO
-        and _is_attention_generator(other)
-        and _share_a_vocabulary(served.header, other.header)
+        if ratio(other) >= _LEAST_RATIO and _share_a_vocabulary(served.header, other.header)
     )
     return min(fitting, key=unfitness, default=None)
 
@@ -64,11 +62,6 @@ def known_sibling(header: Header) -> str | None:
     sibling = _SIBLINGS.get((header.architecture, pre_tokenizer))
     pays = sibling and _active_parameters(header) >= _LEAST_RATIO * sibling.parameters
     return sibling.source if sibling and pays else None
-
-
-def _is_attention_generator(file: ModelFile) -> bool:
-    footprint = file.footprint
-    return bool(footprint.per_cell and not footprint.per_slot and not file.pooling)
 
 
 def _active_parameters(header: Header) -> float:

@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from corral.errors import CorralError, ModelError, Unavailable
 from corral.pool.backoff import Backoff
+from corral.pool.drafters import add_drafter
 from corral.pool.feed import LoadStatus
 from corral.pool.files import Version, files_changed, is_intact
 from corral.pool.layout import Share
@@ -196,6 +197,8 @@ class Replica:
         spec.state_folder = str(context.settings.home / "state")
         spec.kernel_folder = str(context.settings.home / "kernels")
         spec.lock_folder = context.cpu_lock_folder
+        if instance.settings.model_draft is None and spec.speculative is not False:
+            await asyncio.to_thread(add_drafter, spec, context.settings)
         worker = WorkerProcess(
             on_progress=lambda progress: self._update_start(progress=progress),
             on_death=self._on_death,

@@ -9,12 +9,11 @@ from corral.backends.llama.context import DecoderContext
 from corral.backends.llama.model import Model
 from corral.engine.drafts.draft_model import DraftModel
 from corral.errors import ModelError
+from corral.modelinfo.drafters import MOST_PADDING
 from corral.modelinfo.header import read_header
 from corral.worker.load.loaded import LoadedModel
 from corral.worker.load.sizing import drafter_shape
 
-_MOST_PADDING = 128
-"""Models of one family pad the same vocabulary to sizes that differ by up to this."""
 _COMPARED_TOKENS = 2000
 
 
@@ -45,6 +44,6 @@ def _small_model(loaded: LoadedModel, path: str) -> Model:
     common = min(ours.size, theirs.size)
     compared = range(0, common, common // _COMPARED_TOKENS + 1)
     same = all(ours.piece(t) == theirs.piece(t) for t in compared if t not in ours.control)
-    if not same or max(ours.size, theirs.size) - common > _MOST_PADDING:
+    if not same or max(ours.size, theirs.size) - common > MOST_PADDING:
         raise ModelError("model_draft has another vocabulary. Use a model of the same family.")
     return small
