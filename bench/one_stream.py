@@ -5,7 +5,6 @@ import asyncio
 import string
 import sys
 import time
-from collections import defaultdict
 from itertools import product
 from random import Random
 from statistics import geometric_mean
@@ -22,7 +21,9 @@ _SAMPLINGS = {
     "Temperature 0.8": {"temperature": 0.8},
     "Temperature 0.8, seeded": {"temperature": 0.8, "seed": 7},
 }
-_SEARCH_TOKENS = 64
+_TRIAL_TOKENS = 48
+_NATURAL = {"ignore_eos": False}
+"""Text that is forced past a reply's end repeats itself, which would flatter drafts."""
 _NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
 
 
@@ -51,7 +52,13 @@ def reasoning(texts):
 def random_text(texts):
     """Nothing can be drafted, since the reply is sampled from a nearly flat distribution."""
     noise = "".join(texts.choices(string.ascii_letters + string.digits + "    ", k=60))
-    return f"Go on: {noise}", {"temperature": 2, "top_k": 500, "top_p": 1, "min_p": 0}
+    return f"Go on: {noise}", {
+        "temperature": 2,
+        "top_k": 500,
+        "top_p": 1,
+        "min_p": 0,
+        "ignore_eos": True,
+    }
 
 
 _KINDS = {"Prose": prose, "Code": code, "Reasoning": reasoning, "Random text": random_text}
@@ -63,7 +70,7 @@ def peer_commands(arguments, gguf, drafter):
     ways["ik_llama.cpp"] = ["-rtr", "-rtr --spec-type suffix", "-rtr --spec-type ngram-mod"]
     if drafter:
         ways["llama-server"] += ["--spec-type draft-simple --spec-draft-p-min 0.6 -md"]
-        stages = ("n_max=2,p_min=0", "n_max=4,p_min=0.6")
+        stages = ("n_max=2,p_min=0", "n_max=3,p_min=0")
         ways["ik_llama.cpp"] += [f"-rtr --spec-type draft:{stage} -md" for stage in stages]
     starts = {
         "llama-server": [*servers.peer_command(arguments.peer, gguf, "chat"), "-np", "1"],
@@ -84,29 +91,36 @@ async def measure(command, requests, tokens):
         for kind, sampling, (text, options) in requests:
             client, started = Client(session), time.perf_counter()
             message = {"role": "user", "content": text}
-            await client.chat([message], tokens, **_SAMPLINGS[sampling] | options)
+            await client.chat([message], tokens, **_NATURAL | _SAMPLINGS[sampling] | options)
             client.measurement.seconds = time.perf_counter() - started
             results[kind, sampling] = client.measurement
     return results
 
 
-async def fastest_for_each_kind(commands, requests):
-    """The search uses the first part of one of each kind's replies."""
-    trials = [each for each in requests if each[1] == "Temperature 0.8"]
-    rates = defaultdict(dict)
-    for name, command in commands.items():
-        results = await measure(command, trials, _SEARCH_TOKENS)
+async def fastest_for_each_reply(commands, requests, tokens):
+    """Each way gets a short trial. Those that lead on any of its replies then answer them all."""
+    trials = [each for each in requests if "seeded" not in each[1]]
+    tried = {name: await measure(each, trials, _TRIAL_TOKENS) for name, each in commands.items()}
+    for name, results in tried.items():
         print(name, *(f"{each.rate:.1f}" for each in results.values()), file=sys.stderr)
-        for (kind, _), result in results.items():
-            rates[kind][name] = result.rate
-    return {kind: max(rates[kind], key=rates[kind].get) for kind in rates}
+    leaders = {max(tried, key=lambda name: tried[name][each[:2]].rate) for each in trials}
+    finals = {name: await measure(commands[name], requests, tokens) for name in leaders}
+    fastest = {}
+    for kind in _KINDS:
+        for greedy in (True, False):
+            cells = [(k, s) for k, s, _ in requests if k == kind and ("0.8" not in s) == greedy]
+            name = max(finals, key=lambda name: sum(finals[name][cell].rate for cell in cells))
+            fastest |= {cell: (name, finals[name][cell]) for cell in cells}
+    return fastest
 
 
 def row(title, cells, ours, theirs):
     sides = [[side[cell] for cell in cells] for side in (ours, theirs)]
     rates = [geometric_mean(each.rate for each in side) for side in sides]
     lowest = min(ours[cell].rate / theirs[cell].rate for cell in cells)
-    gaps = " / ".join(f"{1e3 * max(max(each.gaps) for each in side):.0f}" for side in sides)
+    gaps = " / ".join(
+        f"{1e3 * max(max(each.gaps, default=0) for each in side):.0f}" for side in sides
+    )
     ratios = f"**{rates[0] / rates[1]:.2f}x** | {lowest:.2f}x"
     return f"| {title} | {rates[0]:.1f} | {rates[1]:.1f} | {ratios} | {gaps} |"
 
@@ -119,10 +133,8 @@ async def main(arguments):
     requests = [(kind, each, _KINDS[kind](texts)) for each, kind in product(_SAMPLINGS, _KINDS)]
     requests = [each for each in requests if each[0] != "Random text" or "0.8" in each[1]]
     commands = peer_commands(arguments, gguf, drafter)
-    fastest, theirs = await fastest_for_each_kind(commands, requests), {}
-    for name in set(fastest.values()):
-        own = [each for each in requests if fastest[each[0]] == name]
-        theirs |= await measure(commands[name], own, arguments.tokens)
+    fastest = await fastest_for_each_reply(commands, requests, arguments.tokens)
+    theirs = {cell: result for cell, (_, result) in fastest.items()}
     with servers.corral_with_pulled(gguf, drafter) as corral:
         ours = await measure(corral, requests, arguments.tokens)
 
@@ -132,7 +144,8 @@ async def main(arguments):
     print(row("All but random text", texts_only, ours, theirs))
     for kind in _KINDS:
         cells = [cell for cell in ours if cell[0] == kind]
-        print(row(f"{kind} (`{fastest[kind]}`)", cells, ours, theirs))
+        names = ", ".join(sorted({f"`{fastest[cell][0]}`" for cell in cells}))
+        print(row(f"{kind} ({names})", cells, ours, theirs))
     for sampling in _SAMPLINGS:
         print(row(sampling, [cell for cell in texts_only if cell[1] == sampling], ours, theirs))
     print(f"\nSeed {arguments.seed}.")
@@ -143,6 +156,6 @@ parser.add_argument("--peer", required=True, help="the llama-server program")
 parser.add_argument("--fork", required=True, help="ik_llama.cpp's llama-server")
 parser.add_argument("--chat", required=True, metavar="SOURCE")
 parser.add_argument("--drafter", metavar="SOURCE", help="a model that is merely pulled for corral")
-parser.add_argument("--tokens", type=int, default=192, help="the length of each reply")
+parser.add_argument("--tokens", type=int, default=160, help="the most in a reply")
 parser.add_argument("--seed", type=int, default=Random().randrange(10**6), help="picks the texts")
 asyncio.run(main(parser.parse_args()))

@@ -52,7 +52,7 @@ async def remove(model: Stored, home: Path) -> int:
 def after_updates(files: ModelFiles, settings: ModelSettings, home: Path) -> ModelFiles:
     """A configured model's files as they are now, since an update downloads to other paths."""
     with suppress(ModelError, OSError):
-        texts = filter(None, (settings.source, settings.model_draft))
+        texts = [each for each in (settings.source, settings.model_draft) if each]
         is_from_hub = any(isinstance(parse_source(each, Path.cwd()), Repository) for each in texts)
         if is_from_hub and (found := ModelFiles.find(settings, home)):
             # An adapter is imported for one version of its base, so `find` may no longer see it.

@@ -113,7 +113,7 @@ def new_sequence(tokens, caller=""):
 def logits_after(drafter, sequence, path=()):
     while not drafter.catch_up(sequence, [sequence]):
         pass
-    return drafter.logits({sequence: path})[0].copy()
+    return drafter.logits({sequence: [path]})[0].copy()
 
 
 def test_a_slot_never_outgrows_its_window(drafter):

@@ -66,7 +66,8 @@ def test_no_draft_stalls_a_stream():
     assert sizes(table, (1, 19)) == [19]
     assert sizes(after_waiting(table, 0), (1, 19)) == [6]
     assert sizes(after_waiting(table, 0.08), (1, 19)) == [2]
-    assert after_waiting(table, 1)[:2] == [1.1, math.inf]
+    assert after_waiting(table, 1)[:2] == [1.1, 1.12]
+    assert after_waiting(table, 1)[2] == math.inf
 
 
 def test_one_slow_timing_does_not_rule_a_size_out_for_long():

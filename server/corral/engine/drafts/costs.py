@@ -19,13 +19,14 @@ MOST_SEQUENCES = 16
 
 _MARGIN = 1.02
 """A draft must promise this speed-up, since both its cost and its chances are estimates."""
+_CALLS_PER_RESCALING = 1000
 _REMEMBERED_CALLS = 24
 _FRESH_CALLS = 20
 """Each timing of a size keeps it known for this many calls. A few may be slow by chance."""
 _UNMEASURED_GROWTH = 0.08
 """The cost of a size that has not been measured is estimated low, so that it gets tried."""
-_LONGEST_STRETCH = 2.3
-"""Drafts may make a step this many times as long, so that a stream stays smooth."""
+_LEAST_STRETCH, _LONGEST_STRETCH = 1.25, 2.3
+"""Drafts may make a step at most this many times as long, so that a stream stays smooth."""
 _UNNOTICED_SECONDS = 0.05
 """They may always make it this long."""
 
@@ -65,6 +66,10 @@ class StepCosts:
         if multiple.value or not self._level.value:
             self._level.note(seconds / (multiple.value or 1))
         multiple.note(seconds / self._level.value)
+        if self._calls % _CALLS_PER_RESCALING == 0:  # Only their product is held in place.
+            for each in self._multiples.values():
+                each.value *= self._level.value
+            self._level.value = 1.0
         self._timed[tokens] += 1
         fresh = _FRESH_CALLS * min(self._timed[tokens], _REMEMBERED_CALLS)
         self._fresh_until[tokens] = self._calls + fresh
@@ -88,9 +93,14 @@ class StepCosts:
         return table
 
 
+def longest_step(table: list[float]) -> float:
+    return max(_LONGEST_STRETCH * table[0], _UNNOTICED_SECONDS)
+
+
 def after_waiting(table: list[float], waited: float) -> list[float]:
     """The step's seconds with `waited` added. Those that would stall a stream are infinite."""
-    longest = max(_LONGEST_STRETCH * table[0], _UNNOTICED_SECONDS)
+    # A wait that was longer than foreseen is past, and is no reason to throw its guesses away.
+    longest = max(longest_step(table), waited + _LEAST_STRETCH * table[0])
     totals = [seconds + waited for seconds in table]
     return totals[:1] + [total if total <= longest else math.inf for total in totals[1:]]
 

@@ -5,9 +5,11 @@ wanted, so it costs nothing while guesses do not pay.
 """
 
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from itertools import takewhile
+from operator import eq
 
 import numpy as np
 
@@ -47,6 +49,10 @@ class _Track:
         return self.slot is not None and self.length + MOST_DEPTH - self.start <= WINDOW
 
 
+def _common_length(one: Iterable[int], other: Iterable[int]) -> int:
+    return sum(1 for _ in takewhile(bool, map(eq, one, other)))
+
+
 @dataclass(eq=False)
 class DraftModel:
     context: DecoderContext
@@ -84,37 +90,42 @@ class DraftModel:
         """
         track, tokens = self._track(sequence), sequence.tokens
         # An MTP head reads accepted tokens again, with the served model's states this time.
-        for token in () if self.reads_states else track.drafted:
-            if track.end + 1 >= len(tokens) or tokens[track.end] != token:
-                break
-            track.end += 1
+        if not self.reads_states:
+            track.end += _common_length(track.drafted, tokens[track.end : -1])
         track.drafted, first = (), self._first_unread(sequence)
         if track.slot is None or not track.has_room or first != track.end:
             track.slot = None
             track.slot = self._free_slot(drafting)
             track.start = track.end = first
-        self.context.truncate(track.slot, track.end - track.start)
         if self.unread(sequence) > READ_PER_STEP:
-            self._read({sequence: ()}, outputs=0)
+            self._read({sequence: []})
             return False
         return first < len(tokens)
 
-    def unread(self, sequence: Sequence) -> int:
-        return len(sequence.tokens) - self._tracks[sequence].end
+    def unread(self, sequence: Sequence, path: Path = ()) -> int:
+        """How many tokens the model must read to tell what follows `path`."""
+        track = self._tracks[sequence]
+        kept = _common_length(track.drafted, path[:-1])
+        return len(sequence.tokens) - track.end + len(path) - kept
 
-    def logits(self, paths: Mapping[Sequence, Path]) -> Floats:
-        """A row for what follows each path, which must continue the last one since `catch_up`."""
-        return self._read(paths, outputs=1)[:, : self.vocab_size]
+    def logits(self, lines: Mapping[Sequence, list[Path]]) -> Floats:
+        """A row for what follows each path. In a line, each is one token longer than the last.
 
-    def _read(self, paths: Mapping[Sequence, Path], outputs: int) -> Floats:
+        The empty path may be asked about only first after `catch_up`.
+        """
+        return self._read(lines)[:, : self.vocab_size]
+
+    def _read(self, lines: Mapping[Sequence, list[Path]]) -> Floats:
         runs, states = [], list[Floats]()
-        for sequence, path in paths.items():
-            track = self._tracks[sequence]
+        for sequence, line in lines.items():
+            track, path = self._tracks[sequence], line[-1] if line else ()
             assert track.slot is not None
+            kept = _common_length(track.drafted, path[: len(path) - len(line)])
+            self.context.truncate(track.slot, position := track.end - track.start + kept)
             end = min(len(sequence.tokens), track.end + READ_PER_STEP)
-            unread = [*sequence.tokens[track.end : end], *path[len(track.drafted) :]]
+            unread = [*sequence.tokens[track.end : end], *path[kept:]]
             tokens = [token if token < self.vocab_size else 0 for token in unread]
-            runs.append((track.slot, tokens, track.end - track.start + len(track.drafted), outputs))
+            runs.append((track.slot, tokens, position, len(line)))
             if self.reads_states:
                 states += (track.states[at] for at in range(track.end, end))
                 states += [track.own_state] if path and track.own_state is not None else []
@@ -123,7 +134,7 @@ class DraftModel:
             logits = self.context.decode(runs, np.stack(states) if states else None)
         if states:
             lasts = np.cumsum([len(tokens) for _, tokens, _, _ in runs]) - 1
-            for sequence, state in zip(paths, self.context.states(len(states))[lasts], strict=True):
+            for sequence, state in zip(lines, self.context.states(len(states))[lasts], strict=True):
                 self._tracks[sequence].own_state = state
         return logits
 

@@ -26,6 +26,7 @@ class _Order(NamedTuple):
     memory: int
     """About this many of the latest predictions after a context are averaged."""
     kept: int
+    """The likeliest this many tokens are kept for a context."""
 
     def of(self, context: Path) -> Path:
         return context[-self.length :] if self.length else ()
@@ -39,7 +40,12 @@ _ORDERS = (
 )
 LONGEST_CONTEXT = _ORDERS[-1].length
 
-_TOPICAL_RANGE, _TOPICAL_WEIGHT, _REPEAT_SHARE = 7.0, 0.33, 0.15
+_TOPICAL_RANGE = 7.0
+"""Tokens whose earlier logits were within this of the best are all favoured alike."""
+_TOPICAL_WEIGHT = 0.33
+"""This share of the rest of an earlier logit counts against a guess."""
+_REPEAT_SHARE = 0.15
+"""A token seldom comes twice in a row, and so the last one keeps this share of its probability."""
 
 
 class _Average:

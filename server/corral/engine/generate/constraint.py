@@ -74,7 +74,7 @@ class Constraint:
 
 
 class Lookahead:
-    """What the grammar allows after a drafted path. It never changes the matcher that it has."""
+    """What the grammar allows after a drafted path. It never advances the matcher that it has."""
 
     def __init__(
         self,

@@ -16,7 +16,7 @@ from corral.engine.sequence import Sequence
 SURE = 0.8
 """A guess this likely is not worth asking a further source about."""
 
-_USUAL_MENDING, _PRIOR_WEIGHT = 0.66, 12
+_USUAL_MENDING, _USUAL_RECYCLED_HITS, _PRIOR_WEIGHT = 0.66, 0.45, 12
 _NOISE_SHARE, _SHARPNESS = 0.62, 1.15
 """A draft model's scores are tuned by these, since its logits only resemble the served model's."""
 _HIGHEST_PROBABILITY = 0.98
@@ -53,6 +53,11 @@ class Guesser:
         self.mending = MovingAverage(_USUAL_MENDING, _PRIOR_WEIGHT)
         """How often the draft model's best guess is right where that of the others is wrong."""
         self._overconfidence = MovingAverage(0.0, _PRIOR_WEIGHT)
+        self._recycled_first: Guesses = {}
+        """This step's recycled guesses at the next token, as the table gave them."""
+        self._recycled_hits, self._recycled_promise = (
+            MovingAverage(_USUAL_RECYCLED_HITS, _PRIOR_WEIGHT) for _ in range(2)
+        )
         self._replaced: dict[Path, _Replaced] = {}
         self._latest_logits: Floats | None = None
         self._guesses: dict[Path, Guesses] = {}
@@ -64,7 +69,7 @@ class Guesser:
 
     def begin(self, room: int, *, recycles: bool) -> None:
         self.room, self._recycles = room, recycles
-        self._guesses, self._replaced = {}, {}
+        self._guesses, self._replaced, self._recycled_first = {}, {}, {}
         self._lookaheads = {(): self.constraint.lookahead()} if self.constraint else {}
         self._context = tuple(self.sequence.tokens[-LONGEST_CONTEXT:])
         self.lookup.search()
@@ -90,13 +95,7 @@ class Guesser:
 
     def end(self, draft: Draft, rows: Floats, sampled: Path) -> None:
         """`rows` are the logits after the sequence as it was, and then after each of the nodes."""
-        for depth, token in enumerate(sampled):
-            if replaced := self._replaced.get(sampled[:depth]):
-                self._overconfidence.note(replaced.probability - (replaced.new == token))
-                if replaced.old != token:
-                    self.mending.note(replaced.new == token)
-        if not self._replaced:
-            self.mending.drift()
+        self._score_sources(sampled)
         self._latest_logits = None
         paths = [(), *(node.path for node in draft)] if self._recycles else []
         for path, logits in reversed(list(zip(paths, rows, strict=False))):
@@ -104,6 +103,18 @@ class Guesser:
             self.history.predictions.learn(self._context + path, guesses_of(tokens, logits[tokens]))
             if path == sampled[:-1]:
                 self._latest_logits = logits.copy()
+
+    def _score_sources(self, sampled: Path) -> None:
+        if sampled and self._recycled_first:
+            self._recycled_hits.note(sampled[0] in self._recycled_first)
+            self._recycled_promise.note(sum(self._recycled_first.values()))
+        for depth, token in enumerate(sampled):
+            if replaced := self._replaced.get(sampled[:depth]):
+                self._overconfidence.note(replaced.probability - (replaced.new == token))
+                if replaced.old != token:
+                    self.mending.note(replaced.new == token)
+        if not self._replaced:
+            self.mending.drift()
 
     def _cheap_guesses(self, path: Path) -> Guesses:
         if self._lookaheads:
@@ -123,7 +134,11 @@ class Guesser:
         if not path and self._latest_logits is not None:
             guesses = favoured(guesses, self._latest_logits, chosen=self._context[-1])
         best = sorted(guesses, key=guesses.__getitem__)[-MOST_GUESSES:]
-        return {token: guesses[token] for token in best}
+        if not path:
+            self._recycled_first = {token: guesses[token] for token in best}
+        # A high temperature or a penalty makes the sampler stray from the model's predictions.
+        trust = min(self._recycled_hits.value / self._recycled_promise.value, 1.0)
+        return {token: trust * guesses[token] for token in best}
 
     def _allowed(self, path: Path, guesses: Guesses) -> Guesses:
         """The end of a reply is not drafted, since no logits are needed after it."""

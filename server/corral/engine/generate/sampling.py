@@ -73,8 +73,10 @@ class Bias:
         self.bans = bool(np.isinf(self._amounts).any())
 
     def apply(self, logits: Floats) -> None:
+        """A draft model's `logits` may lack the last few tokens."""
         if len(self._tokens):
-            logits[self._tokens] += self._amounts
+            present = self._tokens < len(logits)
+            logits[self._tokens[present]] += self._amounts[present]
 
 
 class Sampler:

@@ -154,8 +154,9 @@ class PowerOfTwoTiles(QuantisedTiles):
     """
 
     def _scale_for(self, peak: Value) -> Value:
+        """It is rounded up, so that no activation overflows its byte."""
         bits = maximum(peak / 127, const(F32, _SMALLEST_SCALE)).view(I32)
-        return (bits + _MANTISSA_BITS & _EXPONENT_BITS).view(F32)
+        return ((bits + _MANTISSA_BITS) & _EXPONENT_BITS).view(F32)
 
     def _stored_scale(self, scale: Value) -> Value:
         return scale.view(I32) - _BITS_OF_ONE
