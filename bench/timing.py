@@ -55,7 +55,7 @@ def _candidates(workload):
     clients = workload.clients
     slots = ["-np 1", *([f"-np {clients}", f"-np {clients} -kvu"] if clients > 4 else [])]
     drafts = ["--spec-type ngram-simple", "--spec-type ngram-mod"]
-    return [slots, drafts, ["-bs"], ["--no-repack"], ["-ub 128"]]
+    return [slots, drafts, ["-ub 128"]]
 
 
 def _fork_candidates(workload):
@@ -63,4 +63,4 @@ def _fork_candidates(workload):
     counts = sorted({min(workload.clients, 4), workload.clients} - {1})
     slots = [f"-np {count} -c {count * _FORK_CONTEXT}" for count in counts]
     drafts = [f"--spec-type {kind}" for kind in ("ngram-simple", "ngram-mod", "suffix")]
-    return [["-rtr"], slots, drafts, ["-mqkv"]]
+    return [["-rtr"], slots, drafts]
