@@ -9,6 +9,7 @@ import pytest
 
 from corral.pool import prefix_history, routing
 from corral.protocol import Embed, Generate, Sampling
+from corral.protocol.background import background_caller, is_background
 from corral.protocol.values import Media, Rendered
 from corral.text.markers import ESCAPE
 
@@ -18,10 +19,15 @@ IDS = count(1)
 class Worker:
     def __init__(self, parallel):
         self.facts, self.jobs = SimpleNamespace(parallel=parallel), set()
+        self.lines = set()
 
     @property
     def open_sequences(self):
         return len(self.jobs)
+
+    @property
+    def interactive_sequences(self):
+        return len(self.jobs - self.lines)
 
     def has_job(self, job):
         return job in self.jobs
@@ -29,6 +35,8 @@ class Worker:
     def submit(self, job):
         job.id = next(IDS)
         self.jobs.add(job.id)
+        if is_background(job.caller):
+            self.lines.add(job.id)
 
 
 class Fleet:
@@ -94,6 +102,16 @@ def test_a_long_common_start_is_followed_until_its_holder_is_overloaded(parallel
     fleet, start = Fleet(parallel=parallel), words(4000, 0)
     places = [fleet.begin(job(start + words(400, n + 1))) for n in range(6)]
     assert (places[:4], Counter(places)) == (expected[:4], Counter(expected))
+
+
+def test_a_batch_fills_every_replica_and_moves_no_conversation():
+    fleet, text = Fleet(parallel=4), words(400, 0)
+    home = fleet.serve(job(text))
+    lines = [job(words(100, n + 1), caller=background_caller("ann")) for n in range(8)]
+    assert Counter(map(fleet.begin, lines)) == {0: 4, 1: 4}
+    fleet.workers[1 - home].jobs.clear()
+    assert fleet.begin(job(text + words(100, 9))) == home
+    assert Counter(fleet.begin(job(words(100, n))) for n in range(10, 15)) == {home: 2, 1 - home: 3}
 
 
 def test_equal_prompts_at_once_and_other_jobs_are_spread():

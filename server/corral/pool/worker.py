@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import socket
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
@@ -33,6 +33,7 @@ from corral.protocol import (
     Unframer,
     frame,
 )
+from corral.protocol.background import is_background
 
 LoadCheck: TypeAlias = Callable[[Facts], Awaitable[None]]
 """Raises `ModelError` if a model that its worker has loaded must not be served."""
@@ -85,9 +86,12 @@ class WorkerProcess(asyncio.Protocol):
 
     @property
     def open_sequences(self) -> int:
-        """Its load. A job that generates no text counts as one, and a report as none."""
-        work = (each for each in self._jobs.values() if not isinstance(each.job, _REPORTS))
-        return sum(replies.open_choices or 1 for replies in work)
+        return _sequences_of(self._jobs.values())
+
+    @property
+    def interactive_sequences(self) -> int:
+        jobs = self._jobs.values()
+        return _sequences_of(each for each in jobs if not is_background(each.job.caller))
 
     def has_job(self, job: int) -> bool:
         return job in self._jobs
@@ -188,6 +192,11 @@ class WorkerProcess(asyncio.Protocol):
         with suppress(ProcessLookupError):
             self._process.kill()
         self._transport.abort()
+
+
+def _sequences_of(jobs: Iterable[Replies]) -> int:
+    """A job that generates no text counts as one, and a report as none."""
+    return sum(each.open_choices or 1 for each in jobs if not isinstance(each.job, _REPORTS))
 
 
 def describe(facts: Facts) -> str:
