@@ -91,8 +91,11 @@ class Registry:
                 self._store_names[stored.name] = same
             else:
                 by_entry.setdefault(stored.folder, []).append(stored)
+        by_loading: dict[str, dict[str, ServedModel]] = {}
+        for name, model in before.items():
+            by_loading.setdefault(model.settings.loading, {})[name] = model
         for copies in by_entry.values():
-            self.pulled |= self._models_of(copies, before)
+            self.pulled |= self._models_of(copies, by_loading)
         self._retire(before.values())
 
     def _of_repository(self, name: str, known: dict[str, ServedModel]) -> ServedModel | None:
@@ -130,17 +133,13 @@ class Registry:
             self._revision = None
 
     def _models_of(
-        self, copies: list[names.Stored], before: dict[str, ServedModel]
+        self, copies: list[names.Stored], before: Mapping[str, dict[str, ServedModel]]
     ) -> dict[str, ServedModel]:
-        """The names of one entry of the store share an instance."""
+        """The names of one entry of the store share an instance. `before` is keyed by `loading`."""
         stored = copies[0]
         files = ModelFiles(stored.path, stored.projector)
         settings = self._context.settings.for_stored(stored.source)
-        known = {
-            name: model
-            for name, model in before.items()
-            if model.settings.loading == settings.loading
-        }
+        known = before.get(settings.loading, {})
         earlier = next((model.instance for model in known.values()), None)
         instance = instance_for({stored.name: settings}, self._context, earlier, files)
         # If a worker has other files open than these, the next request replaces it.
