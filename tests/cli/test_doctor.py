@@ -6,6 +6,9 @@ import subprocess
 
 import pytest
 
+from corral.cli.doctor import Report, check_cpu, check_models
+from corral.config.settings import load_settings
+from corral.pool.files import ModelFiles
 from corral.pool.unused_gpu import built_backends
 from tests.stand_ins import RTX_4090, stand_in
 from tests.support import CORRAL, environment
@@ -70,6 +73,33 @@ def test_it_still_reports_when_llama_cpp_crashes_and_the_settings_are_wrong(tmp_
     text = " ".join(doctor(tmp_path, "SECRET = 1", PYTHONPATH=path).split())
     assert "Starting llama.cpp failed: its process was killed by signal 9" in text
     assert "The settings are not valid" in text
+
+
+def test_presets_and_models_on_other_machines_need_no_memory_here(tmp_path, monkeypatch, capsys):
+    write_model(tmp_path, "llama")
+    (config := tmp_path / "corral.toml").write_text(
+        "[models]\n"
+        'chat = { source = "llama.gguf" }\n'
+        'brief = { extends = "chat", system = "Be brief." }\n'
+        'remote = { extends = "chat", rpc = "127.0.0.1:1" }\n'
+        'second = { extends = "chat", use_mlock = true }\n'
+    )
+    settings, report = load_settings([], {"home": tmp_path}, config, {}), Report()
+    chat = settings.models["chat"]
+    needed = ModelFiles.find(chat, tmp_path).summary(chat).least_memory
+    monkeypatch.setattr("corral.system.free_memory", lambda: needed + 1)
+    check_models(report, settings, [])
+    report.show(as_json=True)
+    shown = json.loads(capsys.readouterr().out)
+    assert [problem.split()[:2] for problem in shown["problems"]] == [["second", "needs"]]
+    assert shown["facts"]["Model brief"].startswith("loaded with chat, ")
+
+
+def test_a_container_that_hides_the_power_supply_is_no_problem(monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr("psutil.sensors_battery", (tmp_path / "power_supply").read_text)
+    check_cpu(report := Report())
+    report.show(as_json=False)
+    assert "battery" not in capsys.readouterr().out
 
 
 @cpu_build

@@ -46,8 +46,16 @@ def check_cpu(report: Report) -> None:
             f"Programs are keeping {taken:.1f} cores busy. Unless that is corral itself, models on "
             "the CPU are slower meanwhile."
         )
-    if (battery := psutil.sensors_battery()) and battery.power_plugged is False:
+    if _is_on_battery():
         report.problem("The machine runs on its battery, which usually slows the CPU and the GPU.")
+
+
+def _is_on_battery() -> bool:
+    try:
+        battery = psutil.sensors_battery()
+    except OSError:  # Some containers have no /sys/class/power_supply.
+        return False
+    return battery is not None and battery.power_plugged is False
 
 
 def check_memory(report: Report) -> None:

@@ -12,6 +12,7 @@ from corral.cli.doctor.report import Report
 from corral.cli.output import size
 from corral.config.model import ModelSettings
 from corral.config.settings import Settings
+from corral.config.tables import by_worker
 from corral.errors import ConfigError, ModelError
 from corral.pool.files import ModelFiles
 from corral.protocol import Device, Summary
@@ -45,18 +46,24 @@ def check_server(report: Report, settings: Settings) -> None:
 
 
 def check_models(report: Report, settings: Settings, devices: Sequence[Device]) -> None:
-    pinned = 0
-    for name, model in settings.models.items():
+    pinned, on_gpus = 0, sum(each.free_memory for each in devices if each.kind == "gpu")
+    for tables in by_worker(settings.models).values():
+        (name, model), *others = tables.items()
         summary, about = _summary(report, name, model, settings.home)
         report.fact(f"Model {name}", about, *_chosen(model, but={"source"}))
-        needed = summary.least_memory * (model.replicas or 1) if summary else 0
-        on_gpus = sum(each.free_memory for each in devices if each.kind == "gpu")
+        for other, table in others:
+            report.fact(f"Model {other}", f"loaded with {name}", *_chosen(table, but={"source"}))
+        is_local = model.cpu_only or not model.rpc
+        needed = summary.least_memory * (model.replicas or 1) if summary and is_local else 0
         free = system.free_memory() + (0 if model.cpu_only else on_gpus) - pinned
         if needed > free:
             beside = " beside the pinned models before it" if pinned else ""
-            report.problem(f"{name} needs {size(needed)}, and {size(free)} is free{beside}.")
-        else:
-            pinned += needed if model.is_pinned else 0
+            report.problem(
+                f"{name} needs {size(needed)}, and {size(free)} is free{beside}. That does not "
+                "count what a running corral holds."
+            )
+        elif any(table.is_pinned for table in tables.values()):
+            pinned += needed
         _check_threads(report, name, model)
 
 
@@ -77,10 +84,8 @@ def _check_threads(report: Report, name: str, model: ModelSettings) -> None:
     if missing := set(model.cpu_mask).difference(system.allowed_cores()):
         report.problem(f"{name}'s cpu_mask names core {min(missing)}, which corral may not use.")
         return
-    cores, threads = (
-        system.core_count(model.cpu_mask),
-        (model.n_threads or 0) * (model.replicas or 1),
-    )
+    cores = system.core_count(model.cpu_mask)
+    threads = (model.n_threads or 0) * (model.replicas or 1)
     if threads > cores:
         report.problem(
             f"{name} has {threads} threads for {cores} performance cores, which is usually slower "
