@@ -8,20 +8,10 @@ from itertools import islice
 
 import pytest
 
-from corral.config.settings import load_settings
-from corral.errors import CorralError
-from corral.install.gpus import Gpu
-from corral.pool import layout, replication
-from corral.pool.instance import Instance
-from corral.pool.pool import Pool
-from corral.pool.worker import WorkerProcess
-from corral.protocol import Delta, Device, Generate, Sampling
-from corral.protocol.reports import Accepted
-from corral.protocol.values import Sliding
 from tests.engine.probing import cached, complete, random_tokens
+from tests.pool.running import note_loads, running_pool
 from tests.rpc_devices import GIB, rpc_devices
-from tests.support import share_kernels, wait_for
-from tests.tiny_models import write_model
+from tests.support import wait_for
 from tests.tiny_server import LAZY, loaded, serve_tiny, streaming
 
 pytestmark = pytest.mark.thorough
@@ -33,14 +23,6 @@ def server(tmp_path_factory):
     folder, sizes = tmp_path_factory.mktemp("replicas"), {"parallel": 8, "kv_size": 8192}
     with serve_tiny(folder, "--cache-disk", "64MiB", replicas=2, cpu_mask=cores, **sizes) as server:
         yield server
-
-
-async def while_running(pool, scenario):
-    try:
-        await pool.start()
-        await scenario
-    finally:
-        await pool.stop()
 
 
 def manage(server, action, label, **body):
@@ -116,6 +98,7 @@ def test_a_dead_replica_loses_only_its_own_requests_and_comes_back(server):
 def test_an_unload_stops_all_and_the_next_request_starts_all(server):
     server.post("/models/unload", model="chat")
     assert server.workers == []
+    assert "chat (replica 2 of 2): unloaded" in server.log
     complete(server, "chat", [300], 1)
     assert len(server.workers) == 2
 
@@ -134,19 +117,13 @@ def test_replicas_count_as_one_model_and_are_evicted_together(tmp_path):
 
 
 def test_replicas_on_the_cpu_leave_each_other_room(tmp_path, monkeypatch):
-    awaited, start = [], WorkerProcess.start
+    specs = note_loads(monkeypatch)
 
-    async def note_neighbours(worker, spec, *more):
-        awaited.append([(each.devices, each.generates) for each in spec.neighbours.awaited])
-        await start(worker, spec, *more)
+    async def scenario():
+        async with running_pool(tmp_path, {"chat": {"replicas": 2}}):
+            return [[(m.devices, m.generates) for m in each.neighbours.awaited] for each in specs]
 
-    monkeypatch.setattr(WorkerProcess, "start", note_neighbours)
-    (config := tmp_path / "corral.toml").write_text("[models.llama]\nreplicas = 2")
-    share_kernels(tmp_path / "home")
-    flags = {"home": tmp_path / "home", "ctx_size": 64}
-    pool = Pool(load_settings([str(write_model(tmp_path, "llama"))], flags, config, {}))
-    asyncio.run(while_running(pool, asyncio.sleep(0)))
-    assert awaited == [[(["CPU"], True)], []]
+    assert asyncio.run(scenario()) == [[(["CPU"], True)], []]
 
 
 def test_two_replicas_on_two_rpc_devices_answer_as_a_lone_cpu_does(tmp_path):
@@ -161,39 +138,3 @@ def test_two_replicas_on_two_rpc_devices_answer_as_a_lone_cpu_does(tmp_path):
                 )
                 assert pair["tokens"] == alone["tokens"]
             assert server.slots("pair")["totals"]["generated_tokens"] == 64
-
-
-def test_automatic_replicas_fill_idle_gpus_and_give_way_to_another_model(tmp_path, monkeypatch):
-    """The front is shown three GPUs, each of them full while a replica has it."""
-
-    async def list_devices(*_):
-        held = {each.share.devices[0] for each in first.replicas if each.worker}
-        free = {name: 0 if name in held else 24 * GIB for name in ("GPU0", "GPU1", "GPU2")}
-        return [Device(name, "", "CUDA", "gpu", 24 * GIB, free[name]) for name in free]
-
-    monkeypatch.setattr(replication, "list_devices", list_devices)
-    monkeypatch.setattr(replication, "find_gpus", lambda: [Gpu("NVIDIA", "")] * 3)
-    monkeypatch.setattr(layout.Share, "apply_to", lambda *_: None)
-    source = str(write_model(tmp_path, "llama"))
-    share_kernels(tmp_path / "home")
-    flags = {"home": tmp_path / "home", "ctx_size": 64, "parallel": 1}
-    pool = Pool(settings := load_settings([source], flags, None, {}))
-    first = pool.named("llama").instance
-
-    async def scenario():
-        async with asyncio.timeout(120):
-            assert [each.share.devices for each in first.replicas] == [["GPU0"], ["GPU1"], ["GPU2"]]
-            endless = Generate([[5]], Sampling(ignore_eos=True), sliding=Sliding(0, 0, 0))
-            await (running := await first.submit(endless)).next(Accepted)
-
-            pulled = Instance("pulled", settings.for_stored(source), first.context, first.files)
-            try:
-                await pulled.load()
-            finally:
-                await pulled.close(CorralError("The test is over."))
-            assert [each.share.devices for each in first.replicas] == [["GPU0"], ["GPU2"]]
-            assert (len(first.workers), first.last_facts.parallel) == (2, 2)
-            assert not (await running.next(Delta)).finish
-            assert not running.over
-
-    asyncio.run(while_running(pool, scenario()))

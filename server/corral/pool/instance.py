@@ -208,7 +208,10 @@ class Instance:
             await asyncio.wait([self._retiring])
 
     async def _retire(self, stale: set[Version]) -> None:
-        await self._wait_for_drain(lambda: self._open_versions() != stale or not self.leases.busy)
+        with self.leases.draining():  # This has batches make way, as they do for an unload.
+            await self._wait_for_drain(
+                lambda: self._open_versions() != stale or not self.leases.busy
+            )
         if self._open_versions() == stale:
             _log.info("%s: its files have changed", self.name)
             self._begin_stop(files_changed(self.name))

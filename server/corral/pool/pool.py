@@ -132,12 +132,14 @@ class Pool:
         return any(instance.leases.busy for instance in self._predecessors(name))
 
     async def try_load(self, name: str) -> CorralError | None:
-        """Load a model, if the name is still served. Returns the error if that fails."""
+        """Load a model, if the name is still served. Returns the error if any replica fails."""
         try:
-            await asyncio.create_task(self.choose(name))  # A lease lasts until its task ends.
+            return await asyncio.create_task(self._load(name))  # A lease lasts until its task ends.
         except CorralError as error:
             return None if isinstance(error, NotFound) else error
-        return None
+
+    async def _load(self, name: str) -> CorralError | None:
+        return await (await self.choose(name)).instance.replicas.wait_for_missing()
 
     async def _recover(self) -> None:
         """Keep trying models while the server is down, as load balancers then send no request."""
@@ -178,11 +180,12 @@ class Pool:
             instances = dict.fromkeys(model.instance for model in self.listed())
             return [(instance.name, instance.status) for instance in instances]
 
+        shown: dict[str, list[str]] = {}  # A model that is removed goes on under the names it had.
         async with aclosing(self._feed.subscribe(present)) as feed:
             async for name, status in feed:
-                models = [each for each in self.models.values() if each.instance.name == name]
-                shown = [each.name for each in models if allows(each) and not each.is_adapter]
-                for each in shown if models else [name]:
+                if models := [each for each in self.models.values() if each.instance.name == name]:
+                    shown[name] = [m.name for m in models if allows(m) and not m.is_adapter]
+                for each in shown.get(name, ()):
                     yield each, status
 
     def find(self, name: str) -> ServedModel | None:

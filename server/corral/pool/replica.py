@@ -182,6 +182,8 @@ class Replica:
         summary = await instance.summaries.get(instance.disk_version)
         await claim_gpus(instance, summary)
         async with instance.context.loads.admit(instance, summary):
+            # A model that was ahead in the queue may have filled the GPUs with replicas since.
+            await claim_gpus(instance, summary)
             replicas.lay_out(self, await choose_shares(instance, summary))
             await self._run_worker([])
             await replicas.wait_for_missing()
@@ -243,9 +245,10 @@ class Replica:
             self._start(retries, has_place=True)
 
     async def _await_exit(self, worker: WorkerProcess) -> None:
+        title = self._instance.replicas.title_of(self)
         await worker.wait_for_exit()
         level = logging.DEBUG if self._instance.closed_with else logging.INFO
-        _log.log(level, "%s: unloaded", self._instance.name)
+        _log.log(level, "%s: unloaded", title)
 
     def _fail(self, error: CorralError) -> CorralError:
         """Enter Stopped, and return the error that the waiting requests get."""
