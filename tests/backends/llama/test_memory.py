@@ -11,11 +11,13 @@ from corral.backends.llama import buffers, devices, runtime
 from corral.backends.llama.context import DecoderContext, skips_idle_cells
 from corral.backends.llama.model import Model
 from corral.backends.llama.options import ContextOptions
+from corral.backends.llama.projector import measure_projector
 from corral.errors import CorralError, ModelError
 from corral.protocol import Load
 from corral.worker.load.loader import load
 from tests.engine.probing import PRINTABLE, random_tokens
 from tests.tiny_models import WINDOW, load_tiny, write_model
+from tests.tiny_projectors import write_projector
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma3", "mamba", "qwen35", "qwen3moe"])
@@ -34,6 +36,16 @@ def test_a_map_is_read_as_libcxx_lays_it_out():
     root = (ctypes.c_size_t * 6)(*map(ctypes.addressof, (left, right)), 0, 1, 2, 20)
     result = buffers._MapResult((*map(ctypes.addressof, (left, root)), 3))
     assert sorted(result.entries(2)) == [[1, 10], [2, 20], [3, 30]]
+
+
+@pytest.mark.parametrize(("kind", "tokens"), [("gemma3", 256), ("idefics3", 0)])
+def test_a_picture_whose_cells_see_each_other_is_given_a_whole_call(tmp_path, kind, tokens):
+    needs = measure_projector(Load("", str(write_projector(tmp_path, kind))), gpu=None)
+    assert (needs.buffers["CPU"] > 0, needs.whole_picture_tokens) == (True, tokens)
+
+
+def test_a_projector_that_cannot_be_read_takes_nothing(tmp_path):
+    assert measure_projector(Load("", str(write_model(tmp_path, "llama"))), gpu=None) == ({}, 0)
 
 
 def test_cells_take_memory_only_once_they_are_written(tmp_path):

@@ -19,6 +19,8 @@ from corral.backends.llama.runtime import declare
 _WORDS_BEFORE_KEY = 4
 """A node of a map begins with three links and a colour."""
 _MOST_ENTRIES = 4096
+_FIXED_PICTURE_TOKENS = 256
+"""mtmd states no limit for Gemma 3, whose pictures all take this many cells."""
 
 
 class Buffers(NamedTuple):
@@ -38,7 +40,7 @@ class Buffers(NamedTuple):
 class ProjectorNeeds(NamedTuple):
     buffers: dict[str, int]
     whole_picture_tokens: int
-    """The most cells of a picture that must be read in one call, or 0 if mtmd names no number."""
+    """The most cells of a picture that must be read in one call, or 0 if pictures can be cut."""
 
 
 class _MapResult(ctypes.Structure):
@@ -87,10 +89,13 @@ def context_buffers(context: Any) -> dict[str, Buffers]:
 
 
 def projector_needs(path: str, parameters: Any) -> ProjectorNeeds:
-    """What a projector would take for its largest input. A file that cannot be read takes none."""
+    """What a projector would take for its trial input. A file that cannot be read takes none."""
     prototype = ctypes.CFUNCTYPE(_MapResult, c_char_p, mtmd_cpp.mtmd_context_params)
     measure = prototype(("_Z21mtmd_get_memory_usagePKc19mtmd_context_params", mtmd_cpp._libmtmd))
     usage = measure(os.fsencode(path), parameters)
-    limits = _PictureLimits.from_address(usage.end)
     buffers = {device_name(device) if device else HOST: size for device, size in usage.entries(2)}
-    return ProjectorNeeds(buffers, max(limits.image_max_tokens, 0) * limits.use_non_causal)
+    if not buffers:  # An empty map does not show its layout, and so where the limits are.
+        return ProjectorNeeds({}, 0)
+    limits = _PictureLimits.from_address(usage.end)
+    tokens = limits.image_max_tokens if limits.image_max_tokens > 0 else _FIXED_PICTURE_TOKENS
+    return ProjectorNeeds(buffers, tokens if limits.use_non_causal else 0)
