@@ -5,7 +5,7 @@ from contextlib import closing
 import llama_cpp
 import pytest
 
-from corral.modelinfo.footprint import estimate
+from corral.modelinfo.footprint import PROCESS_BYTES, estimate
 from corral.modelinfo.header import Header, read_header
 from tests import tiny_models
 from tests.tiny_models import HEADS, HIDDEN, LAYERS, WIDTH, write_model
@@ -92,8 +92,15 @@ def test_experts_are_told_apart(tmp_path):
 
 def test_windowed_layers_can_be_counted_at_the_size_of_their_windows(tmp_path):
     footprint = estimate(read_header(write_model(tmp_path, "gemma3")))
-    saved = footprint.total(8192, 4) - footprint.total(8192, 4, swa_full=False)
+    saved = footprint.total(8192, 3) - footprint.total(8192, 3, swa_full=False)
     assert saved == (8192 - 4 * tiny_models.WINDOW - 512) * footprint.per_cell * 5 // 6
+
+
+def test_recurrent_states_are_counted_for_the_fewest_slots_that_a_worker_has(tmp_path):
+    footprint = estimate(read_header(write_model(tmp_path, "mamba")))
+    least = footprint.total(512, None)
+    assert least > PROCESS_BYTES + footprint.weights + 4 * footprint.per_slot
+    assert footprint.total(512, 8) - least == (9 - 4) * (footprint.per_slot + footprint.logits)
 
 
 def test_an_encoder_keeps_nothing_between_requests(tmp_path):

@@ -16,11 +16,11 @@ SMALLEST_KV = 512
 """The fewest cells that a model is given, and so must have room for."""
 USEFUL_CONTEXT = 16_384
 """A coding agent's first prompt fits in this. Idle models are unloaded to make room for it."""
-FEWEST_SLOTS = 4
 PROCESS_BYTES = 200 * 2**20
 """What a worker's interpreter, libraries, kernels and tokenizer take."""
 EXPERT_TENSORS = r"ffn_(up|down|gate|gate_up)_(ch)?exps"
 
+_FEWEST_SLOTS = 4
 _FLOAT, _HALF = 4, 2
 _MOST_LAYERS = 4096
 _BATCH_TOKENS = 512
@@ -30,6 +30,11 @@ _LAYERS_WITH_OWN_KV = {"gemma3n": 20}
 """llama.cpp assumes these counts whatever a file says."""
 _FULL_ATTENTION_EVERY = {"gemma2": 2, "gemma3": 6, "gemma3n": 5, "gpt-oss": 2, "cohere2": 4}
 """The other layers of these have a sliding window, where a file gives no pattern."""
+
+
+def fewest_slots(parallel: int | None) -> int:
+    """A sequence that is admitted needs a slot beside the one whose prefix it reuses."""
+    return max((parallel or 1) + 1, _FEWEST_SLOTS)
 
 
 class StateCosts(NamedTuple):
@@ -69,11 +74,12 @@ class Footprint:
     def per_slot(self) -> int:
         return sum(layer.state.per_slot for layer in self.layers)
 
-    def total(self, kv_size: int, slots: int, *, swa_full: bool = True) -> int:
+    def total(self, kv_size: int, parallel: int | None, *, swa_full: bool = True) -> int:
         """The resident memory of a busy worker."""
+        slots = fewest_slots(parallel)
 
         def cells(layer: Layer) -> int:
-            windows = layer.window * max(slots, FEWEST_SLOTS) + _BATCH_TOKENS
+            windows = layer.window * slots + _BATCH_TOKENS
             return kv_size if swa_full or not layer.window else min(windows, kv_size)
 
         mask = _HALF * _BATCH_TOKENS * kv_size if self.per_cell else 0

@@ -17,13 +17,10 @@ _MEMORY_PER_FILE_BYTE = 4
 def summarize(file: ModelFile) -> Summary:
     kind, spec = kind_of(file), file.spec
     summary = _of_gguf(file, kind) if kind.gguf else _of_other_format(file, kind)
-    for path in filter(None, [*spec.adapters, spec.draft_path]):
-        size, is_needed = (
-            read_header(Path(path)).size,
-            path != spec.draft_path or not spec.draft_is_optional,
-        )
-        summary.least_memory += size * is_needed
-        summary.useful_memory += size * is_needed
+    needed = [*spec.adapters, None if spec.draft_is_optional else spec.draft_path]
+    size = sum(read_header(Path(path)).size for path in needed if path)
+    summary.least_memory += size
+    summary.useful_memory += size
     return summary
 
 
@@ -35,7 +32,7 @@ def _of_gguf(file: ModelFile, kind: Kind) -> Summary:
 
     def memory(context: int) -> int:
         cells = spec.kv_size or min(spec.ctx_size or context, file.stretched(trained))
-        own = footprint.total(cells, spec.parallel or 1, swa_full=bool(spec.swa_full))
+        own = footprint.total(cells, spec.parallel, swa_full=bool(spec.swa_full))
         return own + file.projector.size - paged
 
     return Summary(

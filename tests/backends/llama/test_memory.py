@@ -48,6 +48,12 @@ def test_a_projector_that_cannot_be_read_takes_nothing(tmp_path):
     assert measure_projector(Load("", str(write_model(tmp_path, "llama"))), gpu=None) == ({}, 0)
 
 
+def test_weights_that_are_paged_unasked_are_a_warning(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(devices, "free_memory", lambda: 2**20)
+    load(Load(str(write_model(tmp_path, "llama")), cpu_kernels=False), id)
+    assert "they are paged from disk" in caplog.text
+
+
 def test_cells_take_memory_only_once_they_are_written(tmp_path):
     model, process = load_tiny(tmp_path, "llama"), psutil.Process()
     before = process.memory_info().rss

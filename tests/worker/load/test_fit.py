@@ -61,13 +61,14 @@ def device(name, kind, free):
     return Device(name, "", name.rstrip("012"), kind, int(free * GIB), int(free * GIB))
 
 
-def rooms_for(spec, cards=(), host=64, mac=None):
+def rooms_for(spec, cards=(), host=64, mac=None, igpu=None):
     devices = [device(f"CUDA{number}", "gpu", free) for number, free in enumerate(cards)]
     devices += [device("MTL0", "igpu", mac)] if mac else []
+    devices += [device("Vulkan0", "igpu", igpu)] if igpu else []
     return find_rooms(spec, [*devices, device("CPU", "cpu", host)], lambda each: each)
 
 
-def fitted(toy, *cards, host=64, mac=None, **chosen):
+def fitted(toy, *cards, host=64, mac=None, igpu=None, **chosen):
     spec = Load("model", **chosen)
     demand = Demand(
         layers=LAYERS + 1,
@@ -77,7 +78,7 @@ def fitted(toy, *cards, host=64, mac=None, **chosen):
         has_window=bool(toy.window),
         drafter=toy.drafter,
     )
-    return fit(spec, demand, rooms_for(spec, cards, host, mac), toy.usage)
+    return fit(spec, demand, rooms_for(spec, cards, host, mac, igpu), toy.usage)
 
 
 def planned(*arguments, **more):
@@ -148,7 +149,7 @@ def test_a_full_gpu_is_left_alone():
 
 def test_unified_memory_counts_once_and_a_full_host_moves_no_layer():
     assert planned(Toy(), mac=24).ctx_size == 131_072
-    plan, usage, _ = fitted(Toy(), mac=24, host=6)
+    plan, usage, _ = fitted(Toy(), igpu=24, host=6)
     assert (plan.placement.gpu_layers, plan.ctx_size < 16_384) == (33, True)
     assert sum(each.total for each in usage.values()) <= 6 * GIB
     beside = planned(Toy(), mac=24, neighbours=Neighbours(on_igpu=16 * GIB))
@@ -201,12 +202,34 @@ def test_on_a_host_a_long_context_takes_half_of_what_others_have_not_been_promis
     alone = fitted(Toy(), host=16)
     assert 11 * GIB < alone.usage["CPU"].total < 12 * GIB
     assert planned(Toy(), host=24, neighbours=Neighbours(promised=8 * GIB)) == alone.plan
-    assert planned(Toy(), host=5).ctx_size < 4096
+    assert planned(Toy(), host=5).ctx_size == 4096
 
 
 def test_weights_that_do_not_fit_are_paged_beside_a_useful_context():
     plan, _, is_paged = fitted(Toy(), host=3)
     assert (is_paged, plan.ctx_size) == (True, 16_384)
+
+
+@pytest.mark.parametrize("chosen", [{"use_mlock": True}, {"use_mmap": False}])
+def test_weights_that_cannot_be_paged_are_counted(chosen):
+    plan, _, is_paged = fitted(Toy(), host=4.4, **chosen)
+    assert (is_paged, plan.ctx_size) == (False, 512)
+
+
+def test_in_a_small_container_the_context_comes_before_the_slots():
+    plan, usage, _ = fitted(Toy(dense=11 * MIB, per_cell=1280, trained=8192), host=0.8)
+    assert (plan.ctx_size > 3000, plan.parallel >= 16) == (True, True)
+    assert usage["CPU"].total <= 0.8 * GIB
+
+
+@pytest.mark.parametrize(("card", "sizes"), [(7.5, (3, 4)), (8.8, (4, 6))])
+def test_where_slots_are_dear_most_of_them_run_sequences(card, sizes):
+    plan = planned(Toy(per_slot=13 * MIB, per_cell=KIB), card, ctx_size=16_384)
+    assert (plan.parallel, plan.slots) == sizes
+
+
+def test_a_main_gpu_that_is_full_has_no_layers_to_give_away():
+    assert planned(Toy(), 0.5, 24, host=0.3, main_gpu=0).placement.split == (0, 33)
 
 
 def test_the_operators_choice_holds():

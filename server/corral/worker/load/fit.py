@@ -15,7 +15,7 @@ from typing import Literal, NamedTuple, TypeAlias
 from corral.backends.llama.context import MAX_SLOTS
 from corral.backends.llama.devices import HOST
 from corral.errors import ModelError
-from corral.modelinfo.footprint import FEWEST_SLOTS, SMALLEST_KV, USEFUL_CONTEXT
+from corral.modelinfo.footprint import SMALLEST_KV, USEFUL_CONTEXT, fewest_slots
 from corral.protocol import Load
 from corral.worker.load.plan import Placement, Plan, Usage
 from corral.worker.load.rooms import Rooms
@@ -29,6 +29,10 @@ _SPARE_SLOTS = 32
 """The fewest finished sequences that the cache should have slots for."""
 _SLOT_BYTES = 192 * 2**20
 """The context leaves this much in each room, so that a long one does not cost all batching."""
+_CRAMPED_SLOT_SHARE = 0.125
+"""A context that is shorter than a useful one leaves slots only this share of its memory."""
+_MODEST_PARALLEL = 4
+"""Until this many sequences can run at once, only one slot is kept back for finished ones."""
 _HOST_SHARE, _UNIFIED_SHARE, _HOST_SLOT_SHARE = 0.5, 0.8, 0.125
 """The host has other users, so a context, one on an integrated GPU, and slots get these shares."""
 _STATE_PER_WEIGHT = 4
@@ -108,7 +112,8 @@ class _Fitter:
     def fit(self) -> Fit:
         plan = self._placed(self._useful_plan())
         smallest = replace(plan, ctx_size=min(plan.ctx_size, SMALLEST_KV), kv_size=SMALLEST_KV)
-        self._is_paged = not self._settled(smallest, {HOST: self._whole[HOST]})
+        can_page = self._spec.use_mmap is not False and not self._spec.use_mlock
+        self._is_paged = can_page and not self._settled(smallest, {HOST: self._whole[HOST]})
         useful = self._settled(plan, self._for_context)
         plan = self._grown(useful) if useful and not self._is_paged else self._cramped(plan)
         return Fit(plan, self._oracle(plan), self._is_paged)
@@ -117,14 +122,14 @@ class _Fitter:
         """The whole model on its GPUs, with a useful context and no more."""
         spec, demand = self._spec, self._demand
         context = demand.longest if self._has_fixed_context else demand.useful
-        parallel = spec.parallel or FEWEST_SLOTS // 2
+        slots = fewest_slots(spec.parallel)
         layers = demand.layers if spec.n_gpu_layers in (None, -1) else spec.n_gpu_layers or 0
         plan = Plan(
             self._placement(min(layers, demand.layers), spec.n_cpu_moe or 0),
             ctx_size=context,
             kv_size=spec.kv_size or context,
-            parallel=parallel,
-            slots=max(parallel + 1, FEWEST_SLOTS),
+            parallel=self._parallel_in(slots),
+            slots=slots,
             swa_full=bool(spec.swa_full) or not demand.has_window,
             drafts=demand.drafter == "required",
         )
@@ -182,9 +187,12 @@ class _Fitter:
         """The plan for a model that has no room to spare, or none for a useful context."""
         spec = self._spec
         if not self._has_fixed_context:
-            contexts = _cell_counts(min(SMALLEST_KV, plan.ctx_size), plan.ctx_size)
-            found = self._longest(plan, contexts, self._for_context)
-            plan = found or self._with_context(plan, SMALLEST_KV)
+            smallest, limits = self._with_context(plan, SMALLEST_KV), {}
+            for name, taken in self._taken(smallest).items():
+                for_slots = _CRAMPED_SLOT_SHARE * (self._whole[name] - taken)
+                limits[name] = max(self._whole[name] - for_slots, self._for_context[name])
+            contexts = _cell_counts(smallest.ctx_size, plan.ctx_size)
+            plan = self._longest(plan, contexts, limits) or smallest
         is_fixed = spec.parallel or self._has_fixed_context
         for name, taken in self._taken(plan).items():
             if is_fixed and taken > (free := self._rooms[name].free):
@@ -250,7 +258,10 @@ class _Fitter:
         return min(parallel + max(parallel, _SPARE_SLOTS), MAX_SLOTS)
 
     def _with_slots(self, plan: Plan, slots: int) -> Plan:
-        return replace(plan, slots=slots, parallel=self._spec.parallel or slots // 2)
+        return replace(plan, slots=slots, parallel=self._parallel_in(slots))
+
+    def _parallel_in(self, slots: int) -> int:
+        return self._spec.parallel or max(slots // 2, min(slots - 1, _MODEST_PARALLEL))
 
     def _with_most_slots(self, plan: Plan, limits: _Limits) -> Plan:
         counts = range(plan.slots + 1, self._wanted_slots(plan) + 1)
@@ -287,7 +298,7 @@ class _Fitter:
             slack = {name: most - taken[name] for name, most in limits.items() if taken[name]}
             if min(slack.values(), default=0) >= 0:
                 return plan
-            left = [limits[gpu] - taken[gpu] for gpu in placement.gpus if gpu in limits]
+            left = [max(limits[gpu], 0) - taken[gpu] for gpu in placement.gpus if gpu in limits]
             if not (may_move and left and min(left) < 0 < sum(left)):
                 break
             split, giver = list(plan.placement.split), left.index(min(left))

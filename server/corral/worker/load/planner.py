@@ -69,6 +69,8 @@ class Planner:
             )
         elif self._rooms.gpus and not plan.placement.gpus:
             _log.warning("%s: the GPU has no room for it, so it runs on the CPU.", name)
+        if planned.is_paged and not spec.use_mmap:
+            _log.warning("%s: its weights do not fit in RAM, so they are paged from disk.", name)
         if plan.ctx_size < self._demand.useful:
             _log.warning(
                 "%s: there is memory for only %d tokens of context. For %d, unload other models, "
