@@ -4,13 +4,12 @@ import asyncio
 import gc
 import logging
 import os
-import signal
 import socket
 import sys
 import threading
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future
-from contextlib import asynccontextmanager, nullcontext, suppress
+from contextlib import asynccontextmanager, nullcontext
 from types import FrameType
 from typing import cast
 
@@ -27,6 +26,7 @@ from corral.config.access import is_loopback
 from corral.config.settings import Settings
 from corral.errors import ConfigError
 from corral.service import Runtime
+from corral.service.hangups import handling_hangups
 from corral.system import raise_open_file_limit, use_one_heap
 
 _GRACE_SECONDS = 1
@@ -141,22 +141,12 @@ async def _serve(
 @asynccontextmanager
 async def _upkeep(runtime: Runtime) -> AsyncIterator[None]:
     """During the block, SIGHUP reloads the settings, and expired responses are erased."""
-    tasks = {asyncio.create_task(erase_expired(runtime))}
-
-    async def reload() -> None:
-        with suppress(ConfigError):  # The reloader has logged it.
-            await runtime.reloader.reload()
-
-    def on_hangup() -> None:
-        tasks.add(task := asyncio.create_task(reload()))
-        task.add_done_callback(tasks.discard)
-
-    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, on_hangup)
+    erasing = asyncio.create_task(erase_expired(runtime))
     try:
-        yield
+        with handling_hangups(runtime.reloader):
+            yield
     finally:
-        for task in tasks:
-            task.cancel()
+        erasing.cancel()
 
 
 def _listen(host: str, port: int) -> socket.socket:
