@@ -119,6 +119,22 @@ def test_max_tokens_and_stop_are_defaults(server, path, stream):
     assert generated("pirate") != 5
 
 
+def test_llama_servers_routes_show_the_defaults_that_are_in_force(server):
+    def shown(settings):
+        return settings["n_predict"], settings["stop"]
+
+    def props(model):
+        reply = server.http.get("/props", params={"model": model}).json()
+        return shown(reply["default_generation_settings"]["params"])
+
+    def used(**more):
+        reply = server.post("/completion", model="curt", prompt="a", **more)
+        return shown(reply["generation_settings"])
+
+    assert (props("chat"), props("curt"), used()) == ((-1, []), *[(5, ["a", " "])] * 2)
+    assert used(n_predict=2, stop="b") == (2, ["b"])
+
+
 def test_no_limit_can_be_asked_for(server):
     reply = ending(send(server, "/v1/chat/completions", model="pirate", max_tokens=-1))
     assert reply["usage"]["completion_tokens"] > 5

@@ -87,6 +87,6 @@ async def _begin(
     await service.context.memory.reserve("replies' settings", size * len(prompts) * body.n)
     for at, prompt in enumerate(prompts):
         generation = await service.generate(body.request(prompt, logprobs=body.n_probs or None))
-        settings = settings or body.settings(service.models.named(generation.model).sampling)
+        settings = settings or body.settings(service.models.named(generation.model))
         replies.append(PromptReply(generation, body, settings, first_index=at * body.n))
     return replies

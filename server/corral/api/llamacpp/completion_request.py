@@ -8,10 +8,11 @@ from pydantic import AliasChoices, Field, field_validator, model_validator
 
 from corral.api.core import Body, Unsupported
 from corral.api.core.parsing import measure
-from corral.api.core.requests.generation import GenerationBody, TopLogprobs
+from corral.api.core.requests.generation import GenerationBody, TopLogprobs, stop_strings
 from corral.api.core.requests.texts import MOST_TEXTS
 from corral.config.sampling import INT32_MAX, TokenId
-from corral.protocol.values import Infill, Sampling
+from corral.protocol.values import Infill
+from corral.service import ModelDescription
 
 _CHOICE_BYTES = 2**12
 _RANDOM_SEED = 2**32 - 1
@@ -115,12 +116,14 @@ class ContinuationBody(GenerationBody):
         long += [self.json_schema, self.response_format and self.response_format.model_dump()]
         return _CHOICE_BYTES + measure(msgspec.json.encode(long)).memory
 
-    def settings(self, defaults: Sampling) -> dict[str, Any]:
+    def settings(self, model: ModelDescription) -> dict[str, Any]:
         """What is in force for this request, under llama-server's names."""
-        return asdict(self.over(defaults)) | {
-            "n_predict": self.max_tokens,
+        preset = model.settings
+        own_limit = "max_tokens" in self.model_fields_set or preset.max_tokens is None
+        return asdict(self.over(model.sampling)) | {
+            "n_predict": self.max_tokens if own_limit else preset.max_tokens,
             "n_probs": self.n_probs,
-            "stop": [self.stop] if isinstance(self.stop, str) else self.stop,
+            "stop": list(stop_strings(self.stop) or preset.stop),
             "stream": self.stream,
             "grammar": self.grammar,
         }

@@ -75,7 +75,7 @@ async def props(service: TheService, model: str | None = None) -> Response:
         "total_slots": facts.parallel,
         "default_generation_settings": {
             "n_ctx": facts.ctx_size,
-            "params": ContinuationBody.model_validate({}).settings(chosen.sampling),
+            "params": ContinuationBody.model_validate({}).settings(chosen),
         },
         "chat_template": facts.chat_template or "",
         "chat_template_caps": await _template_caps(service, chosen),
