@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from corral.config.settings import load_settings
-from corral.errors import Unauthorized
+from corral.errors import ConfigError, Unauthorized
 from corral.service import RequestContext, Runtime, Service
 from corral.service.keys import Keys, caller_of
 from corral.service.rate_limits import Bucket
@@ -87,4 +87,16 @@ def test_counts_wait_for_a_file_that_cannot_be_used_and_servers_add_up(tmp_path,
 
     assert asyncio.run(count()) == [{"key": "keyless", **Counts(3, 30, 6, 9)._asdict()}]
     (record,) = caplog.records
-    assert "a newer corral wrote it" in record.message
+    assert "a newer corral wrote the file" in record.message
+
+
+def test_a_reload_does_not_drop_the_admin_key_of_a_keyless_server(tmp_path):
+    async def reload():
+        runtime = Runtime(settings_of(tmp_path, admin_key="ops"), lambda: settings_of(tmp_path))
+        try:
+            await asyncio.wait_for(runtime.reloader.reload(), 30)
+        finally:
+            await runtime.stop()
+
+    with pytest.raises(ConfigError, match="No API key would be left"):
+        asyncio.run(reload())

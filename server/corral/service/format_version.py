@@ -8,6 +8,6 @@ def format_version(connection: sqlite3.Connection, newest: int) -> int:
     version: int = connection.execute("PRAGMA user_version").fetchone()[0]
     if version > newest:
         raise sqlite3.DatabaseError(
-            f"a newer corral wrote them, in format {version}, and this one reads format {newest}"
+            f"a newer corral wrote the file, in format {version}, and this one reads {newest}"
         )
     return version

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from corral.config.access import ADMIN, KEYLESS, UNNAMED, AccessSettings
 from corral.config.patterns import matches
+from corral.config.sources import LATEST
 from corral.errors import Unauthorized
 from corral.service.rate_limits import RateLimits
 
@@ -22,9 +23,11 @@ class Key(NamedTuple):
     tokens_per_minute: int | None = None
 
     def allows(self, *names: str) -> bool:
-        """Whether it may use the model that has these names."""
-        patterns = self.models
-        return patterns is None or any(matches(each, name) for each in patterns for name in names)
+        """Whether it may use the model that has these names. Ollama's clients add `:latest`."""
+        if self.models is None:
+            return True
+        spellings = (*names, *(name + LATEST for name in names if ":" not in name))
+        return any(matches(pattern, name) for pattern in self.models for name in spellings)
 
 
 def caller_of(key: bytes) -> str:

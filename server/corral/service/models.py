@@ -71,6 +71,11 @@ class Models:
         self._chosen: dict[str | None, ServedModel] = {}
         """What each name has led to. A request keeps its model if a reload comes between steps."""
 
+    @property
+    def is_restricted(self) -> bool:
+        """Whether the caller's key has a list of models."""
+        return bool(self._key and self._key.models is not None)
+
     def listed(self, *, aliases: bool = True) -> list[ModelDescription]:
         """Aliases are listed for applications that look for their name. Patterns are not."""
         models = list(filter(self._allows, self._pool.listed()))
@@ -109,7 +114,13 @@ class Models:
         return model
 
     def check_adapters(self, model: ServedModel, scales: Adapters) -> None:
-        """An adapter that has a name is a model, which a key cannot reach by its id instead."""
+        """A named adapter and its base are two models, and `lora` must not lead to the other."""
+        if not self.is_restricted or scales == model.adapters:
+            return
+        sharing = (each for each in self._pool.models.values() if each.instance is model.instance)
+        if model.is_adapter and all(each.is_adapter for each in filter(self._allows, sharing)):
+            message = f"This API key may use '{model.name}' only as it is. Leave lora out."
+            raise Forbidden(message, param="lora", code="model_not_allowed")
         for number, _ in set(scales) - set(model.adapters):
             name = model.settings.lora_list[number].name
             if name and name != model.name and self._key and not self._key.allows(name):

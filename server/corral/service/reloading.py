@@ -80,10 +80,11 @@ class Reloader:
         report.needs_restart = [name for name in fixed if getattr(settings, name) != fixed[name]]
         settings = settings.model_copy(update=fixed)
         # A file that has been emptied, or is half saved, must not open the server to everyone.
-        if before.has_keys and not (settings.has_keys or settings.allow_keyless):
+        loses_admin = before.admin_key and not settings.admin_key
+        if (before.has_keys or loses_admin) and not (settings.has_keys or settings.allow_keyless):
             raise ConfigError(
-                "No API key would be left, so anyone could use the server. Keep one, or set "
-                "allow_keyless = true."
+                "No API key would be left, so anyone could use and manage the server. Keep one, or "
+                "set allow_keyless = true."
             )
         settings.check_guarded()
         return settings

@@ -34,8 +34,8 @@ class UsageBook:
     """Counts gather in memory and are written together, so that no request waits for the disk."""
 
     def __init__(self, home: Path, keys: Keys) -> None:
-        self.since_start: defaultdict[tuple[str, str], Counts] = defaultdict(Counts)
-        """This server's own counts, by the names of key and model."""
+        self.since_start: defaultdict[tuple[str, str, str], Counts] = defaultdict(Counts)
+        """This server's own counts, by caller, the name that its key then had, and model."""
         self._file, self._keys = UsageFile(home), keys
         self._unwritten: defaultdict[Account, Counts] = defaultdict(Counts)
         self._writing = asyncio.Lock()
@@ -47,7 +47,7 @@ class UsageBook:
         # A position in the plain list is not stored, since another key may have it later.
         stored_name = None if name.isdigit() else name
         self._keep(Account(str(datetime.now(UTC).date()), caller, model, stored_name), counts)
-        self.since_start[name, model] = self.since_start[name, model].plus(counts)
+        self.since_start[caller, name, model] = self.since_start[caller, name, model].plus(counts)
         if not self._writer or self._writer.done():
             self._writer = asyncio.create_task(self._write_soon())
 

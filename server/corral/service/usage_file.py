@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from corral.errors import Unavailable
+from corral.service.format_version import format_version
 
 VERSION = 1
 
@@ -85,11 +86,6 @@ class UsageFile:
 
 
 def _prepare(connection: sqlite3.Connection) -> None:
-    (version,) = connection.execute("PRAGMA user_version").fetchone()
-    if version > VERSION:
-        raise sqlite3.DatabaseError(
-            f"a newer corral wrote it, in format {version}, and this one reads format {VERSION}"
-        )
-    if not version:
+    if format_version(connection, VERSION) == 0:
         connection.execute(_SCHEMA)
         connection.execute(f"PRAGMA user_version = {VERSION}")

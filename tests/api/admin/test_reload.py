@@ -125,6 +125,16 @@ def test_what_a_plain_key_stored_stays_its_own_once_it_has_a_name(server, settin
     assert ending(send(server, CHAT, ANN))["timings"]["cache_n"] > 0
 
 
+def test_a_key_that_takes_anothers_place_is_not_shown_its_usage(server, settings):
+    def sees_usage(key):
+        return 'key="1"' in server.http.get("/metrics", headers=bearer(key)).text
+
+    ending(send(server, CHAT, ANN))
+    assert sees_usage(ANN)
+    reload(server, settings(api_key=["newcomer"]))
+    assert (sees_usage("newcomer"), sees_usage(ADMIN)) == (False, True)
+
+
 @pytest.mark.parametrize(
     ("fault", "reason"),
     [

@@ -9,6 +9,7 @@ from tests.tiny_server import LAZY, bearer
 
 KEYS = {
     "ann": {"key": "secret-of-ann", "models": ["oth*"]},
+    "tuner": {"key": "secret-of-tuner", "models": ["tuned:latest"]},
     "idle": {"key": "secret-of-idle", "models": []},
 }
 
@@ -50,6 +51,24 @@ def test_an_adapter_that_a_key_may_not_name_cannot_be_had_by_its_id(server):
     body = {"model": "other", "prompt": "a", "lora": [{"id": 0}]}
     assert server.refusal("/v1/completions", 403, **body)["param"] == "lora"
     assert server.http.post("/v1/completions", json=body, headers=bearer("plain")).is_success
+
+
+def test_a_key_for_an_adapter_cannot_turn_it_off_to_get_the_base(server):
+    def status(key, **more):
+        body = {"model": "tuned", "prompt": "a", "max_tokens": 1, **more}
+        return server.http.post("/v1/completions", json=body, headers=bearer(key)).status_code
+
+    scales = None, [{"id": 0, "scale": 1}], [], [{"id": 0, "scale": 1e-9}]
+    assert [status("secret-of-tuner", lora=each) for each in scales] == [200, 200, 403, 403]
+    assert status("plain", lora=[]) == 200
+
+
+def test_metrics_show_a_key_only_its_models(server):
+    server.post("/v1/completions", prompt="a")
+    keys = "secret-of-ann", "plain", "secret-of-idle"
+    scrapes = [server.http.get("/metrics", headers=bearer(key)).text for key in keys]
+    assert ['model="other"' in text for text in scrapes] == [True, True, False]
+    assert all('corral_requests_total{model=""' in text for text in scrapes[1:])
 
 
 def test_a_key_with_no_model_gets_an_empty_list(server):

@@ -1,16 +1,16 @@
 """`/metrics`: what has been counted, and what the workers say of this moment."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from fastapi import APIRouter, Response
 from fastapi.responses import PlainTextResponse
-from prometheus_client import CollectorRegistry, Counter, Gauge, generate_latest
+from prometheus_client import CollectorRegistry, Counter, Gauge, Metric, generate_latest
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
+from prometheus_client.registry import Collector
 
 from corral.api.core import Access, TheService
-from corral.config.access import KEYLESS
 from corral.errors import CorralError
 from corral.protocol.reports import Facts, Status
 from corral.service import ModelDescription, Service
@@ -59,8 +59,23 @@ async def metrics(service: TheService) -> Response:
 
     await asyncio.gather(*map(report, service.models.loaded(each_worker_once=True)))
     _add_usage(service, now)
-    text = generate_latest(REGISTRY) + generate_latest(now)
+    counted: Collector = REGISTRY
+    if service.models.is_restricted:
+        counted = _OfModels({model.name for model in service.models.listed()})
+    text = generate_latest(counted) + generate_latest(now)
     return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+
+class _OfModels(Collector):
+    """What the server has counted, less the series of all other models."""
+
+    def __init__(self, names: set[str]) -> None:
+        self._names = names | {""}
+
+    def collect(self) -> Iterator[Metric]:
+        for metric in REGISTRY.collect():
+            metric.samples = [s for s in metric.samples if s.labels.get("model", "") in self._names]
+            yield metric
 
 
 def _add_usage(service: Service, registry: CollectorRegistry) -> None:
@@ -70,7 +85,7 @@ def _add_usage(service: Service, registry: CollectorRegistry) -> None:
         Counter(f"corral_key_{name}", "Usage by API key.", ["key", "model"], registry=registry)
         for name in Counts._fields
     ]
-    for (key, model), counts in service.usage.since_start.items():
-        if context.admin or key == context.log_fields.get("key", KEYLESS):
+    for (caller, key, model), counts in service.usage.since_start.items():
+        if context.admin or caller == context.caller:
             for counter, count in zip(counters, counts, strict=True):
                 counter.labels(key, model).inc(count)
