@@ -3,6 +3,7 @@
 import pytest
 
 from corral.cli.serve_flags import advice_on_flags
+from tests.support import wait_for
 from tests.tiny_server import loaded
 
 OWN = {"--ctx-size": True, "--port": True, "--log-format": True, "--api-key": True}
@@ -79,3 +80,22 @@ def test_commands_take_names_from_the_running_server_and_words_for_a_prompt(shel
     shell.run("pull", gguf)
     assert shell.run("show", "lama", status=1).endswith("Did you mean llama?")
     assert shell.run("rm", "Llama", status=1).endswith("Did you mean llama?")
+
+
+def test_a_command_borrows_no_named_key_and_takes_several_lines_for_a_prompt(shell, gguf):
+    keys = '[keys.ann]\nkey = "of-ann"\n[keys.bob]\nkey = "of-bob"\n'
+    config = ("--config", "corral.toml")
+    with shell.serving(f'{keys}[models.own]\nsource = "{gguf}"\nmax_tokens = 2') as server:
+        for command in (("chat", "Name a fruit"), ("launch", "codex", "--dry-run")):
+            assert shell.run(*command, *config, status=1).endswith("Give yours with --api-key.")
+        shell.run("chat", "Name\na fruit", "--api-key", "of-bob", *config)
+        wait_for(lambda: "key=bob model=own" in server.log)
+        assert "key=ann" not in server.log
+
+
+def test_commands_know_an_alias_without_a_server(shell, gguf):
+    (config := shell.folder / "corral.toml").write_text(
+        f'[models.own]\nsource = "{gguf}"\naliases = ["gpt-4o"]'
+    )
+    assert shell.json("show", "gpt-4o", "--config", config)["path"] == str(gguf)
+    assert shell.json("pull", "gpt-4o", "--config", config)[0]["path"] == str(gguf)

@@ -146,6 +146,9 @@ def test_a_chat_template_that_is_neither_is_named(load, tmp_path, name, content,
         ({"toml": "[models.chat]\nimage_min_tokens = 9\nimage_max_tokens = 8"}, "9 is more than"),
         ({"environment": {"CORRAL_N_GPU_LAYERS": "0"}}, "CORRAL_N_GPU_LAYERS is not read"),
         ({"parallel": 0}, "parallel: "),
+        ({"toml": "keep_responses = 90"}, 'keep_responses: Write a unit, as in "90d"'),
+        ({"environment": {"CORRAL_KEEP_RESPONSES": "7"}}, "Write a unit"),
+        ({"toml": '[keys.ann]\napi_key = "k"'}, "[keys.ann]: api_key is written key here."),
     ],
 )
 def test_a_mistake_is_named(load, given, message):

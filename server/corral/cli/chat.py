@@ -21,7 +21,7 @@ from corral.cli.private_server import is_served, private_server
 from corral.cli.store import pull_and_tell, resolve, what_to_pull
 from corral.config.settings import Settings
 from corral.config.sources import Repository
-from corral.errors import CorralError, InvalidRequest, ModelError, NotFound
+from corral.errors import CorralError, InvalidRequest, ModelError, NotFound, Unauthorized
 from corral.store.names import find_stored
 
 _QUOTES = '"""'
@@ -146,7 +146,7 @@ def _is_at_hand(name: str, settings: Settings, server: httpx.Client | None) -> b
     if server:
         return not _why_not_a_model(name, settings, server)
     stored = find_stored(name, settings.home)
-    return name in settings.models or bool(stored and stored.pulled)
+    return bool(settings.table_of(name) or (stored and stored.pulled))
 
 
 def _why_not_a_model(
@@ -156,6 +156,8 @@ def _why_not_a_model(
         card_of(server, name) if server else resolve(name, settings)
     except (NotFound, ModelError) as error:
         return error
+    except Unauthorized:
+        raise
     except CorralError:
         pass  # The chat's own request reports any other refusal.
     return None
@@ -165,7 +167,7 @@ def _is_prompt(text: str, settings: Settings, server: httpx.Client | None) -> bo
     """Whether the first argument names no model, and does not read as a mistyped name or path."""
     if _NAME_OR_PATH.fullmatch(text):
         return False
-    is_long = len(os.fsencode(text)) > _LONGEST_NAME_BYTES
+    is_long = "\n" in text or len(os.fsencode(text)) > _LONGEST_NAME_BYTES
     return is_long or bool(_why_not_a_model(text, settings, server))
 
 

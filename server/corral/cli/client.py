@@ -12,13 +12,18 @@ from typer import Argument
 from corral.cli.arguments import AsJson, Config, Key, Url, settings_from
 from corral.cli.output import period, print_json, print_table, printable, size
 from corral.config.settings import Settings
-from corral.errors import CorralError, NotFound, Unavailable
+from corral.errors import CorralError, NotFound, Unauthorized, Unavailable
 
 _ANY_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 class NoServer(Unavailable):
     """Nothing answers at the address."""
+
+
+def own_key(settings: Settings) -> str | None:
+    """The API key for a command to send. Where there are several, a named one is someone else's."""
+    return next(iter(settings.api_key if settings.several_keys else settings.client_keys), None)
 
 
 @contextmanager
@@ -34,7 +39,7 @@ def connect(
         host = _ANY_ADDRESS.get(settings.host, settings.host)
         url = str(httpx.URL(scheme="http", host=host, port=settings.port))
         preferred = settings.admin_key if admin else None
-        key = key or preferred or next(iter(settings.client_keys), settings.admin_key)
+        key = key or preferred or own_key(settings) or settings.admin_key
     url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
     headers = {b"authorization": f"Bearer {key}".encode()} if key else {}
     timeout = httpx.Timeout(None, connect=10)  # A reply may wait for its model to load.
@@ -52,6 +57,8 @@ def connect(
 def read_json(response: httpx.Response) -> Any:
     """The response's body. Raises the server's own message if it refused the request."""
     response.read()
+    if response.status_code == httpx.codes.UNAUTHORIZED:
+        raise Unauthorized("The API key is missing or wrong. Give yours with --api-key.")
     try:
         body = response.json()
         if response.is_success:

@@ -10,7 +10,7 @@ from typer import Argument, Option
 
 from corral.cli.agents import AGENTS, Target
 from corral.cli.arguments import Config, Key, Url, settings_from
-from corral.cli.client import card_of, connect, read_json
+from corral.cli.client import card_of, connect, own_key, read_json
 from corral.cli.output import note, printable
 from corral.errors import ConfigError, InvalidRequest
 
@@ -40,7 +40,7 @@ def launch(
     if not (program := shutil.which(agent)) and not dry_run:
         raise ConfigError(f"{agent} is not installed. Get it with: npm install -g {package}")
     # An agent runs what a model tells it to, so it gets the admin key only if the user passes it.
-    key = api_key or (None if url else next(iter(settings.client_keys), None)) or _NO_KEY
+    key = api_key or (None if url else own_key(settings)) or _NO_KEY
     with connect(settings, url, key) as client:
         target = _load(client, model or _first_to_chat(client), key)
         direct = {} if client.trust_env else _without_proxy(client.base_url.host)

@@ -8,7 +8,7 @@ from corral.cli.client import card_of, connect, read_json
 from corral.cli.output import print_json, print_table, size
 from corral.cli.store import facts_of, is_starter, resolve
 from corral.config.settings import Settings
-from corral.errors import CorralError, ModelError
+from corral.errors import CorralError, ModelError, Unauthorized
 from corral.pool.children import free_on_gpus
 from corral.pool.files import ModelFiles
 
@@ -52,7 +52,7 @@ def _ask_server(name: str, settings: Settings, url: str | None, key: str | None)
             shown = read_json(client.post("/api/show", json={"model": name}))
             address = str(client.base_url).rstrip("/")
     except CorralError as error:
-        if url or (error.code == "invalid_api_key" and not _is_known_here(name, settings)):
+        if url or (isinstance(error, Unauthorized) and not _is_known_here(name, settings)):
             raise
         return {}
     details, about = shown["details"], shown["model_info"]

@@ -64,8 +64,8 @@ def what_to_pull(argument: str, settings: Settings) -> tuple[str | None, Source]
             return name, source
     if stored := find_by_name(text, (m for m in stored_models(settings.home) if m.pulled)):
         name, text = name or stored.name, stored.source
-    elif text in settings.models:
-        text = settings.models[text].source
+    elif table := settings.table_of(text):
+        text = table.source
     return name, _parse(text, settings)
 
 
@@ -97,7 +97,7 @@ def copy(
 
 def _tell_of_clashes(model: Stored, before: Stored | None, settings: Settings) -> None:
     """`before` is the model that had the name until now."""
-    if model.name in settings.models:
+    if settings.hides(model.name):
         note(f"A server whose settings name a model {model.name} serves that one instead.")
     if before and before.folder != model.folder:
         note(f"{before.name} was the name of {before.source}, which is still in the store.")
@@ -161,8 +161,8 @@ async def devices(as_json: AsJson = False) -> None:
 
 def resolve(name: str, settings: Settings) -> ModelSettings:
     """The settings for `name`: a configured model, a model in the store, or else a source."""
-    if name in settings.models:
-        return settings.models[name]
+    if table := settings.table_of(name):
+        return table
     if stored := find_stored(name, settings.home):
         own = settings.for_stored(str(stored.path))  # Its source may have been deleted.
         projector = str(stored.projector) if stored.projector else None

@@ -36,3 +36,14 @@ def _seconds(given: object) -> float:
 
 Duration = Annotated[float, PlainValidator(_seconds, json_schema_input_type=float | str)]
 """A number of seconds. A negative one means for ever, and becomes infinity."""
+
+
+def _retention(given: object) -> float:
+    # Whoever writes a bare 90 likely means days, and would lose all that is stored.
+    if 0 < (seconds := _seconds(given)) < _UNIT_SECONDS["h"] and str(given).strip()[-1].isdigit():
+        raise ValueError(f'Write a unit, as in "{seconds:g}d" or "{seconds:g}s"')
+    return seconds
+
+
+Retention = Annotated[float, PlainValidator(_retention, json_schema_input_type=float | str)]
+"""A `Duration` after which data is erased."""

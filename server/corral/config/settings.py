@@ -20,7 +20,7 @@ from pydantic import (
 )
 
 from corral.config.access import AccessSettings, KeySettings
-from corral.config.durations import Duration
+from corral.config.durations import Duration, Retention
 from corral.config.model import AdapterSettings, ModelSettings, SizeSettings
 from corral.config.sources import absolute_path, parse_source, split_name
 from corral.config.spelling import meant
@@ -67,7 +67,7 @@ class Settings(AccessSettings, SizeSettings):
     serve_store: bool = True
     max_loaded: Annotated[int, NOT_BOOLEAN] | None = Field(None, ge=1)
     keep_alive: Duration = 300.0
-    keep_responses: Duration = 30 * 86_400.0
+    keep_responses: Retention = 30 * 86_400.0
     hang_timeout: float = Field(30, ge=2, le=86_400)
     drain_timeout: Annotated[float, NOT_BOOLEAN] = Field(10, ge=0, le=86_400)
     log_format: Literal["text", "json"] = "text"
@@ -88,6 +88,16 @@ class Settings(AccessSettings, SizeSettings):
                 "Raise it, or set pinned = false for some"
             )
         return self
+
+    def table_of(self, name: str) -> ModelSettings | None:
+        """The table that has this name or this alias. Patterns are for a server to match."""
+        aliased = (table for table in self.models.values() if name in table.aliases)
+        return self.models.get(name) or next(aliased, None)
+
+    def hides(self, name: str) -> bool:
+        """Whether a model of these settings would answer in place of a stored one of this name."""
+        is_adapter = any(name in table.adapter_names for table in self.models.values())
+        return is_adapter or bool(self.table_of(name))
 
     def only(self, name: str, model: ModelSettings) -> Self:
         """A copy of these settings that serves only this model, and keeps it loaded."""
@@ -160,6 +170,8 @@ def _read_file(path: Path) -> dict[str, Any]:
     if not _is_tables(keys := data.get("keys", {})):
         raise ConfigError(f"{path}: write each named key as a table, such as [keys.ann].")
     for name, table in keys.items():
+        if "api_key" in table and "key" not in table:
+            raise ConfigError(f"{path}, [keys.{name}]: api_key is written key here.")
         _refuse_unknown(table, KeySettings, f"{path}, [keys.{name}]")
     if not _is_tables(tables := data.get("models", {})):
         raise ConfigError(f"{path}: write each model as a table, such as [models.chat].")

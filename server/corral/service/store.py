@@ -82,7 +82,7 @@ class ModelStore:
         name, _, location = text.partition("=")
         if location and "://" not in name:
             return self._free_name(name), parse_repository(location)
-        if configured := self._runtime.settings.models.get(text.removesuffix(LATEST)):
+        if configured := self._runtime.settings.table_of(text.removesuffix(LATEST)):
             return None, _repository_of(text, configured.source)
         if model := self._find(text):
             return model.name, _repository_of(text, model.source)
@@ -104,8 +104,7 @@ class ModelStore:
         raise NotFound(message, param="model", code="model_not_found")
 
     def _free_name(self, text: str) -> str:
-        name, tables = names.checked_name(text), self._runtime.settings.models
-        if name in tables or any(name in table.aliases for table in tables.values()):
+        if self._runtime.settings.hides(name := names.checked_name(text)):
             raise InvalidRequest(f"The server's settings already name a model '{name}'.")
         return name
 
