@@ -4,7 +4,6 @@ import argparse
 import asyncio
 import string
 import sys
-import time
 from itertools import product
 from random import Random
 from statistics import geometric_mean
@@ -21,19 +20,23 @@ _SAMPLINGS = {
     "Temperature 0.8": {"temperature": 0.8},
     "Temperature 0.8, seeded": {"temperature": 0.8, "seed": 7},
 }
-_TRIAL_TOKENS = 48
+_TRIAL_TOKENS = 40
 _NATURAL = {"ignore_eos": False}
 """Text that is forced past a reply's end repeats itself, which would flatter drafts."""
 _NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
 
 
 def prose(texts):
-    return texts.question()["content"], _NO_THINKING
+    form = texts.choice(["a story", "an essay", "a letter to a friend", "a talk for beginners"])
+    return f"Write {form}, of 300 words, about this: {texts.passage(10, 40)}", _NO_THINKING
 
 
 def code(texts):
     language = texts.choice(["Python", "JavaScript", "C", "Java"])
-    return f"Write a {language} function that does this: {texts.passage(10, 30)}", _NO_THINKING
+    return (
+        f"Write and explain a {language} function for this: {texts.passage(10, 30)}",
+        _NO_THINKING,
+    )
 
 
 def reasoning(texts):
@@ -89,40 +92,68 @@ async def measure(command, requests, tokens):
     async with servers.running(command, force_close=True) as session:
         await warm_up(Client(session), "chat")
         for kind, sampling, (text, options) in requests:
-            client, started = Client(session), time.perf_counter()
+            client = Client(session)
             message = {"role": "user", "content": text}
             await client.chat([message], tokens, **_NATURAL | _SAMPLINGS[sampling] | options)
-            client.measurement.seconds = time.perf_counter() - started
+            # The rate is that after the first token, so that a reply's length has no part in it.
+            client.measurement.units -= 1
+            client.measurement.seconds = sum(client.measurement.gaps)
             results[kind, sampling] = client.measurement
     return results
 
 
-async def fastest_for_each_reply(commands, requests, tokens):
-    """Each way gets a short trial. Those that lead on any of its replies then answer them all."""
+def fastest(runs, cells):
+    return max(runs, key=lambda name: sum(runs[name][cell].rate for cell in cells))
+
+
+async def run_peers(commands, requests, tokens):
+    """Each way gets a short trial. The best at each kind, with a drafter and without, goes on."""
     trials = [each for each in requests if "seeded" not in each[1]]
     tried = {name: await measure(each, trials, _TRIAL_TOKENS) for name, each in commands.items()}
     for name, results in tried.items():
         print(name, *(f"{each.rate:.1f}" for each in results.values()), file=sys.stderr)
-    leaders = {max(tried, key=lambda name: tried[name][each[:2]].rate) for each in trials}
-    finals = {name: await measure(commands[name], requests, tokens) for name in leaders}
-    fastest = {}
-    for kind in _KINDS:
-        for greedy in (True, False):
-            cells = [(k, s) for k, s, _ in requests if k == kind and ("0.8" not in s) == greedy]
-            name = max(finals, key=lambda name: sum(finals[name][cell].rate for cell in cells))
-            fastest |= {cell: (name, finals[name][cell]) for cell in cells}
-    return fastest
+    leaders = {
+        fastest(runs, [each[:2] for each in trials if each[0] == kind])
+        for runs in (tried, without_drafter(tried))
+        for kind in _KINDS
+    }
+    return {name: await measure(commands[name], requests, tokens) for name in leaders}
+
+
+def without_drafter(runs):
+    return {name: run for name, run in runs.items() if not name.endswith("-md")}
 
 
 def row(title, cells, ours, theirs):
     sides = [[side[cell] for cell in cells] for side in (ours, theirs)]
     rates = [geometric_mean(each.rate for each in side) for side in sides]
     lowest = min(ours[cell].rate / theirs[cell].rate for cell in cells)
-    gaps = " / ".join(
-        f"{1e3 * max(max(each.gaps, default=0) for each in side):.0f}" for side in sides
-    )
+    gaps = " / ".join(f"{1e3 * max(max(each.gaps) for each in side):.0f}" for side in sides)
     ratios = f"**{rates[0] / rates[1]:.2f}x** | {lowest:.2f}x"
     return f"| {title} | {rates[0]:.1f} | {rates[1]:.1f} | {ratios} | {gaps} |"
+
+
+def report(ours, peers):
+    """corral is held against the fastest peer for each kind of text and temperature."""
+    ways = {}
+    for kind, sampling in ours:
+        alike = [each for each in ours if each[0] == kind and _is_hot(each[1]) == _is_hot(sampling)]
+        ways[kind, sampling] = fastest(peers, alike)
+    theirs = {cell: peers[name][cell] for cell, name in ways.items()}
+    print("\n| | corral, tokens/s | The peer | Ratio | Lowest reply | Longest gap, ms |")
+    print("| --- " * 6 + "|")
+    texts_only = [cell for cell in ours if cell[0] != "Random text"]
+    print(row("All but random text", texts_only, ours, theirs))
+    for kind in _KINDS:
+        cells = [cell for cell in ours if cell[0] == kind]
+        names = ", ".join(sorted({f"`{ways[cell]}`" for cell in cells}))
+        print(row(f"{kind} ({names})", cells, ours, theirs))
+    for sampling in _SAMPLINGS:
+        print(row(sampling, [cell for cell in texts_only if cell[1] == sampling], ours, theirs))
+
+
+def _is_hot(sampling):
+    return _SAMPLINGS[sampling]["temperature"] > 0
 
 
 async def main(arguments):
@@ -131,23 +162,13 @@ async def main(arguments):
     drafter = arguments.drafter and servers.gguf_of(arguments.drafter, home)
     texts = Texts(arguments.seed, held_out=True)
     requests = [(kind, each, _KINDS[kind](texts)) for each, kind in product(_SAMPLINGS, _KINDS)]
-    requests = [each for each in requests if each[0] != "Random text" or "0.8" in each[1]]
-    commands = peer_commands(arguments, gguf, drafter)
-    fastest = await fastest_for_each_reply(commands, requests, arguments.tokens)
-    theirs = {cell: result for cell, (_, result) in fastest.items()}
-    with servers.corral_with_pulled(gguf, drafter) as corral:
-        ours = await measure(corral, requests, arguments.tokens)
-
-    print("| | corral, tokens/s | The peer | Ratio | Lowest reply | Longest gap, ms |")
-    print("| --- " * 6 + "|")
-    texts_only = [cell for cell in ours if cell[0] != "Random text"]
-    print(row("All but random text", texts_only, ours, theirs))
-    for kind in _KINDS:
-        cells = [cell for cell in ours if cell[0] == kind]
-        names = ", ".join(sorted({f"`{fastest[cell][0]}`" for cell in cells}))
-        print(row(f"{kind} ({names})", cells, ours, theirs))
-    for sampling in _SAMPLINGS:
-        print(row(sampling, [cell for cell in texts_only if cell[1] == sampling], ours, theirs))
+    requests = [each for each in requests if each[0] != "Random text" or _is_hot(each[1])]
+    peers = await run_peers(peer_commands(arguments, gguf, drafter), requests, arguments.tokens)
+    for pulled in dict.fromkeys([None, drafter]):
+        with servers.corral_with_pulled(gguf, pulled) as corral:
+            ours = await measure(corral, requests, arguments.tokens)
+        print("\nWith a drafter:" if pulled else "\nWith no second model:")
+        report(ours, peers if pulled else without_drafter(peers))
     print(f"\nSeed {arguments.seed}.")
 
 

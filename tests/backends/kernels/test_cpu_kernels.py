@@ -53,7 +53,9 @@ def test_slower_kernels_are_not_used(model, kernels, monkeypatch, caplog):
 def test_a_weight_that_is_left_to_ggml_looks_untouched_to_it(model, kernels, monkeypatch):
     """ggml would keep its fastest kernel for prompts from any weight that had an `extra`."""
     adopt, seen = kernels._adopt_weight, []
-    monkeypatch.setattr(kernels, "_adopt_weight", lambda each, **how: (adopt(each, **how), seen.append(each)))
+    monkeypatch.setattr(
+        kernels, "_adopt_weight", lambda each, **how: (adopt(each, **how), seen.append(each))
+    )
     kernels.packer = None
     logits(model, kernels)
     assert {(bool(weight.attachment), weight.extra) for weight in seen} == {(True, None)}
