@@ -14,6 +14,7 @@ from corral.api.openai.responses.history import History
 from corral.api.openai.responses.items import read_item
 from corral.api.openai.responses.messages import messages_of
 from corral.api.openai.responses.store import Store
+from corral.config.settings import load_settings
 from corral.errors import Unavailable
 from corral.service.context import RequestContext
 
@@ -201,3 +202,19 @@ def test_a_turn_comes_back_from_storage_as_one_message():
     calls = [(call.name, call.arguments) for call in reply.calls]
     assert calls == [("house.dim", {}), ("patch", {"input": "x"})]
     assert (result.role, result.call_id, result.content) == ("tool", "1", "Dim.")
+
+
+@pytest.mark.parametrize("longer", ["365d", -1])
+def test_a_server_with_default_settings_erases_nothing_that_another_keeps(path, longer):
+    def store_of(**flags):
+        return Store.of(Database(path), request_by("ada"), load_settings([], flags, None, {}))
+
+    team, casual = store_of(keep_responses=longer), store_of()
+    run(save(team, "old"))
+    with closing(sqlite3.connect(path)) as connection, connection:
+        connection.execute("UPDATE responses SET stored_at = stored_at - 40 * 86400")
+    run(casual.erase_expired())
+    run(save(casual, "new"))
+    assert (bool(run(team.response("old"))), run(casual.response("old"))) == (True, None)
+    run(store_of(keep_responses="30d").erase_expired())
+    assert not run(team.response("old"))

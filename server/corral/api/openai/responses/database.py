@@ -68,6 +68,9 @@ _HOLDINGS = (
 Triggers keep it right even while an older server writes, so the format's version stays the same.
 """
 
+_LIFETIME = "CREATE TABLE IF NOT EXISTS lifetime (key INTEGER PRIMARY KEY, seconds REAL NOT NULL)"
+"""Its one row is the last `keep_responses` that was set. It is added to any file that lacks it."""
+
 _Result = TypeVar("_Result")
 _Work: TypeAlias = Callable[[sqlite3.Connection], _Result]
 _log = logging.getLogger(__name__)
@@ -126,6 +129,7 @@ def _prepare(connection: sqlite3.Connection) -> None:
         connection.execute(f"PRAGMA {setting}")
     if version == 0 or not _has_holdings(connection):
         _transact("BEGIN IMMEDIATE", _create_tables, connection)
+    connection.execute(_LIFETIME)
 
 
 def _use_write_ahead_log(connection: sqlite3.Connection) -> None:

@@ -17,7 +17,7 @@ async def erase_expired(runtime: Runtime) -> None:
     async def sweep(lifetime: float) -> None:
         if path.exists():
             with suppress(Unavailable):  # The database has logged why.
-                await Store(database, RequestContext("expiry"), lifetime).erase_expired()
+                await Store.of(database, RequestContext("expiry"), runtime.settings).erase_expired()
         pause = min(max(lifetime, 1), _LONGEST_PAUSE_SECONDS) if lifetime else None
         settings_changed = runtime.reconfigured
         await settings_changed.wait_until(

@@ -30,7 +30,7 @@ async def _history(request: Request) -> History:
     settings = state.runtime.settings
     if not hasattr(state, "responses"):
         state.responses = Database(settings.home / FILE_NAME)
-    return History(Store(state.responses, context_of(request.scope), settings.keep_responses))
+    return History(Store.of(state.responses, context_of(request.scope), settings))
 
 
 TheHistory = Annotated[History, Depends(_history)]

@@ -5,12 +5,13 @@ import sqlite3
 import time
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import msgspec
 
 from corral.api.openai.responses.database import Database
 from corral.api.openai.responses.forms import Object
+from corral.config.settings import Settings
 from corral.service import RequestContext
 
 _VISIBLE = "caller = :caller AND stored_at > :oldest"
@@ -51,6 +52,13 @@ class Store:
     lifetime_seconds: float = 30 * 24 * 3600
     most_bytes: int = 2**30
     """The limit on all callers' responses together."""
+    lifetime_is_set: bool = False
+    """Whether the operator chose the lifetime. A default erases nothing that another has kept."""
+
+    @classmethod
+    def of(cls, database: Database, context: RequestContext, settings: Settings) -> Self:
+        is_set = "keep_responses" in settings.model_fields_set
+        return cls(database, context, settings.keep_responses, lifetime_is_set=is_set)
 
     async def save(self, response: Object, inputs: Iterable[Object]) -> None:
         body, rows = await self.context.offload(_encoded, response, inputs)
@@ -153,8 +161,11 @@ class Store:
             await self.database.scrub(self.context)
 
     def _delete_expired(self, connection: sqlite3.Connection) -> int:
-        query = "DELETE FROM responses WHERE stored_at <= :oldest"
-        return connection.execute(query, self._scope()).rowcount
+        if self.lifetime_is_set:
+            connection.execute("REPLACE INTO lifetime VALUES (1, ?)", (self.lifetime_seconds,))
+        query = """DELETE FROM responses
+            WHERE stored_at <= ? - max(?, (SELECT total(seconds) FROM lifetime))"""
+        return connection.execute(query, (time.time(), self.lifetime_seconds)).rowcount
 
     def _scope(self, **more: object) -> Object:
         return {
