@@ -20,12 +20,20 @@ COMMIT = "f5e6915"
 _ERROR_LEVEL = 4
 _MOST_ERRORS = 16
 _NO_MEMORY = re.compile(r"(failed|unable) to allocate|(out of|insufficient) memory", re.IGNORECASE)
+_DEVICE_FAILED = re.compile(r"command buffer \d+ failed|backend is in error state")
 
 _log = logging.getLogger("corral.backends.llama")
 
 
 class OutOfMemory(ModelError):
     """llama.cpp could not allocate a buffer. A smaller one may succeed."""
+
+
+class DeviceFailed(BaseException):
+    """A GPU has failed its work, and its context is of no more use.
+
+    It is no `Exception`, so that it ends the worker, and is not taken for one job's failure.
+    """
 
 
 class _Errors(threading.local):
@@ -74,8 +82,19 @@ def create(failure: str, function: Callable[..., Any], *args: object) -> Any:
 def call(failure: str, function: Callable[..., Any], *args: object) -> None:
     """Call a function that returns 0 or a status, which `{}` in `failure` stands for."""
     forget_errors()
-    if status := function(*args):
+    status = function(*args)
+    check_device()
+    if status:
         raise _error(failure.format(status), CorralError)
+
+
+def check_device() -> None:
+    """Metal reports that its work failed only in the log, and only once that work is awaited.
+
+    The results are then those of an earlier call, and every later call fails.
+    """
+    if any(map(_DEVICE_FAILED.search, _errors.lines)):
+        raise DeviceFailed("; ".join(_errors.lines))
 
 
 def _error(failure: str, usual: type[CorralError]) -> CorralError:
