@@ -103,6 +103,20 @@ def test_an_idle_model_gives_way_to_a_useful_context(with_idle_a, monkeypatch, i
     asyncio.run(scenario())
 
 
+def test_a_mac_whose_other_programs_fill_its_ram_still_admits_a_model(with_idle_a, monkeypatch):
+    async def list_devices(_):
+        return [Device("MTL0", "", "MTL", "igpu", total_memory=2**33, free_memory=2**33)]
+
+    async def scenario():
+        async with with_idle_a() as (_, a, b):
+            monkeypatch.setattr(children, "list_devices", list_devices)
+            monkeypatch.setattr(system, "free_memory", lambda: 2**20)
+            await b.load()
+            assert a.loaded
+
+    asyncio.run(scenario())
+
+
 def test_a_model_for_the_cpu_gains_nothing_from_the_gpu_memory_of_another(with_idle_a, monkeypatch):
     async def scenario():
         async with with_idle_a("n_gpu_layers = 0", a_on_gpu=True) as (_, a, b):

@@ -8,7 +8,7 @@ from corral.pool import children
 from corral.pool.leases import Leases
 from corral.pool.worker import WorkerProcess
 from corral.protocol import Summary
-from corral.protocol.gpus import free_on, matching_gpus
+from corral.protocol.gpus import free_beside, free_on, matching_gpus
 
 if TYPE_CHECKING:
     from corral.pool.instance import Instance
@@ -75,8 +75,10 @@ async def measure_free(instance: "Instance", needs: Needs, residents: list["Inst
     gpus = matching_gpus(settings.devices, await children.list_devices(settings.lib_variant))
     if not gpus:
         return Free(on_host)
-    on_gpus = sum(free_on(gpu, held_on_igpu(residents)) for gpu in gpus)
-    return Free(on_host, on_gpus, all(gpu.kind == "gpu" for gpu in gpus))
+    on_igpu = held_on_igpu(residents)
+    on_gpus = sum(free_on(gpu, on_igpu) for gpu in gpus)
+    has_own_memory = all(gpu.kind == "gpu" for gpu in gpus)
+    return Free(free_beside(gpus, on_host, on_igpu), on_gpus, has_own_memory)
 
 
 def choose_victim(

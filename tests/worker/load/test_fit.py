@@ -156,6 +156,13 @@ def test_unified_memory_counts_once_and_a_full_host_moves_no_layer():
     assert beside.ctx_size == planned(Toy(), mac=8).ctx_size
 
 
+def test_a_mac_whose_other_programs_fill_its_ram_still_has_metals_limit():
+    plan, usage, is_paged = fitted(Toy(), mac=10, host=3)
+    assert (plan.placement.gpu_layers, plan.ctx_size > 16_384, is_paged) == (33, True, False)
+    assert sum(each.total for each in usage.values()) <= 10 * GIB
+    assert planned(Toy(), mac=10, host=5, n_gpu_layers=0).ctx_size < 16_384
+
+
 def test_cell_lists_are_given_up_only_where_they_are_costly():
     plain, metal = planned(Toy(), mac=10), planned(Toy(copies_lists=True), mac=10)
     assert (plain.cell_lists, metal.cell_lists) == (True, False)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from corral.backends.llama.devices import HOST
 from corral.errors import ModelError
 from corral.protocol import Device, Load
-from corral.protocol.gpus import free_on, is_named, matching_gpus
+from corral.protocol.gpus import free_beside, free_on, is_named, matching_gpus
 from corral.worker.load.plan import Usage
 
 GPU_MARGIN = 640 * 2**20
@@ -56,8 +56,10 @@ def find_rooms(
     """Only the devices that the model may use are `measured`."""
     others = spec.neighbours
     host = measured(next(device for device in devices if device.kind == "cpu"))
-    rooms = Rooms({HOST: Room(max(host.free_memory - others.promised, 0))})
-    for gpu in map(measured, _usable_gpus(spec, devices)):
+    usable = [measured(gpu) for gpu in _usable_gpus(spec, devices)]
+    on_host = max(host.free_memory - others.promised, 0)
+    rooms = Rooms({HOST: Room(free_beside(usable, on_host, others.on_igpu))})
+    for gpu in usable:
         rooms[gpu.name] = Room(free_on(gpu, others.on_igpu), GPU_MARGIN, gpu.kind == "igpu")
     local = [device for device in devices if device.backend != "RPC"]
     for model in others.awaited:
