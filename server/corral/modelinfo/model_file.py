@@ -68,7 +68,11 @@ class ModelFile:
         """The longest context that the settings for RoPE make of the trained one."""
         spec = self.spec
         scale = 1 if spec.rope_scaling == "none" else spec.rope_freq_scale or 1
-        return max(trained, int((spec.yarn_orig_ctx or trained) / scale)) if scale < 1 else trained
+        # The setting replaces the file's own factor, which the trained length already includes.
+        factor = self.header.own("rope.scaling.factor")
+        unscaled = trained / factor if isinstance(factor, float) and factor > 1 else trained
+        original = spec.yarn_orig_ctx or self.header.number("rope.scaling.original_context_length")
+        return max(trained, int((original or unscaled) / scale)) if scale < 1 else trained
 
     @property
     def chat_template(self) -> str | None:

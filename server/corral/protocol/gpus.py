@@ -26,3 +26,13 @@ def free_on(gpu: Device, on_igpu: int) -> int:
     return (
         gpu.free_memory if gpu.kind == "gpu" else min(gpu.free_memory, gpu.total_memory - on_igpu)
     )
+
+
+def free_beside(gpus: Sequence[Device], on_host: int, on_igpu: int) -> int:
+    """The host's free memory for a model on `gpus`, where the system calls `on_host` bytes free.
+
+    macOS compresses and swaps other programs' memory until Metal reaches its limit, so that much
+    can be had however little is free.
+    """
+    apples = (gpu for gpu in gpus if gpu.backend == "MTL" and gpu.kind == "igpu")
+    return max([on_host, *(free_on(gpu, on_igpu) for gpu in apples)])

@@ -19,7 +19,7 @@ from corral.backends.llama.lazy_pages import clear_lazily
 from corral.backends.llama.model import Model
 from corral.backends.llama.options import DEFAULT_OPTIONS, ContextOptions
 from corral.backends.llama.positions import expose_positions, window_cache
-from corral.backends.llama.runtime import call, create, declare
+from corral.backends.llama.runtime import call, check_device, create, declare
 from corral.backends.llama.window import WindowTrimmer
 from corral.errors import CorralError
 from corral.protocol import PoolingName
@@ -110,6 +110,9 @@ class Context:
         if self._hook:
             self._hook.begin_call()
         call(CALL_FAILED, function, self.handle, batch)
+        # Until its work is awaited, a GPU seems to take no time and never to fail.
+        llama_cpp.llama_synchronize(self.handle)
+        check_device()
 
 
 class DecoderContext(Context):
@@ -172,7 +175,6 @@ class DecoderContext(Context):
         self._run(llama_cpp.llama_decode, self._batch.struct(states))
         shape = (outputs, self.model.vocab_size)
         if not shape[0]:
-            llama_cpp.llama_synchronize(self.handle)  # A GPU's step would seem to take no time.
             return np.empty(shape, np.float32)
         return np.ctypeslib.as_array(llama_cpp.llama_get_logits(self.handle), shape)
 

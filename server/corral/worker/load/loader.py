@@ -58,8 +58,8 @@ def _fit_and_serve(
     while True:
         try:
             served = serve(LoadedModel(file, progress, planned))
-        except runtime.OutOfMemory as error:
-            failure = error.message
+        except (runtime.OutOfMemory, runtime.DeviceFailed) as error:
+            failure = str(error)
         else:
             planner.warn_of_shortfalls(planned)
             return served
