@@ -59,3 +59,31 @@ def test_new_files_drain_a_model_so_that_batches_make_way(tmp_path):
             assert (await waiting).instance.current_facts
 
     asyncio.run(scenario())
+
+
+def test_a_batch_is_in_the_way_of_a_restart_but_not_of_a_removal(tmp_path):
+    async def scenario():
+        async with running_pool(tmp_path, {"chat": {}}) as pool:
+            await begin_endless(pool.named("chat").instance, BATCH)
+            assert not pool.is_waiting_for(BATCH)
+            await reconfigure(pool, {"chat": {"ctx_size": 128}})
+            assert (pool.is_waiting_for(BATCH), pool.is_waiting_for("ann")) == (True, False)
+            await reconfigure(pool, {"other": LAZY})
+            assert not pool.is_waiting_for(BATCH)
+
+    asyncio.run(scenario())
+
+
+def test_the_models_of_one_reload_leave_each_other_room_until_they_load_or_fail(
+    tmp_path, monkeypatch
+):
+    async def scenario():
+        async with running_pool(tmp_path, {"chat": LAZY}) as pool:
+            models = {"a": {"n_batch": 32}, "b": {"n_batch": 64}}
+            await reconfigure(pool, models | {"many": {"replicas": 64, "kv_size": 2**24}})
+            assert (await pool.try_load("many")).code == "insufficient_memory"
+            assert await asyncio.gather(*map(pool.try_load, "ab")) == [None, None]
+
+    specs = note_loads(monkeypatch)
+    asyncio.run(scenario())
+    assert [len(spec.neighbours.awaited) for spec in specs] == [1, 0]

@@ -131,6 +131,13 @@ class Pool:
         """Whether the model's former worker still has requests."""
         return any(instance.leases.busy for instance in self._predecessors(name))
 
+    def is_waiting_for(self, caller: str) -> bool:
+        """Whether this caller's requests hold up a model that is to be unloaded or restarted."""
+        retired, models = self._registry.retired, self.models
+        draining = [each for each in self._all_instances() if each.leases.is_draining]
+        replaced = [each for each, last in retired.items() if not last.names.isdisjoint(models)]
+        return any(caller in each.leases.callers for each in draining + replaced)
+
     async def try_load(self, name: str) -> CorralError | None:
         """Load a model, if the name is still served. Returns the error if any replica fails."""
         try:
@@ -139,7 +146,15 @@ class Pool:
             return None if isinstance(error, NotFound) else error
 
     async def _load(self, name: str) -> CorralError | None:
-        return await (await self.choose(name)).instance.replicas.wait_for_missing()
+        """Models that a reload brings together leave each other room, as they do at the start."""
+        instance, loads = self.named(name).instance, self._context.loads
+        # A model whose former worker is still busy has its room, in what that one holds.
+        if not (instance.loaded or self.is_restarting(name)):
+            loads.expect(instance)
+        try:
+            return await (await self.choose(name)).instance.replicas.wait_for_missing()
+        finally:
+            loads.stop_expecting(instance)
 
     async def _recover(self) -> None:
         """Keep trying models while the server is down, as load balancers then send no request."""
