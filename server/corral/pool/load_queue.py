@@ -81,7 +81,7 @@ class LoadQueue:
         self._locked = False
         self._waiting: list[_Load] = []
         self._expected: set[Instance] = set()
-        """The models that load at the start, and have not yet."""
+        """The models that load at the start or after a reload, and have not yet."""
         self._gpus = asyncio.Lock()
         self._load_numbers = count(1)
         self._last_load_by_caller: dict[str, int] = {}
@@ -89,6 +89,9 @@ class LoadQueue:
     def expect(self, instance: "Instance") -> None:
         """Have the models that load before this one leave room for it."""
         self._expected.add(instance)
+
+    def stop_expecting(self, instance: "Instance") -> None:
+        self._expected.discard(instance)
 
     @asynccontextmanager
     async def starting(self, instance: "Instance") -> AsyncIterator[Neighbours]:
@@ -103,7 +106,7 @@ class LoadQueue:
             async with self._gpus if is_alone else nullcontext():
                 yield await self._neighbours(instance, summary)
         finally:
-            self._expected.discard(instance)
+            self.stop_expecting(instance)
 
     async def _neighbours(self, instance: "Instance", own: Summary) -> Neighbours:
         awaited = {}

@@ -54,8 +54,5 @@ class Background:
             )
 
     def is_in_the_way(self, caller: str) -> bool:
-        """Whether a model that is to be unloaded is waiting for this key's background requests."""
-        leases = (instance.leases for instance in self._runtime.pool.instances)
-        return any(
-            each.is_draining and background_caller(caller) in each.callers for each in leases
-        )
+        """Whether this key's background requests hold up a model's unload or restart."""
+        return self._runtime.pool.is_waiting_for(background_caller(caller))
