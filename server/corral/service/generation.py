@@ -70,6 +70,8 @@ class Generation:
         self.choices = self._open_choices = len(job.prompts) * job.n
         self.prompt_tokens = self.meter.prompt_tokens
         self._parsers: list[ReplyParser] = []
+        self.when_read: Callable[[Delta, Update], None] | None = None
+        """A callback for each delta, with the update that has been made of it."""
 
     async def __aiter__(self) -> AsyncIterator[list[Update]]:
         """Each item is what has arrived since the last, so a late reader catches up quickly."""
@@ -150,6 +152,8 @@ class Generation:
                 update.finish = "calls"
             elif parser and parser.in_call and finish.reason == "word":
                 update.finish, update.stop_word = "limit", None  # The call was cut short.
+        if self.when_read:
+            self.when_read(delta, update)
         return update
 
 
