@@ -153,6 +153,8 @@ class Generate(GenerateOptions):
     sliding: Sliding | None = None
     owner: str = ""
     """The owner of that label (`ManageState.owner`)."""
+    reads_ahead: bool = False
+    """Whether it only caches the start of the next turn for that label. No client waits for it."""
 
 
 class Embed(EngineJob):

@@ -18,6 +18,7 @@ from corral.renderer.messages import TemplateSource
 from corral.service.dispatch import Dispatcher
 from corral.service.keys import Keys, revoked
 from corral.service.memory import ONE_OF_SEVERAL, ONLY_KEY, Ledger, Share
+from corral.service.read_ahead import ReadAhead
 from corral.service.reloading import Reloader
 from corral.service.usage import UsageBook
 
@@ -38,6 +39,7 @@ class Runtime:
         self.begin_shutdown = pool.begin_shutdown
         self.dispatcher = Dispatcher(settings, self.usage)
         self.ledger = Ledger(_share(settings), pool.without_leases)
+        self.read_ahead = ReadAhead(pool)
         self.devices = DeviceList()
         self.pending_reports: dict[Instance, asyncio.Task[Status]] = {}
         self._templates: WeakKeyDictionary[Instance, Template] = WeakKeyDictionary()
@@ -46,6 +48,7 @@ class Runtime:
         await self.renderers.start()
 
     async def __aexit__(self, *_: object) -> None:
+        await self.read_ahead.stop()
         await self.renderers.stop()
         await self.stop()
 

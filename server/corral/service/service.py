@@ -82,13 +82,17 @@ class Service:
     async def generate(self, request: GenerationRequest) -> Generation:
         """Returns once the request is known to be sound, before any token is generated."""
         prompt, output, scope = request.prompt, request.output, request.cache_scope
+        asker = requester(self.context, scope)
 
         async def reply_to(model: ServedModel, conversation: Conversation) -> Generation:
             template = self._runtime.template(model)
             chat = await render(self.context, template, conversation, output, request.n, scope)
             job = request.job(model, [chat.rendered])
             job.grammar, job.reasoning, job.tagged = chat.grammar, chat.reasoning, chat.tagged
-            return await self._start(model, request, job, chat.parser)
+            generation = await self._start(model, request, job, chat.parser)
+            render_next = partial(template.render, output=output, requester=asker)
+            self._runtime.read_ahead.follow(generation, model.instance, conversation, render_next)
+            return generation
 
         if isinstance(prompt, Conversation):
             return await self._with_conversation(request.model, prompt, reply_to)
@@ -97,7 +101,6 @@ class Service:
         with self._dispatcher.counted(self.context, model):
             job = request.job(model, [*prompt] if isinstance(prompt, list) else [prompt])
             if output:
-                asker = requester(self.context, scope)
                 job.grammar = await self._renderers.answer_grammar(output, asker)
             return await self._start(model, request, job)
 
@@ -219,6 +222,7 @@ class Service:
         filename: str,
     ) -> StateManaged:
         model = await self.models.lease(name, "complete")
+        await self._runtime.read_ahead.stop()  # A state that is in use could not be erased.
         job = protocol.ManageState(action, label, filename)
         return await self._dispatcher.query(self.context, model, job, StateManaged)
 

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from corral.backends.llama.batch import Floats
+from corral.engine.cache.state_store import Prefix
 from corral.engine.cache.tiers import Tiers
 from corral.engine.generate.choice import Choice
 from corral.engine.generate.drafting import Drafting
@@ -64,7 +65,10 @@ class Generator:
 
     def add(self, job: GenerationJob) -> None:
         self._jobs[job.request.id] = job
-        self._callers_seen.add(job.request.caller)
+        if job.request.reads_ahead:
+            self.states.label_next_turn(job.request, Prefix(job.scope, job.unqueued[0].tokens))
+        else:
+            self._callers_seen.add(job.request.caller)
         # Further choices are queued only as these finish, so a large job keeps nobody out.
         for _ in range(min(self.parallel, len(job.unqueued))):
             self._queue_choice(job)
@@ -80,7 +84,7 @@ class Generator:
                 self._remove(sequence)
 
     def status(self, job: int) -> Status:
-        activities = [choice.activity() for choice in self._choices.values()]
+        activities = [c.activity() for c in self._choices.values() if not c.job.reads_ahead]
         for each in self._jobs.values():
             activities += each.unqueued_activities()
         live, shared = self._cache.live_cells(), self._cache.live_cells(sharers=2)
@@ -123,6 +127,7 @@ class Generator:
         tiers.flush()  # The cache asks the memory where a slot can resume, so it must be current.
         # Beside other callers or models, steps stay short, since their request may come next.
         shared = len(self._callers_seen) > 1 or self.shares_cores()
+        shared |= any(job.request.reads_ahead for job in self._jobs.values())
         if self.runner.media:
             self.runner.media.begin_step(shared=shared)
         if self.runner.adapter_turn_is_over():
@@ -192,14 +197,16 @@ class Generator:
         self._totals.generated_tokens += len(events) if last.tokens else 0
         if choice in self._unanswered:
             self._unanswered.remove(choice)
-            choice.count_prompt(self._totals)
+            if not choice.job.reads_ahead:
+                choice.count_prompt(self._totals)
             choice.prompt.release_media()
             if echo := choice.prompt.unscored_echo:
                 events.insert(0, Delta(last.job, last.choice, echo))
         if last.finish:
             if answer := self._jobs[last.job].answer:
                 events = [answer]
-            self.states.label(choice)
+            if not choice.job.reads_ahead:
+                self.states.label(choice)
             self._remove(sequence)
         return events
 
