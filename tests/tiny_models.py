@@ -35,6 +35,44 @@ def _gemma3(writer):
     return _llama(writer) | _layers(_HEAD_NORMS | after)
 
 
+def _gemma4(writer):
+    """Every other layer has a window, and the last two read the KV cells of the two before."""
+    head = WIDTH // HEADS
+    writer.add_sliding_window_pattern([True, False] * (LAYERS // 2))
+    writer.add_shared_kv_layers(2)
+    writer.add_embedding_length_per_layer_input(0)
+    for key in ("key_length", "value_length", "key_length_swa", "value_length_swa"):
+        writer.add_uint32(f"{writer.arch}.attention.{key}", head)
+    writer.add_tensor("rope_freqs.weight", np.ones(head // 2, np.float32))
+    for n in range(LAYERS):
+        writer.add_tensor(f"blk.{n}.layer_output_scale.weight", np.ones(1, np.float32))
+    return _gemma3(writer)
+
+
+def _gemma4_assistant(writer):
+    """Gemma 4's draft head has a width of its own, and neither keys nor values."""
+    width, tokens = 2 * WIDTH, writer.kv_data[0]["tokenizer.ggml.tokens"].value
+    _gemma4(writer)
+    writer.add_embedding_length(width)
+    writer.add_embedding_length_out(WIDTH)
+    writer.add_nextn_predict_layers(LAYERS)
+    norms = ["attn_norm", "post_attention_norm", "ffn_norm", "post_ffw_norm"]
+    layer = dict.fromkeys(norms, (width,)) | {
+        "attn_q": (WIDTH, width),
+        "attn_q_norm": _HEAD_NORM,
+        "attn_output": (width, WIDTH),
+        "ffn_gate": (HIDDEN, width),
+        "ffn_up": (HIDDEN, width),
+        "ffn_down": (width, HIDDEN),
+    }
+    return _layers(layer) | {
+        "token_embd.weight": (len(tokens), width),
+        "output_norm.weight": (width,),
+        "nextn.pre_projection.weight": (width, 2 * WIDTH),
+        "nextn.post_projection.weight": (WIDTH, width),
+    }
+
+
 def _lfm2(writer):
     """Hybrid: recurrent convolutions, with attention in every other layer."""
     writer.add_shortconv_l_cache(3)
@@ -121,6 +159,13 @@ def _qwen35_with_head(writer):
     return shapes | {f"blk.{LAYERS}.{n}": s for n, s in last.items()} | _layers(own, [LAYERS])
 
 
+def _qwen35_head_alone(writer):
+    """What llama.cpp's converter writes to an `mtp-` file."""
+    shapes = _qwen35_with_head(writer)
+    writer.tensors[0].clear()
+    return {name: shapes[name] for name in shapes if name.startswith(("output", f"blk.{LAYERS}."))}
+
+
 def _qwen3moe(writer):
     """A mixture of experts."""
     experts = 4
@@ -152,10 +197,13 @@ def _bert(writer):
 _ARCHITECTURES = {
     "llama": _llama,
     "gemma3": _gemma3,
+    "gemma4": _gemma4,
+    "gemma4-assistant": _gemma4_assistant,
     "lfm2": _lfm2,
     "mamba": _mamba,
     "qwen35": _qwen35,
     "qwen35-mtp": _qwen35_with_head,
+    "mtp-qwen35": _qwen35_head_alone,
     "qwen3moe": _qwen3moe,
     "bert": _bert,
 }
@@ -191,7 +239,7 @@ def write_model(
 ):
     """`extend` adds metadata, and `edit` changes the dictionary of weights."""
     path = folder / f"{architecture}.gguf"
-    writer = gguf.GGUFWriter(path, architecture.partition("-")[0])
+    writer = gguf.GGUFWriter(path, architecture.removeprefix("mtp-").removesuffix("-mtp"))
     writer.add_context_length(1024)
     writer.add_embedding_length(WIDTH)
     writer.add_feed_forward_length(HIDDEN)

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from corral.modelinfo.draft_heads import is_draft_head
 from corral.modelinfo.footprint import EXPERT_TENSORS
 from corral.modelinfo.header import Header
 from corral.modelinfo.model_file import ModelFile
@@ -35,7 +36,8 @@ _SIBLINGS = {
 
 def is_attention_generator(file: ModelFile) -> bool:
     """A recurrent state cannot be taken back far, so this holds for both of a pair."""
-    return bool(file.footprint.per_cell and not file.footprint.per_slot and not file.pooling)
+    attends = file.footprint.per_cell and not file.footprint.per_slot
+    return bool(attends and not file.pooling and not is_draft_head(file.header))
 
 
 def best_draft_model(served: ModelFile, others: Iterable[ModelFile]) -> ModelFile | None:

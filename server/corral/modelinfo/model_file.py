@@ -7,6 +7,7 @@ from pathlib import Path
 import msgspec
 
 from corral.errors import ModelError
+from corral.modelinfo.draft_heads import DrafterKind, kind_of_drafter
 from corral.modelinfo.footprint import Footprint, estimate
 from corral.modelinfo.header import Header, read_header
 from corral.protocol import Ability, Load, PoolingName
@@ -23,11 +24,6 @@ _SUFFIX_TOKENS = (
     "<|code_suffix|> <|suffix|> <|plamo:fim_suffix|>"
 )
 """The tokens that llama.cpp looks for in a file that has neither key."""
-_MTP_ARCHITECTURES = (
-    "bailingmoe3 cohere2moe deepseek2 deepseek32 deepseek4 deepseek41 glm-dsa glm4moe glm5-next "
-    "hy_v3 mellum mimo2 nemotron_h_moe qwen35 qwen35moe qwen4exp step35 xing4_0"
-)
-"""For the heads of others, llama.cpp has no graph or (for qwen3next) cannot take a draft back."""
 
 
 def is_piper(path: Path) -> bool:
@@ -54,6 +50,15 @@ class ModelFile:
     def projector(self) -> Header:
         """The projector's header, which is empty for a model without one."""
         return read_header(Path(self.spec.projector)) if self.spec.projector else Header({}, {})
+
+    @cached_property
+    def drafter(self) -> Header:
+        """The header of the file that drafts, which may be the model's own."""
+        return read_header(Path(self.spec.draft_path)) if self.spec.draft_path else self.header
+
+    @cached_property
+    def drafter_kind(self) -> DrafterKind:
+        return kind_of_drafter(self.header, self.drafter) if self.spec.draft_path else "head"
 
     @cached_property
     def footprint(self) -> Footprint:
@@ -84,10 +89,6 @@ class ModelFile:
         if not self.header.causal and self.header.tensors.keys() & _CLASSIFIERS:
             return "rank"
         return self.spec.pooling_type or _POOLING_TYPES.get(self.header.number("pooling_type"))
-
-    def has_usable_mtp_head(self) -> bool:
-        present = any(".nextn.eh_proj." in name for name in self.header.tensors)
-        return present and self.header.architecture in _MTP_ARCHITECTURES.split()
 
     def only_speaks(self) -> bool:
         """A model that has a chat template as well as a vocoder is served for chat."""

@@ -10,11 +10,7 @@ import pytest
 from corral.backends.llama.context import DecoderContext
 from corral.engine.drafts.draft_model import MOST_DEPTH, SLOTS, WINDOW, DraftModel
 from corral.engine.sequence import Sequence
-from corral.errors import ModelError
-from corral.modelinfo.header import Header
-from corral.modelinfo.model_file import ModelFile
-from corral.protocol import Load
-from corral.worker.load.loader import load
+from tests.counting import accepted_in_counting, count_along_the_cycle
 from tests.engine.probing import (
     PRINTABLE,
     assert_scores_as_alone,
@@ -23,45 +19,52 @@ from tests.engine.probing import (
     random_tokens,
     serve_eager_to_draft,
 )
-from tests.tiny_models import LAYERS, WIDTH, load_tiny, write_model
+from tests.tiny_models import load_tiny, write_model
 
-CYCLE = PRINTABLE[:WIDTH]
+COUNTING = {
+    "counting": ["qwen35-mtp"],
+    "beside": ["qwen35", "mtp-qwen35"],
+    "assisted": ["gemma4", "gemma4-assistant"],
+}
 CONFIG = """
 [models]
 twin = { source = "llama.gguf", model_draft = "llama.gguf", n_threads = 1 }
 stranger = { source = "gemma3.gguf", model_draft = "llama.gguf", n_threads = 1 }
 hybrid = { source = "lfm2.gguf", model_draft = "llama.gguf", n_threads = 1 }
 headed = { source = "qwen35-mtp.gguf", n_threads = 1 }
+headless = { source = "lfm2.gguf", n_threads = 1 }
 counting = { source = "counting/qwen35-mtp.gguf", n_threads = 1 }
+counting-beside = { source = "./beside", n_threads = 1 }
+counting-assisted = { source = "./assisted", n_batch = 64, n_threads = 1 }
+
+[models.assisted]
+source = "gemma4.gguf"
+model_draft = "gemma4-assistant.gguf"
+swa_full = false
+n_threads = 1
 """
-
-
-def count_along_the_cycle(tensors):
-    """The head sees only the state, not the token: it is right only if the two are well paired."""
-    for name, values in tensors.items():
-        values[:] = name.endswith("norm.weight")
-    following = np.roll(np.eye(WIDTH), 1, axis=0)
-    tensors["token_embd.weight"][CYCLE.start : CYCLE.stop] = np.eye(WIDTH)
-    tensors["output.weight"] = np.zeros_like(tensors["token_embd.weight"])
-    tensors["output.weight"][CYCLE.start : CYCLE.stop] = 4 * following
-    tensors[f"blk.{LAYERS}.nextn.eh_proj.weight"][:, WIDTH:] = following
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("draft-models")
-    for architecture in ("llama", "gemma3", "lfm2", "qwen35-mtp"):
+    for architecture in ("llama", "gemma3", "gemma4", "gemma4-assistant", "lfm2", "qwen35-mtp"):
         write_model(folder, architecture)
-    (folder / "counting").mkdir()
-    write_model(folder / "counting", "qwen35-mtp", edit=count_along_the_cycle)
+    for name, architectures in COUNTING.items():
+        (folder / name).mkdir()
+        for architecture in architectures:
+            write_model(folder / name, architecture, edit=count_along_the_cycle)
+    (folder / "assisted/gemma4-assistant.gguf").rename(folder / "assisted/mtp-gemma4.gguf")
     with serve_eager_to_draft(folder, CONFIG) as server:
         yield server
 
 
-def test_a_head_is_used_unasked_and_reads_the_right_states(server):
-    reply = complete(server, "counting", [*random_tokens(20), CYCLE[0]], 60, temperature=0)
-    assert reply["choices"][0]["tokens"] == list(CYCLE[1:61])  # No token repeats: lookup is blind.
-    assert reply["timings"]["draft_n_accepted"] >= 42
+@pytest.mark.parametrize(
+    ("model", "prompt_size"),
+    [("counting", 20), ("counting-beside", 20), ("counting-assisted", 100)],
+)
+def test_a_head_is_used_unasked_and_reads_the_right_states(server, model, prompt_size):
+    assert accepted_in_counting(server, model, prompt_size) >= 42
 
 
 def test_a_draft_model_that_agrees_is_followed_and_changes_nothing(server):
@@ -75,7 +78,7 @@ def test_a_draft_model_that_agrees_is_followed_and_changes_nothing(server):
     assert plain["timings"]["draft_n"] == 0
 
 
-@pytest.mark.parametrize("model", ["stranger", "hybrid", "headed"])
+@pytest.mark.parametrize("model", ["stranger", "hybrid", "headed", "assisted", "headless"])
 def test_wrong_drafts_leave_no_trace_in_this_turn_or_the_next(server, model):
     def converse(seed):
         history, drafted = random_tokens(20, seed), 0
@@ -90,6 +93,7 @@ def test_wrong_drafts_leave_no_trace_in_this_turn_or_the_next(server, model):
     assert converse(0) > 8
     with ThreadPoolExecutor(3) as clients:
         list(clients.map(converse, range(1, 4)))
+    assert "has failed" not in server.log
 
 
 def test_a_reply_may_outrun_the_drafters_window_and_slide(server):
@@ -145,26 +149,3 @@ def test_the_caller_with_most_of_the_drafters_slots_gives_one_up(drafter):
     holders = [each for each in (his, *hers) if drafter._tracks[each].slot is not None]
     assert holders == [his, *hers[1 - SLOTS :]]
     assert (drafted("cat", 0)[1] == expected).all(), "a slot that changes hands keeps nothing"
-
-
-@pytest.mark.parametrize(
-    ("served", "drafter", "size", "cause"),
-    [
-        ("llama", "gemma3", 900, "another vocabulary"),
-        ("llama", "lfm2", 400, "must be an attention model"),
-        ("mamba", "llama", 400, "cannot take a draft back"),
-    ],
-)
-def test_a_draft_model_that_cannot_work_is_refused(tmp_path, served, drafter, size, cause):
-    paths = write_model(tmp_path, served), write_model(tmp_path, drafter, vocab_size=size)
-    with pytest.raises(ModelError, match=cause):
-        load(Load(str(paths[0]), draft_path=str(paths[1]), cpu_kernels=False), lambda share: None)
-
-
-@pytest.mark.parametrize(("architecture", "usable"), [("qwen35", True), ("qwen3next", False)])
-def test_a_head_is_loaded_only_if_its_drafts_can_be_taken_back(architecture, usable):
-    file = ModelFile(Load("unread.gguf"))
-    file.header = Header(
-        metadata={"general.architecture": architecture}, tensors=["blk.6.nextn.eh_proj.weight"]
-    )
-    assert file.has_usable_mtp_head() is usable

@@ -44,8 +44,8 @@ def _cell_lists(*, allowed: bool) -> Iterator[None]:
         del os.environ[_NO_CELL_LISTS]
 
 
-def _free(handle: Any, _model: Model) -> None:
-    """A finalizer that holds the model keeps it from being freed first."""
+def _free(handle: Any, *_needed: object) -> None:
+    """A finalizer that holds what the context needs keeps that from being freed first."""
     llama_cpp.llama_free(handle)
 
 
@@ -67,9 +67,14 @@ class Context:
         slots: int = 1,
         batch_size: int = 32,
         threads: int = 1,
+        beside: Any = None,
     ) -> None:
-        """The default sizes suit a probe, which learns something from a token or two."""
+        """The default sizes suit a probe, which learns something from a token or two.
+
+        A drafter is `beside` the served model's `Context`, whose memory it may read.
+        """
         params = options.parameters(cells, slots, batch_size, threads)
+        params.ctx_other = beside.handle if beside else None
         self._hook = hook = options.new_hook(threads) if options.new_hook else None
         if hook:
             params.cb_eval = llama_cpp.ggml_backend_sched_eval_callback(hook.callback)
@@ -78,7 +83,7 @@ class Context:
         clear_lazily()
         with _cell_lists(allowed=options.cell_lists):
             handle = create(failure, llama_cpp.llama_init_from_model, model.handle, params)
-        weakref.finalize(self, _free, handle, model)
+        weakref.finalize(self, _free, handle, model, beside)
 
         self.model = model
         self.handle = handle
@@ -86,6 +91,7 @@ class Context:
         self.slots = slots
         self.batch_size: int = llama_cpp.llama_n_batch(handle)
         self._most_outputs: int = params.n_outputs_max
+        self._is_head = options.mtp_head
         self._exact_keys = options.cache_type_k in ("f32", "f16")
         self._memory: Any = llama_cpp.llama_get_memory(handle)
         self._batch = Batch(self.batch_size, slots)
@@ -118,6 +124,8 @@ class Context:
 class DecoderContext(Context):
     """Computes next-token logits for many slots, which share one KV memory."""
 
+    _keeps_only_outputs = False
+
     @cached_property
     def _undone(self) -> set[int]:
         """The truncated recurrent slots. llama.cpp rolls one back only when it next reads it."""
@@ -146,7 +154,8 @@ class DecoderContext(Context):
 
     def warm_up(self) -> None:
         """Run a token in an unused context, which makes its hook prepare all that it will need."""
-        self.decode([(0, [0], 0, 1)])
+        state = np.zeros((1, self.model.dimensions), np.float32) if self._is_head else None
+        self.decode([(0, [0], 0, 1)], state)
         self.clear(0)
 
     def make_room_in_window(self, slots: Iterable[int]) -> None:
@@ -154,13 +163,16 @@ class DecoderContext(Context):
         if self._trimmer:
             self._trimmer.trim(growing=slots)
 
-    def keep_states(self) -> None:
-        llama_cpp.llama_set_embeddings_nextn(self.handle, True, False)
+    def keep_states(self, *, only_of_outputs: bool = False) -> None:
+        self._keeps_only_outputs = only_of_outputs
+        llama_cpp.llama_set_embeddings_nextn(self.handle, True, only_of_outputs)
 
-    def states(self, count: int) -> Floats:
-        """The latest call's last hidden states, which an MTP head reads."""
+    def states(self, runs: Sequence[Run]) -> list[Floats]:
+        """The last hidden states of each of the latest call's runs, which a head reads."""
+        counts = [out if self._keeps_only_outputs else len(tokens) for _, tokens, _, out in runs]
         rows = llama_cpp.llama_get_embeddings_nextn(self.handle)
-        return np.ctypeslib.as_array(rows, (count, self.model.dimensions))
+        states = np.ctypeslib.as_array(rows, (sum(counts), self.model.dimensions))
+        return np.split(states, np.cumsum(counts[:-1], dtype=int))
 
     def decode(self, runs: Sequence[Run], states: Floats | None = None) -> Floats:
         """The logits are valid until the next call."""

@@ -83,7 +83,6 @@ class Model:
         weakref.finalize(self, llama_cpp.llama_model_free, handle)
 
         self.handle = handle
-        self.has_mtp_head = mtp_head
         self.vocab_size: int = llama_cpp.llama_vocab_n_tokens(
             llama_cpp.llama_model_get_vocab(handle)
         )

@@ -57,13 +57,12 @@ def _common_length(one: Iterable[int], other: Iterable[int]) -> int:
 class DraftModel:
     context: DecoderContext
     vocab_size: int
-    """The size of the served model's vocabulary, which may differ from this one's by padding."""
+    """The tokens that both models have. Their vocabularies may differ by padding."""
     cpu_lock: AbstractContextManager[object]
     reads_states: bool
     """Whether it needs the hidden state before each token, and so reads a path token by token."""
 
     def __post_init__(self) -> None:
-        self.vocab_size = min(self.vocab_size, self.context.model.vocab.size)
         self._tracks: dict[Sequence, _Track] = {}
 
     def see(self, sequence: Sequence, start: int, states: Floats) -> None:
@@ -133,9 +132,8 @@ class DraftModel:
         with self.cpu_lock:
             logits = self.context.decode(runs, np.stack(states) if states else None)
         if states:
-            lasts = np.cumsum([len(tokens) for _, tokens, _, _ in runs]) - 1
-            for sequence, state in zip(lines, self.context.states(len(states))[lasts], strict=True):
-                self._tracks[sequence].own_state = state
+            for sequence, own in zip(lines, self.context.states(runs), strict=True):
+                self._tracks[sequence].own_state = own[-1].copy()
         return logits
 
     def _track(self, sequence: Sequence) -> _Track:

@@ -6,8 +6,9 @@ import time
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
+from corral.engine.drafts.assistant import Drafter
 from corral.engine.drafts.costs import Timing, longest_step
-from corral.engine.drafts.draft_model import MOST_DEPTH, SLOTS, DraftModel
+from corral.engine.drafts.draft_model import MOST_DEPTH, SLOTS
 from corral.engine.drafts.tree import Path, best_of
 from corral.engine.generate.guesser import SURE, Guesser
 from corral.errors import CorralError
@@ -61,7 +62,7 @@ class _Tip:
 
 
 class Consulting:
-    def __init__(self, model: DraftModel) -> None:
+    def __init__(self, model: Drafter) -> None:
         self._model = model
         self.call_seconds = Timing()
         self._unasked_steps, self._patience = 0, _LEAST_PATIENCE

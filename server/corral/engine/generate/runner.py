@@ -11,8 +11,8 @@ from corral.backends.llama.adapters import AdapterSwitch
 from corral.backends.llama.batch import Floats
 from corral.backends.llama.context import DecoderContext
 from corral.backends.llama.projector import Projector
+from corral.engine.drafts.assistant import Drafter
 from corral.engine.drafts.costs import StepCosts
-from corral.engine.drafts.draft_model import DraftModel
 from corral.engine.generate.branches import runs_of
 from corral.engine.generate.media import MediaEncoder
 from corral.engine.generate.shapes import PrefillBudget
@@ -30,7 +30,7 @@ class Runner:
     budget: PrefillBudget
     adapters: AdapterSwitch
     projector: Projector | None
-    drafter: DraftModel | None
+    drafter: Drafter | None
     cpu_lock: AbstractContextManager[object]
     free_threads: Callable[[], int]
 
@@ -76,8 +76,6 @@ class Runner:
         if all(chunk.size == 1 for chunk in call):
             self.costs.observe(size, seconds)
         if self.drafter and self.drafter.reads_states:
-            states = self.context.states(size)
-            for chunk, (_, ran, _, _) in zip(call, runs, strict=True):
-                self.drafter.see(chunk.sequence, chunk.start, states[: len(ran)])
-                states = states[len(ran) :]
+            for chunk, states in zip(call, self.context.states(runs), strict=True):
+                self.drafter.see(chunk.sequence, chunk.end + len(chunk.draft) - len(states), states)
         return logits

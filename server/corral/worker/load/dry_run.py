@@ -14,12 +14,15 @@ from corral.backends.llama.devices import HOST
 from corral.backends.llama.model import Model
 from corral.backends.llama.options import ContextOptions
 from corral.backends.llama.projector import measure_projector
+from corral.errors import ModelError
+from corral.modelinfo.draft_heads import has_usable_mtp_head
 from corral.modelinfo.footprint import PROCESS_BYTES
 from corral.modelinfo.header import read_header
 from corral.modelinfo.kinds import kind_of
 from corral.modelinfo.model_file import ModelFile
 from corral.protocol import Load
 from corral.worker.load.fit import Demand
+from corral.worker.load.optional_drafter import blaming_the_drafter
 from corral.worker.load.plan import Placement, Plan, Usage
 from corral.worker.load.sizing import Shape, Sizing, drafter_shape
 
@@ -48,7 +51,7 @@ class DryRun:
         self._trained = file.stretched(file.header.number("context_length"))
         self._model = lru_cache(maxsize=4)(self._load)
         self._projector = cache(self._measure_projector)
-        self._draft_model = cache(self._measure_draft_model)
+        self._draft_model = cache(self._load_drafter)
         self._adapter_bytes = sum(read_header(Path(path)).size for path in file.spec.adapters)
 
     def demand(self) -> Demand:
@@ -67,6 +70,7 @@ class DryRun:
                 generates and is_regular and model.window and Context(model).has_window_cache
             ),
             drafter=self._drafter() if generates else None,
+            wants_undo=model.recurrent and spec.speculative is not False,
         )
 
     def whole_picture_tokens(self, placement: Placement) -> int:
@@ -84,16 +88,17 @@ class DryRun:
         model = self._model(placement, has_head)
         sizing = Sizing(self._file, model, self.whole_picture_tokens(placement))
         options = ContextOptions.of(self._spec, None, bidirectional=not model.autoregressive)
-        shapes = sizing.contexts(plan, options) + [drafter_shape(mtp_head=True)] * has_head
+        shapes = sizing.contexts(plan, options)
         projector = self._projector(placement.main_gpu).buffers
         parts = [
             {HOST: Buffers(compute=PROCESS_BYTES)},
-            _measure(model, shapes),
+            _measure(model, shapes + [drafter_shape("head", shapes[0])] * has_head),
             {name: Buffers(compute=size) for name, size in projector.items()},
             _divided(Buffers(compute=self._adapter_bytes), placement),
         ]
         if plan.drafts and not has_head:
-            parts.append(self._draft_model(Placement(placement.gpus, main_gpu=placement.main_gpu)))
+            with blaming_the_drafter(self._spec):
+                parts.append(self._measure_drafter(placement, model, shapes[0]))
         usage = defaultdict[str, Buffers](Buffers)
         for name, buffers in (item for part in parts for item in part.items()):
             for device, share in _on_devices(name, buffers, placement).items():
@@ -104,7 +109,7 @@ class DryRun:
         spec = self._spec
         if spec.draft_path:
             return "optional" if spec.draft_is_optional else "required"
-        if spec.speculative is False or not self._file.has_usable_mtp_head():
+        if spec.speculative is False or not has_usable_mtp_head(self._file.header):
             return None
         return "required" if spec.speculative else "optional"
 
@@ -115,24 +120,35 @@ class DryRun:
     def _measure_projector(self, gpu: str | None) -> ProjectorNeeds:
         return measure_projector(self._spec, gpu) if self._spec.projector else ProjectorNeeds({}, 0)
 
-    def _measure_draft_model(self, placement: Placement) -> Usage:
+    def _load_drafter(self, placement: Placement) -> Model:
         spec = msgspec.structs.replace(self._spec, path=self._spec.draft_path)
-        layers = -1 if placement.gpus else 0
-        model = Model(of_draft_model(spec, placement), placement.gpus, layers, dry_run=True)
-        if not model.autoregressive:  # The real load will refuse it, and say why.
-            return {}
-        return _measure(model, [drafter_shape(mtp_head=False)])
+        spec, where = of_draft_model(spec, placement), (placement.gpus, -1 if placement.gpus else 0)
+        is_head = self._file.drafter_kind != "model"
+        model = Model(spec, *where, header=self._file.drafter, mtp_head=is_head, dry_run=True)
+        if not is_head and (model.recurrent or not model.autoregressive):
+            raise ModelError(f"model_draft must be an attention model, not a {model.architecture}.")
+        return model
+
+    def _measure_drafter(self, placement: Placement, served: Model, shape: Shape) -> Usage:
+        kind = self._file.drafter_kind
+        if kind == "assistant" and self._spec.split_mode == "tensor" and len(placement.gpus) > 1:
+            raise ModelError("This draft head cannot read a KV cache that split_mode divides.")
+        model = self._draft_model(Placement(placement.gpus, main_gpu=placement.main_gpu))
+        beside = Context(served, shape.options, **shape.sizes) if kind == "assistant" else None
+        return _measure(model, [drafter_shape(kind, shape)], beside)
 
 
-def _measure(model: Model, shapes: list[Shape]) -> Usage:
+def _measure(model: Model, shapes: list[Shape], beside: Context | None = None) -> Usage:
     """The buffers of a model and of these contexts together."""
     usage = defaultdict[str, Buffers](Buffers)
     for shape in shapes:
-        for name, buffers in Context(model, shape.options, **shape.sizes).buffers().items():
+        context = Context(model, shape.options, beside=beside, **shape.sizes)
+        for name, buffers in context.buffers().items():
             usage[name] = usage[name].plus(buffers)._replace(weights=buffers.weights)
         # llama.cpp's figures leave out the buffer that logits are copied to.
         rows = shape.batch_size if shape.options.embeddings else shape.slots
-        logits = _LOGIT_BYTES * rows * model.vocab_size * model.autoregressive
+        has_logits = shape.options.mtp_head or model.autoregressive
+        logits = _LOGIT_BYTES * rows * model.vocab_size * has_logits
         usage[HOST] = usage[HOST].plus(Buffers(compute=logits))
     return usage
 

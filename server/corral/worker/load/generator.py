@@ -22,6 +22,7 @@ from corral.worker.load.decisions import read_deciding
 from corral.worker.load.drafters import load_drafter
 from corral.worker.load.fingerprint import origin_of
 from corral.worker.load.loaded import LoadedModel
+from corral.worker.load.optional_drafter import blaming_the_drafter
 from corral.worker.prepare.generation import ServedGenerator
 from corral.worker.prepare.grammars import Grammars
 from corral.worker.prepare.media import MediaReader
@@ -33,17 +34,14 @@ _MOST_RAM_STORE_BYTES = 4 * 2**30
 def serve(loaded: LoadedModel) -> ServedGenerator:
     spec, model, threads, plan = loaded.spec, loaded.model, loaded.threads, loaded.plan
     projector = _projector(loaded, Path(spec.projector)) if spec.projector else None
-    drafter = load_drafter(loaded)
     (shape,) = loaded.shapes
     # Where attention reads every cell, idle sequences slow each step and are better kept in RAM.
     crowded = model.attends and not skips_idle_cells(model, shape.options)
     context = loaded.decoder(shape.options, **shape.sizes)
     with loaded.lock:
         context.warm_up()
-    if drafter and drafter.reads_states:
-        context.keep_states()
-    if drafter and spec.draft_path and context.undo_limit == 0:
-        raise ModelError(f"A {model.architecture} cannot take a draft back. Remove model_draft.")
+    with blaming_the_drafter(spec):
+        drafter = load_drafter(loaded, context) if plan.drafts else None
     budget = PrefillBudget(loaded.sizing.prefill_tokens(plan))
     adapters = AdapterSwitch(context, spec.adapters)
     runner = Runner(

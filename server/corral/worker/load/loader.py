@@ -6,14 +6,18 @@ from collections.abc import Callable
 from contextlib import suppress
 from pkgutil import resolve_name
 
+from msgspec.structs import replace
+
 from corral.backends.llama import runtime
 from corral.errors import ModelError
+from corral.modelinfo.draft_heads import is_draft_head
 from corral.modelinfo.kinds import kind_of
 from corral.modelinfo.model_file import ModelFile
 from corral.protocol import Load
 from corral.system import confine_to, trim_heap
 from corral.worker.load.decisions import refuse_special_head
 from corral.worker.load.loaded import LoadedModel
+from corral.worker.load.optional_drafter import OptionalDrafterFailed
 from corral.worker.load.planner import Planner
 from corral.worker.served import Served
 
@@ -32,9 +36,11 @@ def load(spec: Load, progress: Callable[[float], None]) -> Served:
     if not kind.gguf:
         return serve(file)
     refuse_special_head(file.header)
+    if is_draft_head(file.header):
+        raise ModelError(f"{file.path} is a draft head, which cannot be served without its model.")
     if spec.lib_variant:
         _check_build(spec.lib_variant)
-    served = _fit_and_serve(file, serve, progress)
+    served = _serve_with_or_without_drafter(file, serve, progress)
     trim_heap()  # Compiling and trying the kernels leaves much freed memory behind.
     progress(1)  # A weight that is packed later must not look like a load still under way.
     return served
@@ -48,6 +54,17 @@ def _check_build(folder: str) -> None:
         )
     elif not commit.startswith(runtime.COMMIT):
         raise ModelError(f"lib_variant: {folder} is llama.cpp {commit}. Build {runtime.COMMIT}.")
+
+
+def _serve_with_or_without_drafter(
+    file: ModelFile, serve: Callable[..., Served], progress: Callable[[float], None]
+) -> Served:
+    try:
+        return _fit_and_serve(file, serve, progress)
+    except OptionalDrafterFailed as error:
+        _log.warning("%s: its drafter is left out. %s", file.spec.name, error.message)
+    gc.collect()
+    return _fit_and_serve(ModelFile(replace(file.spec, draft_path=None)), serve, progress)
 
 
 def _fit_and_serve(

@@ -9,6 +9,7 @@ from corral.engine.drafts import costs as draft_costs
 from corral.engine.drafts.draft_model import MOST_DEPTH, READ_PER_STEP, SLOTS, WINDOW
 from corral.engine.generate.runner import MOST_LOGITS_PER_CALL
 from corral.errors import ModelError
+from corral.modelinfo.draft_heads import DrafterKind
 from corral.modelinfo.kinds import kind_of
 from corral.modelinfo.model_file import ModelFile
 from corral.protocol import Load
@@ -47,8 +48,11 @@ def thread_count(spec: Load) -> int:
     return spec.n_threads or len(spec.cpu_mask) or core_count()
 
 
-def drafter_shape(*, mtp_head: bool, new_hook: NewHook | None = None) -> Shape:
-    options = ContextOptions(mtp_head=mtp_head, new_hook=new_hook)
+def drafter_shape(kind: DrafterKind, served: Shape, new_hook: NewHook | None = None) -> Shape:
+    if kind == "assistant":  # It has the served model's memory, and reads a token for each slot.
+        options = replace(served.options, mtp_head=True, new_hook=new_hook, n_ubatch=None)
+        return served._replace(options=options, batch_size=served.slots)
+    options = ContextOptions(mtp_head=kind == "head", new_hook=new_hook)
     return Shape(options, SLOTS * WINDOW, SLOTS, batch_size=SLOTS * (READ_PER_STEP + MOST_DEPTH))
 
 
@@ -120,7 +124,7 @@ class Sizing:
             options = replace(
                 options, n_ubatch=max(one_pass, plan.slots, self.whole_picture_tokens)
             )
-        if plan.drafts and model.recurrent:
+        if (plan.drafts or plan.undoes) and model.recurrent:
             options = replace(options, undo_limit=_RECURRENT_DRAFT_TOKENS)
         # A step has a row for each sequence and each drafted token, and some for a scored prompt.
         rows = plan.parallel + draft_costs.MOST_TOKENS + MOST_LOGITS_PER_CALL // model.vocab_size
