@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.engine.probing import PRINTABLE, complete, random_tokens
+from tests.engine.probing import PRINTABLE, complete
 from tests.tiny_models import LAYERS, WIDTH
 
 CYCLE = PRINTABLE[:WIDTH]
@@ -25,8 +25,8 @@ def count_along_the_cycle(tensors):
         tensors[name][:, WIDTH:] = following
 
 
-def accepted_in_counting(server, model, prompt_size=20):
-    """How many of 60 tokens were drafted. Only a model's first count is new to its history."""
-    reply = complete(server, model, [*random_tokens(prompt_size), CYCLE[0]], 60, temperature=0)
+def drafts_in_counting(server, model, prompt_size=20):
+    """The tokens drafted and accepted in a count of 60, which must be the model's first."""
+    reply = complete(server, model, [CYCLE.stop] * prompt_size + [CYCLE[0]], 60, temperature=0)
     assert reply["choices"][0]["tokens"] == list(CYCLE[1:61])
-    return reply["timings"]["draft_n_accepted"]
+    return reply["timings"]["draft_n"], reply["timings"]["draft_n_accepted"]

@@ -9,7 +9,7 @@ from corral.config.settings import Settings
 from corral.modelinfo import drafters
 from corral.pool.drafters import add_drafter
 from corral.protocol import Load
-from tests.counting import accepted_in_counting, count_along_the_cycle
+from tests.counting import count_along_the_cycle, drafts_in_counting
 from tests.engine.probing import serve_eager_to_draft
 from tests.store.pulling import pull
 from tests.tiny_models import write_model
@@ -52,8 +52,8 @@ def test_a_served_sibling_drafts_unless_model_draft_is_false(tmp_path):
     write_model(tmp_path, "qwen3moe", edit=count_along_the_cycle)
     write_small(tmp_path, edit=count_along_the_cycle)
     with serve_eager_to_draft(tmp_path, CONFIG) as server:
-        assert accepted_in_counting(server, "large") >= 42
-        assert accepted_in_counting(server, "alone") < 10
+        assert drafts_in_counting(server, "large")[1] >= 42
+        assert drafts_in_counting(server, "alone")[1] == 0
         assert "large: small drafts for it" in server.log
 
 

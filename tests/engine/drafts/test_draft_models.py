@@ -10,7 +10,7 @@ import pytest
 from corral.backends.llama.context import DecoderContext
 from corral.engine.drafts.draft_model import MOST_DEPTH, SLOTS, WINDOW, DraftModel
 from corral.engine.sequence import Sequence
-from tests.counting import accepted_in_counting, count_along_the_cycle
+from tests.counting import count_along_the_cycle, drafts_in_counting
 from tests.engine.probing import (
     PRINTABLE,
     assert_scores_as_alone,
@@ -64,7 +64,9 @@ def server(tmp_path_factory):
     [("counting", 20), ("counting-beside", 20), ("counting-assisted", 100)],
 )
 def test_a_head_is_used_unasked_and_reads_the_right_states(server, model, prompt_size):
-    assert accepted_in_counting(server, model, prompt_size) >= 42
+    drafted, accepted = drafts_in_counting(server, model, prompt_size)
+    # Recycling learns the cycle from rejected drafts, so a wrong head too would get many accepted.
+    assert accepted >= max(42, 0.85 * drafted)
 
 
 def test_a_draft_model_that_agrees_is_followed_and_changes_nothing(server):
