@@ -200,7 +200,7 @@ class Replica:
         spec.kernel_folder = str(context.settings.home / "kernels")
         spec.lock_folder = context.cpu_lock_folder
         if instance.settings.model_draft is None and spec.speculative is not False:
-            await asyncio.to_thread(add_drafter, spec, context.settings)
+            await asyncio.to_thread(add_drafter, spec, instance.settings.source, context.settings)
         worker = WorkerProcess(
             on_progress=lambda progress: self._update_start(progress=progress),
             on_death=self._on_death,

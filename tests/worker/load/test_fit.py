@@ -43,7 +43,8 @@ class Toy:
                 add("CPU" if layer < place.host_experts else device, weights=self.experts)
                 is_small = self.window and layer % 4 and not plan.swa_full
                 cells = min(plan.kv_size, self.window * plan.slots) if is_small else plan.kv_size
-                add(device, state=cells * self.per_cell + plan.slots * self.per_slot)
+                states = plan.slots * (4 if plan.undoes else 1)
+                add(device, state=cells * self.per_cell + states * self.per_slot)
         lists = self.copies_lists * plan.cell_lists * plan.slots * plan.kv_size * self.per_cell
         add(_device_of(LAYERS, place), compute=100 * MIB + plan.slots * MIB // 2 + lists)
         add(place.main_gpu or "CPU", weights=plan.drafts * GIB)
@@ -77,6 +78,7 @@ def fitted(toy, *cards, host=64, mac=None, igpu=None, **chosen):
         has_experts=bool(toy.experts),
         has_window=bool(toy.window),
         drafter=toy.drafter,
+        wants_undo=bool(toy.per_slot),
     )
     return fit(spec, demand, rooms_for(spec, cards, host, mac, igpu), toy.usage)
 
@@ -184,6 +186,14 @@ def test_an_optional_drafter_takes_nothing_from_the_context_or_the_gpu():
     assert planned(Toy(drafter="optional"), 8) == planned(Toy(), 8)
     required = planned(Toy(drafter="required"), 8)
     assert (required.drafts, required.placement.gpu_layers < 33) == (True, True)
+
+
+def test_states_for_drafts_take_nothing_from_the_context_or_the_slots():
+    small, large = (
+        planned(Toy(per_slot=size, per_cell=KIB), host=32) for size in (8 * KIB, 2 * MIB)
+    )
+    assert (small.undoes, large.undoes) == (True, False)
+    assert (small.ctx_size, small.parallel) == (large.ctx_size, 64)
 
 
 def test_a_small_model_leaves_most_of_a_card():

@@ -2,7 +2,8 @@
 
 The choice is a pure function of the free memory and of an oracle, which says what a plan would
 take on each device. Memory goes to these, in order: a useful context, layers on GPUs, their
-experts, a longer context, an optional drafter, slots, and cells for more than one context.
+experts, a longer context, an optional drafter, slots, cells for more than one context, and a
+recurrent model's states for drafts.
 """
 
 import math
@@ -69,6 +70,8 @@ class Demand:
     has_window: bool = False
     """Whether its sliding-window layers can be kept at the size of a window."""
     drafter: Literal["optional", "required"] | None = None
+    wants_undo: bool = False
+    """Whether it is recurrent, and so takes drafts only with more states in each slot."""
 
     @property
     def useful(self) -> int:
@@ -220,11 +223,15 @@ class _Fitter:
         half = self._half(plan, limits)
         plan = self._with_most_slots(plan, {name: half[name] + for_slots[name] for name in half})
         if plan.ctx_size == self._demand.longest:
-            return self._with_more_cells(plan, self._half(plan, limits))
-        # The context gets what the slots have left, which is all if one costs a whole window.
-        limits = {name: most + _SLOT_BYTES for name, most in limits.items()}
-        contexts = _cell_counts(plan.ctx_size, self._demand.longest)
-        return self._longest(plan, contexts, limits) or plan
+            plan = self._with_more_cells(plan, self._half(plan, limits))
+        else:  # The context gets what the slots have left, which is all if one costs a window.
+            wider = {name: most + _SLOT_BYTES for name, most in limits.items()}
+            contexts = _cell_counts(plan.ctx_size, self._demand.longest)
+            plan = self._longest(plan, contexts, wider) or plan
+        if self._demand.wants_undo and not plan.drafts:
+            for_undo = {n: most + _SLOT_BYTES for n, most in self._half(plan, limits).items()}
+            return self._settled(replace(plan, undoes=True), for_undo) or plan
+        return plan
 
     def _half(self, plan: Plan, limits: _Limits) -> _Limits:
         """Limits that let `plan` grow by half of what these would, which leaves some for others."""

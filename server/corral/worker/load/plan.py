@@ -33,3 +33,5 @@ class Plan:
     cell_lists: bool = True
     drafts: bool = False
     """Whether the draft model or the MTP head is loaded."""
+    undoes: bool = False
+    """Whether a recurrent model without those keeps the states that take a draft back."""
