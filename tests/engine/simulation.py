@@ -90,7 +90,7 @@ class Simulation:
         self.cache = PrefixCache(self.memory)
         self.memory.is_behind = lambda: bool(self.cache.operations)
         self.store, self.tiers = store, Tiers(self.cache, store, None, crowded=False)
-        self.scheduler = Scheduler(self.cache, parallel)
+        self.scheduler = Scheduler(self.cache, parallel, now=lambda: self.seconds)
         self.parallel = parallel
         self.active = []
         self.finished = []

@@ -54,11 +54,19 @@ def test_an_interactive_reply_keeps_most_of_its_speed_and_the_batch_still_moves(
 
 def test_background_steps_are_short_only_while_interactive_callers_are_about():
     simulation = Simulation(cells=30_000)
-    simulation.add(distinct(5000), 1, caller=BATCH)
-    assert simulation.step(budget=128)[0].size == 128
+    simulation.add(distinct(2000), 1, caller=BATCH)
+    assert simulation.step(budget=320)[0].size == 320
     run_until_done(simulation, simulation.add(distinct(5), 1, caller="ann"))
-    sizes = [simulation.step(budget=128)[0].size for _ in range(20)]
-    assert (sizes[0], sizes[-1], sizes) == (32, 128, sorted(sizes))
+    sizes = [simulation.step(budget=320)[0].size for _ in range(10)]
+    assert (sizes[0], sizes[-1], sizes) == (80, 320, sorted(sizes))
+
+
+def test_a_batch_that_begins_long_after_an_interactive_request_has_whole_steps():
+    simulation = Simulation(cells=30_000)
+    run_until_done(simulation, simulation.add(distinct(5), 1, caller="ann"))
+    simulation.seconds += 3600
+    simulation.add(distinct(500), 1, caller=BATCH)
+    assert simulation.step(budget=320)[0].size == 320
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -91,3 +99,11 @@ def test_short_steps_alone_teach_the_budget_that_a_model_is_fast():
         tokens = background_budget(budget.tokens(streaming=True), seconds_since_interactive=0)
         budget.observe(tokens, seconds=tokens / 10_000)
     assert tokens == 512 // 4
+
+
+def test_decoding_short_sequences_does_not_raise_the_budget_of_a_deep_prompt():
+    budget = PrefillBudget(most=2048)
+    for _ in range(20):
+        budget.observe(256, seconds=0.25)
+    budget.observe(32, seconds=0.005)
+    assert budget.tokens(streaming=True) == 256

@@ -11,6 +11,7 @@ from typing import TypeAlias
 
 from corral.engine.cache.prefix_cache import Match, PrefixCache
 from corral.engine.cache.radix import common_length
+from corral.engine.generate.shapes import TILE_TOKENS
 from corral.engine.sequence import Sequence
 from corral.protocol.background import is_background
 
@@ -23,9 +24,8 @@ _MIN_FOLLOWED_TOKENS = 16
 _MAX_CANDIDATES = 256
 """A step looks at only this many waiting sequences, so its cost does not grow with the queue."""
 _RETURN_SECONDS = 120
-"""Interactive callers count as likely to return until the engine has worked this long without."""
+"""Another interactive request counts as likely for this long after the last one."""
 _BACKGROUND_BUDGET_DIVISOR = 4
-_MIN_BACKGROUND_BUDGET = 16
 
 Usage: TypeAlias = Callable[[Sequence], int]
 """How much a sequence holds of something that running sequences compete for."""
@@ -50,10 +50,13 @@ def held_back(running: list[Sequence], waiting: Set[str]) -> set[str]:
 
 
 def background_budget(budget: int, seconds_since_interactive: float) -> int:
-    """A request must wait out the step in which it arrives, so steps are short while one may."""
+    """A request waits out the step in which it arrives, so steps are short while one is likely.
+
+    They keep a whole tile, since a smaller call is slow and does not show the model's pace.
+    """
     if seconds_since_interactive > _RETURN_SECONDS:
         return budget
-    return min(budget, max(budget // _BACKGROUND_BUDGET_DIVISOR, _MIN_BACKGROUND_BUDGET))
+    return min(budget, max(budget // _BACKGROUND_BUDGET_DIVISOR, TILE_TOKENS))
 
 
 def prefill_order(

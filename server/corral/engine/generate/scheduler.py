@@ -9,7 +9,8 @@ cells to it.
 """
 
 import math
-from collections.abc import Container, Mapping, Set
+import time
+from collections.abc import Callable, Container, Mapping, Set
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
@@ -46,11 +47,14 @@ class _Round:
 
 
 class Scheduler:
-    def __init__(self, cache: PrefixCache, parallel: int) -> None:
+    def __init__(
+        self, cache: PrefixCache, parallel: int, now: Callable[[], float] = time.monotonic
+    ) -> None:
         assert parallel < cache.memory.slots, "a newcomer needs a slot beside the one it reuses"
         self.preemptions = 0
         self._cache = cache
         self._parallel = parallel
+        self._now = now
         self._waiting: dict[str, dict[Sequence, None]] = {}
         """Each caller's queue, oldest first."""
         self._running: list[Sequence] = []
@@ -59,8 +63,8 @@ class Scheduler:
         """The tokens run so far. Prompts age by work, not by seconds, to suit any machine."""
         self._shares = TimeShares()
         self._adapter_turns = AdapterTurns(self._shares)
-        self._seconds_since_interactive = math.inf
-        """How long the engine has worked since it last did so for an interactive caller."""
+        self._interactive_at = -math.inf
+        """When the engine last worked for an interactive caller."""
 
     @property
     def decoding(self) -> bool:
@@ -90,7 +94,7 @@ class Scheduler:
         callers = self._running_callers() | self._waiting.keys()
         held_back = policy.held_back(self._running, self._waiting.keys())
         if not held_back and any(map(is_background, callers)):
-            budget = policy.background_budget(budget, self._seconds_since_interactive)
+            budget = policy.background_budget(budget, self._now() - self._interactive_at)
         resting = self._shares.resting(callers - held_back)
         while not (chunks := self._plan_chunks(budget, resting | held_back, paused)) and resting:
             # No other caller can run, so plan again with the resting ones that owe least awake.
@@ -148,10 +152,8 @@ class Scheduler:
     def charge(self, spent: Mapping[str, float], *, single_token: bool = False) -> None:
         """Note the seconds that a step took for each caller."""
         self._shares.charge(spent, self._running_callers(), single_token=single_token)
-        if all(map(is_background, spent)):
-            self._seconds_since_interactive += sum(spent.values())
-        else:
-            self._seconds_since_interactive = 0
+        if not all(map(is_background, spent)):
+            self._interactive_at = self._now()
 
     def _running_callers(self) -> set[str]:
         return {sequence.caller for sequence in self._running}

@@ -2,7 +2,7 @@
 
 from corral.engine.sequence import Chunk
 
-_TILE_TOKENS = 64
+TILE_TOKENS = 64
 """From this many tokens in a call, CPU attention uses its much faster tiled kernel."""
 STREAMING_SECONDS = 0.25
 """Prefill may hold up the sequences that are in decode for this long."""
@@ -15,18 +15,17 @@ class PrefillBudget:
 
     def __init__(self, most: int) -> None:
         self._most = most
-        self.seconds_per_token = _QUIET_SECONDS / (2 * _TILE_TOKENS)
+        self.seconds_per_token = _QUIET_SECONDS / (2 * TILE_TOKENS)
 
     def tokens(self, streaming: bool) -> int:
         # One tile alone costs a fifth more for each token, so a slow model stretches to two.
-        two_tiles = min(2 * _TILE_TOKENS * self.seconds_per_token, _QUIET_SECONDS)
+        two_tiles = min(2 * TILE_TOKENS * self.seconds_per_token, _QUIET_SECONDS)
         seconds = max(STREAMING_SECONDS, two_tiles) if streaming else _QUIET_SECONDS
-        tiles = max(1, round(seconds / self.seconds_per_token / _TILE_TOKENS))
-        return min(tiles * _TILE_TOKENS, self._most)
+        tiles = max(1, round(seconds / self.seconds_per_token / TILE_TOKENS))
+        return min(tiles * TILE_TOKENS, self._most)
 
     def observe(self, tokens: int, seconds: float) -> None:
-        # A smaller call's time is mostly that of reading the weights, so it is only an upper bound.
-        if tokens >= _TILE_TOKENS or seconds / tokens < self.seconds_per_token:
+        if tokens >= TILE_TOKENS:  # A smaller call's time is mostly that of reading the weights.
             self.seconds_per_token += (seconds / tokens - self.seconds_per_token) / 2
 
 
