@@ -132,6 +132,32 @@ def test_only_a_few_lines_are_open_beyond_those_that_a_model_has_admitted(bench)
     assert max(open_lines) <= 40 + 16
 
 
+def test_fewer_lines_wait_for_a_model_if_they_are_large(bench, monkeypatch):
+    monkeypatch.setattr(feeder, "MOST_HELD_BYTES", 2500)
+    waiting = [0]
+
+    async def call(body, admitted):
+        waiting.append(waiting[-1] + 1)
+        await asyncio.sleep(0)
+        waiting.append(waiting[-1] - 1)
+        return await at_once(body, admitted)
+
+    batch = bench.run([line(at, prompt="a" * 1000) for at in range(5)], call)
+    assert (batch.request_counts.completed, max(waiting)) == (5, 3)
+
+
+def test_a_long_line_outlasts_two_unloads_that_are_far_apart(bench, monkeypatch):
+    monkeypatch.setattr(feeder, "PATIENCE_SECONDS", 0.2)
+    answers = [GOOD, unavailable("model_unloaded"), unavailable("model_unloaded")]
+
+    async def call(body, admitted):
+        admitted()
+        await asyncio.sleep(0.25 * (len(answers) == 2))
+        return answers.pop()
+
+    assert bench.run(prompts(1), call).request_counts.completed == 1
+
+
 def test_a_line_that_crashes_its_worker_fails_alone(bench):
     worker = {"crashes": 0}
 
@@ -209,6 +235,14 @@ def test_a_key_is_held_to_its_limits(bench, monkeypatch, limit):
     with pytest.raises(InvalidRequest, match="limit"):
         asyncio.run(bench.add(b"a"))
     asyncio.run(bench.catalog.check_room("another key", 1))
+
+
+def test_queued_batches_do_not_take_a_key_ever_further_past_its_room(bench, monkeypatch):
+    monkeypatch.setattr(catalogs, "MOST_STORED_BYTES", 300)
+    entries = [asyncio.run(bench.add(prompts(1))) for _ in range(2)]
+    first, second = (asyncio.run(bench.resume(entry, at_once)) for entry in entries)
+    assert (first.status, second.status) == ("completed", "failed")
+    assert second.errors.data[0].code == "storage_limit_exceeded"
 
 
 def test_what_a_killed_server_left_is_swept_but_not_an_upload_in_progress(bench):

@@ -21,8 +21,9 @@ PATIENCE_SECONDS = 300
 FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 30
 
 _MOST_UNADMITTED = 16
-"""A line begins when an earlier one is admitted, so a model's permits set how many are open."""
-_MOST_UNSAVED_BYTES = 2**25
+"""Only this many lines wait for a model's permits, which therefore set how many lines are open."""
+MOST_HELD_BYTES = 2**25
+"""No line begins while those that wait for a permit or for the disk take this much memory."""
 _CRASHES_IN_COMPANY = 2
 """A line that was in a worker for this many crashes runs alone, and fails if it crashes that."""
 _CRASH_CODES = {"worker_stopped", "model_backing_off"}
@@ -38,7 +39,8 @@ class Feeder:
         """The latest setback, until a line has been answered again."""
         self._journal, self._call = journal, call
         self._open: set[asyncio.Task[None]] = set()
-        self._unadmitted: set[int] = set()
+        self._unadmitted: dict[int, int] = {}
+        """The size of each open line that has no permit yet, by its number."""
         self._unsaved: list[tuple[Line, Answer]] = []
         self._unsaved_bytes = 0
         self._saving = asyncio.Lock()
@@ -75,7 +77,6 @@ class Feeder:
 
     async def _pass(self) -> None:
         self._set_back = False
-        self._unadmitted.clear()
         try:
             async for line in self._journal.unanswered():
                 alone = self._crashes[line.number] >= _CRASHES_IN_COMPANY
@@ -95,7 +96,7 @@ class Feeder:
         return not self._open
 
     def _has_room(self) -> bool:
-        fits = self._unsaved_bytes < _MOST_UNSAVED_BYTES
+        fits = self._unsaved_bytes + sum(self._unadmitted.values()) < MOST_HELD_BYTES
         return fits and len(self._unadmitted) < _MOST_UNADMITTED
 
     async def _until(self, condition: Callable[[], bool]) -> None:
@@ -104,22 +105,25 @@ class Feeder:
             await self._changed.wait()
 
     def _begin(self, line: Line) -> None:
-        def admitted(*_: object) -> None:
-            self._unadmitted.discard(line.number)
-            self._changed.set()
-
         # Each line has its own task, because a job and a lease last as long as their task.
-        task = asyncio.create_task(self._answer(line, admitted))
+        task = asyncio.create_task(self._answer(line))
         self._open.add(task)
-        self._unadmitted.add(line.number)
+        self._unadmitted[line.number] = len(line.body)
         task.add_done_callback(self._open.discard)
-        task.add_done_callback(admitted)
+        task.add_done_callback(lambda _: self._end_wait(line))
 
-    async def _answer(self, line: Line, admitted: Callable[[], None]) -> None:
+    def _end_wait(self, line: Line) -> None:
+        self._unadmitted.pop(line.number, None)
+        self._changed.set()
+
+    async def _answer(self, line: Line) -> None:
+        def admitted() -> None:
+            self._unavailable_since.pop(line.model, None)
+            self._end_wait(line)
+
         answer = await self._call(line.body, admitted)
         if answer.status_code == 200:
             self.waiting_for, self._pause = None, FIRST_PAUSE_SECONDS
-            self._unavailable_since.pop(line.model, None)
         elif answer.status_code in (401, 429, 503):
             error = BatchError(**msgspec.json.decode(answer.body)["error"])
             if self._deserves_retry(line, error.code):

@@ -2,7 +2,7 @@
 
 From          To           When
 validating    in_progress  The journal has all of the file's lines, and some are requests.
-validating    failed       None is, or the file as a whole is at fault.
+validating    failed       None is, the file as a whole is at fault, or the key has no room left.
 in_progress   finalizing   Every line has a result. `completed` follows once the files are written.
 in_progress   expired      The completion window is over. The unanswered lines are errors.
 in_progress   failed       The results are over their limit. The unanswered lines are errors.
@@ -85,6 +85,8 @@ class Job:
         if not (source := self._catalog.path_of(self._batch.input_file_id)).exists():
             return [BatchError(code="invalid_file", message="The input file has been removed.")]
         try:
+            # The results of earlier batches may have filled the key's room since this was queued.
+            await self._catalog.check_room(self._entry.caller, 0)
             self._progress = await self._journal.fill(source, self._batch.endpoint)
         except (InvalidRequest, TooLarge) as error:
             return [BatchError(code=error.code, message=error.message)]

@@ -3,16 +3,17 @@
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Response
-from pydantic import Field
+from pydantic import Field, TypeAdapter
 
 from corral.api.core import Access, Body, Json, JsonRoute, TheService
 from corral.api.openai.batches.catalog import LIFETIME_SECONDS, Entry
 from corral.api.openai.batches.files import Expiry
 from corral.api.openai.batches.runner import TheRunner
 from corral.api.openai.batches.shapes import Batch, Endpoint, KeysBatch, Page, new_id, now, page
+from corral.config.durations import Duration
 from corral.errors import InvalidRequest
 
-_UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
+_seconds_in = TypeAdapter[float](Duration).validate_python
 
 _Limit = Annotated[int, Query(ge=1, le=100)]
 _Metadata = dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]]
@@ -30,10 +31,9 @@ class BatchBody(Body):
     output_expires_after: Expiry = Expiry()
 
     def window_seconds(self) -> int:
-        seconds = int(self.completion_window[:-1]) * _UNIT_SECONDS[self.completion_window[-1]]
-        if seconds > LIFETIME_SECONDS:
+        if (seconds := _seconds_in(self.completion_window)) > LIFETIME_SECONDS:
             raise InvalidRequest("completion_window is at most 30d.", param="completion_window")
-        return seconds
+        return int(seconds)
 
 
 @router.post("/v1/batches", response_model=Batch)
@@ -68,8 +68,8 @@ async def list_batches(
 async def retrieve_batch(batch_id: str, service: TheService, runner: TheRunner) -> Response:
     """A batch's status and counts."""
     batch = await runner.catalog.batch(service.context.caller, batch_id)
-    if not batch.ended_at:
-        runner.notice()
+    if not batch.ended_at:  # Another server may have taken it, and been killed since.
+        runner.wake_if_idle()
     return Json(batch.model_dump())
 
 

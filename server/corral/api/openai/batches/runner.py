@@ -55,10 +55,10 @@ class Runner:
         return runner
 
     def wake(self) -> None:
+        """Look at the catalog now."""
         self._changed.set()
 
-    def notice(self) -> None:
-        """Note that a batch is unfinished. Another server may have taken it, and been killed."""
+    def wake_if_idle(self) -> None:
         if self._seconds == _IDLE_SECONDS:
             self.wake()
 
