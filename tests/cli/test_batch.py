@@ -66,8 +66,8 @@ def test_without_a_server_it_resumes_after_kill_9(tmp_path):
     home, model = tmp_path / "home", write_model(tmp_path, "llama")
     catalog = f"file:{home}/batches/catalog.sqlite3?mode=ro"
     share_kernels(home)
-    table = f'[models.chat]\nsource = "{model}"\nn_threads = 1\nparallel = 2\nctx_size = 256'
-    (config := tmp_path / "corral.toml").write_text(table)
+    table = f'[models.chat]\nsource = "{model}"\nn_threads = 1\nctx_size = 256'
+    (config := tmp_path / "corral.toml").write_text(f"{table}\nparallel = 1")
     (file := tmp_path / "in.jsonl").write_text("\n".join(prompts(200, max_tokens=40)))
     with socket.socket() as unserved:  # It holds a port on which nothing listens.
         unserved.bind(("127.0.0.1", 0))
@@ -76,6 +76,7 @@ def test_without_a_server_it_resumes_after_kill_9(tmp_path):
             wait_for(lambda: any(each["request_counts"]["completed"] for each in batches()), 120)
             command.kill()
         assert [each["status"] for each in batches()] == ["in_progress"]
+        config.write_text(f"{table}\nparallel = 32")
         done = run(file, "--config", config, "-o", tmp_path / "out", env=env)
     assert (done.returncode, len(done.stderr.splitlines())) == (0, 2), done.stderr
     assert [each["line"] for each in saved(tmp_path / "out")] == list(range(1, 201))

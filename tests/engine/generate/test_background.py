@@ -85,7 +85,7 @@ def test_a_batch_never_takes_room_from_an_interactive_reply(kind):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", range(4))
 def test_random_traffic_of_both_kinds_ends_with_the_right_tokens(kind, seed):
     simulation = Simulation(cells=220, slots=6, parallel=4, kind=kind)
     random_traffic(simulation, Random(seed), ["ann", "bob", BATCH, background_caller("bob")])

@@ -33,10 +33,12 @@ KEYS = """
 admin_key = "admin"
 api_key = ["none"]
 max_requests = 3
+keys.ann = { key = "ann", requests_per_minute = 1 }
 keys.bob.key = "bob"
 keys.cat.key = "cat"
 keys.dan = { key = "dan", models = ["embed"] }
 """
+ADMIN = bearer("admin")
 ENDLESS_LINES = [line(at, **ENDLESS) for at in range(30)]
 
 
@@ -190,7 +192,7 @@ def test_a_key_sees_only_its_own_and_the_admin_sees_no_text(server, client):
         assert (other.files.list().data, other.batches.list().data) == ([], [])
 
     assert server.http.get("/status/batches").status_code == 403
-    listing = server.http.get("/status/batches", headers=bearer("admin"))
+    listing = server.http.get("/status/batches", headers=ADMIN)
     newest = listing.json()["data"][0]
     assert (newest["id"], newest["key"], newest["status"]) == (batch.id, "1", "completed")
     assert "secret" not in listing.text + server.log
@@ -203,6 +205,38 @@ def test_lines_obey_their_keys_models(server, client):
     body = {"model": "chat", "prompt": "a"}
     refusal = server.http.post(COMPLETIONS, json=body, headers=bearer("dan"))
     assert (refusal.is_client_error, refusal.json()) == (True, result["response"]["body"])
+
+
+def test_lines_count_as_usage_but_not_toward_limits_or_latency(server, client):
+    def first_tokens():
+        samples = server.http.get("/metrics", headers=ADMIN).text.splitlines()
+        return [each for each in samples if "time_to_first_token_seconds_count" in each]
+
+    ask(server, "chat")
+    ann, before = client.with_options(api_key="ann"), first_tokens()
+    usage = ended(ann, start(ann, prompts(30))).usage
+    (row,) = server.http.get("/usage", params={"key": "ann"}, headers=ADMIN).json()["data"]
+    counted = row["requests"], row["prompt_tokens"], row["completion_tokens"]
+    assert counted == (30, usage.input_tokens, 60)
+    assert first_tokens() == before != []
+
+
+def test_a_batch_stops_while_its_key_is_revoked(server, client, folder):
+    def reload(text):
+        config.write_text(text)
+        server.http.post("/reload", headers=ADMIN).raise_for_status()
+
+    usual = (config := folder / "corral.toml").read_text()
+    eve = client.with_options(api_key="eve")
+    reload(with_eve := f'keys.eve.key = "eve"\n{usual}')
+    batch = start(eve, ENDLESS_LINES)
+    wait_for(lambda: states(server, "chat"))
+    reload(usual)
+    wait_for(lambda: not states(server, "chat"))
+    reload(with_eve)
+    wait_for(lambda: states(server, "chat"))
+    assert eve.batches.cancel(batch.id).request_counts.failed == 0
+    ended(eve, batch)
 
 
 def test_lists_are_paged_even_while_their_items_are_deleted(client):

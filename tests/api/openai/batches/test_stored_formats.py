@@ -11,7 +11,7 @@ from pathlib import Path
 
 from corral.config.settings import load_settings
 from corral.service.background import hash_of_models
-from tests.api.openai.batches.jobs import ended, results
+from tests.api.openai.batches.jobs import ended, prompts, results, start
 from tests.tiny_server import serve_tiny
 
 SAMPLE = Path(__file__).parents[3] / "samples" / "batches-1"
@@ -40,7 +40,9 @@ def test_files_and_batches_are_as_they_were_and_an_unfinished_one_resumes(tmp_pa
         expected = [said["unfinished"] | unexpired, said["ended"] | unexpired]
         assert [batch.to_dict() for batch in batches] == expected
 
-        # The sample's models were in another folder.
+        # The sample's models were in another folder, so this server leaves its batch to others.
+        ended(client, start(client, prompts(1)))
+        assert client.batches.retrieve(unfinished.id) == unfinished
         settings = load_settings([], {}, tmp_path / "corral.toml", {})
         change(folder, "UPDATE batches SET models = ?", hash_of_models(settings))
         batch = ended(client, unfinished)
