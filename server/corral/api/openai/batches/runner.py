@@ -71,7 +71,9 @@ class Runner:
                     is_busy = self.catalog.database.path.exists() and await self._look()
                     self._seconds = _BUSY_SECONDS if is_busy else _IDLE_SECONDS
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(self._changed.wait(), self._seconds)
+                    # Unlike this, Python 3.11's wait_for loses a cancellation that meets a wake.
+                    async with asyncio.timeout(self._seconds):
+                        await self._changed.wait()
         finally:
             for task in (tasks := list(self._running.values())):
                 task.cancel()
