@@ -5,9 +5,11 @@ import socket
 import sqlite3
 import subprocess
 from contextlib import closing, suppress
+from datetime import date
 
 import pytest
 
+from corral.service.usage_file import UsageFile
 from tests.api.openai.batches.jobs import line, prompts
 from tests.support import CORRAL, environment, share_kernels, wait_for
 from tests.tiny_models import write_model
@@ -63,6 +65,9 @@ def test_without_a_server_it_resumes_after_kill_9(tmp_path):
             return [json.loads(body) for (body,) in database.execute("SELECT body FROM batches")]
         return []
 
+    def requests_counted():
+        return sum(counts.requests for _, counts in UsageFile(home).read(date.min, date.max))
+
     home, model = tmp_path / "home", write_model(tmp_path, "llama")
     catalog = f"file:{home}/batches/catalog.sqlite3?mode=ro"
     share_kernels(home)
@@ -76,8 +81,12 @@ def test_without_a_server_it_resumes_after_kill_9(tmp_path):
             wait_for(lambda: any(each["request_counts"]["completed"] for each in batches()), 120)
             command.kill()
         assert [each["status"] for each in batches()] == ["in_progress"]
+        with closing(sqlite3.connect(*home.glob("batches/jobs/*.sqlite3"))) as journal:
+            (left,) = journal.execute("SELECT count(*) FROM lines WHERE failed IS NULL").fetchone()
+        before = requests_counted()
         config.write_text(f"{table}\nparallel = 32")
         done = run(file, "--config", config, "-o", tmp_path / "out", env=env)
     assert (done.returncode, len(done.stderr.splitlines())) == (0, 2), done.stderr
+    assert requests_counted() == before + left
     assert [each["line"] for each in saved(tmp_path / "out")] == list(range(1, 201))
     assert [each["status"] for each in batches()] == ["completed"]

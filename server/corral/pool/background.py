@@ -14,11 +14,8 @@ _IN_USE_SECONDS = 60
 
 
 def check_may_evict(wanted: "Instance", victim: "Instance") -> None:
-    leases = victim.leases
-    was_interactive = leases.last_caller is not None and not is_background(leases.last_caller)
-    is_recent = time.monotonic() - leases.last_used < _IN_USE_SECONDS
-    in_use = leases.busy or (was_interactive and is_recent)
-    if in_use and all(map(is_background, wanted.leases.callers)):
+    is_recent = time.monotonic() - victim.leases.last_interactive_use < _IN_USE_SECONDS
+    if (victim.leases.busy or is_recent) and all(map(is_background, wanted.leases.callers)):
         raise Unavailable(
             f"A batch is waiting to load '{wanted.name}', in the place of a model that is in use.",
             code="model_in_use",

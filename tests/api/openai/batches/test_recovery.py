@@ -111,10 +111,13 @@ def test_a_full_disk_only_pauses_a_batch(server):
 
 
 def test_a_batch_gives_up_its_models_place_at_once_and_does_not_take_it_back(server):
-    batch = start(server.openai, ENDLESS_LINES)
+    client = server.openai
+    batch = start(client, ENDLESS_LINES)
     wait_for(lambda: "generating" in states(server, "chat"))
     ask(server, "other")
-    waiting = when(server.openai, batch, lambda batch: batch.errors)
+    client.batches.cancel(batch.id)
+    ended(client, start(client, prompts(1, model="other")))  # It still counts as in use after this.
+    waiting = when(client, start(client, ENDLESS_LINES), lambda batch: batch.errors)
     assert (waiting.errors.data[0].code, loaded(server)) == ("model_in_use", {"other"})
-    server.openai.batches.cancel(batch.id)
-    assert ended(server.openai, batch).errors is None
+    client.batches.cancel(waiting.id)
+    assert ended(client, waiting).errors is None
