@@ -4,12 +4,13 @@ import asyncio
 import gc
 import logging
 import os
+import signal
 import socket
 import sys
 import threading
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Future
-from contextlib import asynccontextmanager, nullcontext
+from contextlib import asynccontextmanager, contextmanager, nullcontext
 from types import FrameType
 from typing import cast
 
@@ -95,24 +96,33 @@ def run(settings: Settings, reread: Callable[[], Settings]) -> None:
         uvloop.run(_serve(settings, listener, reread))
 
 
-def run_in_background(settings: Settings) -> tuple[int, Future[None]]:
-    """Serve until the process ends. Returns the port, and a future that gets any failure."""
-    listener, failure = _listen(settings.host, settings.port), Future[None]()
+@contextmanager
+def run_in_background(settings: Settings) -> Iterator[tuple[int, Future[None]]]:
+    """Serve during the block, which gets the port and a future for any failure."""
+    listener, failure, stop = _listen(settings.host, settings.port), Future[None](), Future[None]()
 
     def serve() -> None:
         try:
             with listener:
-                uvloop.run(_serve(settings, listener))
+                uvloop.run(_serve(settings, listener, stop=stop))
         except Exception as error:
             failure.set_exception(error)
 
     port: int = listener.getsockname()[1]
-    threading.Thread(target=serve, name="server", daemon=True).start()
-    return port, failure
+    (thread := threading.Thread(target=serve, name="server", daemon=True)).start()
+    try:
+        yield port, failure
+    finally:
+        if not failure.done():
+            stop.set_result(None)
+        thread.join()  # A server saves its usage and its batches' last results as it stops.
 
 
 async def _serve(
-    settings: Settings, listener: socket.socket, reread: Callable[[], Settings] | None = None
+    settings: Settings,
+    listener: socket.socket,
+    reread: Callable[[], Settings] | None = None,
+    stop: Future[None] | None = None,
 ) -> None:
     """A server that a command runs for itself has no `reread`, and does no upkeep."""
     address, port, *_ = listener.getsockname()
@@ -128,6 +138,11 @@ async def _serve(
         access_log=False,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
     )
+    server = _Server(config, runtime, url)
+    if stop:
+        asyncio.wrap_future(stop).add_done_callback(
+            lambda _: server.handle_exit(signal.SIGTERM, None)
+        )
     async with _upkeep(runtime) if reread else nullcontext():
         _log.info("Listening at %s", url)
         if not (settings.has_keys or is_loopback(address)):
@@ -135,7 +150,7 @@ async def _serve(
                 "No API key is set, so anyone who can reach this address can use the models."
             )
         async with runtime:
-            await _Server(config, runtime, url).serve([listener])
+            await server.serve([listener])
 
 
 @asynccontextmanager

@@ -23,8 +23,10 @@ def private_server(settings: Settings, key: str) -> Iterator[httpx.Client]:
     from corral.api.server import run_in_background
 
     access = {"host": "127.0.0.1", "port": 0, "api_key": [key], "keys": {}, "admin_key": None}
-    port, serving = run_in_background(private := settings.model_copy(update=access))
-    with connect(private.model_copy(update={"port": port}), None, key) as client:
+    with (
+        run_in_background(private := settings.model_copy(update=access)) as (port, serving),
+        connect(private.model_copy(update={"port": port}), None, key) as client,
+    ):
         while not serving.done() and not _is_ready(client):
             wait([serving], timeout=0.05)
         if serving.done():

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from corral.errors import CorralError
+from corral.protocol.background import is_background
 
 
 class Notifier:
@@ -44,6 +45,7 @@ class Leases:
         self.pinned = pinned
         """A pinned model neither expires nor is evicted."""
         self.last_used = 0.0
+        self.last_interactive_use = -math.inf
         self.last_caller: str | None = None
         self.expires_at: float | None = None
         """When the keep-alive time runs out, in seconds since the epoch, if it is running."""
@@ -112,6 +114,8 @@ class Leases:
             self.last_used = time.monotonic()
             if lease.caller is not None:
                 self.last_caller = lease.caller
+                if not is_background(lease.caller):
+                    self.last_interactive_use = self.last_used
             self._on_change()
 
     def acquire_for_task(self, task: asyncio.Task[Any], caller: str | None) -> None:
