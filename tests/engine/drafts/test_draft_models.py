@@ -80,6 +80,19 @@ def test_a_draft_model_that_agrees_is_followed_and_changes_nothing(server):
     assert plain["timings"]["draft_n"] == 0
 
 
+@pytest.mark.parametrize("model", ["twin", "stranger"])
+def test_a_draft_model_changes_no_seeded_reply_that_a_grammar_holds(server, model):
+    def reply(seed, **more):
+        body = {"model": model, "prompt": random_tokens(9, seed), "max_tokens": 80, "seed": seed}
+        pattern = r"(\{[a-c]{2,5}: (yes|no|[0-3]+)\}, )+"
+        return server.post("/v1/completions", **body, regex=pattern, ignore_eos=True, **more)
+
+    for seed in range(3):
+        drafted = reply(seed)
+        assert drafted["choices"] == reply(seed, speculative=False)["choices"]
+        assert drafted["timings"]["draft_n_accepted"] > 20
+
+
 @pytest.mark.parametrize("model", ["stranger", "hybrid", "headed", "assisted", "headless"])
 def test_wrong_drafts_leave_no_trace_in_this_turn_or_the_next(server, model):
     def converse(seed):

@@ -81,6 +81,14 @@ def test_one_slow_timing_does_not_rule_a_size_out_for_long():
     assert sizes(costs.table(1), (0.9, 7)) != [0]
 
 
+def test_jitter_does_not_drive_the_level_and_the_multiples_apart():
+    costs, random = StepCosts(), Random(0)
+    for _ in range(10_000):
+        costs.observe(size := random.randint(1, 3), (9 + size) * random.uniform(0.7, 1.4))
+    assert costs.table(1)[:3] == pytest.approx([10, 11, 12], rel=0.3)
+    assert 0.5 < costs._level.value < 2
+
+
 def test_all_sizes_follow_a_change_of_pace_that_one_has_shown():
     costs = StepCosts()
     for _ in range(20):

@@ -118,6 +118,11 @@ def test_a_banned_token_is_never_chosen(vocab, mirostat):
     assert {sampler.choose(np.zeros(SIZE, np.float32)) for _ in range(50)} <= {0, 1}
 
 
+def test_a_bias_passes_over_the_tokens_that_a_draft_model_lacks():
+    Bias({1: 2.0, 7: -np.inf}).apply(logits := np.zeros(3, np.float32))
+    assert logits.tolist() == [0, 2, 0]
+
+
 def test_logits_that_are_not_numbers_are_an_error(vocab):
     with pytest.raises(CorralError, match="finite"):
         Sampler(vocab, Sampling(), NO_BIAS, 0, 1).choose(np.full(SIZE, np.nan, np.float32))

@@ -16,7 +16,9 @@ from corral.engine.sequence import Sequence
 SURE = 0.8
 """A guess this likely is not worth asking a further source about."""
 
-_USUAL_MENDING, _USUAL_RECYCLED_HITS, _PRIOR_WEIGHT = 0.66, 0.45, 12
+_USUAL_MENDING, _USUAL_RECYCLED_HITS = 0.66, 0.45
+_PRIOR_WEIGHT = 12
+"""A usual rate counts as this many observations of a new reply."""
 _NOISE_SHARE, _SHARPNESS = 0.62, 1.15
 """A draft model's scores are tuned by these, since its logits only resemble the served model's."""
 _HIGHEST_PROBABILITY = 0.98
@@ -82,13 +84,14 @@ class Guesser:
 
     def take_model_logits(self, path: Path, logits: Floats) -> None:
         """Guess what follows `path` from a draft model's logits, in place of cheaper sources."""
+        cheap_best = best_of(self.guess(path))
         self.sampler.bias.apply(logits)
         tokens = contenders(logits)
         # The sampler's own random numbers tell which of the likely tokens it will favour.
         luck = _NOISE_SHARE * self.sampler.luck(tokens, ahead=len(path))
         if guesses := self._allowed(path, guesses_of(tokens, _SHARPNESS * (logits[tokens] + luck))):
             best = best_of(guesses)
-            self._replaced[path] = _Replaced(best_of(self.guess(path)), best, guesses[best])
+            self._replaced[path] = _Replaced(cheap_best, best, guesses[best])
             corrected = guesses[best] - self._overconfidence.value
             guesses = with_guess(guesses, best, min(max(corrected, 0), _HIGHEST_PROBABILITY))
         self._guesses[path] = guesses
