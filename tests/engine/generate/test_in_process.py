@@ -8,7 +8,7 @@ import pytest
 from corral.backends.llama.chain import DryStage
 from corral.backends.llama.context import DecoderContext
 from corral.engine.cache import state_file
-from corral.engine.drafts.costs import MOST_TOKENS, StepCosts
+from corral.engine.drafts.costs import MOST_TOKENS, StepCosts, Timing
 from corral.engine.generate.policy import MIN_TIME_SLICE_STEPS
 from corral.errors import CorralError, InvalidRequest
 from corral.protocol import Generate, Load, ManageState, Sampling, Sliding
@@ -126,6 +126,21 @@ def test_a_reply_goes_on_unchanged_when_its_drafter_fails(tmp_path, monkeypatch)
     assert failures
     served.engine.drafting.consulting.call_seconds.value = 0
     assert reply() == expected
+
+
+def test_a_drafter_that_is_too_slow_is_tried_ever_more_rarely(tmp_path, monkeypatch):
+    class Slow(Timing):
+        def note(self, value):
+            super().note(100.0)
+            asked.append(len(tokens))
+
+    monkeypatch.setattr(StepCosts, "table", lambda self, least: [1.0] * (MOST_TOKENS + 1 - least))
+    monkeypatch.setattr("corral.engine.generate.consulting.Timing", Slow)
+    served, asked, tokens = served_tiny(tmp_path, draft_path=str(tmp_path / "llama.gguf")), [], []
+    flat = Sampling(temperature=2, top_k=0, top_p=1, min_p=0, seed=1, ignore_eos=True)
+    for event in events_of(served, Generate([random_tokens(9)], flat, max_tokens=400)):
+        tokens += event.tokens
+    assert 2 <= len(asked) <= 4
 
 
 def test_a_stream_goes_on_while_a_state_is_read_from_disk(tmp_path, monkeypatch):
