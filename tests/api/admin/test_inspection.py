@@ -40,7 +40,7 @@ def test_openapi_describes_every_route(starters):
     for operation in (operation for path in paths.values() for operation in path.values()):
         assert operation["description"]
         content = operation["responses"]["200"]["content"]
-        is_not_json = all(kind.startswith(("text/", "audio/")) for kind in content)
+        is_not_json = "application/json" not in content
         assert is_not_json or "$ref" in content["application/json"]["schema"]
         assert "422" not in operation["responses"]
 

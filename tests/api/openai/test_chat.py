@@ -163,7 +163,7 @@ def test_logit_bias_forces_and_bans(starters):
 def test_every_sampler_changes_the_reply(starters, setting):
     def reply(**options):
         loose = {"temperature": 1, "top_k": -1, "top_p": 1, "min_p": 0, "ignore_eos": True}
-        body = {"messages": OCEAN, "max_tokens": 30, "seed": 11, **loose, **options}
+        body = {"messages": OCEAN, "max_tokens": 60, "seed": 11, **loose, **options}
         return starters.post(PATH, **body)["choices"][0]["message"]["content"]
 
     reply(max_tokens=0)

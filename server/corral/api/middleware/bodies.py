@@ -47,8 +47,8 @@ DECODERS: dict[str, Callable[[bytes], Any]] = {
 async def read_body(context: RequestContext, headers: Headers, receive: Receive) -> bytearray:
     """The body stays unread, and the client's upload waits, until its key has the memory."""
     memory, stated = context.memory, int(headers.get("content-length", 0))
-    _check_size(stated)
-    pieces, body = _pieces(receive), bytearray()
+    _check_size(stated, MOST_BODY_BYTES)
+    pieces, body = _pieces(receive, MOST_BODY_BYTES), bytearray()
     if encoding := _encoding(headers):
         pieces = _decoded(context, pieces, encoding)
     open_ended = bool(encoding) or "transfer-encoding" in headers
@@ -56,7 +56,7 @@ async def read_body(context: RequestContext, headers: Headers, receive: Receive)
     async for piece in pieces:
         body += piece
         if open_ended:
-            _check_size(len(body))
+            _check_size(len(body), MOST_BODY_BYTES)
             await memory.reserve("body", BODY_COPIES * (len(body) + _PIECE_BYTES))
     if open_ended:
         await memory.reserve("body", BODY_COPIES * len(body))
@@ -78,7 +78,7 @@ def stream_body(context: RequestContext, headers: Headers, receive: Receive) -> 
     return receive_piece
 
 
-async def _pieces(receive: Receive, most: int = MOST_BODY_BYTES) -> AsyncIterator[bytes]:
+async def _pieces(receive: Receive, most: int) -> AsyncIterator[bytes]:
     """Only the time spent waiting for the client counts against it."""
     seconds_left: float = BODY_SECONDS
     size, more = 0, True
@@ -136,6 +136,6 @@ async def _decoded(
         raise InvalidRequest(f"The request body is not valid {encoding}: it is cut short.")
 
 
-def _check_size(size: int, most: int = MOST_BODY_BYTES) -> None:
+def _check_size(size: int, most: int) -> None:
     if size > most:
         raise TooLarge(f"The request body is over the limit of {most >> 20} MiB.")
