@@ -1,16 +1,12 @@
-from importlib.resources import files
-from pathlib import Path
-
 import pytest
 
-STATIC = Path(files("corral.api.console"), "static")
 BROWSER = {"accept": "text/html,application/xhtml+xml,*/*;q=0.8"}
 
 
 def test_a_browser_gets_the_page_under_a_strict_policy(starters):
     response = starters.http.get("/", headers=BROWSER)
     policy = response.headers["content-security-policy"]
-    assert response.text == (STATIC / "index.html").read_text()
+    assert '<section data-view="chat"' in response.text
     assert (policy.startswith("default-src 'none'"), "unsafe" in policy) == (True, False)
     assert "accept" in response.headers["vary"]
 

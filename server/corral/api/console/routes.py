@@ -4,9 +4,10 @@ from pathlib import Path
 from typing import Annotated
 
 from fastapi import APIRouter, Header, Request, Response
-from fastapi.responses import PlainTextResponse, RedirectResponse
+from fastapi.responses import HTMLResponse, PlainTextResponse, RedirectResponse
 from fastapi.staticfiles import StaticFiles
 
+from corral.api.console.index import index_page
 from corral.api.core import Access
 
 _POLICY = (
@@ -35,10 +36,11 @@ router = APIRouter(include_in_schema=False)
 
 @router.api_route("/", methods=["GET", "HEAD"])
 @Access.PUBLIC
-async def root(request: Request, accept: Annotated[str, Header()] = "") -> Response:
+async def root(accept: Annotated[str, Header()] = "") -> Response:
     """The page for a browser. Ollama's clients probe here, and many compare the exact words."""
+    response: Response
     if "text/html" in accept:
-        response = await static_file("index.html", request)
+        response = HTMLResponse(index_page(), headers=_HEADERS)
     else:
         response = PlainTextResponse("Ollama is running")
     response.headers.add_vary_header("accept")
