@@ -39,7 +39,7 @@ def test_openapi_describes_every_route(starters):
     assert set(paths) >= {*others, *(f"/v1/{route}" for route in routes)}
     for operation in (operation for path in paths.values() for operation in path.values()):
         assert operation["description"]
-        content = operation["responses"]["200"]["content"]
+        content = operation["responses"]["200"].get("content", {})  # Ollama's copy has no body.
         is_not_json = "application/json" not in content
         assert is_not_json or "$ref" in content["application/json"]["schema"]
         assert "422" not in operation["responses"]

@@ -161,10 +161,12 @@ def test_logit_bias_forces_and_bans(starters):
     ids=lambda setting: "+".join(setting),
 )
 def test_every_sampler_changes_the_reply(starters, setting):
+    """One reply would not do: with the same seed, a mild change often leaves it as it was."""
+
     def reply(**options):
         loose = {"temperature": 1, "top_k": -1, "top_p": 1, "min_p": 0, "ignore_eos": True}
-        body = {"messages": OCEAN, "max_tokens": 60, "seed": 11, **loose, **options}
-        return starters.post(PATH, **body)["choices"][0]["message"]["content"]
+        body = {"messages": OCEAN, "max_tokens": 30, "seed": 11, "n": 6, **loose, **options}
+        return [each["message"]["content"] for each in starters.post(PATH, **body)["choices"]]
 
     reply(max_tokens=0)
     assert reply(**setting) != reply()
