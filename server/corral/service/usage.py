@@ -75,7 +75,7 @@ class UsageBook:
             self._failure = ""
         except Unavailable as error:
             if error.message != self._failure:
-                _log.error("Usage is not being saved. %s", error.message)
+                _log.error("Usage is not being saved in %s. %s", self._file.path, error.message)
             self._failure = error.message
 
     async def _write_soon(self) -> None:

@@ -1,14 +1,12 @@
 """The SQLite file of token counts. Servers that share it add to each other's."""
 
-import sqlite3
-from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Iterable
+from contextlib import closing
 from datetime import date
 from pathlib import Path
 from typing import NamedTuple
 
-from corral.errors import Unavailable
-from corral.service.format_version import format_version
+from corral.service.sqlite_file import Format, SqliteFile
 
 VERSION = 1
 
@@ -23,6 +21,7 @@ _SCHEMA = """CREATE TABLE usage (
     completion_tokens INTEGER NOT NULL,
     PRIMARY KEY (day, caller, model)
 ) WITHOUT ROWID"""
+_FORMAT = Format("usage counts", VERSION, [_SCHEMA], logs_failures=False)
 _ADD = """INSERT INTO usage VALUES (?, ?, ?, ?, ?, ?, ?, ?)
     ON CONFLICT (day, caller, model) DO UPDATE SET
         name = coalesce(excluded.name, name),
@@ -55,37 +54,18 @@ class UsageFile:
         self.path = home / "usage.sqlite3"
 
     def add(self, rows: Iterable[tuple[Account, Counts]]) -> None:
-        with self._transaction() as connection:
-            connection.executemany(_ADD, ((*account, *counts) for account, counts in rows))
+        values = [(*account, *counts) for account, counts in rows]
+        with self._opened() as file:
+            file.write(lambda connection: connection.executemany(_ADD, values))
 
     def read(self, since: date, until: date) -> list[tuple[Account, Counts]]:
         if not self.path.exists():
             return []
         query, days = "SELECT * FROM usage WHERE day BETWEEN ? AND ?", (str(since), str(until))
-        with self._transaction() as connection:
-            return [
-                (Account(*row[:4]), Counts(*row[4:])) for row in connection.execute(query, days)
-            ]
+        with self._opened() as file:
+            rows = file.read(lambda connection: connection.execute(query, days).fetchall())
+        return [(Account(*row[:4]), Counts(*row[4:])) for row in rows]
 
-    @contextmanager
-    def _transaction(self) -> Iterator[sqlite3.Connection]:
-        try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            if not self.path.exists():
-                self.path.touch(mode=0o600)
-            with (
-                closing(sqlite3.connect(self.path, isolation_level=None)) as connection,
-                connection,
-            ):
-                connection.execute("BEGIN IMMEDIATE")
-                _prepare(connection)
-                yield connection
-        except (sqlite3.Error, OSError) as error:
-            message = f"Cannot use {self.path}: {error}."
-            raise Unavailable(message, code="storage_unavailable") from error
-
-
-def _prepare(connection: sqlite3.Connection) -> None:
-    if format_version(connection, VERSION) == 0:
-        connection.execute(_SCHEMA)
-        connection.execute(f"PRAGMA user_version = {VERSION}")
+    def _opened(self) -> closing[SqliteFile]:
+        """Each use has a connection of its own, since it may come on any thread."""
+        return closing(SqliteFile(self.path, _FORMAT))

@@ -2,8 +2,10 @@
 
 import ctypes
 import itertools
+from collections.abc import Callable
 from ctypes import c_char, c_char_p, c_int, c_int32, c_int64, c_size_t, c_void_p
 from functools import cache
+from typing import AnyStr
 
 import numpy as np
 from numpy.typing import NDArray
@@ -68,14 +70,18 @@ def type_name(number: int) -> str:
 
 @cache
 def type_number(name: str) -> int:
-    return next(number for number in itertools.count() if type_name(number) == name)
+    return _number(name, type_name)
 
 
 @cache
 def operation_number(name: str) -> int:
-    return next(number for number in itertools.count() if _operation_name(number) == name.encode())
+    return _number(name.encode(), _operation_name)
 
 
 @cache
 def unary_number(name: str) -> int:
-    return next(number for number in itertools.count() if _unary_name(number) == name.encode())
+    return _number(name.encode(), _unary_name)
+
+
+def _number(name: AnyStr, name_of: Callable[[int], AnyStr]) -> int:
+    return next(number for number in itertools.count() if name_of(number) == name)

@@ -5,83 +5,40 @@ full syncing, because a job moves on once it has committed.
 """
 
 import asyncio
-import logging
 import sqlite3
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import TypeAlias, TypeVar
 
-from corral.errors import Unavailable
-from corral.service.format_version import format_version
+from corral.service import sqlite_file
+from corral.service.sqlite_file import Format, SqliteFile, T, Work
 
 VERSION = 1
 """The format of the catalog and of the journals."""
 
-_LOCK_SECONDS = 10
+_CONTENTS = "files of batches"
 
-T = TypeVar("T")
-Work: TypeAlias = Callable[[sqlite3.Connection], T]
-
-_log = logging.getLogger(__name__)
-
-
-@contextmanager
-def storage_errors() -> Iterator[None]:
-    try:
-        yield
-    except (sqlite3.Error, OSError) as error:
-        _log.error("Cannot use the files of batches: %s", error)
-        cause = error.strerror if isinstance(error, OSError) else error
-        message = f"The server cannot use its files of batches: {cause}."
-        raise Unavailable(message, code="storage_unavailable") from error
+storage_errors = partial(sqlite_file.storage_errors, _CONTENTS, f"the {_CONTENTS}")
 
 
 class Database:
     def __init__(self, path: Path, schema: Sequence[str]) -> None:
         self.path = path
-        self._schema = schema
+        self._file = SqliteFile(path, Format(_CONTENTS, VERSION, schema, set_up=_name_columns))
         self._thread = ThreadPoolExecutor(1, "batches")
-        self._connection: sqlite3.Connection | None = None
 
     async def read(self, work: Work[T]) -> T:
-        return await asyncio.wrap_future(self._thread.submit(self._run, "BEGIN", work))
+        return await asyncio.wrap_future(self._thread.submit(self._file.read, work))
 
     async def write(self, work: Work[T]) -> T:
-        return await asyncio.wrap_future(self._thread.submit(self._run, "BEGIN IMMEDIATE", work))
+        return await asyncio.wrap_future(self._thread.submit(self._file.write, work))
 
     async def close(self) -> None:
         """Returns once any work that has begun is over."""
-        await asyncio.wrap_future(self._thread.submit(self._close))
+        await asyncio.wrap_future(self._thread.submit(self._file.close))
         self._thread.shutdown(wait=False)
 
-    def _close(self) -> None:
-        if self._connection:
-            self._connection.close()
 
-    def _run(self, begin: str, work: Work[T]) -> T:
-        with storage_errors():
-            self._connection = connection = self._connection or self._connect()
-            if format_version(connection, VERSION) == 0:
-                _transact(connection, "BEGIN IMMEDIATE", self._create)
-            return _transact(connection, begin, work)
-
-    def _connect(self) -> sqlite3.Connection:
-        self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
-        if not self.path.exists():
-            self.path.touch(0o600)
-        connection = sqlite3.connect(self.path, timeout=_LOCK_SECONDS, isolation_level=None)
-        connection.row_factory = sqlite3.Row
-        return connection
-
-    def _create(self, connection: sqlite3.Connection) -> None:
-        if format_version(connection, VERSION) == 0:  # Another server may have been quicker.
-            for statement in (*self._schema, f"PRAGMA user_version = {VERSION}"):
-                connection.execute(statement)
-
-
-def _transact(connection: sqlite3.Connection, begin: str, work: Work[T]) -> T:
-    with connection:
-        connection.execute(begin)
-        return work(connection)
+def _name_columns(connection: sqlite3.Connection) -> None:
+    connection.row_factory = sqlite3.Row

@@ -1,16 +1,13 @@
-"""The SQLite file of stored responses: opening it safely, and using it off the event loop."""
+"""The SQLite file of stored responses, which is used off the event loop."""
 
 import logging
 import sqlite3
 import time
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import TypeAlias, TypeVar
 
-from corral.errors import Unavailable
 from corral.service import RequestContext
-from corral.service.format_version import format_version
+from corral.service.sqlite_file import Format, SqliteFile, T, Work, transaction
 from corral.service.threads import FairThreads
 
 VERSION = 1
@@ -36,7 +33,6 @@ _SCHEMA = (
         PRIMARY KEY (response, position)
     )""",
     "CREATE INDEX items_by_id ON items (id, response)",
-    f"PRAGMA user_version = {VERSION}",
 )
 
 _ROW_BYTES = 200
@@ -71,64 +67,41 @@ Triggers keep it right even while an older server writes, so the format's versio
 _LIFETIME = "CREATE TABLE IF NOT EXISTS lifetime (key INTEGER PRIMARY KEY, seconds REAL NOT NULL)"
 """Its one row is the last `keep_responses` that was set. It is added to any file that lacks it."""
 
-_Result = TypeVar("_Result")
-_Work: TypeAlias = Callable[[sqlite3.Connection], _Result]
 _log = logging.getLogger(__name__)
 
 
 class Database:
-    """Opens its file at the first use, and again after a failure. Other servers may share it."""
-
     def __init__(self, path: Path) -> None:
-        self._path = path
+        file_format = Format("stored responses", VERSION, _SCHEMA, _LOCK_SECONDS, _set_up)
+        self._file = SqliteFile(path, file_format)
         self._thread = FairThreads(1, "responses")
-        self._connection: sqlite3.Connection | None = None
 
-    async def read(self, context: RequestContext, work: _Work[_Result]) -> _Result:
-        return await self._run(context, partial(_transact, "BEGIN", work))
+    async def read(self, context: RequestContext, work: Work[T]) -> T:
+        return await self._thread.run(context.memory.account, partial(self._file.read, work))
 
-    async def write(self, context: RequestContext, work: _Work[_Result]) -> _Result:
-        return await self._run(context, partial(_transact, "BEGIN IMMEDIATE", work))
+    async def write(self, context: RequestContext, work: Work[T]) -> T:
+        return await self._thread.run(context.memory.account, partial(self._file.write, work))
 
     async def scrub(self, context: RequestContext) -> None:
         """Deleted rows are zeroed, but the write-ahead log has copies until it is emptied."""
-        checkpoint = "PRAGMA wal_checkpoint(TRUNCATE)"
-        if await self._run(context, lambda db: db.execute(checkpoint).fetchone()[0]):
-            _log.warning("Another process is reading %s, so its log keeps deleted text", self._path)
+        await self._thread.run(context.memory.account, self._empty_log)
 
-    async def _run(self, context: RequestContext, work: _Work[_Result]) -> _Result:
-        return await self._thread.run(context.memory.account, partial(self._on_thread, work))
-
-    def _on_thread(self, work: _Work[_Result]) -> _Result:
-        try:
-            if self._connection is None:
-                self._connection = _connect(self._path)
-                _prepare(self._connection)
-            return work(self._connection)
-        except (sqlite3.Error, OSError) as error:
-            if self._connection is not None:
-                self._connection.close()
-                self._connection = None
-            _log.error("Cannot use %s: %s", self._path, error)
-            cause = error.strerror if isinstance(error, OSError) else error
-            message = f"The server cannot use its stored responses: {cause}."
-            raise Unavailable(message, code="storage_unavailable") from error
+    def _empty_log(self) -> None:
+        with self._file.connected() as connection:
+            if connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
+                path = self._file.path
+                _log.warning("Another process is reading %s, so its log keeps deleted text", path)
 
 
-def _connect(path: Path) -> sqlite3.Connection:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    if not path.exists():
-        path.touch(mode=0o600)  # SQLite gives its side files the same mode.
-    return sqlite3.connect(path, timeout=_LOCK_SECONDS, isolation_level=None)
-
-
-def _prepare(connection: sqlite3.Connection) -> None:
-    version = format_version(connection, VERSION)  # First, so that a newer file is left as it is.
+def _set_up(connection: sqlite3.Connection) -> None:
     _use_write_ahead_log(connection)
     for setting in ("synchronous = NORMAL", "secure_delete = ON", "foreign_keys = ON"):
         connection.execute(f"PRAGMA {setting}")
-    if version == 0 or not _has_holdings(connection):
-        _transact("BEGIN IMMEDIATE", _create_tables, connection)
+    if not _has_holdings(connection):
+        with transaction(connection):
+            if not _has_holdings(connection):  # Another server may have been quicker.
+                for statement in _HOLDINGS:
+                    connection.execute(statement)
     connection.execute(_LIFETIME)
 
 
@@ -145,20 +118,6 @@ def _use_write_ahead_log(connection: sqlite3.Connection) -> None:
             time.sleep(0.01)
 
 
-def _create_tables(connection: sqlite3.Connection) -> None:
-    """Another server may have created the schema or the holdings since this one looked."""
-    statements = _SCHEMA if format_version(connection, VERSION) == 0 else ()
-    for statement in statements + (() if _has_holdings(connection) else _HOLDINGS):
-        connection.execute(statement)
-
-
 def _has_holdings(connection: sqlite3.Connection) -> bool:
     query = "SELECT 1 FROM sqlite_master WHERE name = 'holdings'"
     return connection.execute(query).fetchone() is not None
-
-
-def _transact(begin: str, work: _Work[_Result], connection: sqlite3.Connection) -> _Result:
-    with connection:
-        connection.execute(begin)
-        format_version(connection, VERSION)  # A newer server may upgrade the file at any time.
-        return work(connection)
