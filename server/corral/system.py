@@ -199,9 +199,10 @@ class KernelLock:
     def acquire(self) -> None:
         fcntl.flock(self._descriptor, fcntl.LOCK_EX)
 
-    def try_acquire(self) -> bool:
+    def try_acquire(self, *, shared: bool = False) -> bool:
+        mode = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
         with suppress(BlockingIOError):
-            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(self._descriptor, mode | fcntl.LOCK_NB)
             return True
         return False
 

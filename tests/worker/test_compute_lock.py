@@ -34,8 +34,8 @@ class Worker:
         fcntl.flock(self._rival, fcntl.LOCK_UN)
         return real(futures, 10)
 
-    def step(self, seconds):
-        with self.turn.step(), self.turn:
+    def step(self, seconds, **kind):
+        with self.turn.step(**kind), self.turn:
             self.now += seconds
 
     def steps_in_a_turn(self, seconds, rivals_step):
@@ -77,6 +77,31 @@ def test_no_turn_is_kept_while_idle_or_outside_a_step(worker):
     with worker.turn:
         assert not worker.rival_takes(0)
     assert worker.rival_takes(0)
+
+
+@pytest.mark.parametrize(
+    ("rival_in_background", "rival_is_idle", "in_background", "waits", "rest"),
+    [
+        (False, False, True, True, 1 / 16),
+        (True, False, True, True, 0),
+        (False, True, True, True, 0),
+        (False, False, False, True, 0),
+        (False, False, True, False, 0),
+    ],
+)
+def test_only_background_work_rests_and_only_for_interactive_work_on_its_cores(
+    worker, tmp_path, rival_in_background, rival_is_idle, in_background, waits, rest
+):
+    rival = compute_lock.ComputeLock(tmp_path)
+    with rival.step(in_background=rival_in_background), rival:
+        worker.now += 1
+    if rival_is_idle:
+        rival.note_idle()
+    if waits:
+        assert worker.rival_takes(1 / 8)
+    worker.step(1 / 64, in_background=in_background)
+    assert worker.turn.rest_seconds == rest
+    assert worker.rival_takes(0) or not rest
 
 
 FOUR, ALL = {"n_threads": 4}, {}

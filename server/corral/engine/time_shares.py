@@ -2,12 +2,10 @@
 
 from collections.abc import Collection, Mapping
 
-from corral.protocol.background import is_background
+from corral.protocol.background import BACKGROUND_PRICE, is_background
 
 _FREE_STEPS = 1.5
 """Nobody is charged for this many times the quickest step, which any caller would have needed."""
-_BACKGROUND_PRICE = 4
-"""Background work owes this many times the time that it takes."""
 
 
 class TimeShares:
@@ -45,7 +43,7 @@ class TimeShares:
             for caller, debt in self._debts.items()
         }
         for caller, own in spent.items():
-            price = _BACKGROUND_PRICE if is_background(caller) else 1
+            price = BACKGROUND_PRICE if is_background(caller) else 1
             debts[caller] = debts.get(caller, 0) + price * (seconds - free) * own / seconds
         self._debts = debts
 

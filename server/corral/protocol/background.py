@@ -4,6 +4,9 @@ A key's background work counts as a caller of its own. So whatever is shared fai
 such as threads, caches and leases, never counts it against the same key's interactive requests.
 """
 
+BACKGROUND_PRICE = 4
+"""For the time that background work takes, interactive work is owed this many times as much."""
+
 _SUFFIX = "+background"
 
 

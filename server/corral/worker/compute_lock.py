@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from corral.protocol import Load
+from corral.protocol.background import BACKGROUND_PRICE
 from corral.system import KernelLock, best_cores, core_count
 
 _LONGEST_WAIT_SECONDS = 1.0
@@ -83,37 +84,49 @@ class ComputeLock:
         self._alone = folder is None
         if folder:
             self._cores = _CoreLocks(folder, cores, needed)
+            self._interactive = KernelLock(folder / "interactive.lock")
+            """Every worker that has interactive work for the CPU holds a share of it."""
         self._waiter = ThreadPoolExecutor(1, "lock")  # A kernel lock has no timeout of its own.
         self._overdue: Future[None] | None = None
-        self._held = self._in_step = self._was_idle = False
+        self._held = self._in_step = self._was_idle = self._in_background = False
         self._acquired_at = self._turn_seconds = 0.0
         self.waited_at = -math.inf
         """When this worker last had to wait for another."""
+        self.rest_seconds = 0.0
+        """How long the last step's background work should now leave the CPU to other workers."""
 
     def is_shared(self) -> bool:
         """Whether this worker has lately had to wait for another."""
         return time.monotonic() < self.waited_at + _SHARED_SECONDS
 
     @contextmanager
-    def step(self) -> Iterator[None]:
+    def step(self, *, in_background: bool = False) -> Iterator[None]:
         """Keep the lock from step to step, for about as long as the wait for it took.
 
         Were it released after every step, a worker with short steps would get next to no time.
         """
-        began, self._in_step = time.monotonic(), True
+        began, self._in_step, self._in_background = time.monotonic(), True, in_background
         yield
         now, self._in_step = time.monotonic(), False
         step_seconds = now - max(began, self._acquired_at)
-        if now + step_seconds > self._acquired_at + self._turn_seconds:
+        gives_way = in_background and self.waited_at >= began and self._others_are_interactive()
+        self.rest_seconds = BACKGROUND_PRICE * step_seconds if gives_way else 0.0
+        if gives_way or now + step_seconds > self._acquired_at + self._turn_seconds:
             self._release()
 
     def note_idle(self) -> None:
         self._release()
+        if not self._alone:
+            self._interactive.release()
         self._was_idle = True
 
     def __enter__(self) -> None:
         if self._alone or self._held or (self._overdue and not self._overdue.done()):
             return
+        if self._in_step and not self._in_background:
+            self._interactive.try_acquire(shared=True)
+        else:
+            self._interactive.release()
         asked_at = time.monotonic()
         if not self._cores.try_acquire():
             self.waited_at = asked_at
@@ -127,6 +140,11 @@ class ComputeLock:
     def __exit__(self, *_: object) -> None:
         if not self._in_step:
             self._release()
+
+    def _others_are_interactive(self) -> bool:
+        is_unshared = self._interactive.try_acquire()
+        self._interactive.release()
+        return not is_unshared
 
     def _release(self) -> None:
         if self._held:

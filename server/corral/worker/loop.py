@@ -8,10 +8,11 @@ import logging
 import os
 import socket
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import NoReturn
 
 from corral.backends.llama.devices import list_in_worker
@@ -41,6 +42,7 @@ from corral.protocol import (
     Unframer,
     frame,
 )
+from corral.protocol.background import is_background
 from corral.worker.compute_lock import cpu_lock
 from corral.worker.intake import Intake
 from corral.worker.load.loader import load
@@ -103,9 +105,20 @@ class Worker:
             for _ in range(tasks.qsize()):
                 tasks.get()()
             if engine.busy:
-                with self._cpu_lock.step():
+                with self._cpu_lock.step(in_background=self._is_in_background()):
                     events = engine.step()
                 self._channel.send(events)
+                self._rest(self._cpu_lock.rest_seconds)
+
+    def _is_in_background(self) -> bool:
+        return all(map(is_background, self._served.engine.callers()))
+
+    def _rest(self, seconds: float) -> None:
+        """Tasks are still done, and one that brings an interactive job ends the rest."""
+        until = time.monotonic() + seconds
+        with suppress(Empty):
+            while (left := until - time.monotonic()) > 0 and self._is_in_background():
+                self._engine_tasks.get(timeout=left)()
 
     def finish(self) -> None:
         self._served.engine.finish()

@@ -1,6 +1,6 @@
 """What every kind of loaded model offers the worker's loop."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Protocol, TypeAlias
 
 from corral.protocol import Accepted, AnyEvent, Facts, Job, Status
@@ -13,6 +13,9 @@ Prepared: TypeAlias = tuple[Accepted, Callable[[], None]]
 class Engine(Protocol):
     @property
     def busy(self) -> bool: ...
+    def callers(self) -> Iterable[str]:
+        """Those whose work it has. One may be named more than once."""
+
     def step(self) -> list[AnyEvent]: ...
     def cancel(self, job: int) -> None: ...
     def status(self, job: int) -> Status: ...

@@ -4,7 +4,7 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -71,6 +71,9 @@ class Encoder:
     @property
     def busy(self) -> bool:
         return bool(self._queue)
+
+    def callers(self) -> Iterator[str]:
+        return (encoding.caller for encoding in self._queue)
 
     def add(self, encoding: Encoding) -> None:
         self._queue.add(encoding)

@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
@@ -62,6 +62,10 @@ class Generator:
     @property
     def busy(self) -> bool:
         return bool(self._choices or self._chores)
+
+    def callers(self) -> Iterator[str]:
+        yield from (job.request.caller for job in self._jobs.values())
+        yield from (caller for caller, _ in self._chores)
 
     def add(self, job: GenerationJob) -> None:
         self._jobs[job.request.id] = job

@@ -65,6 +65,9 @@ class Speaker:
     def busy(self) -> bool:
         return bool(self._readings)
 
+    def callers(self) -> Iterator[str]:
+        return (reading.job.caller for reading in self._readings.values())
+
     def rehearse(self, sampling: Sampling) -> None:
         """Say one word at load, since a first run is slow and shows whether the model works."""
         voice = next(iter(self._voice.names), "")
