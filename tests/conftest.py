@@ -5,7 +5,7 @@ from hypothesis import settings
 
 from tests.support import CHAT, EMBED, RERANK, serve
 
-pytest_plugins = ["pytester", "tests.quick_tier", "tests.skips"]
+pytest_plugins = ["pytester", "tests.browsers", "tests.quick_tier", "tests.skips"]
 
 # A run in the background would otherwise hand its children an ignored Ctrl-C.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -1,0 +1,53 @@
+"""A test that needs a browser runs in Chromium and, if it is marked `firefox`, in Firefox too.
+
+Both are the system's own, so Playwright downloads nothing.
+"""
+
+import shutil
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+_PROGRAMS = {"chromium": ("chromium", "chromium-browser"), "firefox": ("firefox-esr", "firefox")}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--firefox", action="store_true", help="Run every browser test in Firefox too")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "firefox: runs in Firefox as well as in Chromium")
+
+
+def pytest_generate_tests(metafunc):
+    if "browser" in metafunc.fixturenames:
+        is_marked = metafunc.definition.get_closest_marker("firefox")
+        in_both = is_marked or metafunc.config.getoption("--firefox")
+        names = list(_PROGRAMS) if in_both else ["chromium"]
+        metafunc.parametrize("browser", names, indirect=True, scope="module")
+
+
+@pytest.fixture(scope="module")  # Playwright's event loop would be in the way of other tests.
+def browser(request):
+    if not (path := next(filter(None, map(shutil.which, _PROGRAMS[request.param])), None)):
+        pytest.skip(f"{request.param} is not on PATH")
+    with sync_playwright() as playwright:
+        if request.param == "chromium":
+            flags = ["--disable-gpu", "--disable-quic"]
+            yield playwright.chromium.launch(executable_path=path, args=flags)
+        else:
+            # This channel speaks WebDriver BiDi, which a Firefox without Playwright's patches has.
+            yield playwright.firefox.launch(
+                executable_path=path,
+                channel="moz-firefox",
+                firefox_user_prefs={"dom.events.testing.asyncClipboard": True},
+            )
+
+
+@pytest.fixture
+def browser_context(browser):
+    """A profile of the test's own, which has stored nothing and may use the clipboard."""
+    is_chromium = browser.browser_type.name == "chromium"
+    permissions = ["clipboard-read", "clipboard-write"] if is_chromium else None
+    with browser.new_context(permissions=permissions) as context:
+        yield context
