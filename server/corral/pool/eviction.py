@@ -1,5 +1,6 @@
 """Choosing the model to evict when another does not fit in memory or under `max_loaded`."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple, Self
 
 from corral import system
@@ -7,7 +8,7 @@ from corral.errors import Unavailable
 from corral.pool import children
 from corral.pool.leases import Leases
 from corral.pool.worker import WorkerProcess
-from corral.protocol import Summary
+from corral.protocol import Device, Summary
 from corral.protocol.gpus import free_beside, free_on, matching_gpus
 
 if TYPE_CHECKING:
@@ -41,6 +42,10 @@ class Free(NamedTuple):
     has_own_memory: bool = False
     """Whether that memory adds to the host's, as an integrated GPU's does not."""
 
+    @property
+    def total(self) -> int:
+        return self.on_host + (self.on_gpus or 0) * self.has_own_memory
+
 
 def promised_memory(residents: list["Instance"]) -> int:
     """The bytes that look free, but that these models have mapped or may still grow into."""
@@ -72,8 +77,14 @@ async def measure_free(instance: "Instance", needs: Needs, residents: list["Inst
     # Listing the GPUs starts a process, so it is skipped where their memory would change nothing.
     if settings.cpu_only or not (needs.useful > on_host or _idle_on_gpu(residents)):
         return Free(on_host)
-    gpus = matching_gpus(settings.devices, await children.list_devices(settings.lib_variant))
-    if not gpus:
+    return free_with_gpus(instance, await children.list_devices(settings.lib_variant), residents)
+
+
+def free_with_gpus(
+    instance: "Instance", devices: Sequence[Device], residents: list["Instance"]
+) -> Free:
+    on_host = free_on_host(residents)
+    if not (gpus := matching_gpus(instance.settings.devices, devices)):
         return Free(on_host)
     on_igpu = held_on_igpu(residents)
     on_gpus = sum(free_on(gpu, on_igpu) for gpu in gpus)
@@ -88,9 +99,8 @@ def choose_victim(
     max_loaded = instance.context.settings.max_loaded
     evictable = [each for each in residents if not each.leases.pinned]
     evictable.sort(key=lambda each: _eviction_order(each.leases, instance.leases.callers))
-    on_host, on_gpus, has_own_memory = measured
-    free = on_host + (on_gpus or 0) * has_own_memory
-    freeable = sum(_freed_by(each, with_gpus=has_own_memory) for each in evictable)
+    free, on_gpus = measured.total, measured.on_gpus
+    freeable = sum(_freed_by(each, with_gpus=measured.has_own_memory) for each in evictable)
     if needs.least > free + freeable:
         raise _too_large(instance.name, needs.least, free, freeable)
     if needs.least > free or (max_loaded and len(residents) >= max_loaded):

@@ -57,6 +57,9 @@ class Instance:
         self.last_facts: Facts | None = None
         """What its workers reported, taken together. It is kept after they have gone."""
         self.closed_with: CorralError | None = None
+        self.waiting_tasks: dict[asyncio.Task[object], None] = {}
+        """The tasks that wait for a worker of this model, in the order of their arrival."""
+        self._unloads = 0
         self._facts_version: Version = ()
         self.summaries = HeaderCache(lambda: self.fetched_files().summary(settings))
         self._headers = HeaderCache(lambda: read_header(self.fetched_files().path))
@@ -74,6 +77,11 @@ class Instance:
     @property
     def resident(self) -> bool:
         return any(replica.resident for replica in self.replicas)
+
+    @property
+    def is_unloading(self) -> bool:
+        """Whether it has been told to unload, and is letting its requests finish first."""
+        return bool(self._unloads) and self.loaded
 
     @property
     def in_crash_loop(self) -> bool:
@@ -121,7 +129,14 @@ class Instance:
     async def lease_worker(self, caller: str = "") -> WorkerProcess:
         """Load the model if need be, and lease it until this task submits a job or ends."""
         self.fetched_files()
-        if (task := this_task()) not in self.leases:
+        self.waiting_tasks[task := this_task()] = None
+        try:
+            return await self._wait_for_worker(task, caller)
+        finally:
+            del self.waiting_tasks[task]
+
+    async def _wait_for_worker(self, task: asyncio.Task[object], caller: str) -> WorkerProcess:
+        if task not in self.leases:
             await self.leases.wait_for_drains(caller)
             await self._wait_for_stale_workers()
             self.leases.acquire_for_task(task, caller)
@@ -169,10 +184,14 @@ class Instance:
     async def unload(self) -> None:
         """Unload when its requests are done, or end them once the drain timeout has passed."""
         self.fetched_files()
-        with self.leases.draining():
-            await self._wait_for_drain(lambda: not self.leases.busy)
-            self._begin_unload()
-            await self._wait_until_stopped()
+        self._unloads += 1
+        try:
+            with self.leases.draining():
+                await self._wait_for_drain(lambda: not self.leases.busy)
+                self._begin_unload()
+                await self._wait_until_stopped()
+        finally:
+            self._unloads -= 1
 
     async def unload_if_idle(self) -> None:
         if not self.leases.busy:

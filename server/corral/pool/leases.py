@@ -68,6 +68,10 @@ class Leases:
         return frozenset(each.caller for each in self._leases.values() if each.caller is not None)
 
     @property
+    def requests(self) -> int:
+        return sum(each.caller is not None for each in self._leases.values())
+
+    @property
     def oldest_lease_age(self) -> float:
         oldest = next(iter(self._leases.values()), None)
         return time.monotonic() - oldest.since if oldest else 0.0

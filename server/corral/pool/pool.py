@@ -127,6 +127,13 @@ class Pool:
         """Whether its worker is only finishing the requests that it had."""
         return model.instance in self._registry.retired
 
+    def is_pulled(self, model: ServedModel) -> bool:
+        return model.name in self._registry.pulled
+
+    def candidate(self, source: str) -> Instance:
+        """The instance that a source would have once it is pulled. It never loads."""
+        return Instance(source, self.settings.for_stored(source), self._context)
+
     def is_restarting(self, name: str) -> bool:
         """Whether the model's former worker still has requests."""
         return any(instance.leases.busy for instance in self._predecessors(name))

@@ -7,6 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
+
 from corral.config.model import ModelSettings
 from corral.config.settings import Settings
 from corral.config.sources import Repository, Source, parse_source
@@ -15,7 +17,7 @@ from corral.pool.children import run_store
 from corral.pool.files import ModelFiles
 from corral.store.catalog import Entry
 from corral.store.names import Stored, register, stored_models
-from corral.store.reports import Report
+from corral.store.reports import Preview, Report
 from corral.store.stamps import stamp_of
 
 
@@ -42,6 +44,10 @@ async def pull(
     # Naming waits for the entry's lock, which another process may hold for a whole download.
     model = await asyncio.to_thread(register, source, files.path, files.projector, home, name)
     return Pulled(model, updated=before not in (None, _contents(model)))
+
+
+async def preview(source: Repository, home: Path) -> Preview:
+    return msgspec.json.decode(await run_store(str(source), home, "--preview"), type=Preview)
 
 
 async def remove(model: Stored, home: Path) -> int:

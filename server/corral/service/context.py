@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import count
 from typing import TypeVar, TypeVarTuple
 
 from corral.errors import CorralError
@@ -21,11 +22,14 @@ MOST_WARNINGS = 32
 _KEYLESS = Ledger()
 _THREADS = FairThreads(4, "request")
 """There are several threads, so that one key's short work does not wait for another's long work."""
+_numbers = count(1)
 
 
 @dataclass(slots=True, eq=False)
 class RequestContext:
     id: str
+    number: int = field(default_factory=_numbers.__next__)
+    """Other keys see this instead of `id`, which a client may have chosen."""
     began: float = field(default_factory=time.perf_counter)
     caller: str = ""
     """A hash that stands for the API key. It is empty if the request has none."""

@@ -1,7 +1,7 @@
 """Handing a job to a model's worker, in its caller's name and once it is admitted."""
 
 from collections import defaultdict
-from typing import TypeAlias, TypeVar
+from typing import NamedTuple, TypeAlias, TypeVar
 from weakref import WeakKeyDictionary
 
 from corral.config.access import AccessSettings
@@ -10,7 +10,8 @@ from corral.pool.instance import Instance
 from corral.pool.model import ServedModel
 from corral.pool.replies import Replies
 from corral.protocol.commands import Detokenize, EngineJob, Generate, ManageState, Speak, Tokenize
-from corral.protocol.reports import Accepted, Activity, Event
+from corral.protocol.reports import Accepted, Event
+from corral.protocol.values import JobKind
 from corral.service.admission import Admission, Permit
 from corral.service.context import RequestContext
 from corral.service.meter import Meter
@@ -19,7 +20,13 @@ from corral.service.usage import UsageBook
 _Query: TypeAlias = Tokenize | Detokenize | ManageState
 """A job that takes no place in a batch, and is answered by one event."""
 
-_Admissions: TypeAlias = dict[tuple[int, bool, bool], Admission[Activity]]
+
+class RequestsJob(NamedTuple):
+    request: RequestContext
+    kind: JobKind
+
+
+_Admissions: TypeAlias = dict[tuple[int, bool, bool], Admission[RequestsJob]]
 """An instance's admissions, by its slots, by whether there are several keys, and by priority."""
 
 E = TypeVar("E", bound=Event)
@@ -48,6 +55,8 @@ class _Count:
 class Dispatcher:
     def __init__(self, settings: AccessSettings, usage: UsageBook) -> None:
         self.settings = settings
+        self.sent: dict[int, RequestsJob] = {}
+        """The unfinished jobs that workers have, by their ids."""
         self._usage = usage
         self._admissions: WeakKeyDictionary[Instance, _Admissions] = WeakKeyDictionary()
         self._queries: dict[tuple[str, int], Admission[None]] = {}
@@ -78,12 +87,15 @@ class Dispatcher:
             # had sent the same prompt.
             if job.cache_scope is not None and self.settings.several_keys:
                 job.cache_scope = context.caller + job.cache_scope
-        queued = Activity(job=0, kind=job.kind, state="queued", prompt_tokens=0)
+        entry = RequestsJob(context, job.kind)
         with self.counted(context, model):
             admission = self._admission(model, background=context.is_background)
-            permit = await admission.enter(context.caller, sequences, queued)
+            permit = await admission.enter(context.caller, sequences, entry)
             context.when_admitted()
             replies = await self._send(context, model, job, permit)
+        if not replies.over:
+            self.sent[job.id] = entry
+            replies.when_over.append(self._forget)
         meter = Meter(context, model, replies, self._usage)
         await replies.next(Accepted)
         return replies, meter
@@ -99,9 +111,12 @@ class Dispatcher:
             permit = await self._queries[key].enter(context.caller, 1, None)
             return await (await self._send(context, model, job, permit)).last(answer)
 
-    def waiting(self, model: ServedModel) -> list[Activity]:
+    def waiting(self, model: ServedModel) -> list[RequestsJob]:
         """The requests that the worker has not been told of yet."""
         return self._admission(model).waiting
+
+    def _forget(self, replies: Replies) -> None:
+        del self.sent[replies.job.id]
 
     async def _send(
         self, context: RequestContext, model: ServedModel, job: EngineJob | _Query, permit: Permit
@@ -127,7 +142,7 @@ class Dispatcher:
             replies.close()
         return replies
 
-    def _admission(self, model: ServedModel, *, background: bool = False) -> Admission[Activity]:
+    def _admission(self, model: ServedModel, *, background: bool = False) -> Admission[RequestsJob]:
         """Background jobs have permits of their own, so that no interactive job waits for one."""
         parallel = model.facts.parallel
         admissions = self._admissions.setdefault(model.instance, {})

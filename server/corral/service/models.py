@@ -2,29 +2,26 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Iterable
-from contextlib import suppress
 from itertools import starmap
-from typing import TypeVar
-
-from msgspec import Struct
-from msgspec.structs import astuple
 
 from corral.chat.template.capabilities import TemplateCapabilities
 from corral.errors import Forbidden, InvalidRequest, Unavailable
 from corral.modelinfo.header import Header
 from corral.modelinfo.model_file import is_piper
+from corral.pool.eviction import Needs
 from corral.pool.feed import LoadStatus as LoadStatus
 from corral.pool.feed import Phase as Phase
+from corral.pool.fit import Fit as Fit
+from corral.pool.fit import Verdict as Verdict
+from corral.pool.fit import fit_of
 from corral.pool.model import ServedModel
-from corral.protocol import Ability, Adapters, Device, Devices, Facts, Sampling, Status, Summary
-from corral.protocol.commands import ListDevices, ReportStatus
+from corral.pool.replies import this_task
+from corral.protocol import Ability, Adapters, Device, Facts, Sampling, Summary
 from corral.renderer.client import Template
 from corral.renderer.messages import TemplateSource
+from corral.service.activity import ModelActivity, activity_of
 from corral.service.context import RequestContext
-from corral.service.metrics import totals_of
 from corral.service.runtime import Runtime
-
-S = TypeVar("S", bound=Struct)
 
 
 class ModelDescription:
@@ -37,6 +34,7 @@ class ModelDescription:
         self.state, self.loaded = instance.status, model.loaded
         self.pinned, self.keep_alive = leases.pinned, leases.keep_alive
         self.expires_at = leases.expires_at if model.loaded else None
+        self.is_unloading, self.open_requests = instance.is_unloading, leases.requests
         self.abilities, self.summary = model.abilities, instance.summary
         self._model = model
 
@@ -53,6 +51,13 @@ class ModelDescription:
     @property
     def sampling(self) -> Sampling:
         return self._model.sampling
+
+    def fit(self, summary: Summary, devices: list[Device]) -> Fit | None:
+        """None if it has its place already, or if only its RPC servers could tell."""
+        instance = self._model.instance
+        needs = Needs.of(instance, summary)
+        is_open = needs.least and instance.status.phase == "unloaded" and not instance.resident
+        return fit_of(instance, needs, devices) if is_open else None
 
     async def header(self) -> Header:
         if is_piper(self._model.instance.fetched_files().path):
@@ -82,11 +87,20 @@ class Models:
         more = [(m, alias) for m in models for alias in m.aliases if aliases and "*" not in alias]
         return [*map(ModelDescription, models), *starmap(ModelDescription, more)]
 
-    def loaded(self, *, each_worker_once: bool = False) -> list[ModelDescription]:
-        """`each_worker_once` gives only the first of the names that share a worker."""
-        loaded = [m for m in self._pool.models.values() if m.loaded and self._allows(m)]
-        firsts = {model.instance: model for model in reversed(loaded)}.values()
-        return [ModelDescription(m) for m in loaded if not each_worker_once or m in firsts]
+    def loaded(self) -> list[ModelDescription]:
+        models = self._pool.models.values()
+        return [ModelDescription(each) for each in models if each.loaded and self._allows(each)]
+
+    def active(self) -> list[ModelDescription]:
+        """Those that are loaded or awaited, each under the first of the names that share it."""
+        firsts: dict[object, ServedModel] = {}
+        for model in filter(self._allows, self._pool.models.values()):
+            if model.loaded or model.instance.waiting_tasks:
+                firsts.setdefault(model.instance, model)
+        return list(map(ModelDescription, firsts.values()))
+
+    def is_pulled(self, model: ModelDescription) -> bool:
+        return self._pool.is_pulled(model._model)
 
     def named(self, name: str | None) -> ModelDescription:
         return ModelDescription(self._named(name))
@@ -104,11 +118,13 @@ class Models:
             context.limits.admit()
             self._is_admitted = True
         began, earlier = context.milliseconds, self._chosen.get(name)
+        self._runtime.leasing[task := this_task()] = context
         try:
             model = await self._pool.choose(
                 name, *abilities, caller=context.scheduled_as, allows=self._allows, earlier=earlier
             )
         finally:
+            del self._runtime.leasing[task]
             context.timeline.load_ms += context.milliseconds - began
         self._chosen[name] = self._chosen[model.name] = model
         return model
@@ -171,13 +187,8 @@ class Models:
         source = TemplateSource(known.chat_template or "")
         return await Template(self._runtime.renderers, source).capabilities(self._caller)
 
-    async def status(self, model: ModelDescription) -> Status:
-        """Callers share a report, because a worker makes each one between two of its steps."""
-        reports, instance = self._runtime.pending_reports, model._model.instance
-        if instance not in reports:
-            reports[instance] = asyncio.create_task(self._report(model._model))
-            reports[instance].add_done_callback(lambda _: reports.pop(instance))
-        return await asyncio.shield(reports[instance])
+    async def activity(self, model: ModelDescription) -> ModelActivity:
+        return await activity_of(self._runtime, model._model)
 
     def _named(self, name: str | None) -> ServedModel:
         return (self._chosen.get(name) if name else None) or self._pool.named(name, self._allows)
@@ -185,37 +196,15 @@ class Models:
     def _allows(self, model: ServedModel) -> bool:
         return not self._key or self._key.allows(model.name, *model.aliases)
 
-    async def _report(self, model: ServedModel) -> Status:
-        """This takes no lease, so that watching a model neither loads it nor keeps it loaded."""
-        if workers := model.instance.workers:
-            with suppress(Unavailable):
-                status = Status(0, [])
-                for worker in workers:
-                    report = await worker.submit(ReportStatus(caller=self._caller)).last(Status)
-                    report.totals = add_fields(report.totals, totals_of(worker))
-                    status = add_fields(status, report)
-                status.activities += self._runtime.dispatcher.waiting(model)
-                return status
-        return Status(0, [])
-
     async def devices(self) -> list[Device]:
         """Workers may have different builds of llama.cpp, so one of each is asked."""
         instances = self._pool.instances
         builds = {each.settings.lib_variant: each.workers[0] for each in instances if each.loaded}
-        found: dict[str, Device] = {}
-        for worker in builds.values():
-            with suppress(Unavailable):
-                listed = await worker.submit(ListDevices(caller=self._caller)).last(Devices)
-                found |= {device.name: device for device in listed.devices}
+        polls = await asyncio.gather(*map(self._runtime.workers_devices.ask, builds.values()))
+        found = {each.name: each for poll in polls if poll.answer for each in poll.answer.devices}
         if any(device.kind == "gpu" and not device.total_memory for device in found.values()):
             recent = await self._runtime.devices.recent()  # A worker measures only its own GPUs.
             found |= {
                 d.name: d for d in recent if d.name in found and not found[d.name].total_memory
             }
         return list(found.values()) or await self._runtime.devices.recent()
-
-
-def add_fields(one: S, other: S) -> S:
-    """Combine two workers' reports, by adding their counts and joining their lists."""
-    pairs = zip(astuple(one), astuple(other), strict=True)
-    return type(one)(*(add_fields(a, b) if isinstance(a, Struct) else a + b for a, b in pairs))

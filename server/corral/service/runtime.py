@@ -12,12 +12,14 @@ from corral.pool.instance import Instance
 from corral.pool.leases import Notifier
 from corral.pool.model import ServedModel
 from corral.pool.pool import Pool
-from corral.protocol import Status
+from corral.protocol import Devices, ListDevices, ReportStatus, Status
 from corral.renderer.client import Renderers, Template
 from corral.renderer.messages import TemplateSource
+from corral.service.context import RequestContext
 from corral.service.dispatch import Dispatcher
 from corral.service.keys import Keys, revoked
 from corral.service.memory import ONE_OF_SEVERAL, ONLY_KEY, Ledger, Share
+from corral.service.polls import Polls
 from corral.service.read_ahead import ReadAhead
 from corral.service.reloading import Reloader
 from corral.service.usage import UsageBook
@@ -41,7 +43,10 @@ class Runtime:
         self.ledger = Ledger(_share(settings), pool.without_leases)
         self.read_ahead = ReadAhead(pool)
         self.devices = DeviceList()
-        self.pending_reports: dict[Instance, asyncio.Task[Status]] = {}
+        self.statuses = Polls(ReportStatus, Status)
+        self.workers_devices = Polls(ListDevices, Devices)
+        self.leasing: dict[asyncio.Task[object], RequestContext] = {}
+        """The requests that are asking the pool for a model, by their tasks."""
         self._templates: WeakKeyDictionary[Instance, Template] = WeakKeyDictionary()
 
     async def __aenter__(self) -> None:

@@ -5,23 +5,30 @@ A request names a Hugging Face repository or a pulled model. It is never read as
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from weakref import WeakKeyDictionary
 
 from corral.config.access import is_loopback
 from corral.config.sources import LATEST, Repository, parse_repository
-from corral.errors import Forbidden, InvalidRequest, NotFound
+from corral.errors import Forbidden, InvalidRequest, ModelError, NotFound
+from corral.modelinfo.footprint import PROCESS_BYTES
 from corral.pool import pulls
+from corral.pool.eviction import Needs
+from corral.pool.fit import Fit, fit_of
+from corral.protocol import Device
 from corral.service.context import RequestContext
 from corral.service.runtime import Runtime
 from corral.store import names
+from corral.store.reports import Preview
 from corral.store.reports import Report as Report
 
+LONGEST_NAME = 1000
 MOST_PULLS = 4
 """Each pull has a process, and an import takes much memory. Further pulls wait for their turn."""
 
 _log = logging.getLogger(__name__)
 _turns: WeakKeyDictionary[Runtime, asyncio.Semaphore] = WeakKeyDictionary()
+_preview_turns: WeakKeyDictionary[Runtime, asyncio.Semaphore] = WeakKeyDictionary()
 
 
 class ModelStore:
@@ -45,6 +52,24 @@ class ModelStore:
             finally:
                 task.cancel()
 
+    async def preview(
+        self, text: str, devices: Callable[[], Awaitable[list[Device]]]
+    ) -> tuple[str, Preview, Fit | None]:
+        """The name and the files that `pull` would give, and whether the weights alone fit."""
+        self._check_allowed()
+        name, source = self._what_to_pull(text)
+        async with _preview_turns.setdefault(self._runtime, asyncio.Semaphore(MOST_PULLS)):
+            try:
+                found = await pulls.preview(source, self._runtime.settings.home)
+            except ModelError as error:
+                raise InvalidRequest(error.message, param="model") from error
+        fit = None
+        if found.weight_bytes is not None:
+            least = found.weight_bytes + PROCESS_BYTES
+            candidate = self._runtime.pool.candidate(str(source))
+            fit = fit_of(candidate, Needs(least, least), await devices())
+        return name or text, found, fit
+
     def copy(self, name: str, new_name: str) -> None:
         self._check_allowed()
         model = self._pulled(name, "Give it further names with `aliases` in its table")
@@ -65,18 +90,25 @@ class ModelStore:
         await asyncio.shield(pulls.remove(model, home))
         _log.info("%s was deleted", model.name)
 
-    def _check_allowed(self) -> None:
+    @property
+    def refusal(self) -> Forbidden | None:
         """Loading is open to a server's only key, but filling or emptying its disk is not."""
         settings = self._runtime.settings
         is_private = is_loopback(settings.host) and not any(settings.client_keys)
-        if not (self._context.admin and (settings.admin_key or is_private)):
-            raise Forbidden(
+        if not (settings.admin_key or is_private):
+            return Forbidden(
                 "Pulling, copying and deleting need the admin key, and this server has none. Set "
-                "admin_key, or run `corral pull`, `cp` or `rm` on its machine.",
-                code="admin_key_required",
+                "admin_key, or run `corral pull`, `cp` or `rm` on its machine."
             )
         if not settings.serve_store:
-            raise Forbidden("This server has serve_store = false, so it has no models to manage.")
+            return Forbidden("This server has serve_store = false, so it has no models to manage.")
+        return None
+
+    def _check_allowed(self) -> None:
+        if refusal := self.refusal:
+            raise refusal
+        if not self._context.admin:
+            raise Forbidden("This needs the admin key.", code="admin_key_required")
 
     def _what_to_pull(self, text: str) -> tuple[str | None, Repository]:
         name, _, location = text.partition("=")

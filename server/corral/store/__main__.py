@@ -7,10 +7,13 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
+import msgspec
+
 from corral import system
 from corral.config.sources import Repository, parse_source
 from corral.errors import ModelError
 from corral.store.fetch import fetch, update
+from corral.store.preview import preview
 from corral.store.progress import report_to_parent
 from corral.store.removal import remove
 
@@ -26,6 +29,7 @@ def main() -> int:
         "--adapter-for", type=Path, metavar="GGUF", help="fetch a LoRA adapter for this model"
     )
     parser.add_argument("--update", action="store_true", help="follow a repository's changes")
+    parser.add_argument("--preview", action="store_true", help="print a repository's sizes instead")
     parser.add_argument("--report", action="store_true", help="print progress first, as JSON")
     parser.add_argument("--remove", action="store_true", help="delete the entry in this folder")
     parser.add_argument("--until-stdin-closes", action="store_true", help="end with the parent")
@@ -39,6 +43,8 @@ def main() -> int:
         source = parse_source(arguments.source, Path.cwd())
         if arguments.remove:
             print(remove(Path(arguments.source), arguments.home))
+        elif arguments.preview and isinstance(source, Repository):
+            print(msgspec.json.encode(preview(source)).decode())
         elif arguments.update and isinstance(source, Repository):
             print(update(source, arguments.home))
         else:

@@ -112,7 +112,7 @@ def draft_head(names: Iterable[str], model: str) -> str | None:
     def rank(name: str) -> tuple[int, bool, int, str]:
         distance = folders.index(PurePosixPath(name).parent)
         differs = _quantisation(name) != _quantisation(model)
-        return distance, differs, abs(_bits(name) - _bits(model)), name
+        return distance, differs, abs(bits(name) - bits(model)), name
 
     candidates = [
         name
@@ -152,8 +152,8 @@ def _nearest_to_four_bits(candidates: list[str]) -> list[str]:
         return candidates
 
     def distance(quantisation: str) -> tuple[int, int, str]:
-        bits = _bits(quantisation)
-        return abs(bits - 4), -bits, quantisation
+        width = bits(quantisation)
+        return abs(width - 4), -width, quantisation
 
     return matching(candidates, min(quantisations, key=distance, default=""))
 
@@ -169,7 +169,7 @@ def _quantisation(name: str) -> str | None:
     return _canonical(found[-1]) if found else None
 
 
-def _bits(name: str) -> int:
+def bits(name: str) -> int:
     """The bits of each weight, or 0 if the name does not say."""
     return int(re.findall(r"\d+", _quantisation(name) or "0")[0])
 

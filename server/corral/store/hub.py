@@ -72,6 +72,8 @@ class HubFiles:
             file.rfilename: file.blob_id or self.commit for file in info.siblings or ()
         }
         self.names = frozenset(self.ids)
+        self.sizes = {f.rfilename: f.size for f in info.siblings or () if f.size is not None}
+        self.parameters = info.safetensors.total if info.safetensors else None
 
     def get(self, name: str) -> Path:
         meter = _meter_class(f"Downloading {Path(self._repository).name}/{name}")

@@ -11,6 +11,16 @@ class Report(msgspec.Struct):
     total_bytes: int | None = None
 
 
+class Preview(msgspec.Struct):
+    """What a pull would fetch. A size is None if the hub does not list it."""
+
+    files: list[str]
+    download_bytes: int | None
+    weight_bytes: int | None
+    """It is an estimate if the model is imported."""
+    is_imported: bool = False
+
+
 def read_report(line: bytes) -> Report | None:
     """None if the line is the child's answer instead."""
     try:

@@ -24,7 +24,8 @@ def test_every_route_declares_its_access():
     console = {"/", "/console", "/console/{path:path}"}
     assert found[Access.PUBLIC] == {"/health", "/v1/health", *console}
     changes = {"/models/load", "/models/unload", "/lora-adapters", "/reload", "/usage"}
-    changes |= {"/api/pull", "/api/copy", "/api/delete", "/status/batches"}
+    changes |= {"/api/pull", "/api/copy", "/api/delete", "/models/preview"}
+    changes |= {"/status/batches", "/status/batches/{batch_id}/cancel"}
     assert (found[Access.ADMIN], found[Access.ADMIN_IF_SET]) == (changes, {"/slots/{id_slot}"})
 
 

@@ -1,5 +1,5 @@
 """corral's own routes for operators: status, metrics, usage, reloading, and loading models."""
 
-from . import metrics, models, reload, status, usage
+from . import metrics, models, overview, reload, status, usage
 
-ROUTES = models, reload, status, metrics, usage
+ROUTES = models, overview, reload, status, metrics, usage

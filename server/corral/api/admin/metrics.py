@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 
 from fastapi import APIRouter, Response
 from fastapi.responses import PlainTextResponse
@@ -11,28 +10,20 @@ from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
 from prometheus_client.registry import Collector
 
 from corral.api.core import Access, TheService
-from corral.errors import CorralError
-from corral.protocol.reports import Facts, Status
+from corral.protocol.reports import Facts
 from corral.service import ModelDescription, Service
+from corral.service.activity import ModelActivity
 from corral.service.metrics import REGISTRY
 from corral.service.usage import Counts
 
-_REPORT_TIMEOUT_SECONDS = 2
-"""A worker that takes longer to report is left out, so that the others are still shown."""
-
 router = APIRouter(tags=["Inspect"])
 
-
-def _queued(status: Status) -> int:
-    return sum(activity.state == "queued" for activity in status.activities)
-
-
-_GAUGES: dict[str, tuple[str, Callable[[Status, Facts], int]]] = {
-    "running_sequences": ("Choices and jobs at work.", lambda s, _: len(s.activities) - _queued(s)),
-    "queued_sequences": ("Choices and jobs that wait.", lambda s, _: _queued(s)),
+_GAUGES: dict[str, tuple[str, Callable[[ModelActivity, Facts], int]]] = {
+    "running_sequences": ("Choices and jobs at work.", lambda a, _: a.running),
+    "queued_sequences": ("Choices and jobs that wait.", lambda a, _: a.waiting),
     "kv_size_tokens": ("The size of the KV memory.", lambda _, facts: facts.kv_size),
-    "kv_live_tokens": ("KV memory that running sequences hold.", lambda s, _: s.live_cells),
-    "kv_cached_tokens": ("KV memory that only the cache holds.", lambda s, _: s.cached_cells),
+    "kv_live_tokens": ("KV memory that running sequences hold.", lambda a, _: a.report.live_cells),
+    "kv_cached_tokens": ("KV memory that only the cache has.", lambda a, _: a.report.cached_cells),
 }
 
 
@@ -50,14 +41,13 @@ async def metrics(service: TheService) -> Response:
     )
 
     async def report(model: ModelDescription) -> None:
-        with suppress(TimeoutError, CorralError):
-            async with asyncio.timeout(_REPORT_TIMEOUT_SECONDS):
-                status = await service.models.status(model)
+        activity = await service.models.activity(model)
+        if not activity.silent_seconds:
             for gauge, read in gauges.items():
-                gauge.labels(model.name).set(read(status, model.facts))
-            preemptions.labels(model.name).inc(status.preemptions)
+                gauge.labels(model.name).set(read(activity, model.facts))
+            preemptions.labels(model.name).inc(activity.report.preemptions)
 
-    await asyncio.gather(*map(report, service.models.loaded(each_worker_once=True)))
+    await asyncio.gather(*(report(model) for model in service.models.active() if model.loaded))
     _add_usage(service, now)
     counted: Collector = REGISTRY
     if service.models.is_restricted:

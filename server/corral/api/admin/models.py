@@ -55,6 +55,8 @@ class Particulars(TypedDict, total=False):
 
 class ModelStatus(Particulars):
     value: Phase
+    unloading: NotRequired[Literal[True]]
+    """It has been told to unload, and its requests are finishing."""
 
 
 class PooledModel(TypedDict):
@@ -65,6 +67,7 @@ class PooledModel(TypedDict):
     aliases: list[str]
     pinned: bool
     expires_at: float | None
+    open_requests: int
     capabilities: NotRequired[list[Ability]]
     meta: NotRequired[ModelMeta]
 
@@ -129,8 +132,16 @@ async def _events(service: Service) -> AsyncIterator[bytes]:
 
 async def _card(model: ModelDescription) -> dict[str, Any]:
     status = {"value": model.state.phase, **_details(model.state)}
-    more = {"status": status, "pinned": model.pinned, "expires_at": model.expires_at}
-    return {**await card_of(model, None), **more, "aliases": model.aliases}
+    if model.is_unloading:
+        status["unloading"] = True
+    return {
+        **await card_of(model, None),
+        "status": status,
+        "aliases": model.aliases,
+        "pinned": model.pinned,
+        "expires_at": model.expires_at,
+        "open_requests": model.open_requests,
+    }
 
 
 def _details(state: LoadStatus) -> Particulars:

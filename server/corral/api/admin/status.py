@@ -1,6 +1,7 @@
 """What the server is doing, and on what: `/health`, `/status`, `/slots` and `/v1/devices`."""
 
 import asyncio
+import time
 from typing import Literal
 
 import msgspec
@@ -8,9 +9,9 @@ from fastapi import APIRouter
 from typing_extensions import TypedDict
 
 from corral.api.core import Access, TheService
-from corral.protocol.reports import Activity
 from corral.protocol.values import JobKind
 from corral.service import ModelDescription, Service
+from corral.service.activity import Work, WorkState
 
 router = APIRouter(tags=["Inspect"])
 
@@ -20,10 +21,14 @@ class Health(TypedDict):
 
 
 class RequestStatus(TypedDict):
-    request_id: int
-    type: JobKind
-    state: Literal["queued", "processing_prompt", "generating"]
-    prompt_length: int
+    request_id: int | None
+    """A number that its choices share. It is null for work that no request waits for."""
+    type: JobKind | None
+    state: WorkState
+    elapsed_ms: float
+    """The time since the request arrived."""
+    prompt_length: int | None
+    """It is null until the model has tokenized the prompt."""
     tokens_generated: int
     prompt_ms: float
     generation_ms: float
@@ -52,6 +57,8 @@ class Totals(TypedDict):
 
 class Slots(TypedDict):
     model: str
+    silent_seconds: float
+    """How long a worker has not answered. Above 0, the figures are from before that."""
     n_ctx: int
     n_parallel: int
     active_slots: int
@@ -63,6 +70,8 @@ class Slots(TypedDict):
 
 
 class ServerStatus(TypedDict):
+    time: float
+    """When the workers were asked, in seconds since the epoch."""
     models: list[Slots]
 
 
@@ -93,9 +102,10 @@ async def health(service: TheService) -> Health:
 @router.get("/status")
 @Access.KEY
 async def server_status(service: TheService) -> ServerStatus:
-    """What `/slots` says, for every model that is loaded."""
-    loaded = service.models.loaded(each_worker_once=True)
-    return {"models": await asyncio.gather(*(_slots(service, model) for model in loaded))}
+    """What `/slots` says, for every model that is loaded or that a request waits for."""
+    asked_at, active = time.time(), service.models.active()
+    models = await asyncio.gather(*(_slots(service, model) for model in active))
+    return {"time": asked_at, "models": models}
 
 
 @router.get("/slots")
@@ -106,15 +116,15 @@ async def slots(service: TheService, model: str | None = None) -> Slots:
 
 
 async def _slots(service: Service, chosen: ModelDescription) -> Slots:
-    status = await service.models.status(chosen)
-    facts = chosen.facts if chosen.loaded else None
-    queued = sum(activity.state == "queued" for activity in status.activities)
+    activity = await service.models.activity(chosen)
+    status, facts = activity.report, chosen.facts if chosen.loaded else None
     return {
         "model": chosen.name,
+        "silent_seconds": activity.silent_seconds,
         "n_ctx": facts.ctx_size if facts else 0,
         "n_parallel": facts.parallel if facts else 0,
-        "active_slots": len(status.activities) - queued,
-        "queued_requests": queued,
+        "active_slots": activity.running,
+        "queued_requests": activity.waiting,
         "preemptions": status.preemptions,
         "kv": {
             "size": facts.kv_size if facts else 0,
@@ -123,7 +133,7 @@ async def _slots(service: Service, chosen: ModelDescription) -> Slots:
             "cached": status.cached_cells,
         },
         "totals": msgspec.to_builtins(status.totals),
-        "requests": list(map(_request_status, status.activities)),
+        "requests": list(map(_request_status, activity.work)),
     }
 
 
@@ -148,15 +158,18 @@ async def list_devices(service: TheService) -> DeviceList:
     return {"object": "list", "data": cards}
 
 
-def _request_status(activity: Activity) -> RequestStatus:
-    decoded = activity.completion_tokens - 1
+def _request_status(work: Work) -> RequestStatus:
+    request, progress = work.request, work.progress
+    generated = progress.completion_tokens if progress else 0
+    prompt_ms, generation_ms = (progress.prompt_ms, progress.generation_ms) if progress else (0, 0)
     return {
-        "request_id": activity.job,
-        "type": activity.kind,
-        "state": activity.state,
-        "prompt_length": activity.prompt_tokens,
-        "tokens_generated": activity.completion_tokens,
-        "prompt_ms": activity.prompt_ms,
-        "generation_ms": activity.generation_ms,
-        "tokens_per_second": 1e3 * decoded / activity.generation_ms if decoded > 0 else 0.0,
+        "request_id": request.number if request else None,
+        "type": work.kind,
+        "state": work.state,
+        "elapsed_ms": request.milliseconds if request else prompt_ms + generation_ms,
+        "prompt_length": progress.prompt_tokens if progress else None,
+        "tokens_generated": generated,
+        "prompt_ms": prompt_ms,
+        "generation_ms": generation_ms,
+        "tokens_per_second": 1e3 * (generated - 1) / generation_ms if generated > 1 else 0.0,
     }

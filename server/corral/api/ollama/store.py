@@ -10,17 +10,15 @@ from typing_extensions import TypedDict
 from corral.api.core import Access, Json, JsonRoute, TheService
 from corral.api.ollama.reply import STREAMS, LineStream, encode_lines
 from corral.api.ollama.tools import GoBody
-from corral.service.store import Report
+from corral.service.store import LONGEST_NAME, Report
 
 router = APIRouter(prefix="/api", route_class=JsonRoute, tags=["Ollama"])
-
-_LONGEST_NAME = 1000
 
 
 class DeleteBody(GoBody):
     inert = frozenset({"name"})
 
-    model: str = Field(max_length=_LONGEST_NAME, validation_alias=AliasChoices("model", "name"))
+    model: str = Field(max_length=LONGEST_NAME, validation_alias=AliasChoices("model", "name"))
 
 
 class PullBody(DeleteBody):
@@ -30,8 +28,8 @@ class PullBody(DeleteBody):
 
 
 class CopyBody(GoBody):
-    source: str = Field(max_length=_LONGEST_NAME)
-    destination: str = Field(max_length=_LONGEST_NAME)
+    source: str = Field(max_length=LONGEST_NAME)
+    destination: str = Field(max_length=LONGEST_NAME)
 
 
 class PullProgress(TypedDict):

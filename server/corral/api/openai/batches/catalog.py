@@ -154,6 +154,11 @@ class Catalog:
     async def batch(self, caller: str, batch_id: str) -> Batch:
         return await self.database.read(lambda db: _batch(db, caller, batch_id))
 
+    async def caller_of(self, batch_id: str) -> str:
+        if not (entries := await self._entries("id = :id", {"id": batch_id})):
+            raise _no_batch(batch_id)
+        return entries[0].caller
+
     async def batches(self, caller: str | None, after: str | None, most: int) -> list[Entry]:
         """The newest come first. A `caller` of None stands for every key."""
         return await self._entries(
@@ -226,8 +231,12 @@ def _file(db: sqlite3.Connection, caller: str, file_id: str, param: str = "file_
 def _batch(db: sqlite3.Connection, caller: str, batch_id: str) -> Batch:
     query = "SELECT body FROM batches WHERE id = ? AND caller = ?"
     if not (row := db.execute(query, (batch_id, caller)).fetchone()):
-        raise NotFound(f"There is no batch '{batch_id[:64]}'.", param="batch_id")
+        raise _no_batch(batch_id)
     return Batch.model_validate_json(row[0])
+
+
+def _no_batch(batch_id: str) -> NotFound:
+    return NotFound(f"There is no batch '{batch_id[:64]}'.", param="batch_id")
 
 
 def _check_room(db: sqlite3.Connection, caller: str, size: int) -> None:

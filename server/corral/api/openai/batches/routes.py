@@ -8,7 +8,7 @@ from pydantic import Field, TypeAdapter
 from corral.api.core import Access, Body, Json, JsonRoute, TheService
 from corral.api.openai.batches.catalog import LIFETIME_SECONDS, Entry
 from corral.api.openai.batches.files import Expiry
-from corral.api.openai.batches.runner import TheRunner
+from corral.api.openai.batches.runner import Runner, TheRunner
 from corral.api.openai.batches.shapes import Batch, Endpoint, KeysBatch, Page, new_id, now, page
 from corral.config.durations import Duration
 from corral.errors import InvalidRequest
@@ -77,17 +77,7 @@ async def retrieve_batch(batch_id: str, service: TheService, runner: TheRunner) 
 @Access.KEY
 async def cancel_batch(batch_id: str, service: TheService, runner: TheRunner) -> Response:
     """Stop a batch. Its files then have the results so far, and an error for each other line."""
-
-    def cancel(batch: Batch) -> None:
-        if batch.status in ("validating", "in_progress"):
-            batch.enter("cancelling")
-        elif not batch.cancelling_at:
-            message = f"The batch is {batch.status}, so it is too late to cancel it."
-            raise InvalidRequest(message, code="batch_not_cancellable")
-
-    batch = await runner.catalog.change(service.context.caller, batch_id, cancel)
-    runner.wake()
-    return Json(batch.model_dump())
+    return Json((await _cancel(runner, service.context.caller, batch_id)).model_dump())
 
 
 @router.get("/status/batches", response_model=Page[KeysBatch])
@@ -99,3 +89,25 @@ async def list_all_batches(
     entries = await runner.catalog.batches(None, after or None, limit + 1)
     name_of = runner.background.key_name
     return Json(page([KeysBatch(key=name_of(e.caller), **dict(e.batch)) for e in entries], limit))
+
+
+@router.post("/status/batches/{batch_id}/cancel", response_model=KeysBatch)
+@Access.ADMIN
+async def cancel_any_batch(batch_id: str, runner: TheRunner) -> Response:
+    """Stop any key's batch. Its results so far stay that key's."""
+    caller = await runner.catalog.caller_of(batch_id)
+    batch = await _cancel(runner, caller, batch_id)
+    return Json(KeysBatch(key=runner.background.key_name(caller), **dict(batch)).model_dump())
+
+
+async def _cancel(runner: Runner, caller: str, batch_id: str) -> Batch:
+    def cancel(batch: Batch) -> None:
+        if batch.status in ("validating", "in_progress"):
+            batch.enter("cancelling")
+        elif not batch.cancelling_at:
+            message = f"The batch is {batch.status}, so it is too late to cancel it."
+            raise InvalidRequest(message, code="batch_not_cancellable")
+
+    batch = await runner.catalog.change(caller, batch_id, cancel)
+    runner.wake()
+    return batch
