@@ -16,6 +16,8 @@ class MockHub:
     def __init__(self):
         self.repositories = {}
         """Each one's file contents, by name."""
+        self.listed_sizes = {}
+        """What the listing says of a file instead of its true size."""
         self.gated = set()
         self.downloads = []
         self.stalls = False
@@ -52,7 +54,11 @@ class _Handler(BaseHTTPRequestHandler):
 
         files = hub.repositories[repository]
         if route.re is _INFO:
-            siblings = [{"rfilename": name, "blobId": _blob_id(files[name])} for name in files]
+            sizes = {name: len(files[name]) for name in files} | hub.listed_sizes
+            siblings = [
+                {"rfilename": name, "blobId": _blob_id(files[name]), "size": sizes[name]}
+                for name in files
+            ]
             return self._json({"id": repository, "sha": _commit(files), "siblings": siblings})
         # A gated repository lists its files to anyone and withholds only their contents.
         if repository in hub.gated:

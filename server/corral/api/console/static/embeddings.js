@@ -1,7 +1,7 @@
 // Texts as vectors: a glimpse of each, and the cosine of every pair.
 
 import { h, svg } from "./dom.js";
-import { count } from "./format.js";
+import { cosine, count } from "./format.js";
 import { encoderPanel, linesOf } from "./encoder.js";
 
 const MOST_COLUMNS = 8;
@@ -11,6 +11,8 @@ encoderPanel({
   name: "embeddings",
   ability: "embed",
   read: (fields) => ({ input: linesOf(fields.texts) }),
+  // The API counts its inputs from 0, and the table counts from 1.
+  reword: (message) => message.replace(/^Input (\d+)/, (_, index) => `Text ${Number(index) + 1}`),
   draw({ data }, { input }) {
     const vectors = data.map((each) => each.embedding);
     const columns = vectors.slice(0, MOST_COLUMNS);
@@ -30,8 +32,8 @@ encoderPanel({
 
 /** The server's vectors have unit length, so their dot product is their cosine. */
 function likeness(vector, other) {
-  const cosine = vector.reduce((sum, value, at) => sum + value * other[at], 0);
-  return h("td.cosine", { style: { "--share": Math.max(cosine, 0) } }, cosine.toFixed(2));
+  const product = vector.reduce((sum, value, at) => sum + value * other[at], 0);
+  return h("td.cosine", { style: { "--share": Math.max(product, 0) } }, cosine(product));
 }
 
 function glimpse(vector) {

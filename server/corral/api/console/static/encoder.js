@@ -8,15 +8,20 @@ import { offerModels } from "./models.js";
 
 export const linesOf = (field) => field.value.split("\n").filter((line) => line.trim());
 
-/** `read(fields)` gives the request's fields, and `draw(reply, body)` the nodes for its reply. */
-export function encoderPanel({ name, ability, read, draw }) {
+/**
+ * `read(fields)` gives the request's fields, `draw(reply, body)` the nodes for its reply, and
+ * `reword(message)` a refusal in the page's terms.
+ */
+export function encoderPanel({ name, ability, read, draw, reword = (message) => message }) {
   const form = byId(`${name}-form`);
   const result = byId(`${name}-result`);
   const path = `v1/${name}`;
+  const texts = form.querySelector("textarea");
   let latest;
 
   offerModels(form.elements.model, ability);
-  submitOnEnter(form.querySelector("textarea"), (event) => event.ctrlKey || event.metaKey);
+  submitOnEnter(texts, (event) => event.ctrlKey || event.metaKey);
+  texts.oninput = () => texts.setCustomValidity(linesOf(texts).length ? "" : "Write some text.");
   form.onsubmit = async (event) => {
     event.preventDefault();
     latest?.abort();
@@ -24,7 +29,7 @@ export function encoderPanel({ name, ability, read, draw }) {
     const body = { model: form.elements.model.value || undefined, ...read(form.elements) };
     result.ariaBusy = true;
     const [nodes, figures] = await run(body, signal).catch((error) => [
-      [failure(error.message)],
+      [failure(reword(error.message))],
       [],
     ]);
     if (signal.aborted) return;
@@ -37,6 +42,7 @@ export function encoderPanel({ name, ability, read, draw }) {
     const began = performance.now();
     const reply = await call(path, { body, signal });
     const took = figure(duration(performance.now() - began), "round trip");
-    return [draw(reply, body), [figure(count(reply.usage.prompt_tokens), "tokens"), took]];
+    const tokens = figure(count(reply.usage.prompt_tokens), "tokens");
+    return [draw(reply, body), [h("span.figure", h("b", reply.model)), tokens, took]];
   }
 }

@@ -8,12 +8,38 @@ const rough = formatter({ maximumSignificantDigits: 3 });
 
 export const rate = (value) => (value < 100 ? rough(value) : count(value));
 
-export const duration = (ms) => (ms < 1000 ? `${count(ms)} ms` : `${rough(ms / 1000)} s`);
+export function duration(ms) {
+  if (ms < 1000) return `${count(ms)} ms`;
+  return ms < 600_000 ? `${rough(ms / 1000)} s` : `${count(ms / 60_000)} min`;
+}
 
 export const bytes = (size) =>
   size < 2 ** 30 ? `${rate(size / 2 ** 20)} MiB` : `${rate(size / 2 ** 30)} GiB`;
 
-export const clock = (unixSeconds) =>
-  new Date(1000 * unixSeconds).toLocaleTimeString([], { timeStyle: "short" });
+export const parameters = formatter({ notation: "compact", maximumSignificantDigits: 3 });
+
+export const cosine = formatter({
+  minimumFractionDigits: 2,
+  maximumFractionDigits: 2,
+  signDisplay: "negative",
+});
+
+/** A score from 0 to 1. Poor ones differ by orders of magnitude, which must show. */
+export const score = formatter({
+  minimumSignificantDigits: 2,
+  maximumSignificantDigits: 2,
+  minimumFractionDigits: 4,
+  maximumFractionDigits: 4,
+  roundingPriority: "morePrecision",
+});
+
+/** The time of day, with the date unless that is today. */
+export function moment(unixSeconds) {
+  const date = new Date(1000 * unixSeconds);
+  const isToday = date.toDateString() === new Date().toDateString();
+  return date.toLocaleString([], { dateStyle: isToday ? undefined : "medium", timeStyle: "short" });
+}
 
 export const plural = (amount, noun) => (amount === 1 ? noun : `${noun}s`);
+
+export const counted = (amount, noun) => `${count(amount)} ${plural(amount, noun)}`;

@@ -4,7 +4,7 @@ import { byId } from "./dom.js";
 
 const QUESTIONS = {
   api: { title: "API key", reason: "This server answers only to those who have a key." },
-  admin: { title: "Admin key", reason: "Loading and unloading models needs the admin key." },
+  admin: { title: "Admin key", reason: "Managing models and seeing usage need the admin key." },
 };
 const dialog = byId("key-dialog");
 const form = dialog.querySelector("form");
@@ -12,7 +12,12 @@ let asking = null;
 
 byId("key-cancel").onclick = () => dialog.close();
 
-export const storedKey = (kind) => sessionStorage.getItem(`corral-${kind}-key`);
+/** Its "given" event follows each key that the user enters. */
+export const keyEvents = new EventTarget();
+
+const itemOf = (kind) => `corral-${kind}-key`;
+
+export const storedKey = (kind) => sessionStorage.getItem(itemOf(kind));
 
 /** Whether the user gave one. Requests that are refused together share one question. */
 export function askForKey(kind) {
@@ -28,7 +33,9 @@ async function ask(kind) {
   dialog.showModal();
   await new Promise((resolve) => (dialog.onclose = resolve));
   const given = dialog.returnValue === "given";
-  if (given) sessionStorage.setItem(`corral-${kind}-key`, form.elements.key.value.trim());
+  if (given) sessionStorage.setItem(itemOf(kind), form.elements.key.value.trim());
+  else sessionStorage.removeItem(itemOf(kind));
   form.reset();
+  if (given) keyEvents.dispatchEvent(new Event("given"));
   return given;
 }

@@ -2,6 +2,7 @@
 
 import { h } from "./dom.js";
 import { encoderPanel, linesOf } from "./encoder.js";
+import { score } from "./format.js";
 
 encoderPanel({
   name: "rerank",
@@ -10,10 +11,13 @@ encoderPanel({
   draw: ({ results }) => [h("h2", "Best first"), h("ol.ranking", results.map(ranked))],
 });
 
-const ranked = ({ document, relevance_score: score }) =>
+const CUT = "Only its start was scored: with the query, it is longer than the model's context.";
+
+const ranked = ({ document, relevance_score: share, truncated }) =>
   h(
     "li",
     h("p", document.text),
-    h("b", score.toFixed(3)),
-    h("div.meter", { style: { "--share": score } }),
+    h("b", score(share)),
+    truncated && h("span.warning", CUT),
+    h("div.meter", { style: { "--share": share } }),
   );

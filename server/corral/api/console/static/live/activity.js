@@ -6,7 +6,12 @@ import { count, duration, plural, rate } from "../format.js";
 const MOST_SLOTS = 64;
 const SLOTS_IN_A_ROW = 32;
 const MOST_REQUESTS = 8;
-const STATES = { generating: "Generating", processing_prompt: "Reading", queued: "Queued" };
+const STATES = {
+  generating: "Generating",
+  processing_prompt: "Reading",
+  queued: "Queued",
+  waiting_for_model: "Waiting for the model",
+};
 const MEANINGS = {
   live: "Held by one running request",
   shared: "Held by several running requests, and stored once",
@@ -16,7 +21,7 @@ const MEANINGS = {
 
 /** A card for each entry of `/status` that has something to show. An encoder has no KV memory. */
 export function activityCards(loaded) {
-  const shown = loaded.filter(({ kv, requests }) => kv.size > 0 || requests.length > 0);
+  const shown = loaded.filter((each) => each.kv.size || each.requests.length || each.silent_seconds);
   return shown.length ? shown.map(card) : h("p.card.empty", "No chat model is loaded.");
 }
 
@@ -24,9 +29,13 @@ const card = (slots) =>
   h(
     "article.card",
     h("h3", slots.model),
+    slots.silent_seconds > 0 && silence(slots.silent_seconds),
     slots.kv.size > 0 && h("div.gauges", memory(slots.kv), occupancy(slots)),
     slots.requests.length ? requests(slots.requests) : h("p.idle", "No requests are running."),
   );
+
+const silence = (seconds) =>
+  h("p.warning", `Its worker has not answered for ${count(seconds)} s. These figures are older.`);
 
 const gauge = (title, detail, drawing, legend) =>
   h("div", h("h4", title, h("span", detail)), drawing, h("p.figures", legend));
@@ -75,12 +84,12 @@ function requests(all) {
 
 function row(request) {
   const cells = [
-    `${request.request_id}`,
+    `${request.request_id ?? "–"}`,
     h(`span.state.${request.state}`, STATES[request.state]),
-    count(request.prompt_length),
+    request.prompt_length === null ? "–" : count(request.prompt_length),
     count(request.tokens_generated),
     request.tokens_per_second ? rate(request.tokens_per_second) : "–",
-    request.state === "queued" ? "–" : duration(request.prompt_ms + request.generation_ms),
+    duration(request.elapsed_ms),
   ];
   return h(
     "tr",

@@ -32,10 +32,12 @@ export class History {
 
   add(models, now) {
     if (this.#last) {
-      const grown = models.map(({ model, totals }) => growth(totals, this.#last.totals.get(model)));
+      // A silent worker's totals were of an unknown age, so their growth belongs to no interval.
+      const known = models.filter(({ model }) => !this.#last.models.get(model)?.silent_seconds);
+      const grown = known.map((each) => growth(each.totals, this.#last.models.get(each.model)?.totals));
       this.intervals.push({ from: this.#last.time, to: now, ...sum(grown) });
     }
-    this.#last = { time: now, totals: new Map(models.map((each) => [each.model, each.totals])) };
+    this.#last = { time: now, models: new Map(models.map((each) => [each.model, each])) };
     this.intervals = this.intervals.filter(({ from }) => from > now - WINDOW_MS);
   }
 }
