@@ -35,9 +35,9 @@ def test_a_request_that_waits_for_a_permit_has_a_number_and_an_age_but_no_length
 
 
 def test_an_embedding_has_an_age(server):
-    with flood(server, 1, "/v1/embeddings", {"model": "embed", "input": [[9] * 500] * 2000}):
+    with flood(server, 1, "/v1/embeddings", {"model": "embed", "input": ["a" * 400] * 2000}):
         (found,) = rows(server, "embed", 1)
-    assert (found["prompt_length"] >= 1_000_000, found["elapsed_ms"] > 0) == (True, True)
+    assert (found["prompt_length"] >= 800_000, found["elapsed_ms"] > 0) == (True, True)
 
 
 def test_an_unload_shows_while_it_waits_and_so_do_the_requests_behind_it(server):

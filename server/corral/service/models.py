@@ -52,6 +52,11 @@ class ModelDescription:
     def sampling(self) -> Sampling:
         return self._model.sampling
 
+    def is_on(self, device: Device) -> bool:
+        """The model must have been loaded."""
+        is_anothers = device.backend == "RPC" and device.description not in self.settings.rpc
+        return device.name in self.facts.devices and not is_anothers
+
     def fit(self, summary: Summary, devices: list[Device]) -> Fit | None:
         """None if it has its place already, or if only its RPC servers could tell."""
         instance = self._model.instance
@@ -197,14 +202,19 @@ class Models:
         return not self._key or self._key.allows(model.name, *model.aliases)
 
     async def devices(self) -> list[Device]:
-        """Workers may have different builds of llama.cpp, so one of each is asked."""
-        instances = self._pool.instances
-        builds = {each.settings.lib_variant: each.workers[0] for each in instances if each.loaded}
-        polls = await asyncio.gather(*map(self._runtime.workers_devices.ask, builds.values()))
-        found = {each.name: each for poll in polls if poll.answer for each in poll.answer.devices}
+        """Workers with the same build of llama.cpp see the same devices, except for RPC servers."""
+        askable = {
+            (each.settings.lib_variant, worker if each.settings.rpc else None): worker
+            for each in self._pool.instances
+            for worker in reversed(each.workers)
+        }
+        polls = await asyncio.gather(*map(self._runtime.workers_devices.ask, askable.values()))
+        listed = (device for poll in polls if poll.answer for device in poll.answer.devices)
+        # Each worker calls its first RPC device RPC0, and the description has its address.
+        found = {(device.name, device.description): device for device in listed}
         if any(device.kind == "gpu" and not device.total_memory for device in found.values()):
-            recent = await self._runtime.devices.recent()  # A worker measures only its own GPUs.
-            found |= {
-                d.name: d for d in recent if d.name in found and not found[d.name].total_memory
-            }
+            for device in await self._runtime.devices.recent():  # A worker measures only its GPUs.
+                known = found.get(key := (device.name, device.description))
+                if known and not known.total_memory:
+                    found[key] = device
         return list(found.values()) or await self._runtime.devices.recent()

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.store.mock_hub import MockHub
-from tests.tiny_server import LAZY, serve_tiny
+from tests.tiny_server import LAZY, serve_tiny, with_faults
 
 GIB = 2**30
 SIZES = {
@@ -25,8 +25,9 @@ def server(tmp_path_factory):
         ),
         "org/mirrored": {"unlisted.gguf": b""},
     }
-    models = {"chat": {}, "next": LAZY, "huge": LAZY | {"kv_size": 2**30}}
+    models = {"chat": {}, "next": LAZY, "huge": LAZY | {"kv_size": 2**24}}
     env = {"HF_ENDPOINT": hub.url, "HF_HOME": str(folder / "hf")}
+    env |= with_faults(folder) | {"TEST_MEMORY": str(4 * GIB)}
     try:
         with serve_tiny(folder, models=models, top="max_loaded = 1", env=env) as server:
             yield server

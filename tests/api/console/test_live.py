@@ -166,6 +166,7 @@ def test_a_stopped_worker_is_named_and_the_rest_goes_on_beside_a_gpu(visit, tmp_
 
 def test_memory_is_drawn_in_four_parts_that_add_up(page, server):
     status = server.http.get("/status").json()
+    del status["models"][1:]
     status["models"][0]["kv"] = {"size": 1000, "live": 300, "shared": 100, "cached": 250}
     page.route("**/status", lambda route: route.fulfill(json=status))
     expect(page.locator(".key")).to_have_text(["200 live", "100 shared", "250 cached", "450 free"])

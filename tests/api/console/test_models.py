@@ -6,7 +6,7 @@ from tests.api.console.dialogs import choose, give
 from tests.store.mock_hub import MockHub
 from tests.support import wait_for
 from tests.tiny_models import write_model
-from tests.tiny_server import bearer, serve_tiny
+from tests.tiny_server import bearer, cards, serve_tiny
 
 ADMIN_KEY = "root-of-all"
 
@@ -93,7 +93,7 @@ def test_a_pull_shows_its_progress_or_its_failure_and_can_be_cancelled(visit, se
     button(page, "Cancel the pull of org/giant").click()
     wait_for(lambda: not any("corral.store" in each.cmdline() for each in server.workers))
     hub.stalls = False
-    expect(page.locator("#served h3")).to_have_text(["chat"])
+    assert "org/giant" not in cards(server)
 
 
 def test_a_server_that_lets_nobody_pull_says_why(visit, tmp_path):

@@ -151,7 +151,7 @@ async def list_devices(service: TheService) -> DeviceList:
             "max_memory_size": device.total_memory,
             "free_memory_size": device.free_memory,
             "metadata": {"description": device.description},
-            "models": [model.name for model in loaded if device.name in model.facts.devices],
+            "models": [model.name for model in loaded if model.is_on(device)],
         }
         for device in await service.models.devices()
     ]
