@@ -18,6 +18,8 @@ class MockHub:
         """Each one's file contents, by name."""
         self.listed_sizes = {}
         """What the listing says of a file instead of its true size."""
+        self.parameters = {}
+        """The count that the listing gives for a repository's safetensors, if any."""
         self.gated = set()
         self.downloads = []
         self.stalls = False
@@ -59,7 +61,10 @@ class _Handler(BaseHTTPRequestHandler):
                 {"rfilename": name, "blobId": _blob_id(files[name]), "size": sizes[name]}
                 for name in files
             ]
-            return self._json({"id": repository, "sha": _commit(files), "siblings": siblings})
+            info = {"id": repository, "sha": _commit(files), "siblings": siblings}
+            if count := hub.parameters.get(repository):
+                info["safetensors"] = {"parameters": {"BF16": count}, "total": count}
+            return self._json(info)
         # A gated repository lists its files to anyone and withholds only their contents.
         if repository in hub.gated:
             return self._reply(401, headers={"X-Error-Code": "GatedRepo"})

@@ -22,9 +22,9 @@ def preview(source: Repository) -> Preview:
 
     weight_type = weight_types.parse_weight_type(source.tag or weight_types.GENERATOR_DEFAULT)
     files = _checkpoint_files(hub.names)
-    if (size := _size_of(hub, files)) is None:
-        return Preview(files, None, None, is_imported=True)
-    parameters = hub.parameters or size / _USUAL_BYTES_PER_PARAMETER
+    size = _size_of(hub, files)
+    if not (parameters := hub.parameters or (size or 0) / _USUAL_BYTES_PER_PARAMETER):
+        return Preview(files, size, None, is_imported=True)
     bits = gguf_names.bits(weight_type) + _SCALE_BITS * ("Q" in weight_type)
     return Preview(files, size, int(parameters * bits / 8), is_imported=True)
 

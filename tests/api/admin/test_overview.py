@@ -11,18 +11,20 @@ SIZES = {
     "model.safetensors": 32 * GIB,
     "consolidated.safetensors": 32 * GIB,
     "unlisted.gguf": None,
+    "unlisted.safetensors": None,
 }
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     folder, hub = tmp_path_factory.mktemp("overview"), MockHub()
-    hub.listed_sizes = SIZES
+    hub.listed_sizes, hub.parameters = SIZES, {"org/counted": 16 * GIB}
     hub.repositories = {
         "org/gguf": dict.fromkeys(["m-Q4_K_M.gguf", "m-BF16.gguf", "mmproj-F16.gguf"], b""),
         "org/raw": dict.fromkeys(
             ["config.json", "model.safetensors", "consolidated.safetensors"], b""
         ),
+        "org/counted": dict.fromkeys(["config.json", "unlisted.safetensors"], b""),
         "org/mirrored": {"unlisted.gguf": b""},
     }
     models = {"chat": {}, "next": LAZY, "huge": LAZY | {"kv_size": 2**24}}
@@ -67,6 +69,9 @@ def test_a_preview_of_an_import_estimates_the_weight_type(server):
     found = server.post("/models/preview", model="org/raw:Q4_0")
     assert (found["download_size"], found["imported"]) == (32 * GIB, True)
     assert found["fit"]["least_memory"] == pytest.approx(9 * GIB, rel=0.03)
+    found = server.post("/models/preview", model="org/counted")
+    assert found["download_size"] is None
+    assert found["fit"]["least_memory"] == pytest.approx(17 * GIB, rel=0.03)
 
 
 def test_a_preview_says_what_it_cannot_know_or_find(server):

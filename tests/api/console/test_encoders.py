@@ -41,7 +41,7 @@ def test_documents_are_shown_best_first(visit, starters):
 
     page.get_by_label("Documents").fill(f"Hay.\n{'tax ' * 600} Horses eat hay.")
     button(page, "Rank").click()
-    expect(page.locator(".ranking li", has_text="tax tax")).to_contain_text("Only its start")
+    expect(page.locator(".ranking li", has_text="tax tax")).to_contain_text("Only the start")
     expect(page.locator(".ranking .warning")).to_have_count(1)
 
 

@@ -87,7 +87,7 @@ def test_a_pull_shows_its_progress_or_its_failure_and_can_be_cancelled(visit, se
     look_up(page, "org/giant")
     expect(page.locator("#pull-preview .fit b")).to_have_text("Does not fit.")
     hub.stalls = True
-    button(page, "Pull anyway").click()
+    button(page, "Pull anyway").dblclick()
     expect(page.locator("#pulls")).to_contain_text("% of 24 MiB")
     expect(page.get_by_role("progressbar")).to_be_visible()
     button(page, "Cancel the pull of org/giant").click()

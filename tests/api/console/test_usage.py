@@ -10,7 +10,8 @@ KEYS = 'admin_key = "admin"\nkeys.ann.key = "ann"\nkeys.bot.key = "bot"'
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
+def server(tmp_path_factory, browser):
+    """Each browser has its own, since the tests count what it has done."""
     with serve_tiny(tmp_path_factory.mktemp("usage"), top=KEYS, ctx_size=512) as server:
         server.http.headers.update(bearer("ann"))
         yield server

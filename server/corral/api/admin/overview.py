@@ -1,5 +1,6 @@
 """`/models/overview` and `/models/preview`: how large models are, and whether they fit."""
 
+import asyncio
 from contextlib import suppress
 from typing import Literal, NotRequired
 
@@ -70,9 +71,13 @@ class RepositoryPreview(TypedDict):
 @Access.KEY
 async def overview(service: TheService) -> Response:
     """Each model's size, and whether it would fit now or, if it is loaded, how it was fitted."""
-    devices = await service.models.devices()
-    models = service.models.listed(aliases=False)
-    data = [await _overview_of(service, model, devices) for model in models]
+    devices = None
+    with suppress(CorralError):  # A GPU's driver may fail, and models can still be managed then.
+        devices = await service.models.devices()
+    data = []
+    for model in service.models.listed(aliases=False):
+        data.append(await _overview_of(service, model, devices))
+        await asyncio.sleep(0)  # Each verdict measures memory, and a store may have many models.
     refusal = service.store.refusal
     return Json({"object": "list", "data": data, "store_refusal": refusal and refusal.message})
 
@@ -92,7 +97,7 @@ async def preview(body: PreviewBody, service: TheService) -> RepositoryPreview:
 
 
 async def _overview_of(
-    service: Service, model: ModelDescription, devices: list[Device]
+    service: Service, model: ModelDescription, devices: list[Device] | None
 ) -> ModelOverview:
     entry: ModelOverview = {"id": model.name, "pulled": service.models.is_pulled(model)}
     if model.loaded:
@@ -108,7 +113,7 @@ async def _overview_of(
         summary = await model.summary()
         entry["size"], entry["weight_type"] = summary.size, summary.weight_type
         entry["n_params"] = summary.parameters
-        if fit := model.fit(summary, devices):
+        if devices is not None and (fit := model.fit(summary, devices)):
             entry["fit"] = _fit(fit)
     return entry
 

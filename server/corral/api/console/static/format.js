@@ -14,7 +14,7 @@ export function duration(ms) {
 }
 
 export const bytes = (size) =>
-  size < 2 ** 30 ? `${rate(size / 2 ** 20)} MiB` : `${rate(size / 2 ** 30)} GiB`;
+  size < 2 ** 30 ? `${rate(size / 2 ** 20)}\u00a0MiB` : `${rate(size / 2 ** 30)}\u00a0GiB`;
 
 export const parameters = formatter({ notation: "compact", maximumSignificantDigits: 3 });
 

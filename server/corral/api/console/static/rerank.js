@@ -11,13 +11,13 @@ encoderPanel({
   draw: ({ results }) => [h("h2", "Best first"), h("ol.ranking", results.map(ranked))],
 });
 
-const CUT = "Only its start was scored: with the query, it is longer than the model's context.";
+const CUT = "Only the start of this one was scored: it is too long for the model's context.";
 
 const ranked = ({ document, relevance_score: share, truncated }) =>
   h(
     "li",
+    truncated && h("span.warning", CUT),
     h("p", document.text),
     h("b", score(share)),
-    truncated && h("span.warning", CUT),
     h("div.meter", { style: { "--share": share } }),
   );

@@ -20,8 +20,9 @@ const MEANINGS = {
 };
 
 /** A card for each entry of `/status` that has something to show. An encoder has no KV memory. */
-export function activityCards(loaded) {
-  const shown = loaded.filter((each) => each.kv.size || each.requests.length || each.silent_seconds);
+export function activityCards(entries) {
+  const hasNews = (each) => each.kv.size || each.requests.length || each.silent_seconds;
+  const shown = entries.filter(hasNews);
   return shown.length ? shown.map(card) : h("p.card.empty", "No chat model is loaded.");
 }
 
@@ -35,7 +36,7 @@ const card = (slots) =>
   );
 
 const silence = (seconds) =>
-  h("p.warning", `Its worker has not answered for ${count(seconds)} s. These figures are older.`);
+  h("p.warning", `Its worker has not answered for ${count(seconds)} s. The figures are stale.`);
 
 const gauge = (title, detail, drawing, legend) =>
   h("div", h("h4", title, h("span", detail)), drawing, h("p.figures", legend));

@@ -32,9 +32,10 @@ export class History {
 
   add(models, now) {
     if (this.#last) {
+      const before = this.#last.models;
       // A silent worker's totals were of an unknown age, so their growth belongs to no interval.
-      const known = models.filter(({ model }) => !this.#last.models.get(model)?.silent_seconds);
-      const grown = known.map((each) => growth(each.totals, this.#last.models.get(each.model)?.totals));
+      const known = models.filter(({ model }) => !before.get(model)?.silent_seconds);
+      const grown = known.map(({ model, totals }) => growth(totals, before.get(model)?.totals));
       this.intervals.push({ from: this.#last.time, to: now, ...sum(grown) });
     }
     this.#last = { time: now, models: new Map(models.map((each) => [each.model, each])) };

@@ -24,10 +24,11 @@ export class ModelRow {
   #toggle = h("button.toggle", { onclick: () => this.#loadOrUnload() });
   #action = new Action(() => this.#draw());
   #model;
+  #buttons = h("div.row", this.#delete, this.#chat, this.#toggle);
 
-  node = h("li", this.#title, h("div.row", this.#delete, this.#chat, this.#toggle), this.#action.node);
+  node = h("li", this.#title, this.#buttons, this.#action.node);
 
-  /** `model` is an entry of `/models`. In the Models view it also has `overview` and `deletable`. */
+  /** `model` is an entry of `/models`. The Models view adds `overview` and `deletable`. */
   show(model) {
     if (model.status.value !== this.#model?.status.value) this.#action.forget();
     this.#action.reconnected();
@@ -111,7 +112,8 @@ function facts({ capabilities = [], meta, overview, status, ...model }) {
   const all = [
     abilities.join(", "),
     overview?.n_params && `${parameters(overview.n_params)} parameters`,
-    size && [bytes(size), overview?.weight_type].filter(Boolean).join(" of "),
+    overview?.weight_type !== "unknown" && overview?.weight_type,
+    size && bytes(size),
     model.expires_at && `until ${moment(model.expires_at)}`,
   ];
   return all.filter(Boolean).join(" · ");

@@ -11,7 +11,9 @@ const pulls = byId("pulls");
 let looking;
 
 // The server ends a pull when its client leaves.
-const askBeforeLeaving = (event) => event.preventDefault();
+addEventListener("beforeunload", (event) => {
+  if (pulls.querySelector("[aria-busy=true]")) event.preventDefault();
+});
 
 form.elements.source.oninput = clearPreview;
 form.onsubmit = async (event) => {
@@ -25,8 +27,7 @@ form.onsubmit = async (event) => {
     (preview) => [offer(model, preview)],
     (error) => (error.declined ? [] : [failure(error.message)]),
   );
-  if (signal.aborted) return;
-  panel.replaceChildren(...nodes);
+  if (!signal.aborted) panel.replaceChildren(...nodes);
 };
 
 function clearPreview() {
@@ -65,12 +66,12 @@ async function pull(model, name) {
   const button = h("button", { ariaLabel: `Cancel the pull of ${name}` }, "Cancel");
   const row = pulls.appendChild(h("li", progress, button));
   const draw = (...nodes) => patch(progress, h("h3", name), ...nodes);
-  button.onclick = () => {
+  button.onclick = (event) => {
+    if (event.detail > 1) return; // The second click of a double click on Pull lands here.
     cancel.abort();
     row.remove();
   };
   draw();
-  addEventListener("beforeunload", askBeforeLeaving);
   row.ariaBusy = true;
   try {
     await follow(model, cancel.signal, (report) => draw(...progressOf(report)));
@@ -80,7 +81,6 @@ async function pull(model, name) {
     Object.assign(button, { textContent: "Dismiss", ariaLabel: null });
   }
   row.ariaBusy = false;
-  if (!pulls.querySelector("[aria-busy=true]")) removeEventListener("beforeunload", askBeforeLeaving);
 }
 
 async function follow(model, signal, onReport) {
@@ -88,7 +88,7 @@ async function follow(model, signal, onReport) {
     if (report.status === "success") return;
     onReport(report);
   }
-  throw new Error("The connection closed before the pull had finished. Pull it again to go on.");
+  throw new Error("The connection closed before the pull had finished. Try it again.");
 }
 
 function progressOf({ status, completed, total }) {
