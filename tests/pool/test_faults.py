@@ -109,7 +109,8 @@ def test_a_long_step_is_no_hang(server, folder):
     worker = fresh_worker(server, "single")
     with streaming(server, "single"):
         give_order(folder, worker, "3")
-        assert states(server, "single") == ["generating"]  # It answers when the step is over.
+        assert states(server, "single") == ["generating"]
+        wait_for(lambda: not server.slots("single")["silent_seconds"])
     assert worker.is_running()
 
 

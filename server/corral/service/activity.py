@@ -61,7 +61,7 @@ async def activity_of(runtime: Runtime, model: ServedModel) -> ModelActivity:
             reported = [each for each in reported if worker.has_job(each.job)]
             known = {each.job for each in reported}
             unseen = (job for job in dispatcher.sent if worker.has_job(job) and job not in known)
-            work += [Work("queued", *dispatcher.sent[job]) for job in unseen]
+            work += [_unreported(*dispatcher.sent[job]) for job in unseen]
         for each in reported:
             sent = dispatcher.sent.get(each.job)
             work.append(Work(each.state, sent.request if sent else None, each.kind, each))
@@ -70,6 +70,11 @@ async def activity_of(runtime: Runtime, model: ServedModel) -> ModelActivity:
     waiting = filter(None, map(runtime.leasing.get, instance.waiting_tasks))
     work += [Work("waiting_for_model", request) for request in waiting]
     return ModelActivity(report, work, max((poll.silent_seconds for poll in polls), default=0.0))
+
+
+def _unreported(request: RequestContext, kind: JobKind) -> Work:
+    has_output = request.timeline.first_token_at is not None
+    return Work("generating" if has_output else "queued", request, kind)
 
 
 def add_fields(one: S, other: S) -> S:
