@@ -4,11 +4,10 @@ import asyncio
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
-from corral.errors import Unavailable
+from corral.errors import CorralError
 from corral.pool.worker import WorkerProcess
 from corral.protocol import AnyJob, Event
 
@@ -17,20 +16,17 @@ E = TypeVar("E", bound=Event)
 _TIMEOUT_SECONDS = 2
 
 
-@dataclass
-class Poll(Generic[E]):
-    """One question to one worker."""
+class Polled(NamedTuple, Generic[E]):
+    answer: E | None
+    """It is None if the worker has exited, or is silent and has never answered."""
+    silent_seconds: float = 0.0
+    """How long the worker has not answered. Above 0, `answer` is to an earlier question."""
 
-    answer: E | None = None
-    """The latest answer, which is an earlier question's for as long as this one is open."""
-    asked_at: float = 0.0
-    task: asyncio.Task[None] | None = None
 
-    @property
-    def silent_seconds(self) -> float:
-        """How long the question has been open, or 0 if that is no longer than usual."""
-        seconds = time.monotonic() - self.asked_at
-        return seconds if self.task and seconds >= _TIMEOUT_SECONDS else 0.0
+class _Question(NamedTuple, Generic[E]):
+    task: asyncio.Task[E | None]
+    asked_at: float
+    earlier_answer: E | None
 
 
 class Polls(Generic[E]):
@@ -39,25 +35,26 @@ class Polls(Generic[E]):
     A question takes no lease, so watching a model neither loads it nor keeps it loaded.
     """
 
-    def __init__(self, question: Callable[[], AnyJob], answer_type: type[E]) -> None:
-        self._question, self._answer_type = question, answer_type
-        self._polls: WeakKeyDictionary[WorkerProcess, Poll[E]] = WeakKeyDictionary()
+    def __init__(self, job: Callable[[], AnyJob], answer_type: type[E]) -> None:
+        self._job, self._answer_type = job, answer_type
+        self._latest: WeakKeyDictionary[WorkerProcess, _Question[E]] = WeakKeyDictionary()
 
-    async def ask(self, worker: WorkerProcess) -> Poll[E]:
+    async def ask(self, worker: WorkerProcess) -> Polled[E]:
         """The timeout runs from the question, so a silent worker delays only the first callers."""
-        poll = self._polls.setdefault(worker, Poll())
-        if not poll.task:
-            poll.asked_at = time.monotonic()
-            poll.task = asyncio.create_task(self._await_answer(worker, poll))
-        await asyncio.wait([poll.task], timeout=poll.asked_at + _TIMEOUT_SECONDS - time.monotonic())
-        return poll
+        question = self._latest.get(worker)
+        if not question or question.task.done():
+            earlier = question.task.result() if question else None
+            task = asyncio.create_task(self._answer_of(worker))
+            question = self._latest[worker] = _Question(task, time.monotonic(), earlier)
+        seconds_left = question.asked_at + _TIMEOUT_SECONDS - time.monotonic()
+        await asyncio.wait([question.task], timeout=seconds_left)
+        if question.task.done():
+            return Polled(question.task.result())
+        return Polled(question.earlier_answer, time.monotonic() - question.asked_at)
 
-    async def _await_answer(self, worker: WorkerProcess, poll: Poll[E]) -> None:
-        answer = None
-        try:
-            with suppress(Unavailable):
-                replies = worker.submit(self._question())
-                replies.claim_retry()  # With its retry used up, it restarts no worker that crashes.
-                answer = await replies.last(self._answer_type)
-        finally:
-            poll.answer, poll.task = answer, None
+    async def _answer_of(self, worker: WorkerProcess) -> E | None:
+        with suppress(CorralError):
+            replies = worker.submit(self._job())
+            replies.claim_retry()  # With its retry used up, it restarts no worker that crashes.
+            return await replies.last(self._answer_type)
+        return None
