@@ -22,7 +22,9 @@ async def curl_example(runtime: Runtime, url: str) -> str:
     model = Models(runtime, RequestContext("example")).named(None)
     key = ' -H "Authorization: Bearer $KEY"' if runtime.settings.has_keys else ""
     with suppress(CorralError):  # A file that is not loaded at the start may be damaged.
-        for ability in filter(_REQUESTS.__contains__, await model.abilities()):
+        if (abilities := await model.abilities()) == ["transcribe"]:
+            return f"curl {shlex.quote(f'{url}/v1/audio/transcriptions')}{key} -F file=@speech.mp3"
+        for ability in filter(_REQUESTS.__contains__, abilities):
             path, fields = _REQUESTS[ability]
             body = shlex.quote(json.dumps({"model": model.name, **fields}))
             return f"curl {shlex.quote(f'{url}/v1/{path}')}{key} -d {body}"

@@ -13,7 +13,7 @@ class Kind(NamedTuple):
     ability: Ability
     loader: str
     """The `module:function` in `worker/load/` that serves it. Only a worker imports that."""
-    gguf: bool = True
+    llama: bool = True
     """Whether the loader is given llama.cpp's `LoadedModel`, and not just the `ModelFile`."""
 
     def abilities(self, file: ModelFile) -> list[Ability]:
@@ -21,12 +21,15 @@ class Kind(NamedTuple):
 
 
 KINDS = (
-    Kind("piper", lambda file: is_piper(file.path), "speak", "speech:serve_piper", gguf=False),
+    Kind("piper", lambda file: is_piper(file.path), "speak", "speech:serve_piper", llama=False),
+    Kind("whisper", ModelFile.is_whisper, "transcribe", "whisper:serve", llama=False),
     Kind("voice", ModelFile.only_speaks, "speak", "speech:serve_backbone"),
     Kind("reranker", lambda file: file.pooling == "rank", "rerank", "encoder:serve"),
     Kind("embedder", lambda file: file.pooling or not file.header.causal, "embed", "encoder:serve"),
     Kind("generator", lambda file: True, "complete", "generator:serve"),
 )
+CPU_ONLY = {kind.name for kind in KINDS if not kind.llama}
+"""The architectures that run without llama.cpp, and so on no GPU."""
 
 
 def kind_of(file: ModelFile) -> Kind:

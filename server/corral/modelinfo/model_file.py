@@ -7,6 +7,7 @@ from pathlib import Path
 import msgspec
 
 from corral.errors import ModelError
+from corral.modelinfo import whisper
 from corral.modelinfo.draft_heads import DrafterKind, kind_of_drafter
 from corral.modelinfo.footprint import Footprint, estimate
 from corral.modelinfo.header import Header, read_header
@@ -90,6 +91,9 @@ class ModelFile:
             return "rank"
         return self.spec.pooling_type or _POOLING_TYPES.get(self.header.number("pooling_type"))
 
+    def is_whisper(self) -> bool:
+        return self.header.architecture == whisper.ARCHITECTURE
+
     def only_speaks(self) -> bool:
         """A model that has a chat template as well as a vocoder is served for chat."""
         vocoder = self.projector.metadata.get("clip.has_gen_audio_encoder")
@@ -101,13 +105,15 @@ class ModelFile:
         if infills is None:
             has_key = not _SUFFIX_KEYS.isdisjoint(header.metadata)
             infills = has_key or any(map(header.has_token, _SUFFIX_TOKENS.split()))
+        hears = self.projector.metadata.get("clip.has_audio_encoder")
         able: dict[Ability, object] = {
             "chat": self.chat_template,
             "complete": True,
             "infill": infills,
             "see": self.projector.metadata.get("clip.has_vision_encoder"),
-            "hear": self.projector.metadata.get("clip.has_audio_encoder"),
+            "hear": hears,
             "decide": self.chat_template or header.chat_template("systemone"),
+            "transcribe": hears and self.chat_template,
         }
         return [ability for ability in able if able[ability]]
 

@@ -8,15 +8,20 @@ from corral.modelinfo.footprint import SMALLEST_KV, USEFUL_CONTEXT
 from corral.modelinfo.header import read_header
 from corral.modelinfo.kinds import Kind, kind_of
 from corral.modelinfo.model_file import ModelFile, read_prompts
+from corral.modelinfo.whisper import read_config
 from corral.protocol import Summary
 
 _MEMORY_PER_FILE_BYTE = 4
 """A runtime other than llama.cpp copies the weights, and has buffers that nothing predicts."""
+_WHISPER_BYTES_PER_WIDTH = 2**19
+"""The buffers of Whisper's encoder grow with the width of its layers."""
 
 
 def summarize(file: ModelFile) -> Summary:
     kind, spec = kind_of(file), file.spec
-    summary = _of_gguf(file, kind) if kind.gguf else _of_other_format(file, kind)
+    if kind.name == "whisper":
+        return _of_whisper(file, kind)
+    summary = _of_gguf(file, kind) if kind.llama else _of_other_format(file, kind)
     needed = [*spec.adapters, None if spec.draft_is_optional else spec.draft_path]
     size = sum(read_header(Path(path)).size for path in needed if path)
     summary.least_memory += size
@@ -47,6 +52,25 @@ def _of_gguf(file: ModelFile, kind: Kind) -> Summary:
         dimensions=header.number("embedding_length"),
         chat_template=file.chat_template,
         prompts=read_prompts(header),
+    )
+
+
+def _of_whisper(file: ModelFile, kind: Kind) -> Summary:
+    header, config = file.header, read_config(file.header)
+    parameters = sum(map(math.prod, header.shapes.values()))
+    weights = header.size if header.weight_type == "Q8_0" else 4 * parameters
+    slots = (file.spec.parallel or config.default_slots) * config.slot_bytes
+    memory = 2 * weights + slots + _WHISPER_BYTES_PER_WIDTH * config.d_model
+    return Summary(
+        abilities=kind.abilities(file),
+        architecture=header.architecture,
+        weight_type=header.weight_type,
+        size=header.size,
+        least_memory=memory,
+        useful_memory=memory,
+        parameters=parameters,
+        trained_ctx_size=config.max_target_positions,
+        dimensions=config.d_model,
     )
 
 

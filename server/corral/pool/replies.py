@@ -6,7 +6,17 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from corral.errors import CorralError
-from corral.protocol import Accepted, AnyJob, Audio, Delta, Event, Failed, Generate, ScoredToken
+from corral.protocol import (
+    Accepted,
+    AnyJob,
+    Audio,
+    Delta,
+    Event,
+    Failed,
+    Generate,
+    ScoredToken,
+    Transcript,
+)
 
 SCORE_BYTES = 320
 """The memory that one log probability takes while it is decoded, formatted and sent."""
@@ -102,7 +112,7 @@ class Replies:
             # The job closes before its events are read, so a slow reader holds no lease.
             if not self.open_choices:
                 self.close()
-        elif isinstance(event, Audio) and event.last:
+        elif isinstance(event, Transcript) or (isinstance(event, Audio) and event.last):
             self.close()
         self.count_unread(size)
 

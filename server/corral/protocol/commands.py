@@ -186,6 +186,22 @@ class Speak(EngineJob):
     sampling: Sampling
 
 
+class Transcribe(EngineJob, kw_only=True):
+    """One window of a file. The times in its `Transcript` count from the window's start."""
+
+    kind = "transcription"
+    samples: bytes
+    is_first: bool = True
+    """Whether it opens its file. A client has nothing to show until such a window is done."""
+    languages: list[str] = []
+    """The languages that it may be in. With none, it may be in any."""
+    translate: bool = False
+    prompt: str = ""
+    temperature: float = 0.0
+    """From 0, it is raised for as long as the text is unlikely or repeats itself."""
+    with_words: bool = False
+
+
 class Tokenize(Job):
     text: Rendered | str
     add_special: bool = False

@@ -86,6 +86,8 @@ class Facts(Summary, kw_only=True):
     sampling: Sampling = field(default_factory=Sampling)
     deciding: Deciding = field(default_factory=Deciding)
     voices: list[str] = []
+    languages: list[str] = []
+    """The codes of the languages that a Whisper model knows."""
 
 
 class Loading(Struct, tag=True):
@@ -170,6 +172,33 @@ class Scores(Event):
 class Audio(Event):
     data: bytes
     last: bool
+
+
+class Word(Struct):
+    word: str
+    start: float
+    end: float
+
+
+class Segment(Struct, kw_only=True):
+    """A stretch of speech. The fields are OpenAI's, and times are in seconds."""
+
+    start: float
+    end: float
+    text: str
+    tokens: list[Candidate]
+    words: list[Word] = []
+    temperature: float
+    avg_logprob: float
+    compression_ratio: float
+    no_speech_prob: float
+    seek: int = 0
+    """Where its window starts in the file, in hundredths of a second."""
+
+
+class Transcript(Event):
+    language: str
+    segments: list[Segment]
 
 
 class Tokenized(Event):

@@ -6,7 +6,7 @@ from typing import Literal, TypeAlias, get_args
 from msgspec import Struct
 
 Ability: TypeAlias = Literal[
-    "chat", "complete", "infill", "see", "hear", "decide", "embed", "rerank", "speak"
+    "chat", "complete", "infill", "see", "hear", "decide", "embed", "rerank", "speak", "transcribe"
 ]
 Adapters: TypeAlias = tuple[tuple[int, float], ...]
 """The LoRA adapters in use, each by its place in `Load.adapters`, with its scale."""
@@ -15,7 +15,7 @@ CacheType: TypeAlias = Literal[
     "f32", "f16", "bf16", "q8_0", "q4_0", "q4_1", "iq4_nl", "q5_0", "q5_1"
 ]
 FlashAttention: TypeAlias = Literal["auto", "on", "off"]
-JobKind: TypeAlias = Literal["completion", "embedding", "rerank", "speech"]
+JobKind: TypeAlias = Literal["completion", "embedding", "rerank", "speech", "transcription"]
 Pooling: TypeAlias = Literal["mean", "cls", "last"]
 PoolingName: TypeAlias = Pooling | Literal["rank"]
 SamplerName: TypeAlias = Literal[
@@ -24,6 +24,13 @@ SamplerName: TypeAlias = Literal[
 """The samplers, in their default order."""
 Text: TypeAlias = str | list[int]
 """A text, or token ids that the client made itself."""
+
+SAMPLE_RATE = 16_000
+"""Sound to transcribe is mono at this rate, in 16-bit little-endian samples."""
+POSITION_SAMPLES = 320
+"""The samples for which Whisper has one position, and which count as one token."""
+WINDOW_SECONDS = 30
+"""The most sound that a model is given to transcribe at once."""
 
 
 class Sampling(Struct, frozen=True, omit_defaults=True):

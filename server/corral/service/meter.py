@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from corral.pool.model import ServedModel
 from corral.pool.replies import Replies
-from corral.protocol import Accepted, Audio, Delta, Event, Finish, Generate
+from corral.protocol import Accepted, Audio, Delta, Event, Finish, Generate, Transcript
 from corral.service.context import RequestContext
 from corral.service.metrics import metrics_of, totals_of
 from corral.service.timeline import Phases
@@ -48,10 +48,12 @@ class Meter:
     def _see(self, event: Event) -> None:
         if isinstance(event, Accepted):
             self._accept(event.prompt_tokens)
-        elif isinstance(event, Delta | Audio):
+        elif isinstance(event, Delta | Audio | Transcript):
             self._first_token_ms = self._first_token_ms or self._note_first_token()
             if isinstance(event, Delta):
-                self._count_generated(event)
+                self._count_delta(event)
+            elif isinstance(event, Transcript):
+                self._count_generated(sum(len(each.tokens) for each in event.segments))
 
     def _accept(self, tokens: int) -> None:
         context, timeline = self._context, self._context.timeline
@@ -76,10 +78,13 @@ class Meter:
                 totals_of(worker).first_token_seconds += now / 1e3
         return now
 
-    def _count_generated(self, delta: Delta) -> None:
-        self._generated += (tokens := len(delta.tokens))
+    def _count_generated(self, tokens: int) -> None:
+        self._generated += tokens
         self._metrics.generated_tokens.inc(tokens)
         self._spend("generated_tokens", tokens)
+
+    def _count_delta(self, delta: Delta) -> None:
+        self._count_generated(len(delta.tokens))
         if delta.finish:
             self._finishes[delta.choice] = delta.finish
             if not self._context.is_background:  # Its waits would hide those of interactive ones.

@@ -27,6 +27,12 @@ from corral.service.rendering import render, requester
 from corral.service.runtime import Runtime
 from corral.service.speech import audio_of, voice_named
 from corral.service.store import ModelStore
+from corral.service.transcription.listeners import ChatListener, WhisperListener
+from corral.service.transcription.transcription import (
+    OPENAI_MODELS,
+    Transcription,
+    TranscriptionRequest,
+)
 
 T = TypeVar("T")
 
@@ -186,6 +192,23 @@ class Service:
         replies, _ = await self._dispatcher.submit(self.context, model, job)
         first = await replies.next(protocol.Audio)
         return audio_of(self.context, first, replies)
+
+    async def transcribe(self, request: TranscriptionRequest) -> Transcription:
+        """Returns once the file is known to be sound, before any of it is transcribed."""
+        context, name = self.context, request.model
+        if name and OPENAI_MODELS.fullmatch(name):
+            served = self._runtime.pool.find(name)
+            name = name if served and await served.can(["transcribe"]) else None
+        model = await self.models.lease(name, "transcribe")
+        with self._dispatcher.counted(context, model):
+            request.check(model)
+            await request.sound.decode()
+        listener = (
+            ChatListener(context, model, self.generate)
+            if "chat" in model.facts.abilities
+            else WhisperListener(context, model, self._dispatcher)
+        )
+        return Transcription(context, request, listener, model.facts.parallel)
 
     async def tokenize(
         self,

@@ -17,6 +17,8 @@ class Access(Enum):
     KEY = auto()
     UPLOAD = auto()
     """Any key may use the route, which is given its body in pieces as they arrive."""
+    UPLOAD_AND_WAIT = auto()
+    """This is `UPLOAD` for a route that is cancelled if its client leaves after the upload."""
     ADMIN = auto()
     """The route changes what the server does for other callers."""
     ADMIN_IF_SET = auto()

@@ -75,24 +75,36 @@ class Guard:
             if access is Access.UPLOAD:
                 await self._app(scope, stream_body(context, headers, receive), send)
                 return
+            if access is Access.UPLOAD_AND_WAIT:
+                await self._serve(scope, stream_body(context, headers, receive), receive, send)
+                return
             # The route takes the body out of this list, so that it is freed once it is parsed.
             unread: list[Message] = [
                 {"type": "http.request", "body": await read_body(context, headers, receive)}
             ]
             if error := context.memory.eviction:  # Its key was revoked during the upload.
                 raise error
-            await self._serve(scope, unread, receive, send)
+
+            async def replay() -> Message:
+                return unread.pop()
+
+            await self._serve(scope, replay, receive, send, is_read=True)
         finally:
             self._open[context.caller] -= weight
             context.memory.close()
 
     async def _serve(
-        self, scope: Scope, unread: list[Message], receive: Receive, send: Send
+        self, scope: Scope, body: Receive, receive: Receive, send: Send, *, is_read: bool = False
     ) -> None:
+        """The client is watched once its body has been read, which `is_read` says it has."""
         loop, memory, answered = asyncio.get_running_loop(), context_of(scope).memory, False
+        delivered = asyncio.Event()
 
-        async def replay() -> Message:
-            return unread.pop() if unread else await asyncio.Future()
+        async def deliver() -> Message:
+            message: Message = await (asyncio.Future() if delivered.is_set() else body())
+            if not message.get("more_body"):
+                delivered.set()
+            return message
 
         async def answer(message: Message) -> None:
             nonlocal answered
@@ -105,6 +117,8 @@ class Guard:
                 deadline.reschedule(loop.time() + seconds)
 
         async def watch_for_disconnect() -> None:
+            if not is_read:
+                await delivered.wait()
             await receive()
             cut_off(0)
 
@@ -112,7 +126,7 @@ class Guard:
         watcher = loop.create_task(watch_for_disconnect())
         try:
             async with asyncio.timeout(None) as deadline:
-                await self._app(scope, replay, answer)
+                await self._app(scope, deliver, answer)
         except TimeoutError:
             if not deadline.expired():
                 raise

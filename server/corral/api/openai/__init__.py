@@ -4,8 +4,9 @@ from . import chat, completions, decisions, embeddings, models, render, rerank, 
 from .batches import files
 from .batches import routes as batch_routes
 from .responses import routes as responses
+from .transcriptions import routes as transcriptions
 
 ROUTES = (
     *(chat, completions, responses, embeddings, rerank, speech, decisions, models, render),
-    *(files, batch_routes),
+    *(transcriptions, files, batch_routes),
 )

@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Iterator
 
-from corral.backends import programs
+from corral import programs
 from corral.text.clauses import CLAUSE_END, abbreviates
 
 _LANGUAGE_SWITCH = re.compile(r"\([^)]*\)")

@@ -10,8 +10,9 @@ import msgspec
 import numpy as np
 import onnxruntime
 
-from corral.backends import programs
+from corral import programs
 from corral.backends.llama.batch import Floats
+from corral.backends.onnx_session import CPU, session_options
 from corral.backends.piper import espeak
 from corral.errors import CorralError, ModelError
 from corral.protocol import Speak
@@ -51,12 +52,8 @@ class PiperVoice:
         self._config = config = _read_config(path.with_name(f"{path.name}.json"))
         if config.phoneme_type == "espeak" and (remedy := programs.missing("espeak-ng")):
             raise ModelError(f"A Piper voice needs {remedy}")
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = threads
-        # Idle threads would spin on through another model's turn at the cores.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
         try:
-            self._session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+            self._session = onnxruntime.InferenceSession(path, session_options(threads), CPU)
         except Exception as error:  # onnxruntime's exceptions have no common base.
             raise ModelError(f"{path} cannot be loaded: {error}") from error
         self._has_speakers = any(each.name == "sid" for each in self._session.get_inputs())

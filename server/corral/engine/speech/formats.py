@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import soundfile
 
-from corral.backends import programs
+from corral import programs
 from corral.backends.llama.batch import Floats
 from corral.errors import InvalidRequest
 from corral.protocol import AudioFormat

@@ -18,6 +18,7 @@ from corral.store.importer.special_tokens import write_special_tokens
 from corral.store.importer.tensors import Tensor, Weights, read_tensors
 from corral.store.importer.tokenizer import read_tokenizer
 from corral.store.importer.vocabulary import write_vocabulary
+from corral.store.importer.whisper import convert_whisper
 from corral.store.progress import progress
 
 _SECONDS_BETWEEN_UPDATES = 0.1
@@ -26,6 +27,9 @@ _SECONDS_BETWEEN_UPDATES = 0.1
 def convert(files: Files, name: str, tag: str | None, scratch: Path) -> tuple[Path, Path | None]:
     """Write the model and any projector in `scratch`. Refusals precede the weights' download."""
     checkpoint = Checkpoint(files, name)
+    path = scratch / "converted.gguf"
+    if checkpoint.config.get("model_type") == "whisper":
+        return convert_whisper(checkpoint, tag, path), None
     recipe = recipe_for(checkpoint)
     default = weight_types.ENCODER_DEFAULT if recipe.pooling else weight_types.GENERATOR_DEFAULT
     weight_type = weight_types.parse_weight_type(tag or default)
@@ -37,7 +41,6 @@ def convert(files: Files, name: str, tag: str | None, scratch: Path) -> tuple[Pa
         raise ModelError(
             f"The weights embed {rows} tokens but config.json's vocab_size is {recipe.vocab_size}."
         )
-    path = scratch / "converted.gguf"
     if weight_type in weight_types.WRITTEN_DIRECTLY:
         write_gguf(path, writer, tensors, weight_type, f"Importing {name} as {weight_type}")
     else:

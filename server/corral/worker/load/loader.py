@@ -33,7 +33,7 @@ def load(spec: Load, progress: Callable[[float], None]) -> Served:
     kind = kind_of(file)
     # A loader is imported only now, because some need packages that may not be installed.
     serve: Callable[..., Served] = resolve_name(f"{__package__}.{kind.loader}")
-    if not kind.gguf:
+    if not kind.llama:
         return serve(file)
     refuse_special_head(file.header)
     if is_draft_head(file.header):

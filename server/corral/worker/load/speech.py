@@ -10,20 +10,16 @@ from corral.modelinfo.summary import summarize
 from corral.protocol import Facts
 from corral.text.markers import Markers
 from corral.worker.compute_lock import ComputeLock, cpu_lock
+from corral.worker.load.extra import speech_extra
 from corral.worker.load.loaded import LoadedModel
 from corral.worker.load.sizing import thread_count
 
-try:
+with speech_extra():
     from corral.backends.piper.voice import PiperVoice
     from corral.engine.speech.backbone import BackboneVoice
     from corral.engine.speech.speaker import Speaker
     from corral.engine.speech.voice import Voice
     from corral.worker.prepare.speech import ServedSpeaker
-except ModuleNotFoundError as error:
-    raise ModelError(
-        f"Speech needs corral's `speech` extra, and {error.name} is missing. Install it with "
-        "`scripts/setup --extra speech`, or `pip install '.[speech]'` in corral's folder."
-    ) from error
 
 _LISTENERS = 16
 """How many requests a voice speaks for at once. Any more wait to be admitted."""

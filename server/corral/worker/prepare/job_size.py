@@ -3,7 +3,7 @@
 from msgspec import Struct
 from msgspec.structs import astuple
 
-from corral.protocol import Generate, Job, ManageState, Media, Rerank
+from corral.protocol import Generate, Job, ManageState, Media, Rerank, Transcribe
 from corral.worker.intake import MEDIUM, SHORT
 
 _PER_ITEM = 64
@@ -17,6 +17,8 @@ def job_size(job: Job) -> int:
             return _generation_size(job)
         case Rerank():
             return _size(job.documents) + len(job.query) * len(job.documents)
+        case Transcribe():
+            return _size(job.prompt)  # Its sound is left to the engine.
         case ManageState():
             return MEDIUM + 1  # It waits for the engine and for the disk.
     return _size(job)

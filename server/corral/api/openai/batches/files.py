@@ -4,19 +4,19 @@ import asyncio
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Query, Request, Response
-from fastapi.exceptions import RequestValidationError
 from fastapi.responses import FileResponse
-from pydantic import Field, ValidationError
+from pydantic import Field
 
 from corral.api.core import Access, Body, Json, TheService
 from corral.api.openai.batches.catalog import LIFETIME_SECONDS, MOST_FILES
 from corral.api.openai.batches.database import storage_errors
 from corral.api.openai.batches.runner import TheRunner
 from corral.api.openai.batches.shapes import DeletedFile, File, Page, page
-from corral.api.openai.batches.upload import check_size, read_form
+from corral.api.openai.forms import least_file_size, read_form
+from corral.errors import TooLarge
 
-_FORM_BYTES = 2**16
-"""The most that a form adds to the size of its file."""
+MOST_FILE_BYTES = 512 * 2**20
+
 _FORM_SCHEMA = {
     "type": "object",
     "required": ["file", "purpose"],
@@ -49,24 +49,26 @@ class _Form(Body):
 async def create_file(request: Request, service: TheService, runner: TheRunner) -> Response:
     """Upload a JSONL file of requests, for a batch to run."""
     caller, catalog = service.context.caller, runner.catalog
-    least_size = max(int(request.headers.get("content-length", 0)) - _FORM_BYTES, 1)
-    check_size(least_size)
+    _check_size(least_size := least_file_size(request))
     async with runner.uploads[caller]:
         await catalog.check_room(caller, least_size)
         with storage_errors(), catalog.draft() as draft:
-            form = _validated(await read_form(request, draft.content))
+
+            async def write(piece: bytes) -> None:
+                _check_size(draft.content.tell() + len(piece))
+                await asyncio.to_thread(draft.content.write, piece)
+
+            form = await read_form(request, _Form, write, "-F purpose=batch -F file=@in.jsonl")
             seconds = form.expires_after.seconds
             file = await asyncio.to_thread(draft.finish, form.file, form.purpose, seconds)
             await catalog.add_file(caller, file)
     return Json(file.model_dump())
 
 
-def _validated(fields: dict[str, Any]) -> _Form:
-    try:
-        return _Form.model_validate(fields, strict=False)  # A form's numbers are text.
-    except ValidationError as error:
-        problems = [{**each, "loc": ("body", *each["loc"])} for each in error.errors()]
-        raise RequestValidationError(problems, body=fields) from None
+def _check_size(size: int) -> None:
+    if size > MOST_FILE_BYTES:
+        message = f"The file is over the limit of {MOST_FILE_BYTES >> 20} MiB. Split it."
+        raise TooLarge(message, param="file")
 
 
 @router.get("", response_model=Page[File])

@@ -1,0 +1,1 @@
+"""Transcribing windows of sound with Whisper, many at a time."""
