@@ -37,6 +37,10 @@ class WhisperConfig(msgspec.Struct, frozen=True, kw_only=True):
     alignment_heads: list[tuple[int, int]] = []
     """The layer and the number of each attention head that follows the sound."""
 
+    def __post_init__(self) -> None:
+        if self.lang_to_id and not self.task_to_id.keys() >= {"transcribe", "translate"}:
+            raise ValueError("task_to_id lacks a task")
+
     @property
     def no_speech_token_id(self) -> int:
         return self.no_timestamps_token_id - 1

@@ -208,7 +208,7 @@ class Service:
             if "chat" in model.facts.abilities
             else WhisperListener(context, model, self._dispatcher)
         )
-        return Transcription(context, request, listener, model.facts.parallel)
+        return Transcription(context, request, listener, model, self._dispatcher)
 
     async def tokenize(
         self,

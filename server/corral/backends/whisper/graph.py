@@ -1,12 +1,13 @@
 """Writing an ONNX graph layer by layer, with a model's weights."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
 import onnxruntime
 from numpy.typing import NDArray
-from onnx import NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
+from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from corral.backends.llama.batch import Floats
 from corral.backends.onnx_session import CPU, session_options
@@ -102,13 +103,37 @@ class Graph:
         ]
         outputs = [helper.make_tensor_value_info(o, TensorProto.FLOAT, None) for o in self._outputs]
         graph = helper.make_graph(self._nodes, "whisper", self._inputs, outputs, tensors)
-        model = helper.make_model(graph, opset_imports=_OPSETS, ir_version=_IR_VERSION)
         options = session_options(threads)
-        # Without this, products of bytes overflow on an x86 CPU that lacks VNNI.
-        options.add_session_config_entry("session.x64quantprecision", "1")
+        if self._quantized and products_overflow():
+            options.add_session_config_entry("session.x64quantprecision", "1")
         handed = list(map(onnxruntime.OrtValue.ortvalue_from_numpy, large.values()))
         options.add_external_initializers(list(large), handed)
-        return onnxruntime.InferenceSession(model.SerializeToString(), options, CPU)
+        return _session(graph, options)
+
+
+@cache
+def products_overflow() -> bool:
+    """Whether ONNX Runtime's fastest product of bytes is inexact, as on an x86 CPU without VNNI.
+
+    Its setting for an exact one halves the speed on every x86 CPU, so it is used only if needed.
+    """
+    rows, columns = np.full((16, 64), 255, np.uint8), np.full((64, 64), 127, np.int8)
+    graph = helper.make_graph(
+        [helper.make_node("MatMulInteger", ["rows", "columns"], ["sums"])],
+        "probe",
+        [helper.make_tensor_value_info("rows", TensorProto.UINT8, None)],
+        [helper.make_tensor_value_info("sums", TensorProto.INT32, None)],
+        [numpy_helper.from_array(columns, "columns")],
+    )
+    (sums,) = _session(graph, session_options(1)).run(None, {"rows": rows})
+    return not np.array_equal(sums, rows.astype(int) @ columns)
+
+
+def _session(
+    graph: GraphProto, options: onnxruntime.SessionOptions
+) -> onnxruntime.InferenceSession:
+    model = helper.make_model(graph, opset_imports=_OPSETS, ir_version=_IR_VERSION)
+    return onnxruntime.InferenceSession(model.SerializeToString(), options, CPU)
 
 
 def _placeholder(name: str, values: NDArray[Any]) -> TensorProto:

@@ -55,6 +55,12 @@ def words_in(pieces: Sequence[bytes], language: str) -> list[tuple[str, int, int
     starts = [at for at, piece in enumerate(pieces) if not at or begins_word(piece)]
     words = []
     for start, stop in zip(starts, [*starts[1:], len(pieces)], strict=True):
-        if word := b"".join(pieces[start:stop]).decode(errors="replace").strip(_PUNCTUATION):
-            words.append((word, start, stop))
+        if word := _bare(b"".join(pieces[start:stop])):
+            # A final mark takes up the pause after its word.
+            last = max(at for at in range(start, stop) if _bare(pieces[at]))
+            words.append((word, start, last + 1))
     return words
+
+
+def _bare(piece: bytes) -> str:
+    return piece.decode(errors="replace").strip(_PUNCTUATION)

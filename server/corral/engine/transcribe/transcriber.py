@@ -27,6 +27,9 @@ class Transcriber:
     def busy(self) -> bool:
         return bool(self._waiting or self._running)
 
+    def callers(self) -> set[str]:
+        return {window.job.caller for window in (*self._running, *self._waiting.values())}
+
     def add(self, window: Window) -> None:
         self._waiting[window.job.id] = window
 

@@ -25,8 +25,10 @@ from corral.text.repetition import compression_ratio
 
 _POSITIONS_A_SECOND = SAMPLE_RATE // POSITION_SAMPLES
 _WARMER_BY = 0.2
-_MOST_COMPRESSION, _LEAST_LOGPROB, _NO_SPEECH = 2.4, -1.0, 0.6
-"""Whisper's own thresholds for text that repeats itself, that is a guess, and that is made up."""
+_MOST_COMPRESSION, _LEAST_LOGPROB = 2.4, -1.0
+"""Whisper's own thresholds for text that repeats itself, and for text that is a guess."""
+_NO_SPEECH, _SURE_LOGPROB = 0.6, -0.7
+"""Where the model thinks it this likely that nobody speaks, only text this sure is kept."""
 
 
 @dataclass
@@ -101,11 +103,11 @@ class Window:
         if self.last_token != vocabulary.end and not is_full:
             return True
         attempt.compression_ratio = compression_ratio(vocabulary.text(attempt.tokens))
-        is_guess = attempt.avg_logprob < _LEAST_LOGPROB
-        if self._no_speech_prob > _NO_SPEECH and (is_guess or attempt.repeats):
+        is_sure = attempt.avg_logprob > _SURE_LOGPROB and not attempt.repeats
+        if self._no_speech_prob > _NO_SPEECH and not is_sure:
             self._heard = self._positions
             return False
-        if is_guess or attempt.repeats:
+        if attempt.avg_logprob < _LEAST_LOGPROB or attempt.repeats:
             if not self.job.temperature and attempt.temperature < 1:
                 self._try_at(round(attempt.temperature + _WARMER_BY, 1), network, slot)
                 return True

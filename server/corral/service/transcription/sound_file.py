@@ -135,6 +135,7 @@ class SoundFile:
                 ffmpeg.kill()
             await ffmpeg.stdout.read()  # A pipe stays open until it has been read to its end.
             await logging
+            await ffmpeg.wait()
         if ffmpeg.returncode:
             raise _refusal(
                 "The file is damaged, or is not sound in a format that corral reads, such as "

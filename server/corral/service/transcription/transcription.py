@@ -9,6 +9,7 @@ from corral.errors import InvalidRequest
 from corral.pool.model import ServedModel
 from corral.protocol import Segment, Transcribe, Word
 from corral.service.context import RequestContext
+from corral.service.dispatch import Dispatcher
 from corral.service.transcription.languages import NAMES
 from corral.service.transcription.listeners import Listener, Pending
 from corral.service.transcription.sound_file import BYTES_A_SECOND, SoundFile
@@ -52,8 +53,8 @@ class Transcription:
     context: RequestContext
     request: TranscriptionRequest
     listener: Listener
-    parallel: int
-    """How many windows the model runs at once."""
+    model: ServedModel
+    dispatcher: Dispatcher
     language: str | None = None
     """The language of the first speech, which is taken for that of the rest."""
     prompt_tokens: int = 0
@@ -62,9 +63,15 @@ class Transcription:
 
     async def __aiter__(self) -> AsyncIterator[list[Segment]]:
         """Each item is a window's segments, with times that count from the start of the file."""
+        # It stays counted between its windows, so that `max_requests` cannot end it halfway.
+        with self.dispatcher.counted(self.context, self.model):
+            async for segments in self._transcribe():
+                yield segments
+
+    async def _transcribe(self) -> AsyncIterator[list[Segment]]:
         request, is_first = self.request, True
         # A file takes at most half of the model's slots, so a short one finds some free.
-        most = min(max(self.parallel // 2, 1), _MOST_WINDOWS)
+        most = min(max(self.model.facts.parallel // 2, 1), _MOST_WINDOWS)
         held = min(request.sound.size, most * WINDOW_BYTES)
         await self.context.memory.reserve("sound", _COPIES * held)
         self.language = request.languages[0] if len(request.languages) == 1 else None
