@@ -96,7 +96,7 @@ def test_every_tool_format_is_listed_by_its_arguments():
 
 def test_every_import_is_listed():
     _, *table = rows(section("models", "Supported architectures"))
-    assert {name for row in table for name in names(row[0])} == RECIPES.keys()
+    assert {name for row in table for name in names(row[0])} == {*RECIPES, "whisper"}
     *_, direct, quantized = rows(section("models", "Quantization"))
     assert tuple(direct[1].split(", ")) == weight_types.WRITTEN_DIRECTLY
     assert tuple(quantized[1].split(", ")) == weight_types.QUANTIZED_BY_LLAMA

@@ -28,8 +28,6 @@ KINDS = (
     Kind("embedder", lambda file: file.pooling or not file.header.causal, "embed", "encoder:serve"),
     Kind("generator", lambda file: True, "complete", "generator:serve"),
 )
-CPU_ONLY = {kind.name for kind in KINDS if not kind.llama}
-"""The architectures that run without llama.cpp, and so on no GPU."""
 
 
 def kind_of(file: ModelFile) -> Kind:

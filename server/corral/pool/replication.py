@@ -4,7 +4,8 @@ import asyncio
 from typing import TYPE_CHECKING
 
 from corral.install.gpus import find_gpus
-from corral.modelinfo.kinds import CPU_ONLY
+from corral.modelinfo import whisper
+from corral.modelinfo.model_file import is_piper
 from corral.pool import layout
 from corral.pool.background import check_may_evict
 from corral.pool.children import list_devices
@@ -58,7 +59,9 @@ def _others_need_gpus(instance: "Instance") -> bool:
 
 async def _local_gpus(instance: "Instance") -> list[Device]:
     settings = instance.settings
-    if settings.cpu_only or settings.rpc or (await instance.summary()).architecture in CPU_ONLY:
+    if settings.cpu_only or settings.rpc or is_piper(instance.fetched_files().path):
+        return []
+    if (await instance.summary()).architecture == whisper.ARCHITECTURE:
         return []
     return matching_gpus(settings.devices, await list_devices(settings.lib_variant))
 
