@@ -43,6 +43,11 @@ def _reply(envelope: messages.Envelope) -> object:
             return question_prompts(inquiry, template, image_bytes)
         case messages.BuildGrammar(output):
             return checked(lambda: answer_grammar(output), memo, output)[0]
+        case messages.ParseMarkdown(text):
+            # Only the console needs the parser, and importing it would slow every renderer's start.
+            from corral.renderer.markdown import tree_json
+
+            return tree_json(text)
     raise TypeError(type(envelope.request))
 
 

@@ -65,6 +65,11 @@ class BuildGrammar(Request[Grammar]):
     output: OutputFormat
 
 
+@dataclass
+class ParseMarkdown(Request[bytes]):
+    text: str
+
+
 class Envelope(NamedTuple):
     request: Request[Any]
     caller: str

@@ -1,4 +1,4 @@
-"""`/` and `/console/`. They hold no data, so they need no key."""
+"""`/` and `/console/`. The page and its files hold no data, so they need no key."""
 
 from pathlib import Path
 from typing import Annotated
@@ -6,9 +6,13 @@ from typing import Annotated
 from fastapi import APIRouter, Header, Request, Response
 from fastapi.responses import HTMLResponse, PlainTextResponse, RedirectResponse
 from fastapi.staticfiles import StaticFiles
+from pydantic import Field
 
 from corral.api.console.index import index_page
-from corral.api.core import Access
+from corral.api.core import Access, Body, JsonRoute, TheService
+from corral.service.markdown import markdown_tree
+
+_MOST_MARKDOWN_CHARACTERS = 2**18
 
 _POLICY = (
     "default-src 'none'",
@@ -31,7 +35,11 @@ _HEADERS = {
 
 _files = StaticFiles(directory=Path(__file__).with_name("static"))
 
-router = APIRouter(include_in_schema=False)
+router = APIRouter(route_class=JsonRoute, include_in_schema=False)
+
+
+class MarkdownBody(Body):
+    text: str = Field(max_length=_MOST_MARKDOWN_CHARACTERS)
 
 
 @router.api_route("/", methods=["GET", "HEAD"])
@@ -51,6 +59,13 @@ async def root(accept: Annotated[str, Header()] = "") -> Response:
 @Access.PUBLIC
 async def to_page() -> Response:
     return RedirectResponse("console/")
+
+
+@router.post("/console/markdown")
+@Access.KEY
+async def format_markdown(body: MarkdownBody, request: Request, service: TheService) -> Response:
+    tree = await markdown_tree(request.app.state.runtime, service.context, body.text)
+    return Response(tree, media_type="application/json")
 
 
 @router.api_route("/console/{path:path}", methods=["GET", "HEAD"])

@@ -1,158 +1,138 @@
-// The Markdown that models write, as DOM nodes. HTML in it stays text, and images are not fetched.
+// Shows Markdown that grows. The server parses it into a tree, and no string is ever read as HTML.
 
+import { call } from "../api.js";
+import { copyButton } from "../copy.js";
 import { h } from "../dom.js";
 
-const DEEPEST = 8;
-const FENCE = /^(\s*)(`{3,}|~{3,})[^`]*$/;
-const HEADING = /^#{1,6} +(.*)/;
-const RULE = /^ {0,3}(-{3,}|\*{3,}|_{3,}) *$/;
-const QUOTE = /^ {0,3}> ?/;
-const ITEM = /^( {0,3})(?:[-*+]|(\d{1,9})[.)]) +/;
-const TABLE_RULE = /^ *\|? *:?-+:? *(\| *:?-+:? *)*\|? *$/;
-// Spans are bounded, so that a long run of unmatched marks takes linear time.
-const SPAN = new RegExp(
-  [
-    /`(?<code>[^`\n]{1,500})`/,
-    /\*\*(?<strong>[^\s*](?:.{0,500}?\S)??)\*\*/,
-    /(?<![\w*])\*(?<em>[^\s*](?:[^*\n]{0,500}[^\s*])?)\*(?![\w*])/,
-    /\[(?<label>[^[\]\n]{1,500})\]\((?<href>https?:\/\/[^\s()]{1,2000})\)/,
-  ]
-    .map((pattern) => pattern.source)
-    .join("|"),
-  "g",
-);
+const PAUSE_MS = 80;
+const TIMEOUT_MS = 15_000;
+// An open block longer than this is parsed again only when it has grown by a share of its length,
+// which keeps the work linear. The text in between is shown as it is.
+const SHORT_CHARACTERS = 4096;
+const GROWTH = 1 / 16;
+const ENDS_OF_TEXT = "p, pre, li, ul, ol, blockquote, .listing";
 
-/** Shows a text that grows. Only the blocks whose source has changed are built again. */
+/** Texts are parsed one at a time, the newest first, so that they never crowd out a chat request. */
+const waiting = [];
+const failed = new Set();
+let working = null;
+
+// The list of models arrives when the server is back, or when its key has been given.
+document.addEventListener("models", () => {
+  for (const markdown of failed) markdown.format();
+  failed.clear();
+});
+
+async function work() {
+  for (let next; (next = waiting.pop()); ) {
+    if (await next.parse()) continue;
+    for (const markdown of [next, ...waiting.splice(0)]) failed.add(markdown);
+  }
+  working = null;
+}
+
 export class Markdown {
   node = h("div.prose");
-  #sources = [];
+  #text = "";
+  #isWhole = false;
+  /** The characters and blocks that more text cannot change. They are not sent again. */
+  #settled = { length: 0, blocks: 0 };
+  /** How much of the text the server has been asked about, and how much of it is on the page. */
+  #asked = 0;
+  #shown = 0;
+  #isFinal = false;
+  #isPlain = false;
+  #timer;
 
-  show(text) {
-    const found = blocks(text.split(/\r?\n/), 0);
-    let same = 0;
-    while (same < found.length && found[same].source === this.#sources[same]) same++;
-    while (this.node.children.length > same) this.node.lastChild.remove();
-    for (const block of found.slice(same)) this.node.append(block.build());
-    this.#sources = found.map((block) => block.source);
+  /** `text` begins with the text that was given before. */
+  show(text, isWhole) {
+    if (text.length === this.#text.length && isWhole === this.#isWhole) return;
+    const isFirst = !this.#text;
+    [this.#text, this.#isWhole, this.#isFinal] = [text, isWhole, false];
+    if (!text) return;
+    if (isFirst || this.#isPlain || this.#openLength > SHORT_CHARACTERS) this.#appendPlain();
+    if (isWhole) this.format();
+    else if (!this.#isPlain) this.#timer ??= setTimeout(() => this.format(), PAUSE_MS);
   }
-}
 
-// A reader takes the block that starts at line `at`. It gives that block's end and a function that
-// builds it, or nothing if the block is of another kind.
-const MARKED = [fence, heading, rule, quote, list, table];
+  get #openLength() {
+    return this.#asked - this.#settled.length;
+  }
 
-function blocks(lines, depth) {
-  const found = [];
-  for (let at = 0; at < lines.length;) {
-    if (!lines[at].trim()) {
-      at++;
-      continue;
+  format() {
+    clearTimeout(this.#timer);
+    this.#timer = null;
+    if (!waiting.includes(this)) waiting.push(this);
+    working ??= Promise.resolve().then(work);
+  }
+
+  /** The text that a reader would say, which leaves out the listings of code. */
+  async spoken() {
+    this.format();
+    await working;
+    const parts = this.node.querySelectorAll("p, h1, h2, h3, h4, h5, h6, tr");
+    return Array.from(parts, (part) => part.innerText.replaceAll("\t", ", ")).join("\n\n");
+  }
+
+  /** Gives false if the server could not be asked. */
+  async parse() {
+    const [text, isWhole] = [this.#text, this.#isWhole];
+    const isDue =
+      this.#openLength <= SHORT_CHARACTERS || text.length - this.#asked >= GROWTH * this.#openLength;
+    if (!this.node.isConnected || this.#isFinal || !(isWhole || isDue)) return true;
+    // A link's definition may stand anywhere, so the finished text is parsed whole, once.
+    const from = isWhole ? { length: 0, blocks: 0 } : this.#settled;
+    const body = { text: text.slice(from.length).toWellFormed() };
+    try {
+      const tree = await call("console/markdown", { body, signal: AbortSignal.timeout(TIMEOUT_MS) });
+      this.#draw(tree, text, from);
+      [this.#isPlain, this.#isFinal] = [false, isWhole && text === this.#text];
+      if (this.#openLength > SHORT_CHARACTERS) this.#appendPlain();
+      return true;
+    } catch (error) {
+      this.#isPlain = true;
+      this.#appendPlain();
+      return error.status === 400; // The text is past a limit, so asking again would not help.
     }
-    const { end, build } = marked(lines, at, depth) ?? paragraph(lines, at, depth);
-    found.push({ source: lines.slice(at, end).join("\n"), build });
-    at = end;
   }
-  return found;
-}
 
-function marked(lines, at, depth) {
-  for (const read of depth < DEEPEST ? MARKED : []) {
-    const block = read(lines, at, depth);
-    if (block) return block;
+  #draw({ blocks, settled }, text, from) {
+    const old = [...this.node.children].slice(from.blocks);
+    blocks.map(build).forEach((block, at) => {
+      // A block that is the same stays, and so does the reader's selection in it.
+      if (!old[at]) this.node.append(block);
+      else if (!old[at].isEqualNode(block)) old[at].replaceWith(block);
+    });
+    for (const block of old.slice(blocks.length)) block.remove();
+    const lineEnd = /\r\n?|\n/g;
+    lineEnd.lastIndex = from.length;
+    for (let line = 0; line < settled.lines; line++) lineEnd.exec(text);
+    this.#settled = { length: lineEnd.lastIndex, blocks: from.blocks + settled.blocks };
+    this.#asked = text.length;
+    this.#shown = text.trimEnd().length;
+  }
+
+  #appendPlain() {
+    if (this.#shown === this.#text.length) return;
+    let end = this.node;
+    while (end.lastChild?.matches?.(ENDS_OF_TEXT)) end = end.lastChild;
+    if (!end.matches("p, pre")) end = end.appendChild(h("p"));
+    end.append(this.#text.slice(this.#shown));
+    this.#shown = this.#text.length;
   }
 }
 
-const nested = (lines, depth) => blocks(lines, depth + 1).map((block) => block.build());
-const indent = (line) => line.length - line.trimStart().length;
-const outdented = (line, most) => line.slice(Math.min(most, indent(line)));
-
-/** The first line after `at` that does not go on with the block. */
-function endOf(lines, at, goesOn) {
-  let end = at + 1;
-  while (end < lines.length && goesOn(lines[end], end)) end++;
-  return end;
+function build(element) {
+  if (typeof element === "string") return element;
+  const [tag, properties, ...children] = element;
+  const nodes = children.map(build);
+  if (tag === "pre") return listing(properties.language, h("pre", nodes));
+  if (tag !== "a") return h(tag, properties, nodes);
+  // The address is the tooltip, since a link's own words and title may mislead.
+  return h("a", { ...properties, title: properties.href, target: "_blank", rel: "noreferrer" }, nodes);
 }
 
-function paragraph(lines, at, depth) {
-  const end = endOf(lines, at, (line, next) => line.trim() && !marked(lines, next, depth));
-  return { end, build: () => h("p", spans(lines.slice(at, end).join("\n"))) };
-}
-
-function fence(lines, at) {
-  const [, margin, marks] = FENCE.exec(lines[at]) ?? [];
-  if (!marks) return;
-  const closes = (line) => line.trim().startsWith(marks) && /^[`~]+$/.test(line.trim());
-  const end = endOf(lines, at, (line) => !closes(line));
-  const code = () => lines.slice(at + 1, end).map((line) => outdented(line, margin.length));
-  return { end: end + 1, build: () => h("pre", code().join("\n")) };
-}
-
-function heading(lines, at) {
-  const match = HEADING.exec(lines[at]);
-  if (match) return { end: at + 1, build: () => h("h3", spans(match[1])) };
-}
-
-function rule(lines, at) {
-  if (RULE.test(lines[at])) return { end: at + 1, build: () => h("hr") };
-}
-
-function quote(lines, at, depth) {
-  if (!QUOTE.test(lines[at])) return;
-  const end = endOf(lines, at, (line) => QUOTE.test(line));
-  const inner = () => lines.slice(at, end).map((line) => line.replace(QUOTE, ""));
-  return { end, build: () => h("blockquote", nested(inner(), depth)) };
-}
-
-function list(lines, at, depth) {
-  const [, margin, start] = ITEM.exec(lines[at]) ?? [];
-  if (margin === undefined) return;
-  const isInside = (line) => !line.trim() || indent(line) > margin.length;
-  const isSibling = (line) => ITEM.test(line) && !ITEM.exec(line)[2] === !start;
-  const end = endOf(lines, at, (line) => isInside(line) || isSibling(line));
-  const build = () => {
-    const node = start ? h("ol", { start }) : h("ul");
-    for (let first = at, next; first < end; first = next) {
-      next = endOf(lines, first, isInside);
-      const width = ITEM.exec(lines[first])[0].length;
-      const rest = lines.slice(first + 1, next).map((line) => outdented(line, width));
-      node.append(h("li", nested([lines[first].slice(width), ...rest], depth)));
-    }
-    return node;
-  };
-  return { end, build };
-}
-
-function table(lines, at) {
-  const under = lines[at + 1]?.replace(/ +/g, " ") ?? "";
-  if (!(lines[at].includes("|") && under.includes("|") && TABLE_RULE.test(under))) return;
-  const end = endOf(lines, at, (line) => line.includes("|"));
-  const cells = (line) =>
-    line
-      .trim()
-      .replace(/^\||\|$/g, "")
-      .split(/(?<!\\)\|/);
-  const cell = (tag, text) => h(tag, spans(text.trim().replaceAll("\\|", "|")));
-  const row = (tag, line) =>
-    h(
-      "tr",
-      cells(line).map((text) => cell(tag, text)),
-    );
-  const body = () => lines.slice(at + 2, end).map((line) => row("td", line));
-  return { end, build: () => h("table", row("th", lines[at]), body()) };
-}
-
-function spans(text) {
-  const nodes = [];
-  let done = 0;
-  for (const match of text.matchAll(SPAN)) {
-    nodes.push(text.slice(done, match.index), span(match.groups));
-    done = match.index + match[0].length;
-  }
-  return [...nodes, text.slice(done)];
-}
-
-function span({ code, strong, em, label, href }) {
-  if (code) return h("code", code);
-  if (href) return h("a", { href, title: href, target: "_blank", rel: "noreferrer" }, label);
-  return h(strong ? "strong" : "em", spans(strong ?? em));
+function listing(language, code) {
+  const copy = copyButton("Copy code", () => code.textContent);
+  return h("div.listing", h("header", h("span", language), copy), code);
 }

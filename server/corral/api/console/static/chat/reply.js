@@ -1,82 +1,75 @@
-// One reply: its chunks folded into a message, and that message on the page.
+// A reply on the page: its reasoning, words, calls and timings.
 
-import { copyButton } from "../copy.js";
-import { failure, figure, h, patch } from "../dom.js";
+import { failure, figure, h, submitOnEnter } from "../dom.js";
 import { count, duration, percent, plural, rate } from "../format.js";
 import { Markdown } from "./markdown.js";
+import { isBlank, wholeCalls } from "./request.js";
 
-export class Reply {
-  message = { role: "assistant", content: "" };
+const NOTES = {
+  stopped: "Stopped",
+  length: "Cut at max tokens",
+  context_full: "The context is full",
+};
+
+export class ReplyView {
+  words = new Markdown();
   #reasoning = new Markdown();
   #thoughts = h("details.thoughts", { hidden: true }, h("summary", "Reasoning"));
-  #words = new Markdown();
   #json = h("pre", { hidden: true });
   #calls = h("div.calls");
-  #isJson;
-  #finish = {};
-  #timings;
-  #frame;
+  #remarks = h("div.remarks");
+  #footer = h("footer");
+  #reply;
+  #isRunning;
 
-  /** `request` is the body that asks for this reply. */
-  constructor(request) {
-    this.#isJson = Boolean(request.response_format);
+  constructor(reply) {
+    this.#reply = reply;
     this.#thoughts.append(this.#reasoning.node);
-    const parts = [this.#thoughts, this.#words.node, this.#json, this.#calls];
-    this.node = h("article.reply", { ariaBusy: true }, h("h2", request.model), parts);
+    this.#thoughts.ontoggle = () => this.drawText();
+    const parts = [this.#thoughts, this.words.node, this.#json, this.#calls, this.#remarks];
+    this.node = h("article.reply", h("h2", reply.request.model), parts, this.#footer);
   }
 
-  get isEmpty() {
-    return !(this.message.content || this.message.reasoning_content || this.message.tool_calls);
+  /** `actions` are the nodes for its foot. */
+  draw({ isRunning, actions }) {
+    const reply = this.#reply;
+    this.node.ariaBusy = this.#isRunning = isRunning;
+    this.drawText();
+    if (isRunning) return;
+    const whole = wholeCalls(reply).length;
+    [...this.#calls.children].forEach((card, at) => card.classList.toggle("cut", at >= whole));
+    const warnings = reply.warnings.map((warning) => h("p.warning", warning));
+    this.#remarks.replaceChildren(...warnings, ...(reply.error ? [failure(reply.error)] : []));
+    const note = noteOn(reply);
+    const timings = h("p.figures", note && h("span.note", note), figures(reply.timings));
+    this.#footer.replaceChildren(timings, h("div.actions", actions));
   }
 
-  add({ choices: [choice], timings }) {
-    const { content = "", reasoning_content: thought, tool_calls: calls = [] } = choice.delta;
-    const message = this.message;
-    message.content += content;
-    if (thought) message.reasoning_content = (message.reasoning_content ?? "") + thought;
-    for (const { index, ...call } of calls) {
-      message.tool_calls ??= [];
-      if (call.id) message.tool_calls[index] = call;
-      else message.tool_calls[index].function.arguments += call.function.arguments;
+  drawText() {
+    const { content, reasoning, calls, request } = this.#reply;
+    if (this.#thoughts.hidden && reasoning.trim()) {
+      Object.assign(this.#thoughts, { hidden: false, open: this.#isRunning });
     }
-    if (choice.finish_reason) this.#finish = choice;
-    this.#timings = timings;
-    // A fast model sends many chunks for each frame that the screen can show.
-    this.#frame ??= requestAnimationFrame(() => this.#draw());
-  }
-
-  /** `error` is what broke the reply off, if anything did. `actions` are buttons for its foot. */
-  end({ error, stopped }, actions) {
-    this.#draw();
-    this.node.ariaBusy = false;
-    // A call that was cut short has no valid arguments, and cannot go back to the model.
-    if (this.#finish.finish_reason !== "tool_calls") delete this.message.tool_calls;
-    if (error) this.node.append(failure(error.message));
-    const note = stopped ? "Stopped" : cutShort(this.#finish);
-    const copy = this.message.content && copyButton("Copy", () => this.message.content);
-    const timings = h("p.figures", note && h("span.note", note), figures(this.#timings));
-    this.node.append(h("footer", timings, h("div.actions", copy, actions)));
-  }
-
-  #draw() {
-    cancelAnimationFrame(this.#frame);
-    this.#frame = null;
-    const { content, reasoning_content: reasoning = "", tool_calls: calls = [] } = this.message;
-    if (reasoning.trim() && this.#thoughts.hidden) {
-      Object.assign(this.#thoughts, { hidden: false, open: true });
-    }
-    this.#reasoning.show(reasoning);
-    if (this.#isJson) Object.assign(this.#json, { textContent: content, hidden: !content });
-    else this.#words.show(content);
-    patch(this.#calls, calls.map(callCard));
+    if (this.#thoughts.open) this.#reasoning.show(reasoning, !this.#isRunning || content !== "");
+    if (request.response_format) grow(Object.assign(this.#json, { hidden: !content }), content);
+    else this.words.show(content, !this.#isRunning);
+    calls.forEach(({ name, text }, at) => {
+      const card = this.#calls.children[at] ?? this.#calls.appendChild(callCard(name));
+      grow(card.lastChild, text);
+    });
   }
 }
 
-const callCard = ({ function: call }) =>
-  h("div.call", h("p", "Calls ", h("code", call.name)), h("pre", call.arguments));
+function grow(node, text) {
+  const shown = node.firstChild ?? node.appendChild(new Text());
+  shown.appendData(text.slice(shown.length));
+}
 
-function cutShort({ finish_reason: reason, context_full: full }) {
-  if (reason === "length") return full ? "The context is full" : "Cut at max tokens";
+const callCard = (name) => h("div.call", h("p", "Calls ", h("code", name)), h("pre"));
+
+function noteOn(reply) {
+  if (!reply.ending) return "Unfinished";
+  return NOTES[reply.ending] ?? (isBlank(reply) && !reply.error && "The reply is empty");
 }
 
 function figures(timings) {
@@ -89,4 +82,20 @@ function figures(timings) {
     figure(`${count(cached)} of ${count(cached + timings.prompt_n)}`, "prompt tokens cached"),
     drafted > 0 && figure(percent(timings.draft_n_accepted / drafted), "of drafts kept"),
   ];
+}
+
+/** The console runs no tools. The user plays them, and `send` gets a result for each call. */
+export function resultsForm(calls, send) {
+  const fields = calls.map(() => h("textarea.code", { rows: 1, required: true }));
+  const labels = calls.map(({ name, text }, at) => {
+    const which = calls.length > 1 && [` (${at + 1} of ${calls.length}) `, h("code", text)];
+    return h("label", h("span", `Result of ${name}`, which), fields[at]);
+  });
+  const button = h("button", calls.length > 1 ? "Send results" : "Send result");
+  const onsubmit = (event) => {
+    event.preventDefault();
+    send(calls.map(({ id }, at) => ({ id, content: fields[at].value })));
+  };
+  for (const field of fields) submitOnEnter(field, (event) => !event.shiftKey);
+  return h("form.results", { onsubmit }, h("div", labels), button);
 }

@@ -1,8 +1,13 @@
 // The settings beside the chat, as the fields of a request.
 
 import { byId } from "../dom.js";
+import { remember, remembered, whenChangedElsewhere } from "./kept/preferences.js";
+import { modelFor } from "./menus.js";
+import { showPane } from "./panes.js";
+import { schemaIn, toolsIn } from "./schemas.js";
 
 const NUMBERS = ["temperature", "top_p", "max_tokens", "seed"];
+const READERS = { schema: schemaIn, tools: toolsIn };
 const object = (properties) => ({ type: "object", properties, required: Object.keys(properties) });
 const EXAMPLES = {
   schema: object({ answer: { type: "string" }, certain: { type: "boolean" } }),
@@ -20,55 +25,71 @@ const EXAMPLES = {
 
 const form = byId("settings");
 const fields = form.elements;
-const toggle = byId("show-settings");
+const stateOf = (field) => (field.type === "checkbox" ? "checked" : "value");
 
-toggle.onclick = () => (toggle.ariaExpanded = toggle.ariaExpanded !== "true");
+restore();
+whenChangedElsewhere(restore);
+form.oninput = ({ target }) => target.name && changed(target);
 for (const name of Object.keys(EXAMPLES)) {
-  fields[name].oninput = () => checkJson(fields[name]);
   form.querySelector(`[data-example=${name}]`).onclick = () => {
     fields[name].value = JSON.stringify(EXAMPLES[name], null, 2);
-    checkJson(fields[name]);
+    changed(fields[name]);
   };
+}
+
+function restore() {
+  const values = remembered();
+  for (const field of [...fields].filter(({ name }) => name in values)) {
+    field[stateOf(field)] = values[field.name];
+    check(field);
+  }
+}
+
+function changed(field) {
+  remember(field.name, field[stateOf(field)]);
+  check(field);
+}
+
+function read(field) {
+  return field.value.trim() ? READERS[field.name](field.value) : undefined;
+}
+
+function check(field) {
+  if (!(field.name in READERS)) return;
+  try {
+    read(field);
+    field.setCustomValidity("");
+  } catch (error) {
+    field.setCustomValidity(error.message);
+  }
+  byId(`${field.name}-problem`).textContent = field.validationMessage;
 }
 
 /** If a setting is at fault, brings it into view with the reason. */
 export function settingsAreValid() {
   const faulty = form.querySelector(":invalid");
   if (!faulty) return true;
-  toggle.ariaExpanded = true;
+  showPane("settings", true);
   faulty.closest("details")?.setAttribute("open", "");
   return form.reportValidity();
 }
 
-/** A setting that was left empty is not sent, so the server's default holds. */
-export function requestBody(conversation) {
-  const system = fields.system.value.trim() && { role: "system", content: fields.system.value };
-  const body = {
-    model: byId("chat-model").value || undefined,
-    messages: system ? [system, ...conversation] : conversation,
-    stream: true,
+export const readsAloud = () => fields.reads_aloud.checked && Boolean(modelFor("speak"));
+
+/** For a reply to a message with this `role`. An empty setting leaves the server's default. */
+export function chosenRequest(role) {
+  const request = {
+    model: modelFor("chat"),
+    system: fields.system.value.trim() ? fields.system.value : undefined,
     reasoning_effort: fields.reasoning_effort.value || undefined,
-    tools: parsed(fields.tools),
+    tools: read(fields.tools),
   };
-  for (const name of NUMBERS) if (fields[name].value) body[name] = fields[name].valueAsNumber;
+  for (const name of NUMBERS) if (fields[name].value) request[name] = fields[name].valueAsNumber;
   // After a tool's result the model must be free to answer, or it would call for ever.
-  if (body.tools && fields.must_call.checked && conversation.at(-1).role === "user") {
-    body.tool_choice = "required";
+  if (request.tools && fields.must_call.checked && role === "user") request.tool_choice = "required";
+  const schema = read(fields.schema);
+  if (schema) {
+    request.response_format = { type: "json_schema", json_schema: { name: "reply", schema } };
   }
-  const schema = parsed(fields.schema);
-  if (schema !== undefined) {
-    body.response_format = { type: "json_schema", json_schema: { name: "reply", schema } };
-  }
-  return body;
-}
-
-const parsed = (field) => (field.value.trim() ? JSON.parse(field.value) : undefined);
-
-function checkJson(field) {
-  try {
-    parsed(field);
-    field.setCustomValidity("");
-  } catch (error) {
-    field.setCustomValidity(`This is not JSON: ${error.message}`);
-  }
+  return request;
 }
