@@ -4,31 +4,92 @@ from playwright.sync_api import expect
 
 CHAT = "**/v1/chat/completions"
 
+# Playwright cannot read a request's body in Firefox, so the page's own fetch is wrapped.
+_TAP = """() => {
+    if (window.tap) return;
+    const tap = (window.tap = { sent: [], added: {}, isPlayed: false }), send = fetch;
+    window.fetch = async (path, options) => {
+        if (path !== "v1/chat/completions") return send(path, options);
+        const body = { ...JSON.parse(options.body), ...tap.added };
+        tap.sent.push(body);
+        if (!tap.isPlayed) return send(path, { ...options, body: JSON.stringify(body) });
+        let stream;
+        const reply = new ReadableStream({ start: (controller) => (stream = controller) });
+        options.signal.addEventListener("abort", () => stream.error(options.signal.reason));
+        tap.write = (data) => stream.enqueue(new TextEncoder().encode(`data: ${data}\\n\\n`));
+        return new Response(reply);
+    };
+}"""
+
 
 def button(within, name):
     return within.get_by_role("button", name=name, exact=True)
 
 
+def sent(page):
+    """The bodies of the page's chat requests, since it was first asked for them."""
+    page.evaluate(_TAP)
+    return page.evaluate("tap.sent")
+
+
+def requested(page, act):
+    """The body of the chat request that `act` causes."""
+    before = len(sent(page))
+    act()
+    page.evaluate(
+        "async (n) => { for (let i = 0; i < 3000 && tap.sent.length <= n; i++)"
+        " await new Promise((go) => setTimeout(go, 10)) }",
+        before,
+    )
+    return sent(page)[before]
+
+
 def answered(page, act):
     """The body of the chat request that `act` causes, and its reply on the page, once whole."""
-    with page.expect_request(CHAT) as sent:
-        act()
-    reply = page.locator(".reply").last
+    body, reply = requested(page, act), page.locator(".reply").last
     expect(reply).to_have_attribute("aria-busy", "false")
-    return sent.value.post_data_json, reply
+    return body, reply
+
+
+def enter(page, text):
+    page.get_by_label("Message").fill(text)
+    page.get_by_label("Message").press("Enter")
 
 
 def say(page, text):
-    field = page.get_by_label("Message")
-    field.fill(text)
-    return answered(page, lambda: field.press("Enter"))
+    return answered(page, lambda: enter(page, text))
 
 
 def steer(page, **fields):
     """Adds fields to the page's chat requests, to get a known reply from random weights."""
     fields = {"enable_thinking": False} | fields
-    page.route(CHAT, lambda route: route.continue_(post_data=route.request.post_data_json | fields))
+    page.evaluate(_TAP)
+    page.evaluate("fields => { tap.added = fields; tap.isPlayed = false }", fields)
     return fields
+
+
+class Played:
+    """A reply whose chunks the test writes, so that it can act between any two."""
+
+    def __init__(self, page, text=None, act=None):
+        self._page = page
+        page.evaluate(_TAP)
+        page.evaluate("tap.isPlayed = true")
+        self.body = requested(page, act or (lambda: enter(page, text)))
+
+    def write(self, finish=None, **delta):
+        chunk = {"choices": [{"delta": delta, "finish_reason": finish}]}
+        self._page.evaluate("chunk => tap.write(JSON.stringify(chunk))", chunk)
+        return self
+
+    def end(self, content=""):
+        self.write("stop", content=content)._page.evaluate("tap.write('[DONE]')")
+        expect(button(self._page, "Send")).to_be_visible()
+        return self.body
+
+
+def contents(body):
+    return [message["content"] for message in body["messages"]]
 
 
 def copied(page, within, name):

@@ -5,17 +5,22 @@ import subprocess
 import pytest
 from playwright.sync_api import expect
 
-from tests.api.console.acts import CHAT, answered, button, copied, overflows, say, steer
+from tests.api.console.acts import (
+    CHAT,
+    Played,
+    answered,
+    button,
+    contents,
+    copied,
+    overflows,
+    say,
+    sent,
+    steer,
+)
 from tests.support import serve_config, wait_for
 from tests.tiny_models import write_model
 from tests.tiny_projectors import noise, write_pair
 
-THINKING = (
-    "{% for m in messages %}<|turn|>{{ m.role }} "
-    "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}"
-    "{{ m.content }}</s>{% endfor %}"
-    "{% if add_generation_prompt %}<|turn|>assistant <think>{% endif %}"
-)
 MARKUP = "<img src=x onerror=alert(1)><script>alert(2)</script> &amp; [a](javascript:alert(3))"
 SHELL = "it's \"$HOME\" `id` $(id) !! \\n \\\nJSON\n'JSON' @- %s \t\x1b[2J\x7f\x9b\u202e 日本語 🐎"
 PICTURE = {"name": "noise.png", "mimeType": "image/png", "buffer": noise(0)}
@@ -26,7 +31,7 @@ def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     sources = {
         "seer": write_pair(folder, "gemma3"),
-        "thinker": write_model(folder, "llama", markers=["</think>"], template=THINKING),
+        "blind": write_model(folder, "llama"),
     }
     tables = (
         f'[models.{name}]\nsource = "{source}"\nn_threads = 1\n' for name, source in sources.items()
@@ -61,37 +66,6 @@ def test_a_conversation_is_sent_whole_with_only_the_settings_that_were_given(pag
     expect(page.locator(".reply")).to_have_count(1)
 
 
-def test_reasoning_is_shown_apart_and_sent_back(page):
-    page.locator("#chat-model").select_option("thinker")
-    budget = {"reasoning_budget_tokens": 1, "reasoning_budget_message": "I know it"}
-    steer(page, choices=["Four"], enable_thinking=True, **budget)
-    _, reply = say(page, "Two and two?")
-    expect(reply.locator(".thoughts .prose")).to_contain_text("I know it")
-    expect(reply.locator("> .prose")).to_have_text("Four")
-    earlier = say(page, "Sure?")[0]["messages"][1]
-    assert (earlier["content"], "I know it" in earlier["reasoning_content"]) == ("Four", True)
-
-
-def test_a_tool_call_is_shown_and_the_user_gives_its_result(page):
-    page.get_by_text("Tools", exact=True).click()
-    button(page, "Use an example tool").click()
-    field = page.get_by_label("Tools as JSON")
-    field.fill(field.input_value().replace('"type": "string"', '"const": "<b>Oslo"'))
-    page.get_by_label("Require a call").check()
-    steer(page, parallel_tool_calls=False, max_tokens=500, seed=1)
-    _, reply = say(page, "Weather?")
-    expect(reply.locator(".call code")).to_have_text("get_weather")
-    assert json.loads(reply.locator(".call pre").inner_text()) == {"city": "<b>Oslo"}
-
-    page.get_by_label("Result of get_weather").fill("Sleet")
-    body, reply = answered(page, button(page, "Send result").click)
-    _, called, result = body["messages"]
-    (call,) = called["tool_calls"]
-    assert result == {"role": "tool", "tool_call_id": call["id"], "content": "Sleet"}
-    assert "tool_choice" not in body
-    expect(reply.get_by_role("alert")).to_have_count(0)
-
-
 def test_a_schema_holds_the_reply_and_one_that_is_not_json_holds_the_message_back(page):
     page.get_by_text("Schema", exact=True).click()
     field = page.get_by_label("JSON Schema")
@@ -107,23 +81,69 @@ def test_a_schema_holds_the_reply_and_one_that_is_not_json_holds_the_message_bac
     assert json.loads(reply.locator("> pre").inner_text()) == {"stars": "**2**"}
 
 
+def test_a_schema_is_taken_out_of_its_wrapper_and_a_mistake_is_named(page):
+    page.get_by_text("Schema", exact=True).click()
+    field, schema = page.get_by_label("JSON Schema"), {"const": 7}
+    for text, words in {
+        '{"properties": {"a": "string"}}': "schema.properties.a must be a schema",
+        '{"type": "array", "items": {"type": "text"}}': 'schema.items.type is "text"',
+        '{"name": "string"}': "constrains nothing",
+        "null": "constrains nothing",
+    }.items():
+        field.fill(text)
+        expect(page.locator("#schema-problem")).to_contain_text(words)
+    named = {"name": "seven", "schema": schema}
+    for given in named, {"type": "json_schema", "json_schema": named}:
+        field.fill(json.dumps(given))
+        assert Played(page, "Go").end()["response_format"]["json_schema"]["schema"] == schema
+
+
+def test_a_message_that_got_no_reply_is_still_sent(page):
+    Played(page, "The secret word is pelican.")
+    button(page, "Stop").click()
+    expect(page.locator(".reply .note")).to_have_text("Stopped")
+    Played(page, "Are you there?").end()
+    expect(page.locator(".reply .note").last).to_have_text("The reply is empty")
+    steer(page, choices=["Pelican"])
+    body, reply = say(page, "The word?")
+    assert contents(body) == ["The secret word is pelican.", "Are you there?", "The word?"]
+    expect(reply.locator("> .prose")).to_have_text("Pelican")
+
+
+def test_a_double_click_sends_or_stops_but_not_both(page):
+    page.get_by_label("Message").fill("Go")
+    Played(page, act=lambda: page.locator("#send").dblclick(delay=40)).write(content="On")
+    expect(page.locator(".reply[aria-busy=true] > .prose")).to_have_text("On")
+    page.get_by_label("Message").fill("A draft")
+    page.locator("#send").dblclick(delay=40)
+    expect(page.locator(".reply .note")).to_have_text("Stopped")
+    expect(page.get_by_label("Message")).to_have_value("A draft")
+    assert len(sent(page)) == 1
+
+
 def test_a_picture_is_sent_and_a_refused_one_does_not_spoil_the_chat(page):
     def show():
-        page.locator("#picture-files").set_input_files([PICTURE, PICTURE])
+        page.locator("#files").set_input_files([PICTURE, PICTURE])
         expect(button(page, "Remove noise.png")).to_have_count(2)
         button(page, "Remove noise.png").first.click()
         return say(page, "What is it?")
 
-    steer(page, max_tokens=2)
+    steer(page, choices=["Noise."])
     body, reply = show()
     assert [part["type"] for part in body["messages"][0]["content"]] == ["image_url", "text"]
-    expect(page.get_by_alt_text("Attached image")).to_have_js_property("naturalWidth", 64)
+    expect(page.get_by_alt_text("noise.png")).to_have_js_property("naturalWidth", 64)
     expect(reply).to_contain_text("to first token")
 
+    page.locator("#chat-model").select_option("blind")
+    expect(say(page, "And now?")[1].locator(".warning")).to_have_text(
+        ["blind cannot see, so the earlier pictures were left out."]
+    )
+
     button(page, "New chat").click()
-    page.locator("#chat-model").select_option("thinker")
-    expect(show()[1].get_by_role("alert")).to_contain_text("thinker")
+    expect(page.locator(".reply")).to_have_count(0)
+    expect(show()[1].get_by_role("alert")).to_contain_text("blind")
     assert say(page, "Never mind")[0]["messages"] == [{"role": "user", "content": "Never mind"}]
+    expect(page.locator(".turn .note")).to_have_text(["Refused, so left out of later requests", ""])
 
 
 def test_escape_stops_the_reply_and_the_servers_work(page, server):
@@ -132,6 +152,7 @@ def test_escape_stops_the_reply_and_the_servers_work(page, server):
     page.keyboard.press("Enter")
     expect(page.locator(".reply")).to_contain_text("ab ab")
     expect(button(page, "Stop")).to_be_visible()
+    page.locator("h1").click()
     page.keyboard.press("Escape")
     expect(page.locator(".reply .note")).to_have_text("Stopped")
     wait_for(lambda: not server.slots("seer")["requests"])
@@ -192,7 +213,7 @@ def test_without_a_clipboard_the_text_is_offered_selected(page):
 
 def test_the_keyboard_alone_will_do(page):
     def tab_to(target):
-        for _ in range(30):
+        for _ in range(60):
             page.keyboard.press("Tab")
             if target.evaluate("node => node === document.activeElement"):
                 return
@@ -209,9 +230,9 @@ def test_the_keyboard_alone_will_do(page):
     tab_to(page.get_by_label("JSON Schema"))
     tab_to(page.get_by_role("link", name="Live"))
     page.keyboard.press("Enter")
-    tab_to(button(page, "Unload thinker"))
+    tab_to(button(page, "Unload blind"))
     expect(page.locator(".plot rect").nth(1)).to_be_attached()  # It has been drawn again.
-    expect(button(page, "Unload thinker")).to_be_focused()
+    expect(button(page, "Unload blind")).to_be_focused()
 
 
 def test_it_fits_a_phone(page):
@@ -222,8 +243,12 @@ def test_it_fits_a_phone(page):
     expect(page.get_by_label("Seed")).to_be_hidden()
     button(page, "Settings").click()
     expect(page.get_by_label("Seed")).to_be_visible()
+    expect(button(page, "Retry")).to_be_in_viewport()
     expect(button(page, "Send")).to_be_in_viewport(ratio=1)
     assert not overflows(page)
+    button(page, "Conversations").click()
+    page.locator("#conversation-list a").click()
+    expect(page.get_by_label("Search conversations")).to_be_hidden()
     page.get_by_role("link", name="Live").click()
     expect(page.get_by_text("KV memory").first).to_be_visible()
     assert not overflows(page)

@@ -1,0 +1,66 @@
+"""Dictation and reading aloud."""
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.api.console.acts import Played, button
+from tests.support import serve_config
+from tests.tiny_models import write_model
+from tests.tiny_voices import write_piper
+
+# It records what is sent to be spoken, and how many samples are played.
+LISTEN = """() => {
+    const heard = (window.heard = { inputs: [], samples: 0 }), send = fetch;
+    window.fetch = (path, options) => {
+        if (path === "v1/audio/speech") heard.inputs.push(JSON.parse(options.body).input);
+        return send(path, options);
+    };
+    const start = AudioBufferSourceNode.prototype.start;
+    AudioBufferSourceNode.prototype.start = function (when) {
+        heard.samples += this.buffer.length;
+        start.call(this, when);
+    };
+}"""
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    sources = {"chat": write_model(folder, "llama"), "voice": write_piper(folder)}
+    tables = (f'[models.{name}]\nsource = "{at}"\nn_threads = 1\n' for name, at in sources.items())
+    with serve_config(folder, "".join(tables)) as server:
+        yield server
+
+
+@pytest.fixture
+def page(visit, server):
+    page = visit(server)
+    expect(page.get_by_label("Voice model")).to_have_value("voice")
+    return page
+
+
+def test_without_such_models_neither_is_offered(visit, starters):
+    page = visit(starters)
+    expect(page.locator("#chat-model")).to_have_value("chat")
+    Played(page, "Hello").end("Neigh.")
+    expect(page.locator("#dictate:visible, .read:visible, .voice:visible")).to_have_count(0)
+
+
+def test_a_reply_is_read_without_its_marks_and_code_and_can_be_stopped(page, server):
+    page.evaluate(LISTEN)
+    page.get_by_label("Read each reply aloud").check()
+    with page.expect_response("**/v1/audio/speech"):
+        Played(page, "Hello").end("# go\n**on**\n```\ncode\n```")
+    expect(button(page, "Read aloud")).to_be_visible()
+    sound = server.http.post(
+        "/v1/audio/speech", json={"input": "go\n\non", "response_format": "pcm"}
+    )
+    assert page.evaluate("heard") == {"inputs": ["go\n\non"], "samples": len(sound.content) // 2}
+
+    sentence = "a horse is a horse."
+    with page.expect_response("**/v1/audio/speech"):
+        Played(page, "More").end(f"{sentence} " * 2000)
+    button(page, "Stop reading").click()
+    expect(button(page, "Read aloud")).to_have_count(2)
+    passage = page.evaluate("heard.inputs[1]")
+    assert (len(passage) <= 1000, passage.endswith(sentence)) == (True, True)
