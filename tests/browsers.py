@@ -34,13 +34,18 @@ def browser(request):
     with sync_playwright() as playwright:
         if request.param == "chromium":
             flags = ["--disable-gpu", "--disable-quic"]
+            flags += ["--use-fake-device-for-media-stream", "--use-fake-ui-for-media-stream"]
             yield playwright.chromium.launch(executable_path=path, args=flags)
         else:
             # This channel speaks WebDriver BiDi, which a Firefox without Playwright's patches has.
             yield playwright.firefox.launch(
                 executable_path=path,
                 channel="moz-firefox",
-                firefox_user_prefs={"dom.events.testing.asyncClipboard": True},
+                firefox_user_prefs={
+                    "dom.events.testing.asyncClipboard": True,
+                    "media.navigator.permission.disabled": True,
+                    "media.navigator.streams.fake": True,
+                },
             )
 
 

@@ -43,7 +43,7 @@ def test_a_table_keeps_its_alignment_and_a_list_its_start():
 )
 def test_highlighting_changes_no_character(language):
     for code in ("\n\n\tdef f(): # <b>é\n$ ls  \n- 1\n", "\ufeff'open", "", "/* a"):
-        (block,) = parse(f"```{language} title=x\n{code}\n```")["blocks"]
+        (block,) = parse(f"```{language} \n{code}\n```")["blocks"]
         assert (block[:2], words(block)) == (["pre", {"language": language}], code)
 
 

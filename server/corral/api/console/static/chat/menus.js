@@ -46,6 +46,6 @@ function fill(ability) {
     able.find(({ status }) => status.value === "loaded") ??
     able[0];
   patch(menu, chosen ? able.map(({ id }) => new Option(id, id)) : new Option(`No model can ${ability}`, ""));
-  menu.value = chosen?.id ?? "";
+  if (menu.value !== chosen?.id) menu.value = chosen?.id ?? "";
   view.classList.toggle(`can-${ability}`, Boolean(chosen));
 }
