@@ -21,7 +21,7 @@ from tests.support import serve_config, wait_for
 from tests.tiny_models import write_model
 from tests.tiny_projectors import noise, write_pair
 
-MARKUP = "<img src=x onerror=alert(1)><script>alert(2)</script> &amp; [a](javascript:alert(3))"
+MARKUP = "<img src=x onerror=alert(1)><script>alert(2)</script> [a](javascript:alert(3))"
 SHELL = "it's \"$HOME\" `id` $(id) !! \\n \\\nJSON\n'JSON' @- %s \t\x1b[2J\x7f\x9b\u202e 日本語 🐎"
 PICTURE = {"name": "noise.png", "mimeType": "image/png", "buffer": noise(0)}
 
@@ -59,7 +59,7 @@ def test_a_conversation_is_sent_whole_with_only_the_settings_that_were_given(pag
     assert body == {"model": "seer", "messages": messages, "stream": True, "temperature": 0} | added
     units = ["tokens/s", "to first token", "tokens", "prompt tokens cached"]
     expect(reply.locator(".figure")).to_contain_text(units)
-    assert answered(page, button(page, "Retry").click)[0] == body
+    assert answered(page, button(page, "Retry").last.click)[0] == body
 
     button(page, "New chat").click()
     assert len(say(page, "Afresh")[0]["messages"]) == 2

@@ -65,7 +65,6 @@ def import_file(page, data):
     page.locator("#import-file").set_input_files(file)
 
 
-@pytest.mark.firefox
 def test_an_edit_and_a_retry_keep_the_earlier_versions_through_a_reload(page):
     page.get_by_label("System prompt").fill("Be brief.")
     Played(page, "Hay?").end("Yes.")

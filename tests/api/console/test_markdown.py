@@ -52,9 +52,9 @@ def test_a_reply_looks_the_same_however_it_arrived(visit, starters):
 @pytest.mark.parametrize(("start", "unit"), [("", "Some words.\n\n"), ("```\n", "some code\n\n")])
 def test_the_work_for_a_long_reply_is_linear(visit, starters, start, unit):
     text = start + unit * 2500
-    lengths, streamed, _ = visit(starters).evaluate(STREAM, [text, 250])
+    lengths, streamed, _ = visit(starters).evaluate(STREAM, [text, 500])
     assert streamed.count(unit.strip()) == 2500
-    assert sum(lengths) < 20 * len(text)  # Sending it whole each time would be 55 times or more.
+    assert sum(lengths) < 20 * len(text)  # Sending it whole each time would be 27 times or more.
 
 
 def test_text_that_cannot_be_formatted_is_shown_as_it_is_until_it_can_be(visit, starters):

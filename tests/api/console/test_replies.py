@@ -10,8 +10,6 @@ from tests.chat import templates
 from tests.scripted import serve_scripted
 from tests.tiny_projectors import noise
 
-pytestmark = pytest.mark.firefox
-
 PARAMETERS = {"type": "object", "properties": {"city": {"type": "string"}}}
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": PARAMETERS}}]
 CALLS = "".join(
@@ -44,6 +42,7 @@ def page(visit, stage):
     return page
 
 
+@pytest.mark.firefox
 def test_reasoning_is_shown_apart_from_formatted_words_and_sent_back(page, stage):
     _, reply = say(page, stage.cue("actor", THOUGHTFUL))
     words = reply.locator("> .prose")
@@ -60,6 +59,7 @@ def test_reasoning_is_shown_apart_from_formatted_words_and_sent_back(page, stage
     assert (earlier["content"], earlier["reasoning_content"].strip()) == (WORDS, "I *know* it.")
 
 
+@pytest.mark.firefox
 def test_the_user_gives_a_result_for_each_call_even_after_a_reload(page, stage):
     page.get_by_text("Tools", exact=True).click()
     page.get_by_label("Tools as JSON").fill(json.dumps(TOOLS[0]["function"]))
@@ -102,6 +102,7 @@ def file(name, data, kind="application/octet-stream"):
     return {"name": name, "mimeType": kind, "buffer": data}
 
 
+@pytest.mark.firefox
 def test_a_text_file_reads_the_same_however_it_was_saved(page):
     windows = TEXT.replace("\n", "\r\n")
     saved = [TEXT.encode(), windows.encode("utf-8-sig"), TEXT.replace("\n", "\r").encode()]

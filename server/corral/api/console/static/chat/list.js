@@ -9,7 +9,7 @@ import { closeCoveringPanes } from "./panes.js";
 
 const SEARCH_PAUSE_MS = 150;
 const MOST_SHOWN = 300;
-const CONTEXT_CHARACTERS = 24;
+const CONTEXT_CHARACTERS = 12;
 const DAY_MS = 86_400_000;
 
 const rows = byId("conversation-list");
@@ -113,7 +113,7 @@ function row({ id, title, match }) {
 
 function excerpt({ 0: word, index, input }) {
   const start = Math.max(index - CONTEXT_CHARACTERS, 0);
-  const after = input.slice(index + word.length, index + word.length + 3 * CONTEXT_CHARACTERS);
+  const after = input.slice(index + word.length, index + word.length + 4 * CONTEXT_CHARACTERS);
   return h("small", start > 0 && "…", input.slice(start, index), h("mark", word), after);
 }
 

@@ -82,7 +82,8 @@ export class Markdown {
     if (!this.node.isConnected || this.#isFinal || !(isWhole || isDue)) return true;
     // A link's definition may stand anywhere, so the finished text is parsed whole, once.
     const from = isWhole ? { length: 0, blocks: 0 } : this.#settled;
-    const body = { text: text.slice(from.length).toWellFormed() };
+    // Some blocks drop white space at their end, so none is sent, and it is shown with what follows.
+    const body = { text: text.slice(from.length).trimEnd().toWellFormed() };
     try {
       const tree = await call("console/markdown", { body, signal: AbortSignal.timeout(TIMEOUT_MS) });
       this.#draw(tree, text, from);

@@ -50,7 +50,7 @@ export class ReplyView {
     if (this.#thoughts.hidden && reasoning.trim()) {
       Object.assign(this.#thoughts, { hidden: false, open: this.#isRunning });
     }
-    if (this.#thoughts.open) this.#reasoning.show(reasoning, !this.#isRunning || content !== "");
+    if (this.#thoughts.open) this.#reasoning.show(reasoning, !this.#isRunning);
     if (request.response_format) grow(Object.assign(this.#json, { hidden: !content }), content);
     else this.words.show(content, !this.#isRunning);
     calls.forEach(({ name, text }, at) => {

@@ -135,6 +135,7 @@ function maySend() {
 }
 
 function choose(message) {
+  stopReading();
   open.choose(message);
   draw();
 }
@@ -185,8 +186,10 @@ async function receive(conversation, path, reply, signal) {
     }
     reply.ending = ending ?? "stop";
   } catch (error) {
-    const failed = REFUSALS.includes(error.status) ? "refused" : "failed";
-    Object.assign(reply, signal.aborted ? { ending: "stopped" } : { ending: failed, error: error.message });
+    // A refusal that comes after a slow load is an event in the stream, and has no status.
+    const isRefusal = error.status ? REFUSALS.includes(error.status) : error.param && isBlank(reply);
+    if (signal.aborted) reply.ending = "stopped";
+    else Object.assign(reply, { ending: isRefusal ? "refused" : "failed", error: error.message });
   }
 }
 
