@@ -9,8 +9,7 @@ const UNSEEN = /[\u007f-\u009f\u200b-\u200f\u2028-\u202e\u2066-\u2069\ufeff]/g;
 const escaped = (character) => `\\u${character.charCodeAt(0).toString(16).padStart(4, "0")}`;
 const quoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
 
-export const curlButton = (path, body) =>
-  copyButton("Copy as curl", () => curlCommand(path, body));
+export const curlButton = (path, body) => copyButton("Copy as curl", () => curlCommand(path, body));
 
 // The body is a quoted here-document. The shell expands nothing in it, no line of JSON can spell
 // its end, and unlike an argument it may be as long as a picture.

@@ -66,7 +66,8 @@ async function read(file) {
   const isPicture = type.startsWith("image/") && type !== "image/svg+xml";
   const [kind, most] = isPicture ? ["picture", MOST_PICTURE_MIB] : ["text file", MOST_TEXT_MIB];
   if (size > most * 2 ** 20) throw new Error(`${name} is over the ${most} MiB of a ${kind}.`);
-  if (isPicture && size) return { name, url: await dataUrl(new Blob([await bytesOf(file)], { type })) };
+  if (isPicture && size)
+    return { name, url: await dataUrl(new Blob([await bytesOf(file)], { type })) };
   const text = await textOf(file);
   if (!text.trim()) throw new Error(`${name} is empty.`);
   return { name, text };

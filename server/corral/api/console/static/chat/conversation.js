@@ -46,7 +46,7 @@ export class Conversation {
   /** The messages that are shown: those up to the chosen one, and then the latest at each turn. */
   get path() {
     const path = this.upTo(this.#leaf);
-    for (let next; (next = this.#children.get(path.at(-1)?.id ?? null)?.at(-1)); ) path.push(next);
+    for (let next; (next = this.#children.get(path.at(-1)?.id ?? null)?.at(-1));) path.push(next);
     return path;
   }
 

@@ -39,7 +39,8 @@ function enter(state, text = "") {
 }
 
 async function dictate() {
-  if (!navigator.mediaDevices) return tell("Browsers offer the microphone only on HTTPS or localhost.");
+  if (!navigator.mediaDevices)
+    return tell("Browsers offer the microphone only on HTTPS or localhost.");
   tell("");
   stopReading();
   enter("starting");
@@ -55,7 +56,10 @@ async function record(microphone) {
   const [pieces, began] = [[], performance.now()];
   const tick = () => {
     const seconds = Math.round((performance.now() - began) / 1000);
-    enter("recording", `Listening ${Math.floor(seconds / 60)}:${`${seconds % 60}`.padStart(2, "0")}`);
+    enter(
+      "recording",
+      `Listening ${Math.floor(seconds / 60)}:${`${seconds % 60}`.padStart(2, "0")}`,
+    );
     if (seconds >= 60 * MOST_MINUTES) recorder.stop();
   };
   const timer = setInterval(tick, 1000);

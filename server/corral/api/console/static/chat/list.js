@@ -35,7 +35,8 @@ byId("import").onclick = () => byId("import-file").click();
 byId("import-file").onchange = async ({ target }) => {
   try {
     const { length } = await importJson(target.files[0]);
-    byId("list-status").textContent = `Imported ${count(length)} ${plural(length, "conversation")}.`;
+    byId("list-status").textContent =
+      `Imported ${count(length)} ${plural(length, "conversation")}.`;
   } catch (error) {
     closeCoveringPanes();
     tell(error.message);
@@ -54,7 +55,8 @@ export function showList(id) {
 
 function troubleText({ name, message }) {
   const rest = "What is new stays in this tab, and can be exported.";
-  if (name !== "QuotaExceededError") return `The browser cannot keep conversations. ${rest} ${message}`;
+  if (name !== "QuotaExceededError")
+    return `The browser cannot keep conversations. ${rest} ${message}`;
   return `The browser's storage is full. ${rest} Delete some conversations to make room.`;
 }
 
@@ -89,7 +91,11 @@ async function matching(words) {
 }
 
 function textsOf({ content, reasoning, files = [], calls = [], results = [] }) {
-  const parts = [...files, ...calls, ...results].flatMap((each) => [each.name, each.text, each.content]);
+  const parts = [...files, ...calls, ...results].flatMap((each) => [
+    each.name,
+    each.text,
+    each.content,
+  ]);
   return [content, reasoning, ...parts].filter(Boolean);
 }
 
@@ -103,7 +109,11 @@ function periodOf(time) {
 function row({ id, title, match }) {
   const ariaCurrent = id === openId ? "true" : null;
   const link = { id: `open-${id}`, href: `#chat/${id}`, ariaCurrent, onclick: closeCoveringPanes };
-  const options = { id: `options-${id}`, ariaLabel: `Options for ${title}`, onclick: () => manage(id) };
+  const options = {
+    id: `options-${id}`,
+    ariaLabel: `Options for ${title}`,
+    onclick: () => manage(id),
+  };
   return h(
     "li",
     h("a", link, h("span", title), match && excerpt(match)),

@@ -24,7 +24,7 @@ document.addEventListener("models", () => {
 });
 
 async function work() {
-  for (let next; (next = waiting.pop()); ) {
+  for (let next; (next = waiting.pop());) {
     if (await next.parse()) continue;
     for (const markdown of [next, ...waiting.splice(0)]) failed.add(markdown);
   }
@@ -78,14 +78,18 @@ export class Markdown {
   async parse() {
     const [text, isWhole] = [this.#text, this.#isWhole];
     const isDue =
-      this.#openLength <= SHORT_CHARACTERS || text.length - this.#asked >= GROWTH * this.#openLength;
+      this.#openLength <= SHORT_CHARACTERS ||
+      text.length - this.#asked >= GROWTH * this.#openLength;
     if (!this.node.isConnected || this.#isFinal || !(isWhole || isDue)) return true;
     // A link's definition may stand anywhere, so the finished text is parsed whole, once.
     const from = isWhole ? { length: 0, blocks: 0 } : this.#settled;
     // Some blocks drop white space at their end, so none is sent, and it is shown with what follows.
     const body = { text: text.slice(from.length).trimEnd().toWellFormed() };
     try {
-      const tree = await call("console/markdown", { body, signal: AbortSignal.timeout(TIMEOUT_MS) });
+      const tree = await call("console/markdown", {
+        body,
+        signal: AbortSignal.timeout(TIMEOUT_MS),
+      });
       this.#draw(tree, text, from);
       [this.#isPlain, this.#isFinal] = [false, isWhole && text === this.#text];
       if (this.#openLength > SHORT_CHARACTERS) this.#appendPlain();
@@ -130,7 +134,11 @@ function build(element) {
   if (tag === "pre") return listing(properties.language, h("pre", nodes));
   if (tag !== "a") return h(tag, properties, nodes);
   // The address is the tooltip, since a link's own words and title may mislead.
-  return h("a", { ...properties, title: properties.href, target: "_blank", rel: "noreferrer" }, nodes);
+  return h(
+    "a",
+    { ...properties, title: properties.href, target: "_blank", rel: "noreferrer" },
+    nodes,
+  );
 }
 
 function listing(language, code) {

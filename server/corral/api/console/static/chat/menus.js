@@ -45,7 +45,10 @@ function fill(ability) {
     able.find(({ id }) => id === menu.value) ??
     able.find(({ status }) => status.value === "loaded") ??
     able[0];
-  patch(menu, chosen ? able.map(({ id }) => new Option(id, id)) : new Option(`No model can ${ability}`, ""));
+  patch(
+    menu,
+    chosen ? able.map(({ id }) => new Option(id, id)) : new Option(`No model can ${ability}`, ""),
+  );
   if (menu.value !== chosen?.id) menu.value = chosen?.id ?? "";
   view.classList.toggle(`can-${ability}`, Boolean(chosen));
 }

@@ -43,7 +43,7 @@ async function read(words, signal) {
       await player.untilLeft(AHEAD_SECONDS, signal);
       const body = { model: modelFor("speak"), input, response_format: "pcm" };
       const sound = (await request("v1/audio/speech", { body, signal })).body.getReader();
-      for (let piece; (piece = (await sound.read()).value); ) player.add(piece);
+      for (let piece; (piece = (await sound.read()).value);) player.add(piece);
     }
     await player.untilLeft(0, signal);
   } finally {
@@ -66,10 +66,14 @@ class Player {
     this.#odd = bytes.slice(samples.byteLength);
     if (!samples.length) return;
     const buffer = this.#context.createBuffer(1, samples.length, SAMPLE_RATE);
-    buffer.copyToChannel(Float32Array.from(samples, (sample) => sample / 2 ** 15), 0);
+    buffer.copyToChannel(
+      Float32Array.from(samples, (sample) => sample / 2 ** 15),
+      0,
+    );
     const source = new AudioBufferSourceNode(this.#context, { buffer });
     source.connect(this.#context.destination);
-    if (this.#end <= this.#context.currentTime) this.#end = this.#context.currentTime + LEAD_SECONDS;
+    if (this.#end <= this.#context.currentTime)
+      this.#end = this.#context.currentTime + LEAD_SECONDS;
     source.start(this.#end);
     this.#end += buffer.duration;
   }

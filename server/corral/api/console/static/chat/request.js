@@ -36,12 +36,17 @@ function userContent(message, conversation) {
   const text = promptText(message);
   const pictures = message.files
     .filter((file) => file.picture)
-    .map((file) => ({ type: "image_url", image_url: { url: conversation.pictureUrl(file.picture) } }));
+    .map((file) => ({
+      type: "image_url",
+      image_url: { url: conversation.pictureUrl(file.picture) },
+    }));
   return pictures.length ? [...pictures, ...(text ? [{ type: "text", text }] : [])] : text;
 }
 
 export function promptText({ content, files }) {
-  const texts = files.filter((file) => file.text).map(({ name, text }) => `${name}\n${fenced(text)}`);
+  const texts = files
+    .filter((file) => file.text)
+    .map(({ name, text }) => `${name}\n${fenced(text)}`);
   return [...texts, content].filter(Boolean).join("\n\n");
 }
 

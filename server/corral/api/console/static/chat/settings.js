@@ -86,7 +86,8 @@ export function chosenRequest(role) {
   };
   for (const name of NUMBERS) if (fields[name].value) request[name] = fields[name].valueAsNumber;
   // After a tool's result the model must be free to answer, or it would call for ever.
-  if (request.tools && fields.must_call.checked && role === "user") request.tool_choice = "required";
+  if (request.tools && fields.must_call.checked && role === "user")
+    request.tool_choice = "required";
   const schema = read(fields.schema);
   if (schema) {
     request.response_format = { type: "json_schema", json_schema: { name: "reply", schema } };

@@ -37,7 +37,12 @@ export class Transcript {
       const shown = this.#shown.get(message);
       const note = isLeftOut(path, at) && LEFT_OUT;
       const isRunning = message === running;
-      const state = [note, isRunning, message.ending, conversation.versionsOf(message).length].join();
+      const state = [
+        note,
+        isRunning,
+        message.ending,
+        conversation.versionsOf(message).length,
+      ].join();
       if (state === shown.state) return shown.view.drawText?.();
       shown.state = state;
       shown.view.draw({ note, isRunning, actions: this.#actions(message, shown.view) });

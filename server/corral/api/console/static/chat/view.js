@@ -187,7 +187,9 @@ async function receive(conversation, path, reply, signal) {
     reply.ending = ending ?? "stop";
   } catch (error) {
     // A refusal that comes after a slow load is an event in the stream, and has no status.
-    const isRefusal = error.status ? REFUSALS.includes(error.status) : error.param && isBlank(reply);
+    const isRefusal = error.status
+      ? REFUSALS.includes(error.status)
+      : error.param && isBlank(reply);
     if (signal.aborted) reply.ending = "stopped";
     else Object.assign(reply, { ending: isRefusal ? "refused" : "failed", error: error.message });
   }

@@ -58,7 +58,8 @@ export const write = ({ id, fields, ...parts }) =>
     store("conversations").get(id).onsuccess = ({ target: { result: stored } }) => {
       if (!stored && !fields.title) return; // Another tab has deleted the conversation.
       store("conversations").put({ ...stored, ...fields, id });
-      for (const part of PARTS) for (const each of Object.values(parts[part])) store(part).put(each);
+      for (const part of PARTS)
+        for (const each of Object.values(parts[part])) store(part).put(each);
     };
   });
 

@@ -78,7 +78,8 @@ const having = (tests) => (value) =>
   value instanceof Object && Object.entries(tests).every(([name, test]) => test(value[name]));
 
 const isCall = having({ id: isText, name: isText, text: isText });
-const isFile = (file) => isText(file?.name) && (file.picture ? isId(file.picture) : isText(file.text));
+const isFile = (file) =>
+  isText(file?.name) && (file.picture ? isId(file.picture) : isText(file.text));
 const ROLES = new Map([
   ["tool", having({ results: listOf(having({ id: isText, content: isText })) })],
   ["user", having({ content: isText, files: listOf(isFile) })],
