@@ -65,7 +65,7 @@ export class Conversation {
     save(this.id, { fields: { leaf: message.id } });
   }
 
-  /** Keeps the pictures among a draft's files apart, so that edits share them and search is quick. */
+  /** Keeps a draft's pictures apart, so that edits share them and a search need not read them. */
   filed(files) {
     const filed = files.map(({ name, text, url }) =>
       url ? { name, picture: newId() } : { name, text },

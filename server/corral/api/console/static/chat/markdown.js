@@ -12,7 +12,7 @@ const SHORT_CHARACTERS = 4096;
 const GROWTH = 1 / 16;
 const ENDS_OF_TEXT = "p, pre, li, ul, ol, blockquote, .listing";
 
-/** Texts are parsed one at a time, the newest first, so that they never crowd out a chat request. */
+/** Texts are parsed one at a time, the newest first, so that they leave connections for a chat. */
 const waiting = [];
 const failed = new Set();
 let working = null;
@@ -83,7 +83,7 @@ export class Markdown {
     if (!this.node.isConnected || this.#isFinal || !(isWhole || isDue)) return true;
     // A link's definition may stand anywhere, so the finished text is parsed whole, once.
     const from = isWhole ? { length: 0, blocks: 0 } : this.#settled;
-    // Some blocks drop white space at their end, so none is sent, and it is shown with what follows.
+    // Some blocks drop white space at their end, so it is held back until more text follows.
     const body = { text: text.slice(from.length).trimEnd().toWellFormed() };
     try {
       const tree = await call("console/markdown", {

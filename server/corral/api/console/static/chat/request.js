@@ -57,7 +57,7 @@ export function fenced(text) {
   return `${fence}\n${text.replace(/\n$/, "")}\n${fence}`;
 }
 
-/** The last call of a reply that was broken off may be cut short, and cannot go back to the model. */
+/** The last call of a reply that was broken off may be cut short, and then is not sent back. */
 export function wholeCalls({ calls, ending }) {
   const last = calls.at(-1);
   const isWhole = !last || ending === "tool_calls" || (last.type !== "custom" && isJson(last.text));
