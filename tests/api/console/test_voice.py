@@ -1,13 +1,13 @@
 """Dictation and reading aloud."""
 
 import re
-import subprocess
 
 import pytest
 from playwright.sync_api import expect
 
 from tests.api.console.acts import Played, button
 from tests.programs import needs
+from tests.sounds import WHISPER, spoken, wav
 from tests.support import serve_config
 from tests.tiny_models import write_model
 from tests.tiny_voices import write_piper
@@ -25,13 +25,13 @@ LISTEN = """() => {
         start.call(this, when);
     };
 }"""
-# It puts a recording in the microphone's place. `spoken` resolves when that has been played.
+# It puts a recording in the microphone's place. The page is marked `spoken` once that has played.
 SPEAK = """(wav) => {
     navigator.mediaDevices.getUserMedia = async () => {
         const context = new AudioContext(), microphone = context.createMediaStreamDestination();
         const buffer = await context.decodeAudioData(new Uint8Array(wav).buffer);
         const source = new AudioBufferSourceNode(context, { buffer });
-        window.spoken = new Promise((resolve) => (source.onended = () => resolve()));
+        source.onended = () => document.body.classList.add("spoken");
         source.connect(microphone);
         source.start(context.currentTime + 0.3);
         return (window.microphone = microphone.stream);
@@ -43,7 +43,7 @@ SPEAK = """(wav) => {
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     sources = {"chat": write_model(folder, "llama"), "voice": write_piper(folder)}
-    sources["ears"] = "openai/whisper-tiny"
+    sources["ears"] = WHISPER
     tables = (f'[models.{name}]\nsource = "{at}"\nn_threads = 1\n' for name, at in sources.items())
     with serve_config(folder, "".join(tables)) as server:
         yield server
@@ -85,16 +85,17 @@ def test_a_reply_is_read_without_its_marks_and_code_and_can_be_stopped(page, ser
 
 @needs("espeak-ng")
 def test_dictated_words_join_the_draft_and_outlast_a_failed_request(page):
-    speech = ["espeak-ng", "--stdout", "-v", "en-us", "-s", "140", "What is the weather today?"]
-    page.evaluate(SPEAK, list(subprocess.run(speech, capture_output=True, check=True).stdout))
+    page.evaluate(SPEAK, list(wav(spoken("Please close the window before you leave the room."))))
     page.get_by_label("Message").fill("Tell me:")
     page.route("**/transcriptions", lambda route: route.abort(), times=1)
     button(page, "Dictate").click()
     expect(button(page, "Finish dictating")).to_be_visible()
-    page.evaluate("spoken")
+    expect(page.locator("body.spoken")).to_be_attached()
     button(page, "Finish dictating").click()
     button(page, "Try again").click()
-    expect(page.get_by_label("Message")).to_have_value(re.compile("^Tell me: What.* weather"))
+    expect(page.get_by_label("Message")).to_have_value(
+        re.compile("^Tell me: Please close the window")
+    )
     assert page.evaluate("microphone.getTracks()[0].readyState") == "ended"
 
 
@@ -102,3 +103,11 @@ def test_without_a_microphone_the_cause_is_named(page):
     page.evaluate("delete Navigator.prototype.mediaDevices")  # As on plain HTTP from elsewhere.
     button(page, "Dictate").click()
     expect(page.locator("#notice")).to_contain_text("only on HTTPS or localhost")
+
+
+@pytest.mark.firefox
+def test_the_server_reads_the_browsers_own_recording_and_a_tone_gives_no_words(page):
+    button(page, "Dictate").click()
+    expect(page.locator("#dictation-status")).to_have_text(re.compile(r"Listening 0:(?!00)"))
+    button(page, "Finish dictating").click()
+    expect(page.locator("#notice p")).to_have_text("No words were heard.")
