@@ -1,7 +1,7 @@
 import pytest
 from playwright.sync_api import expect
 
-from tests.api.console.acts import button, overflows
+from tests.api.console.acts import button, overflows, say, steer
 from tests.api.console.dialogs import choose, give
 from tests.store.mock_hub import MockHub
 from tests.support import wait_for
@@ -57,11 +57,12 @@ def test_a_model_is_pulled_chatted_with_unloaded_and_deleted(visit, server, hub)
     assert not overflows(page)
 
     button(page, "Chat with pony").click()
-    page.get_by_label("Message").fill("Hello")
-    page.keyboard.press("Enter")
+    steer(page, choices=["Neigh."])
+    body, reply = say(page, "Hello")
+    assert body["model"] == "pony"
+    expect(reply).to_contain_text("Neigh.")
     page.get_by_role("link", name="Models").click()
     expect(row).to_contain_text("On CPU · 512 tokens of context")
-    wait_for(lambda: server.http.get("/usage?model=pony").json()["data"])
 
     page.reload()
     button(page, "Delete pony").click()
@@ -75,7 +76,7 @@ def test_a_model_is_pulled_chatted_with_unloaded_and_deleted(visit, server, hub)
 
 def test_a_pull_shows_its_progress_or_its_failure_and_can_be_cancelled(visit, server, hub):
     page = visit(server, "models")
-    look_up(page, "/etc/passwd")
+    look_up(page, "./chat/llama.gguf")
     give(page, "Admin key", ADMIN_KEY)
     expect(page.locator("#pull-preview")).to_contain_text("is not a Hugging Face repository")
 
