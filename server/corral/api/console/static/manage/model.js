@@ -3,7 +3,7 @@
 import { Action } from "../actions.js";
 import { call, request } from "../api.js";
 import { confirmed } from "../confirm.js";
-import { h, patch } from "../dom.js";
+import { byId, h, patch } from "../dom.js";
 import { bytes, counted, moment, parameters, percent } from "../format.js";
 import { isOnItsWay } from "../models.js";
 import { fitLine, placementLine } from "./fit.js";
@@ -82,7 +82,9 @@ export class ModelRow {
   }
 
   #openChat() {
-    document.dispatchEvent(new CustomEvent("chat-with", { detail: this.#model.id }));
+    const menu = byId("chat-model");
+    menu.value = this.#model.id;
+    menu.dispatchEvent(new Event("change"));
     location.hash = "#chat";
   }
 }
