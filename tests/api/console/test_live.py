@@ -188,7 +188,6 @@ def test_a_reloaded_model_and_a_pause_in_watching_make_no_spike(page):
     assert grown == [30, 7, 4, 0, 0]
 
 
-@pytest.mark.firefox
 def test_an_outage_greys_the_figures_and_leaves_a_gap_and_no_error(page):
     view, bars = page.locator("[data-view=live]"), page.locator(".plot").first.locator("rect")
     expect(bars).not_to_have_count(0)
