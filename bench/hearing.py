@@ -1,11 +1,12 @@
 """`python -m bench.hearing FOLDER...`: transcription's error rate and speed, beside its peers'.
 
 Each folder has sentences as `bench.speech` leaves them. The peers run in this process, so use an
-environment of its own, with aiohttp, faster-whisper, torch and transformers.
+environment of its own, with aiohttp, av<17, faster-whisper, torch and transformers.
 """
 
 import argparse
 import asyncio
+import gc
 import io
 import re
 import statistics
@@ -168,7 +169,7 @@ async def compare(session, peer, clips, rounds):
         files, kind = list(map(encode, eight)), f"{seconds:.0f} s, {encode.__name__}"
         await race(f"one clip ({kind})", session, files[:1], [peer.in_turn], 2 * rounds + 1)
         await race(f"eight at once ({kind})", session, files, [peer.workers, peer.batched], rounds)
-    long = Clip.joined(clips)
+    long = Clip.joined(clips[: 2 * AT_ONCE])
     title = f"one file of {len(long.samples) / RATE:.0f} s"
     texts = await race(title, session, [long.wav()], [peer.in_turn, peer.batched], 1)
     for name, text in texts.items():
@@ -190,6 +191,8 @@ async def main():
         copied = ["tokenizer.json", "preprocessor_config.json"]
         TransformersConverter(arguments.model, copy_files=copied).convert(folder, force=True)
         peer = FasterWhisper(folder, torch.get_num_threads())
+    # faster-whisper collects garbage after each file, which torch's objects would make slow.
+    gc.freeze()
     async with running([arguments.corral, "serve", arguments.model]) as session:
         await compare(session, peer, clips, arguments.rounds)
 
