@@ -104,6 +104,8 @@ class Graph:
         outputs = [helper.make_tensor_value_info(o, TensorProto.FLOAT, None) for o in self._outputs]
         graph = helper.make_graph(self._nodes, "whisper", self._inputs, outputs, tensors)
         options = session_options(threads)
+        # By default a thread spins for so long that it halves the speed on a busy machine.
+        options.add_session_config_entry("session.intra_op.spin_duration_us", "200")
         if self._quantized and products_overflow():
             options.add_session_config_entry("session.x64quantprecision", "1")
         handed = list(map(onnxruntime.OrtValue.ortvalue_from_numpy, large.values()))
