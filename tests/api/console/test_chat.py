@@ -98,6 +98,17 @@ def test_a_schema_is_taken_out_of_its_wrapper_and_a_mistake_is_named(page):
         assert Played(page, "Go").end()["response_format"]["json_schema"]["schema"] == schema
 
 
+def test_the_chosen_model_outlasts_a_reload_and_a_conversation_brings_its_own(page):
+    Played(page, "Hello").end("Neigh.")
+    button(page, "New chat").click()
+    expect(page.locator(".reply")).to_have_count(0)
+    page.locator("#chat-model").select_option("blind")
+    page.reload()
+    expect(page.locator("#chat-model")).to_have_value("blind")
+    page.get_by_role("link", name="Hello").click()
+    expect(page.locator("#chat-model")).to_have_value("seer")
+
+
 def test_a_message_that_got_no_reply_is_still_sent(page):
     Played(page, "The secret word is pelican.")
     button(page, "Stop").click()
@@ -212,9 +223,9 @@ def test_without_a_clipboard_the_text_is_offered_selected(page):
 
 
 def test_the_keyboard_alone_will_do(page):
-    def tab_to(target):
+    def tab_to(target, key="Tab"):
         for _ in range(60):
-            page.keyboard.press("Tab")
+            page.keyboard.press(key)
             if target.evaluate("node => node === document.activeElement"):
                 return
         pytest.fail(f"Tab never reaches {target}")
@@ -228,7 +239,7 @@ def test_the_keyboard_alone_will_do(page):
     tab_to(page.get_by_text("Schema", exact=True))
     page.keyboard.press("Enter")
     tab_to(page.get_by_label("JSON Schema"))
-    tab_to(page.get_by_role("link", name="Live"))
+    tab_to(page.get_by_role("link", name="Live"), "Shift+Tab")
     page.keyboard.press("Enter")
     tab_to(button(page, "Unload blind"))
     expect(page.locator(".plot rect").nth(1)).to_be_attached()  # It has been drawn again.

@@ -1,5 +1,6 @@
 // The list of conversations: search, rename, delete, export and import.
 
+import { confirmed } from "../confirm.js";
 import { byId, h } from "../dom.js";
 import { count, plural } from "../format.js";
 import { kept, list, partsOf, remove, save } from "./kept/store.js";
@@ -134,14 +135,12 @@ async function manage(id) {
   markdown.onclick = () => exportMarkdown(fields);
   json.onclick = () => exportJson(fields.title, [fields]);
   cancel.onclick = () => dialog.close();
-  erase.textContent = "Delete";
-  erase.onclick = () => {
-    erase.textContent = "Delete for good";
-    erase.onclick = (event) => {
-      if (event.detail > 1) return; // The second half of a double click confirms nothing.
-      dialog.close();
+  erase.onclick = async () => {
+    dialog.close();
+    const text = `“${fields.title}” and all of its versions will be gone from this browser.`;
+    if (await confirmed({ title: "Delete the conversation?", text, verb: "Delete for good" })) {
       remove(id);
-    };
+    }
   };
   form.onsubmit = () => save(id, { fields: { title: title.value.trim() } });
   dialog.showModal();

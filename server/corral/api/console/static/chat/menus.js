@@ -1,7 +1,7 @@
 // The menus of models for chat, dictation and reading aloud.
 
-import { byId, patch } from "../dom.js";
-import { isOnItsWay } from "../models.js";
+import { byId } from "../dom.js";
+import { offerModels } from "../models.js";
 import { remember, remembered } from "./kept/preferences.js";
 
 const menus = {
@@ -12,43 +12,32 @@ const menus = {
 const view = menus.chat.closest("[data-view]");
 /** What the user chose holds even while that model is missing from the list. */
 const preferred = {};
-let models = null;
+let models = [];
 
 for (const [ability, menu] of Object.entries(menus)) {
+  offerModels(menu, ability);
   preferred[ability] = remembered()[`${ability}_model`];
   menu.onchange = () => remember(`${ability}_model`, (preferred[ability] = menu.value));
 }
 
 document.addEventListener("models", ({ detail }) => {
   models = detail;
-  Object.keys(menus).forEach(fill);
+  Object.keys(menus).forEach(showPreferred);
 });
 
 export const modelFor = (ability) => menus[ability].value || undefined;
 
 export const canSee = (name) =>
-  models?.find(({ id }) => id === name)?.capabilities?.includes("see") ?? true;
+  models.find(({ id }) => id === name)?.capabilities?.includes("see") ?? true;
 
 export function preferModel(name) {
   preferred.chat = name ?? preferred.chat;
-  if (models) fill("chat");
+  showPreferred("chat");
 }
 
-function fill(ability) {
+function showPreferred(ability) {
   const menu = menus[ability];
-  // What a model can do is unknown until it has been downloaded, and most can chat.
-  const able = models.filter(
-    (model) => model.capabilities?.includes(ability) ?? (ability === "chat" && isOnItsWay(model)),
-  );
-  const chosen =
-    able.find(({ id }) => id === preferred[ability]) ??
-    able.find(({ id }) => id === menu.value) ??
-    able.find(({ status }) => status.value === "loaded") ??
-    able[0];
-  patch(
-    menu,
-    chosen ? able.map(({ id }) => new Option(id, id)) : new Option(`No model can ${ability}`, ""),
-  );
-  if (menu.value !== chosen?.id) menu.value = chosen?.id ?? "";
-  view.classList.toggle(`can-${ability}`, Boolean(chosen));
+  const option = [...menu.options].find(({ value }) => value === preferred[ability]);
+  if (option && !option.selected) option.selected = true;
+  view.classList.toggle(`can-${ability}`, menu.value !== "");
 }
