@@ -121,11 +121,12 @@ def test_a_message_that_got_no_reply_is_still_sent(page):
     expect(reply.locator("> .prose")).to_have_text("Pelican")
 
 
+@pytest.mark.firefox
 def test_a_double_click_sends_or_stops_but_not_both(page):
     page.get_by_label("Message").fill("Go")
     Played(page, act=lambda: page.locator("#send").dblclick(delay=40)).write(content="On")
     expect(page.locator(".reply[aria-busy=true] > .prose")).to_have_text("On")
-    page.get_by_label("Message").fill("A draft")
+    page.get_by_label("Message").press_sequentially("A draft", delay=60)
     page.locator("#send").dblclick(delay=40)
     expect(page.locator(".reply .note")).to_have_text("Stopped")
     expect(page.get_by_label("Message")).to_have_value("A draft")

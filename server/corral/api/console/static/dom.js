@@ -1,5 +1,7 @@
 // Building the page from nodes. A string is always text, never markup.
 
+const DOUBLE_CLICK_MS = 300;
+
 export const byId = (id) => document.getElementById(id);
 
 /** `h("p.hint", { title }, "text", node)`. Children that are falsy are left out. */
@@ -38,6 +40,20 @@ export const failure = (message) => h("p.failure", { role: "alert" }, message);
 
 /** A number with its unit, such as "42 tokens/s". */
 export const figure = (value, unit) => h("span.figure", h("b", value), ` ${unit}`);
+
+/** For a button whose meaning changes when it is pressed, a double click counts as one click. */
+export function ignoreSecondClicks(button) {
+  let last = -Infinity;
+  const onclick = (event) => {
+    // Not every browser counts taps in `detail`, so the time between them is measured as well.
+    const isSecond = event.detail > 1 || event.timeStamp - last < DOUBLE_CLICK_MS;
+    last = event.timeStamp;
+    if (!isSecond) return;
+    event.preventDefault();
+    event.stopImmediatePropagation();
+  };
+  button.addEventListener("click", onclick, { capture: true });
+}
 
 /** Enter submits the field's form where `wanted(event)`, but not while an IME is composing. */
 export function submitOnEnter(field, wanted) {

@@ -1,7 +1,7 @@
 // Dictation: the browser records, the server transcribes, and the words go into the draft.
 
 import { call } from "../api.js";
-import { byId, h } from "../dom.js";
+import { byId, h, ignoreSecondClicks } from "../dom.js";
 import { modelFor } from "./menus.js";
 import { tell } from "./notice.js";
 import { stopReading } from "./reading.js";
@@ -24,8 +24,8 @@ const status = byId("dictation-status");
 const field = byId("composer").elements.message;
 let recorder;
 
-button.onclick = (event) => {
-  if (event.detail > 1) return; // A double click would end the recording as it begins.
+ignoreSecondClicks(button);
+button.onclick = () => {
   if (button.dataset.state === "idle") dictate();
   else if (button.dataset.state === "recording") recorder.stop();
 };

@@ -2,7 +2,7 @@
 
 import "./dictation.js";
 import { stream } from "../api.js";
-import { byId, submitOnEnter } from "../dom.js";
+import { byId, ignoreSecondClicks, submitOnEnter } from "../dom.js";
 import { hasAttachments, takeAttachments } from "./attachments.js";
 import { Conversation } from "./conversation.js";
 import { followTheEnd } from "./follow.js";
@@ -35,6 +35,7 @@ let opening;
 addEventListener("hashchange", follow);
 follow();
 submitOnEnter(field, (event) => !event.shiftKey);
+ignoreSecondClicks(byId("send"));
 
 composer.onsubmit = async (event) => {
   event.preventDefault();
@@ -45,11 +46,6 @@ composer.onsubmit = async (event) => {
   field.value = "";
   keepDraft();
   say(open.path.at(-1)?.id ?? null, fields);
-};
-
-// The button changes its meaning at the first click of a double click.
-byId("send").onclick = (event) => {
-  if (event.detail > 1) event.preventDefault();
 };
 
 addEventListener("keydown", ({ key, isComposing }) => {
