@@ -2,6 +2,8 @@
 
 from playwright.sync_api import expect
 
+from tests.support import serve_config
+
 CHAT = "**/v1/chat/completions"
 
 # Playwright cannot read a request's body in Firefox, so the page's own fetch is wrapped.
@@ -20,6 +22,12 @@ _TAP = """() => {
         return new Response(reply);
     };
 }"""
+
+
+def serve_sources(folder, sources):
+    """Serves each source under its name, on one thread, which leaves a core for the browser."""
+    tables = (f'[models.{name}]\nsource = "{at}"\nn_threads = 1\n' for name, at in sources.items())
+    return serve_config(folder, "".join(tables))
 
 
 def button(within, name):

@@ -15,9 +15,10 @@ from tests.api.console.acts import (
     overflows,
     say,
     sent,
+    serve_sources,
     steer,
 )
-from tests.support import serve_config, wait_for
+from tests.support import wait_for
 from tests.tiny_models import write_model
 from tests.tiny_projectors import noise, write_pair
 
@@ -33,10 +34,7 @@ def server(tmp_path_factory):
         "seer": write_pair(folder, "gemma3"),
         "blind": write_model(folder, "llama"),
     }
-    tables = (
-        f'[models.{name}]\nsource = "{source}"\nn_threads = 1\n' for name, source in sources.items()
-    )
-    with serve_config(folder, "".join(tables)) as server:
+    with serve_sources(folder, sources) as server:
         yield server
 
 
@@ -121,7 +119,6 @@ def test_a_message_that_got_no_reply_is_still_sent(page):
     expect(reply.locator("> .prose")).to_have_text("Pelican")
 
 
-@pytest.mark.firefox
 def test_a_double_click_sends_or_stops_but_not_both(page):
     page.get_by_label("Message").fill("Go")
     Played(page, act=lambda: page.locator("#send").dblclick(delay=40)).write(content="On")

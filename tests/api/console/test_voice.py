@@ -5,10 +5,9 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.api.console.acts import Played, button
+from tests.api.console.acts import Played, button, serve_sources
 from tests.programs import needs
 from tests.sounds import WHISPER, spoken, wav
-from tests.support import serve_config
 from tests.tiny_models import write_model
 from tests.tiny_voices import write_piper
 
@@ -44,8 +43,7 @@ def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     sources = {"chat": write_model(folder, "llama"), "voice": write_piper(folder)}
     sources["ears"] = WHISPER
-    tables = (f'[models.{name}]\nsource = "{at}"\nn_threads = 1\n' for name, at in sources.items())
-    with serve_config(folder, "".join(tables)) as server:
+    with serve_sources(folder, sources) as server:
         yield server
 
 
