@@ -17,7 +17,8 @@ from corral.service.timeline import Timeline
 _CLIENT_LEFT = 499
 """This is the status that nginx logs when a client leaves before its reply has ended."""
 _PROBES = {"/health", "/metrics", "/status", "/models", "/v1/devices", "/console/{path:path}"}
-_PROBES |= {"/console/markdown"}  # The console asks several times a second during a reply.
+# The console asks for these every second or more often.
+_PROBES |= {"/console/markdown", "/models/overview", "/status/batches", "/usage"}
 _PLAIN_ID = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
 
 _log = logging.getLogger(__name__)
