@@ -1,5 +1,7 @@
 """What an imported Whisper model's file says of it, beside its weights."""
 
+from itertools import product
+
 import msgspec
 
 from corral.errors import ModelError
@@ -11,6 +13,8 @@ CONFIG_KEY = "corral.whisper.v1"
 SOUND_POSITIONS = 1500
 """The encoder has a position for every 20 ms of 30 seconds."""
 
+_ENGLISH_VOCABULARY = 51_864
+"""The tokens of a model that knows only English. The others have more."""
 _MOST_SLOTS = 8
 _SLOTS_BYTES = 2**30
 
@@ -40,6 +44,8 @@ class WhisperConfig(msgspec.Struct, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if self.lang_to_id and not self.task_to_id.keys() >= {"transcribe", "translate"}:
             raise ValueError("task_to_id lacks a task")
+        if not self.lang_to_id and self.vocab_size > _ENGLISH_VOCABULARY:
+            raise ValueError("lang_to_id is missing, though the model knows many languages")
 
     @property
     def no_speech_token_id(self) -> int:
@@ -52,6 +58,15 @@ class WhisperConfig(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def languages(self) -> list[str]:
         return [token.strip("<|>") for token in self.lang_to_id] or ["en"]
+
+    @property
+    def heads_that_align(self) -> list[tuple[int, int]]:
+        """A distilled model may list the heads of the larger one that it was made from."""
+        layers, heads = range(self.decoder_layers), range(self.decoder_attention_heads)
+        stated = self.alignment_heads
+        if stated and all(layer in layers and head in heads for layer, head in stated):
+            return stated
+        return list(product(layers[len(layers) // 2 :], heads))
 
     @property
     def slot_bytes(self) -> int:

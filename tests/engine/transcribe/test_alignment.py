@@ -33,3 +33,8 @@ def test_words_are_split_at_spaces_and_end_before_their_marks():
 def test_a_script_without_spaces_is_split_between_characters():
     pieces = ["你好".encode(), "嗎".encode()[:2], "嗎".encode()[2:], "。".encode()]
     assert words_in(pieces, "zh") == [("你好", 0, 1), ("嗎", 1, 3)]
+
+
+def test_an_empty_piece_is_part_of_no_word():
+    assert words_in([b" a", b"", b" b"], "en") == [("a", 0, 1), ("b", 2, 3)]
+    assert words_in([b"a", b"", b"b"], "ja") == [("a", 0, 1), ("b", 2, 3)]

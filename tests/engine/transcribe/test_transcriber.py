@@ -88,6 +88,12 @@ def test_sound_after_the_last_whole_segment_is_heard_again():
     assert run(engine) == {0: [(0, "a", 4), (5, "b", 7)]}
 
 
+def test_sound_is_heard_again_when_the_last_position_ends_a_segment():
+    text = "".join(np.random.default_rng(0).choice([*"abc"], 97))
+    engine, _ = engine_with([(0, text, 4), (1, "b", 3)], [{"temperature": 0.1}])
+    assert run(engine) == {0: [(0, text, 4), (5, "b", 7)]}
+
+
 def test_a_segment_without_an_end_lasts_as_long_as_the_sound():
     assert run(engine_with([(0, "ab")])[0]) == {0: [(0, "ab", 10)]}
 

@@ -40,6 +40,10 @@ def refusal(data):
         ("a.mp3", "-ar 22050"),
         ("a.flac", "-ar 96000"),
         ("a.ogg", ""),
+        ("a.aac", ""),
+        ("a.aiff", ""),
+        ("a.caf", "-c:a alac"),
+        ("a.wma", ""),
         ("a.wav", "-ar 8000 -c:a pcm_mulaw"),
     ],
 )
@@ -50,6 +54,19 @@ def test_each_format_gives_the_same_tone(tmp_path, name, options):
     samples = np.frombuffer(decoded((tmp_path / name).read_bytes()), "<i2")
     assert len(samples) / RATE == pytest.approx(6, abs=0.1)
     assert np.abs(np.fft.rfft(samples[RATE : 2 * RATE])).argmax() == 440
+
+
+def test_an_amr_file_is_read():
+    frame_of_20_ms = b"\x3c" + bytes(31)
+    assert len(decoded(b"#!AMR\n" + 50 * frame_of_20_ms)) == 2 * RATE
+
+
+@pytest.mark.parametrize("channels", [2, 6, 10, 64])
+def test_the_last_of_any_number_of_channels_is_heard(channels):
+    tracks = np.zeros((RATE, channels))
+    tracks[:, -1] = hiss(1, 0.2)
+    samples = np.frombuffer(decoded(wav(tracks)), "<i2")
+    assert np.corrcoef(samples, tracks[:, -1])[0, 1] > 0.99
 
 
 @pytest.mark.parametrize("stated", [None, b"\xff\xff\xff\xff", bytes(4)])

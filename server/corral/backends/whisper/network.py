@@ -39,8 +39,7 @@ class Network:
         self._sound |= per_layer("sound_values", SOUND_POSITIONS, width)
         self._text = per_layer("text_keys", config.max_target_positions, width)
         self._text |= per_layer("text_values", config.max_target_positions, width)
-        later_heads = [(n, head) for n in range(layers // 2, layers) for head in range(heads)]
-        self._aligning = config.alignment_heads or later_heads
+        self._aligning = config.heads_that_align
         self._aligning_rows = [layer * heads + head for layer, head in self._aligning]
 
     def encode(self, slot: int, spectrogram: Floats) -> None:

@@ -49,7 +49,7 @@ def words_in(pieces: Sequence[bytes], language: str) -> list[tuple[str, int, int
     """Each word without its punctuation, with its first piece and the one after its last."""
 
     def begins_word(piece: bytes) -> bool:
-        continues_character = 0x80 <= piece[0] < 0xC0
+        continues_character = b"\x80" <= piece < b"\xc0"  # One of Whisper's pieces is empty.
         return not continues_character if language in _WITHOUT_SPACES else piece[:1].isspace()
 
     starts = [at for at, piece in enumerate(pieces) if not at or begins_word(piece)]

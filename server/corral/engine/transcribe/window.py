@@ -144,13 +144,14 @@ class Window:
         length = self._positions - self._heard
         marks = [at for at, token in enumerate(tokens) if token >= times]
         spans = list(zip(marks[::2], marks[1::2], strict=False))
+        has_open_segment, has_ended = len(marks) % 2, tokens[-1] == self._vocabulary.end
         reached = length
-        if len(marks) % 2:  # The last segment was begun and not ended.
-            resumed = tokens[marks[-2]] - times if spans else 0
+        if has_open_segment or not has_ended:
+            resumed = tokens[spans[-1][1]] - times if spans else 0
             if resumed >= _POSITIONS_A_SECOND:  # A shorter step could repeat hundreds of times.
                 reached = resumed if length - resumed >= _POSITIONS_A_SECOND // 2 else length
-            if reached == length:
-                spans.append((marks[-1], len(tokens) - (tokens[-1] == self._vocabulary.end)))
+        if has_open_segment and reached == length:
+            spans.append((marks[-1], len(tokens) - has_ended))
         starts = []
         if self.job.with_words:
             scores = network.attention_scores(slot, np.stack(attempt.queries))

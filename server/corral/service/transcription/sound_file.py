@@ -28,10 +28,12 @@ _PIECE_BYTES = 2**20
 _WAV_HEADER_BYTES = 2**12
 _CONTAINERS = "wav,w64,mp3,flac,ogg,matroska,mov,aac,aiff,caf,amr,asf,avi,mpeg,mpegts"
 """These hold their sound themselves. A playlist would have ffmpeg read other files or URLs."""
+_MIX = "pan=mono|c0<c0+c1+2*c2+" + "+".join(f"c{channel}" for channel in range(3, 64))
+"""ffmpeg's own mix fails for a layout that it has no name for. In a film, c2 has the speech."""
 _FFMPEG = (
     "ffmpeg -nostdin -hide_banner -nostats -loglevel level+info -max_alloc 134217728 "
     f"-protocol_whitelist file -format_whitelist {_CONTAINERS} -threads 1 -i /dev/stdin "
-    f"-map 0:a:0 -ac 1 -ar {SAMPLE_RATE} -flush_packets 0 -f s16le pipe:1"
+    f"-map 0:a:0 -af {_MIX} -ar {SAMPLE_RATE} -flush_packets 0 -f s16le pipe:1"
 )
 """Its standard input is the file and not a pipe, because an M4A may have its index at the end."""
 _STATED_LENGTH = re.compile(rb"\[info\]   Duration: (\d+):(\d+)")
@@ -123,7 +125,7 @@ class SoundFile:
         assert ffmpeg.stdout
         assert ffmpeg.stderr
         log = bytearray()
-        logging = asyncio.create_task(_keep_start(ffmpeg.stderr, log))
+        reading_log = asyncio.create_task(_keep_start(ffmpeg.stderr, log))
         try:
             while piece := await ffmpeg.stdout.read(_PIECE_BYTES):
                 self.size += len(piece)
@@ -134,7 +136,7 @@ class SoundFile:
             with suppress(ProcessLookupError):
                 ffmpeg.kill()
             await ffmpeg.stdout.read()  # A pipe stays open until it has been read to its end.
-            await logging
+            await reading_log
             await ffmpeg.wait()
         if ffmpeg.returncode:
             raise _refusal(

@@ -44,10 +44,10 @@ def _config(checkpoint: Checkpoint) -> WhisperConfig:
         quantization_config=({},),
         auto_map=({},),
     )
-    generation = checkpoint.read("generation_config.json", Json)
-    stated = {name: value for name, value in generation.items() if value is not None}
+    files = (checkpoint.config, checkpoint.read_optional("generation_config.json"))
+    stated = {name: value for file in files for name, value in file.items() if value is not None}
     try:
-        return msgspec.convert(checkpoint.config | stated, WhisperConfig)
+        return msgspec.convert(stated, WhisperConfig)
     except msgspec.ValidationError as error:
         raise ModelError(
             f"config.json and generation_config.json do not describe Whisper: {error}. An older "
