@@ -100,8 +100,10 @@ def test_only_background_work_rests_and_only_for_interactive_work_on_its_cores(
     if waits:
         assert worker.rival_takes(1 / 8)
     worker.step(1 / 64, in_background=in_background)
-    assert worker.turn.rest_seconds == rest
+    assert worker.turn.rest_seconds() == rest
     assert worker.rival_takes(0) or not rest
+    rival.note_idle()
+    assert worker.turn.rest_seconds() == 0
 
 
 FOUR, ALL = {"n_threads": 4}, {}

@@ -92,8 +92,7 @@ class ComputeLock:
         self._acquired_at = self._turn_seconds = 0.0
         self.waited_at = -math.inf
         """When this worker last had to wait for another."""
-        self.rest_seconds = 0.0
-        """How long the last step's background work should now leave the CPU to other workers."""
+        self._rest_ends_at = -math.inf
 
     def is_shared(self) -> bool:
         """Whether this worker has lately had to wait for another."""
@@ -110,9 +109,14 @@ class ComputeLock:
         now, self._in_step = time.monotonic(), False
         step_seconds = now - max(began, self._acquired_at)
         gives_way = in_background and self.waited_at >= began and self._others_are_interactive()
-        self.rest_seconds = BACKGROUND_PRICE * step_seconds if gives_way else 0.0
+        self._rest_ends_at = now + BACKGROUND_PRICE * step_seconds if gives_way else -math.inf
         if gives_way or now + step_seconds > self._acquired_at + self._turn_seconds:
             self._release()
+
+    def rest_seconds(self) -> float:
+        """How much longer background work should leave the CPU to others' interactive work."""
+        left = self._rest_ends_at - time.monotonic()
+        return left if left > 0 and self._others_are_interactive() else 0.0
 
     def note_idle(self) -> None:
         self._release()

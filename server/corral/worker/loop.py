@@ -8,7 +8,6 @@ import logging
 import os
 import socket
 import threading
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
@@ -51,6 +50,7 @@ from corral.worker.prepare.job_size import job_size
 from corral.worker.prepare.saved_states import SavedStates
 
 _FRAME_CHARACTERS = 2**20
+_REST_CHECK_SECONDS = 0.1
 
 _log = logging.getLogger(__name__)
 
@@ -108,17 +108,16 @@ class Worker:
                 with self._cpu_lock.step(in_background=self._is_in_background()):
                     events = engine.step()
                 self._channel.send(events)
-                self._rest(self._cpu_lock.rest_seconds)
+                self._rest()
 
     def _is_in_background(self) -> bool:
         return all(map(is_background, self._served.engine.callers()))
 
-    def _rest(self, seconds: float) -> None:
+    def _rest(self) -> None:
         """Tasks are still done, and one that brings an interactive job ends the rest."""
-        until = time.monotonic() + seconds
-        with suppress(Empty):
-            while (left := until - time.monotonic()) > 0 and self._is_in_background():
-                self._engine_tasks.get(timeout=left)()
+        while (seconds := self._cpu_lock.rest_seconds()) and self._is_in_background():
+            with suppress(Empty):
+                self._engine_tasks.get(timeout=min(seconds, _REST_CHECK_SECONDS))()
 
     def finish(self) -> None:
         self._served.engine.finish()
