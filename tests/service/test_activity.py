@@ -29,8 +29,8 @@ def rows(server, model, count):
 def test_a_request_that_waits_for_a_permit_has_a_number_and_an_age_but_no_length(server):
     with flood(server, 5):
         found = rows(server, "chat", 5)
-    assert len({each["request_id"] for each in found} - {None}) == 5
-    assert [each["prompt_length"] is None for each in found] == [False] * 2 + [True] * 3
+    assert len({each["request_id"] for each in found} - {0}) == 5
+    assert [each["prompt_length"] == 0 for each in found] == [False] * 2 + [True] * 3
     assert all(each["elapsed_ms"] > each["generation_ms"] for each in found)
 
 

@@ -21,14 +21,15 @@ class Health(TypedDict):
 
 
 class RequestStatus(TypedDict):
-    request_id: int | None
-    """A number that its choices share. It is null for work that no request waits for."""
+    request_id: int
+    """A number that its choices share. It is 0 for work that no request waits for."""
     type: JobKind | None
+    """It is null while the state is `waiting_for_model`."""
     state: WorkState
     elapsed_ms: float
     """The time since the request arrived."""
-    prompt_length: int | None
-    """It is null until the model has tokenized the prompt."""
+    prompt_length: int
+    """It is 0 until the model has tokenized the prompt."""
     tokens_generated: int
     prompt_ms: float
     generation_ms: float
@@ -163,11 +164,11 @@ def _request_status(work: Work) -> RequestStatus:
     generated = progress.completion_tokens if progress else 0
     prompt_ms, generation_ms = (progress.prompt_ms, progress.generation_ms) if progress else (0, 0)
     return {
-        "request_id": request.number if request else None,
+        "request_id": request.number if request else 0,
         "type": work.kind,
         "state": work.state,
         "elapsed_ms": request.milliseconds if request else prompt_ms + generation_ms,
-        "prompt_length": progress.prompt_tokens if progress else None,
+        "prompt_length": progress.prompt_tokens if progress else 0,
         "tokens_generated": generated,
         "prompt_ms": prompt_ms,
         "generation_ms": generation_ms,

@@ -1,7 +1,7 @@
 // The pictures and text files that wait to go with the next message: chosen, pasted or dropped.
 
 import { byId, h } from "../dom.js";
-import { count, plural } from "../format.js";
+import { counted } from "../format.js";
 import { tell } from "./notice.js";
 import { bytesOf, textOf } from "./text-files.js";
 
@@ -49,8 +49,7 @@ export function takeAttachments() {
 }
 
 export function sizeOf(text) {
-  const lines = text.trimEnd().split("\n").length;
-  return `${count(lines)} ${plural(lines, "line")}`;
+  return counted(text.trimEnd().split("\n").length, "line");
 }
 
 function attach([...files]) {

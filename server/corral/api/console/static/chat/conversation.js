@@ -6,7 +6,7 @@
 //   assistant  content, reasoning, calls: [{ id, type, name, text }], warnings, request, timings,
 //              and once it has ended: ending, error
 
-import { newId, save } from "./kept/store.js";
+import { isLost, newId, save } from "./kept/store.js";
 
 const TITLE_CHARACTERS = 60;
 
@@ -96,15 +96,26 @@ export class Conversation {
   keep(message, delay) {
     const fields = { updated: Date.now(), leaf: this.#leaf };
     if (this.#messages.size === 1) fields.title = titleOf(message);
-    const pictures = (message.files ?? [])
+    this.#save(fields, [message], delay);
+  }
+
+  /** The browser may have cleared the site's data while this conversation stayed on the page. */
+  async keepAgainIfLost() {
+    const [messages, title] = [[...this.#messages.values()], titleOf(this.path[0])];
+    if (await isLost(this.id)) this.#save({ title, updated: Date.now() }, messages);
+  }
+
+  #save(fields, messages, delay) {
+    const pictures = messages
+      .flatMap((message) => message.files ?? [])
       .filter((file) => file.picture)
       .map(({ picture: id }) => ({ conversation: this.id, id, url: this.pictureUrl(id) }));
-    save(this.id, { fields, messages: [message], pictures }, delay);
+    save(this.id, { fields, messages, pictures }, delay);
   }
 }
 
 function titleOf({ content, files }) {
-  const words = content.trim().replace(/\s+/g, " ") || files[0].name;
+  const words = content.trim().replace(/\s+/g, " ") || (files?.[0]?.name ?? "Untitled");
   const start = [...words.slice(0, 2 * TITLE_CHARACTERS)].slice(0, TITLE_CHARACTERS).join("");
   return start === words ? words : `${start}…`;
 }

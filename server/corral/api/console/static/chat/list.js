@@ -2,7 +2,7 @@
 
 import { confirmed } from "../confirm.js";
 import { byId, h } from "../dom.js";
-import { count, plural } from "../format.js";
+import { count, counted } from "../format.js";
 import { kept, list, partsOf, remove, save } from "./kept/store.js";
 import { exportJson, exportMarkdown, importJson } from "./kept/transfer.js";
 import { tell } from "./notice.js";
@@ -31,16 +31,14 @@ kept.addEventListener("trouble", ({ detail: error }) => {
   if (byId("unsaved").textContent !== text) byId("unsaved").textContent = text;
 });
 
-byId("export-all").onclick = async () => exportJson("corral conversations", await list());
+byId("export-all").onclick = async () => exportJson("corral conversations", await list()).catch(complain);
 byId("import").onclick = () => byId("import-file").click();
 byId("import-file").onchange = async ({ target }) => {
   try {
     const { length } = await importJson(target.files[0]);
-    byId("list-status").textContent =
-      `Imported ${count(length)} ${plural(length, "conversation")}.`;
+    byId("list-status").textContent = `Imported ${counted(length, "conversation")}.`;
   } catch (error) {
-    closeCoveringPanes();
-    tell(error.message);
+    complain(error);
   }
   target.value = "";
 };
@@ -52,6 +50,12 @@ export function showList(id) {
   if (id === openId) return;
   openId = id;
   draw();
+}
+
+function complain({ message }) {
+  dialog.close();
+  closeCoveringPanes();
+  tell(message);
 }
 
 function troubleText({ name, message }) {
@@ -133,7 +137,7 @@ async function manage(id) {
   const { title, markdown, json, erase, cancel } = form.elements;
   title.value = fields.title;
   markdown.onclick = () => exportMarkdown(fields);
-  json.onclick = () => exportJson(fields.title, [fields]);
+  json.onclick = () => exportJson(fields.title, [fields]).catch(complain);
   cancel.onclick = () => dialog.close();
   erase.onclick = async () => {
     dialog.close();

@@ -149,6 +149,7 @@ async function answer(parent, earlier) {
   if (!maySend()) return;
   const [conversation, controller] = [open, new AbortController()];
   const [path, leaf] = [conversation.upTo(parent), conversation.path.at(-1)];
+  conversation.keepAgainIfLost();
   const reply = conversation.add(parent, blankReply(chosenRequest(path.at(-1).role)));
   running.set(conversation.id, { conversation, reply, controller });
   tell("");

@@ -85,9 +85,9 @@ function requests(all) {
 
 function row(request) {
   const cells = [
-    `${request.request_id ?? "–"}`,
+    `${request.request_id || "–"}`,
     h(`span.state.${request.state}`, STATES[request.state]),
-    request.prompt_length === null ? "–" : count(request.prompt_length),
+    request.prompt_length ? count(request.prompt_length) : "–",
     count(request.tokens_generated),
     request.tokens_per_second ? rate(request.tokens_per_second) : "–",
     duration(request.elapsed_ms),

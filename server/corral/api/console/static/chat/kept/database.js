@@ -35,7 +35,13 @@ async function open() {
   return database;
 }
 
-const transact = async (mode) => (await (opened ??= open())).transaction(STORES, mode);
+async function transact(mode) {
+  opened ??= open().catch((error) => {
+    opened = null; // The cause, such as a full disk, may be gone by the next try.
+    throw error;
+  });
+  return (await opened).transaction(STORES, mode);
+}
 
 /** All of a store's records, or only those of the conversation with this `id`. */
 export async function read(store, id) {

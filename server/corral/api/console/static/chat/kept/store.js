@@ -108,6 +108,13 @@ export async function list() {
   return Object.values(all).sort((a, b) => b.updated - a.updated);
 }
 
+/** Whether the database lacks this conversation, and no waiting change would create it. */
+export async function isLost(id) {
+  if (unsaved.get(id)?.fields.title) return false;
+  const lacks = (all) => !all.some((each) => each.id === id);
+  return database.read("conversations").then(lacks, () => false);
+}
+
 /** The "messages" or "pictures" of the conversation with this `id`, or of all. */
 export async function partsOf(part, id) {
   const waiting = [...unsaved.values()].filter((entry) => !id || entry.id === id);

@@ -20,7 +20,14 @@ function download(title, extension, pieces) {
 /** `chosen` are entries of the store's list. */
 export async function exportJson(title, chosen) {
   const conversations = await Promise.all(chosen.map(store.whole));
-  download(title, "json", [JSON.stringify({ format: FORMAT, version: VERSION, conversations })]);
+  let text;
+  try {
+    text = JSON.stringify({ format: FORMAT, version: VERSION, conversations });
+  } catch {
+    // Browsers limit the length of a string, and an import must read the file as one.
+    throw new Error("This is too much for one file. Export fewer conversations or pictures.");
+  }
+  download(title, "json", [text]);
 }
 
 export async function exportMarkdown(fields) {
