@@ -47,12 +47,3 @@ def browser(request):
                     "media.navigator.streams.fake": True,
                 },
             )
-
-
-@pytest.fixture
-def browser_context(browser):
-    """A profile of the test's own, which has stored nothing and may use the clipboard."""
-    is_chromium = browser.browser_type.name == "chromium"
-    permissions = ["clipboard-read", "clipboard-write"] if is_chromium else None
-    with browser.new_context(permissions=permissions) as context:
-        yield context

@@ -106,6 +106,14 @@ def copied(page, within, name):
     return page.evaluate("navigator.clipboard.readText()")
 
 
+def clear_site_data(page, origin=None):
+    """Only Chromium can be told to do this."""
+    devtools = page.context.new_cdp_session(page)
+    what = {"origin": origin or page.evaluate("origin"), "storageTypes": "indexeddb,local_storage"}
+    devtools.send("Storage.clearDataForOrigin", what)
+    devtools.detach()
+
+
 def overflows(page):
     """Whether the page, or a pane of it, scrolls sideways."""
     panes = page.locator("html, main, #scroller, #settings")

@@ -1,7 +1,43 @@
 import pytest
 from playwright.sync_api import expect
 
+from tests.api.console.acts import clear_site_data
+
 expect.set_options(timeout=30_000)
+
+# These two pauses come between the page's looks at the server, which most checks wait for.
+_LOOK_MORE_OFTEN = """{
+    const wait = setTimeout;
+    window.setTimeout = (act, ms) => wait(act, [1000, 5000].includes(ms) ? ms / 5 : ms);
+}"""
+
+
+@pytest.fixture(scope="module")
+def kept_tab(browser):
+    """A blank tab that keeps a window open, since Chromium works for a second to open one."""
+    with browser.new_context(permissions=["clipboard-read", "clipboard-write"]) as context:
+        yield context.new_page()
+
+
+@pytest.fixture
+def browser_context(browser, request):
+    """A profile that has stored nothing, and may use the clipboard."""
+    if browser.browser_type.name != "chromium":
+        with browser.new_context() as context:
+            yield context
+        return
+    blank, origins = request.getfixturevalue("kept_tab"), set()
+
+    def note_origin(page):
+        page.on("load", lambda _: origins.add("/".join(page.url.split("/")[:3])))
+
+    blank.context.on("page", note_origin)
+    yield blank.context
+    blank.context.remove_listener("page", note_origin)
+    for page in set(blank.context.pages) - {blank}:
+        page.close()
+    for origin in origins:
+        clear_site_data(blank, origin)
 
 
 @pytest.fixture
@@ -13,10 +49,14 @@ def visit(browser_context):
     page.on("console", lambda line: "Failed to load" in line.text or faults.append(line.text))
 
     def visit(server, view="chat"):
+        if view != "chat":
+            page.add_init_script(_LOOK_MORE_OFTEN)
         page.goto(f"{server.http.base_url.join('/')}#{view}")
         return page
 
     yield visit
     page.unroute_all(behavior="ignoreErrors")
+    # A page that closes with unsaved changes stores them, perhaps after the profile is cleared.
+    page.evaluate("() => { Storage.prototype.setItem = () => {} }")
     page.close()
     assert not faults

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 
-from tests.api.console.acts import CHAT, Played, button, contents, steer
+from tests.api.console.acts import CHAT, Played, button, clear_site_data, contents, steer
 
 SAMPLES = sorted(Path(__file__).parents[2].glob("samples/console-*"))
 # It writes what an earlier release left in a browser, with none of today's code.
@@ -169,6 +169,31 @@ def test_with_the_quota_full_a_conversation_stays_until_there_is_room(
     Played(page, "Oats?").end("No.")
     expect(page.locator("#unsaved")).to_be_hidden()
     shows(second_tab(page), "Hay?", "Yes.", "Oats?", "No.")
+
+
+def test_a_conversation_that_goes_on_after_the_sites_data_was_cleared_is_kept_whole(page):
+    Played(page, "Hay?").end("Yes.")
+    shows(second_tab(page), "Hay?", "Yes.")
+    clear_site_data(page)
+    Played(page, "Oats?").end("No.")
+    page.reload()
+    shows(page, "Hay?", "Yes.", "Oats?", "No.")
+
+
+def test_a_database_that_failed_to_open_is_tried_again(page):
+    page.add_init_script("indexedDB.open = () => { throw new Error('The disk is full.') }")
+    page.reload()
+    Played(page, "Hay?").end("Yes.")
+    expect(page.locator("#unsaved")).to_contain_text("The disk is full.")
+    page.evaluate("delete indexedDB.open")
+    Played(page, "Oats?").end("No.")
+    shows(second_tab(page), "Hay?", "Yes.", "Oats?", "No.")
+
+
+def test_an_export_that_is_too_long_for_the_browser_says_so(page):
+    page.evaluate("() => { JSON.stringify = () => 'x'.repeat(2 ** 40) }")
+    button(page, "Export all").click()
+    expect(page.locator("#notice")).to_contain_text("too much for one file")
 
 
 def test_conversations_are_searched_exported_deleted_and_imported(page):

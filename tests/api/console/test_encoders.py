@@ -56,7 +56,7 @@ def test_small_scores_differ_and_no_cosine_is_minus_zero(visit, starters):
 def test_a_server_that_has_gone_is_reported_without_a_request(visit, starters):
     page = visit(starters, "embeddings")
     expect(page.locator("#embeddings-form option")).to_have_text(["embed"])
-    page.context.set_offline(True)
+    page.route("**/*", lambda route: route.abort())
     expect(page.locator("#trouble")).to_have_text("The server cannot be reached.")
 
 

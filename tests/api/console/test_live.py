@@ -199,13 +199,13 @@ def test_an_outage_greys_the_figures_and_leaves_a_gap_and_no_error(page):
     expect(problem).to_have_text("The server cannot be reached.")
     before = bars.count()
 
-    page.unroute("**/*")
     # The first look after the outage draws no bar, and it is the one that ends the banner.
-    drawn = page.evaluate("""() => new Promise((resolve) => {
+    page.evaluate("""() => { window.drawn = new Promise((resolve) => {
         const tell = () => resolve(document.querySelectorAll(".plot:first-child rect").length);
         new MutationObserver(tell).observe(trouble, { childList: true });
-    })""")
-    assert drawn == before
+    }) }""")
+    page.unroute("**/*")
+    assert page.evaluate("drawn") == before
     expect(problem).to_be_hidden()
     expect(view).to_have_css("filter", "none")
 
@@ -217,11 +217,9 @@ def test_a_server_that_hangs_is_reported(page):
 
 
 def test_it_asks_only_while_it_is_seen(page):
-    page.clock.install()
     page.get_by_role("link", name="Chat").click()
     expect(page.get_by_label("Message")).to_be_visible()
     asked = []
     page.on("request", lambda request: asked.append(request.url.rpartition("/")[2]))
-    page.clock.run_for(10_000)
-    page.evaluate("fetch('health')")
-    assert ("health" in asked, "status" in asked) == (True, False)
+    page.wait_for_event("request", lambda _: "models" in asked)
+    assert ("models" in asked, "status" in asked) == (True, False)

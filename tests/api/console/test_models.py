@@ -1,3 +1,6 @@
+from contextlib import suppress
+
+import psutil
 import pytest
 from playwright.sync_api import expect
 
@@ -32,6 +35,11 @@ def server(tmp_path_factory, hub):
     with serve_tiny(folder, top=f'admin_key = "{ADMIN_KEY}"\nctx_size = 512', env=env) as server:
         server.http.headers.update(bearer(ADMIN_KEY))
         yield server
+
+
+def is_pulling(process):
+    with suppress(psutil.NoSuchProcess):  # It may have ended since it was listed.
+        return "corral.store" in process.cmdline()
 
 
 def look_up(page, source):
@@ -92,7 +100,7 @@ def test_a_pull_shows_its_progress_or_its_failure_and_can_be_cancelled(visit, se
     expect(page.locator("#pulls")).to_contain_text("% of 24 MiB")
     expect(page.get_by_role("progressbar")).to_be_visible()
     button(page, "Cancel the pull of org/giant").click()
-    wait_for(lambda: not any("corral.store" in each.cmdline() for each in server.workers))
+    wait_for(lambda: not any(map(is_pulling, server.workers)))
     hub.stalls = False
     assert "org/giant" not in cards(server)
 
