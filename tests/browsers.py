@@ -6,7 +6,6 @@ Both are the system's own, so Playwright downloads nothing.
 import shutil
 
 import pytest
-from playwright.sync_api import sync_playwright
 
 _PROGRAMS = {"chromium": ("chromium", "chromium-browser"), "firefox": ("firefox-esr", "firefox")}
 
@@ -27,23 +26,20 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("browser", names, indirect=True, scope="module")
 
 
-@pytest.fixture(scope="module")  # Playwright's event loop would be in the way of other tests.
-def browser(request):
-    if not (path := next(filter(None, map(shutil.which, _PROGRAMS[request.param])), None)):
-        pytest.skip(f"{request.param} is not on PATH")
-    with sync_playwright() as playwright:
-        if request.param == "chromium":
-            flags = ["--disable-gpu", "--disable-quic"]
-            flags += ["--use-fake-device-for-media-stream", "--use-fake-ui-for-media-stream"]
-            yield playwright.chromium.launch(executable_path=path, args=flags)
-        else:
-            # This channel speaks WebDriver BiDi, which a Firefox without Playwright's patches has.
-            yield playwright.firefox.launch(
-                executable_path=path,
-                channel="moz-firefox",
-                firefox_user_prefs={
-                    "dom.events.testing.asyncClipboard": True,
-                    "media.navigator.permission.disabled": True,
-                    "media.navigator.streams.fake": True,
-                },
-            )
+def launch(playwright, name):
+    if not (path := next(filter(None, map(shutil.which, _PROGRAMS[name])), None)):
+        pytest.skip(f"{name} is not on PATH")
+    if name == "chromium":
+        flags = ["--disable-gpu", "--disable-quic"]
+        flags += ["--use-fake-device-for-media-stream", "--use-fake-ui-for-media-stream"]
+        return playwright.chromium.launch(executable_path=path, args=flags)
+    # This channel speaks WebDriver BiDi, which a Firefox without Playwright's patches has.
+    return playwright.firefox.launch(
+        executable_path=path,
+        channel="moz-firefox",
+        firefox_user_prefs={
+            "dom.events.testing.asyncClipboard": True,
+            "media.navigator.permission.disabled": True,
+            "media.navigator.streams.fake": True,
+        },
+    )

@@ -1,7 +1,10 @@
+from functools import cache
+
 import pytest
-from playwright.sync_api import expect
+from playwright.sync_api import expect, sync_playwright
 
 from tests.api.console.acts import clear_site_data
+from tests.browsers import launch
 
 expect.set_options(timeout=30_000)
 
@@ -12,10 +15,22 @@ _LOOK_MORE_OFTEN = """{
 }"""
 
 
+@pytest.fixture(scope="package")  # Playwright's event loop would be in the way of other tests.
+def browser_named():
+    with sync_playwright() as playwright:
+        yield cache(lambda name: launch(playwright, name))
+
+
 @pytest.fixture(scope="module")
-def kept_tab(browser):
+def browser(request, browser_named):
+    return browser_named(request.param)
+
+
+@pytest.fixture(scope="package")
+def kept_tab(browser_named):
     """A blank tab that keeps a window open, since Chromium works for a second to open one."""
-    with browser.new_context(permissions=["clipboard-read", "clipboard-write"]) as context:
+    permissions = ["clipboard-read", "clipboard-write"]
+    with browser_named("chromium").new_context(permissions=permissions) as context:
         yield context.new_page()
 
 
