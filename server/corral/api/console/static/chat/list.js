@@ -31,7 +31,8 @@ kept.addEventListener("trouble", ({ detail: error }) => {
   if (byId("unsaved").textContent !== text) byId("unsaved").textContent = text;
 });
 
-byId("export-all").onclick = async () => exportJson("corral conversations", await list()).catch(complain);
+byId("export-all").onclick = async () =>
+  exportJson("corral conversations", await list()).catch(complain);
 byId("import").onclick = () => byId("import-file").click();
 byId("import-file").onchange = async ({ target }) => {
   try {
