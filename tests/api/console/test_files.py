@@ -1,3 +1,5 @@
+from urllib.parse import urljoin
+
 import pytest
 
 BROWSER = {"accept": "text/html,application/xhtml+xml,*/*;q=0.8"}
@@ -9,6 +11,12 @@ def test_a_browser_gets_the_page_under_a_strict_policy(starters):
     assert '<section data-view="chat"' in response.text
     assert (policy.startswith("default-src 'none'"), "unsafe" in policy) == (True, False)
     assert "accept" in response.headers["vary"]
+
+
+@pytest.mark.parametrize("path", ["/console", "/console/"])
+def test_the_consoles_folder_leads_to_its_page_under_a_proxys_path_too(starters, path):
+    location = starters.http.get(path, follow_redirects=False).headers["location"]
+    assert urljoin(f"http://proxy/corral{path}", location) == "http://proxy/corral/"
 
 
 def test_ollamas_clients_get_the_words_that_they_look_for(starters):

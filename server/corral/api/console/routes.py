@@ -58,7 +58,7 @@ async def root(accept: Annotated[str, Header()] = "") -> Response:
 @router.api_route("/console", methods=["GET", "HEAD"])
 @Access.PUBLIC
 async def to_page() -> Response:
-    return RedirectResponse("console/")
+    return RedirectResponse("./")
 
 
 @router.post("/console/markdown")
@@ -71,6 +71,8 @@ async def format_markdown(body: MarkdownBody, request: Request, service: TheServ
 @router.api_route("/console/{path:path}", methods=["GET", "HEAD"])
 @Access.PUBLIC
 async def static_file(path: str, request: Request) -> Response:
+    if not path:
+        return RedirectResponse("../")
     response = await _files.get_response(path, request.scope)
     response.headers.update(_HEADERS)
     return response
