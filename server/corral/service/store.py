@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from weakref import WeakKeyDictionary
 
 from corral.config.access import is_loopback
-from corral.config.sources import LATEST, Repository, parse_repository
+from corral.config.sources import LATEST, Repository, parse_repository, repository_key
 from corral.errors import Forbidden, InvalidRequest, ModelError, NotFound
 from corral.modelinfo.footprint import PROCESS_BYTES
 from corral.pool import pulls
@@ -142,7 +142,7 @@ class ModelStore:
 
 
 def _repository_of(name: str, source: str) -> Repository:
-    if not source.startswith("hf.co/"):
+    if not repository_key(source):
         message = f"'{name}' is not from Hugging Face. Update it with `corral pull` on the server."
         raise InvalidRequest(message, param="model")
     return parse_repository(source)
