@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import suppress
 from dataclasses import InitVar, dataclass
 from typing import Literal, TypeAlias, TypeVar
 
@@ -92,6 +93,9 @@ class Generation:
             if replies.ready:  # Catching up must not keep the event loop from the others.
                 await asyncio.sleep(0)
         replies.close()
+        # The callback holds the job and its media, and a transcription has hundreds of jobs.
+        with suppress(ValueError):  # An eviction has taken it already.
+            memory.when_evicted.remove(replies.cancel)
 
     @property
     def finished(self) -> bool:
