@@ -40,3 +40,13 @@ def test_infill_is_known_by_its_tokens_alone(tmp_path):
     markers = ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"]
     path = write_model(tmp_path, "llama", markers=markers)
     assert summarize(ModelFile(Load(str(path)))).abilities == INFILLS
+
+
+@pytest.mark.parametrize(("pooling", "grows"), [(None, True), ("last", False)])
+def test_only_a_generator_is_costed_by_kv_size_and_parallel(tmp_path, pooling, grows):
+    path = str(write_model(tmp_path, "llama"))
+    plain, *sized = (
+        summarize(ModelFile(Load(path, pooling_type=pooling, **sizes))).least_memory
+        for sizes in ({}, {"kv_size": 2**20}, {"parallel": 255})
+    )
+    assert [each > plain for each in sized] == [grows, grows]

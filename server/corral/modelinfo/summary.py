@@ -34,10 +34,13 @@ def _of_gguf(file: ModelFile, kind: Kind) -> Summary:
     trained = header.number("context_length")
     # Whoever asks for mapped weights may mean them to be paged in as they are needed.
     paged = footprint.weights if spec.use_mmap and not spec.use_mlock else 0
+    # The server's sizes reach every model, but a worker applies these two only to a generator.
+    generates = kind.ability == "complete"
+    kv_size, parallel = (spec.kv_size, spec.parallel) if generates else (None, None)
 
     def memory(context: int) -> int:
-        cells = spec.kv_size or min(spec.ctx_size or context, file.stretched(trained))
-        own = footprint.total(cells, spec.parallel, swa_full=bool(spec.swa_full))
+        cells = kv_size or min(spec.ctx_size or context, file.stretched(trained))
+        own = footprint.total(cells, parallel, swa_full=bool(spec.swa_full))
         return own + file.projector.size - paged
 
     return Summary(
