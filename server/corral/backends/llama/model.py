@@ -87,7 +87,6 @@ class Model:
             llama_cpp.llama_model_get_vocab(handle)
         )
         self.architecture = self.header.architecture
-        self.parameters: int = llama_cpp.llama_model_n_params(handle)
         self.size: int = llama_cpp.llama_model_size(handle)
         self.trained_ctx_size: int = llama_cpp.llama_model_n_ctx_train(handle)
         self.dimensions: int = llama_cpp.llama_model_n_embd_out(handle)
