@@ -65,8 +65,8 @@ class Speaker:
     def busy(self) -> bool:
         return bool(self._readings)
 
-    def callers(self) -> Iterator[str]:
-        return (reading.job.caller for reading in self._readings.values())
+    def callers(self) -> set[str]:
+        return {reading.job.caller for reading in self._readings.values()}
 
     def rehearse(self, sampling: Sampling) -> None:
         """Say one word at load, since a first run is slow and shows whether the model works."""
@@ -95,11 +95,8 @@ class Speaker:
         reading, work = self._current = self._current or self._begin()
         started = time.perf_counter()
         events = self._advance(reading, work)
-        self._shares.charge({reading.job.caller: time.perf_counter() - started}, self._callers())
+        self._shares.charge({reading.job.caller: time.perf_counter() - started}, self.callers())
         return events
-
-    def _callers(self) -> set[str]:
-        return {reading.job.caller for reading in self._readings.values()}
 
     def _advance(self, reading: Reading, work: Iterator[Floats | None]) -> list[AnyEvent]:
         try:
@@ -117,7 +114,7 @@ class Speaker:
         return [audio]
 
     def _begin(self) -> tuple[Reading, Iterator[Floats | None]]:
-        resting = self._shares.resting(self._callers())
+        resting = self._shares.resting(self.callers())
         due = (each for each in self._readings.values() if each.job.caller not in resting)
         reading = min(due, key=lambda each: each.runs_out_at)
         reading.started = reading.started or time.perf_counter()

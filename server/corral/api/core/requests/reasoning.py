@@ -18,7 +18,7 @@ def with_verbosity(messages: list[Message], verbosity: Verbosity) -> list[Messag
     if not (sentence := VERBOSITY_INSTRUCTIONS.get(verbosity)):
         return messages
     first, *rest = messages
-    if first.role not in ("system", "developer"):
+    if not first.is_instruction:
         return [Message("system", sentence), *messages]
     return [replace(first, content=f"{first.content}\n\n{sentence}"), *rest]
 

@@ -74,7 +74,7 @@ def _shortened(conversation: Conversation) -> Conversation | None:
     if not later_turns:
         return None
     cut = later_turns[ceil(len(later_turns) / 4) - 1]
-    instructions = [m for m in messages[:cut] if m.role in ("system", "developer")]
+    instructions = [m for m in messages[:cut] if m.is_instruction]
     return replace(conversation, messages=[*instructions, *messages[cut:]])
 
 
