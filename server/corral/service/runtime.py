@@ -24,6 +24,9 @@ from corral.service.read_ahead import ReadAhead
 from corral.service.reloading import Reloader
 from corral.service.usage import UsageBook
 
+_MOST_PULLS = 4
+"""Each pull has a process, and an import takes much memory. Further pulls wait for a permit."""
+
 
 class Runtime:
     """The HTTP server starts and stops it. Routes use it only through a `Service`."""
@@ -42,6 +45,8 @@ class Runtime:
         self.dispatcher = Dispatcher(settings, self.usage)
         self.ledger = Ledger(_share(settings), pool.without_leases)
         self.read_ahead = ReadAhead(pool)
+        self.pull_permits = asyncio.Semaphore(_MOST_PULLS)
+        self.preview_permits = asyncio.Semaphore(_MOST_PULLS)
         self.devices = DeviceList()
         self.statuses = Polls(ReportStatus, Status)
         self.workers_devices = Polls(ListDevices, Devices)

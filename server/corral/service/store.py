@@ -6,7 +6,6 @@ A request names a Hugging Face repository or a pulled model. It is never read as
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
-from weakref import WeakKeyDictionary
 
 from corral.config.access import is_loopback
 from corral.config.sources import LATEST, Repository, parse_repository, repository_key
@@ -23,12 +22,8 @@ from corral.store.reports import Preview
 from corral.store.reports import Report as Report
 
 LONGEST_NAME = 1000
-MOST_PULLS = 4
-"""Each pull has a process, and an import takes much memory. Further pulls wait for their turn."""
 
 _log = logging.getLogger(__name__)
-_turns: WeakKeyDictionary[Runtime, asyncio.Semaphore] = WeakKeyDictionary()
-_preview_turns: WeakKeyDictionary[Runtime, asyncio.Semaphore] = WeakKeyDictionary()
 
 
 class ModelStore:
@@ -41,7 +36,7 @@ class ModelStore:
         name, source = self._what_to_pull(text)
         reports: asyncio.Queue[Report | None] = asyncio.Queue()
         yield Report(f"Looking at {source.id}")
-        async with _turns.setdefault(self._runtime, asyncio.Semaphore(MOST_PULLS)):
+        async with self._runtime.pull_permits:
             work = pulls.pull(source, name, self._runtime.settings, reports.put_nowait)
             task = asyncio.create_task(work)
             task.add_done_callback(lambda _: reports.put_nowait(None))
@@ -58,7 +53,7 @@ class ModelStore:
         """The name and the files that `pull` would give, and whether the weights alone fit."""
         self._check_allowed()
         name, source = self._what_to_pull(text)
-        async with _preview_turns.setdefault(self._runtime, asyncio.Semaphore(MOST_PULLS)):
+        async with self._runtime.preview_permits:
             try:
                 found = await pulls.preview(source, self._runtime.settings.home)
             except ModelError as error:
