@@ -21,6 +21,7 @@ from corral.service.downloads import Downloads
 from corral.service.generation import Generation
 from corral.service.generation_request import GenerationRequest, check_choices, check_scores
 from corral.service.history import abilities_for, media_in, with_usable_media, without_unsupported
+from corral.service.markdown import markdown_tree
 from corral.service.models import Models
 from corral.service.presets import with_preset
 from corral.service.rendering import render, requester
@@ -248,6 +249,9 @@ class Service:
         await self._runtime.read_ahead.stop()  # A state that is in use could not be erased.
         job = protocol.ManageState(action, label, filename)
         return await self._dispatcher.query(self.context, model, job, StateManaged)
+
+    async def markdown_tree(self, text: str) -> bytes:
+        return await markdown_tree(self._runtime, self.context, text)
 
     async def _start(
         self,

@@ -10,7 +10,6 @@ from pydantic import Field
 
 from corral.api.console.index import index_page
 from corral.api.core import Access, Body, JsonRoute, TheService
-from corral.service.markdown import markdown_tree
 
 _MOST_MARKDOWN_CHARACTERS = 2**18
 
@@ -63,9 +62,8 @@ async def to_page() -> Response:
 
 @router.post("/console/markdown")
 @Access.KEY
-async def format_markdown(body: MarkdownBody, request: Request, service: TheService) -> Response:
-    tree = await markdown_tree(request.app.state.runtime, service.context, body.text)
-    return Response(tree, media_type="application/json")
+async def format_markdown(body: MarkdownBody, service: TheService) -> Response:
+    return Response(await service.markdown_tree(body.text), media_type="application/json")
 
 
 @router.api_route("/console/{path:path}", methods=["GET", "HEAD"])
