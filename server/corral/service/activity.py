@@ -25,7 +25,7 @@ class Work:
 
     state: WorkState
     request: RequestContext | None
-    """It is None if no request waits for the work, as when a chat's next turn is read ahead."""
+    """It is None if the request has ended since its worker reported the work."""
     kind: JobKind | None = None
     progress: Activity | None = None
     """What a worker has reported of it."""
