@@ -4,6 +4,8 @@ import argparse
 import asyncio
 import string
 import sys
+import time
+from contextlib import AsyncExitStack, ExitStack
 from itertools import product
 from random import Random
 from statistics import geometric_mean
@@ -21,6 +23,8 @@ _SAMPLINGS = {
     "Temperature 0.8, seeded": {"temperature": 0.8, "seed": 7},
 }
 _TRIAL_TOKENS = 40
+_PEER_CONTEXT = ("-c", "1024")
+"""It holds any of the requests, and lets all servers be in memory at once."""
 _NATURAL = {"ignore_eos": False}
 """Text that is forced past a reply's end repeats itself, which would flatter drafts."""
 _NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
@@ -80,36 +84,53 @@ def peer_commands(arguments, gguf, drafter):
         "ik_llama.cpp": [*servers.peer_command(arguments.fork, gguf, "chat"), "--jinja"],
     }
     return {
-        f"{peer} {flags}".strip(): starts[peer] + flags.split() + [drafter] * flags.endswith("-md")
+        f"{peer} {flags}".strip(): [
+            *starts[peer],
+            *_PEER_CONTEXT,
+            *flags.split(),
+            *[drafter] * flags.endswith("-md"),
+        ]
         for peer in ways
         for flags in ways[peer]
     }
 
 
-async def measure(command, requests, tokens):
-    """One fresh server answers the requests in turn. Each is a kind, a sampling and a text."""
-    results = {}
-    async with servers.running(command, force_close=True) as session:
-        await warm_up(Client(session), "chat")
-        for kind, sampling, (text, options) in requests:
-            client = Client(session)
-            message = {"role": "user", "content": text}
-            await client.chat([message], tokens, **_NATURAL | _SAMPLINGS[sampling] | options)
-            # The rate is that after the first token, so that a reply's length has no part in it.
-            client.measurement.units -= 1
-            client.measurement.seconds = sum(client.measurement.gaps)
-            results[kind, sampling] = client.measurement
+async def measure(commands, requests, tokens):
+    """Fresh servers answer each request in turn, so that a slow spell of the machine hits all.
+
+    A request is a kind, a sampling and a text.
+    """
+    results = {name: {} for name in commands}
+    async with AsyncExitStack() as stack:
+        sessions = {}
+        for name, command in commands.items():
+            running = servers.running(command, force_close=True)
+            sessions[name] = await stack.enter_async_context(running)
+            await warm_up(Client(sessions[name]), "chat")
+        for (kind, sampling, (text, options)), name in product(requests, sessions):
+            options = _NATURAL | _SAMPLINGS[sampling] | options
+            results[name][kind, sampling] = await reply(sessions[name], text, tokens, options)
     return results
+
+
+async def reply(session, text, tokens, options):
+    """The rate is that after the first token, so that a reply's length has no part in it."""
+    client, sent_at = Client(session), time.perf_counter()
+    await client.chat([{"role": "user", "content": text}], tokens, **options)
+    client.measurement.units -= 1
+    # The gaps would not do, since a peer may send nothing more after a token that is not UTF-8.
+    client.measurement.seconds = time.perf_counter() - sent_at - client.measurement.waits[0]
+    return client.measurement
 
 
 def fastest(runs, cells):
     return max(runs, key=lambda name: sum(runs[name][cell].rate for cell in cells))
 
 
-async def run_peers(commands, requests, tokens):
+async def leading(commands, requests):
     """Each way gets a short trial. The best at each kind, with a drafter and without, goes on."""
     trials = [each for each in requests if "seeded" not in each[1]]
-    tried = {name: await measure(each, trials, _TRIAL_TOKENS) for name, each in commands.items()}
+    tried = await measure(commands, trials, _TRIAL_TOKENS)
     for name, results in tried.items():
         print(name, *(f"{each.rate:.1f}" for each in results.values()), file=sys.stderr)
     leaders = {
@@ -117,7 +138,7 @@ async def run_peers(commands, requests, tokens):
         for runs in (tried, without_drafter(tried))
         for kind in _KINDS
     }
-    return {name: await measure(commands[name], requests, tokens) for name in leaders}
+    return {name: commands[name] for name in leaders}
 
 
 def without_drafter(runs):
@@ -163,12 +184,17 @@ async def main(arguments):
     texts = Texts(arguments.seed, held_out=True)
     requests = [(kind, each, _KINDS[kind](texts)) for each, kind in product(_SAMPLINGS, _KINDS)]
     requests = [each for each in requests if each[0] != "Random text" or _is_hot(each[1])]
-    peers = await run_peers(peer_commands(arguments, gguf, drafter), requests, arguments.tokens)
-    for pulled in dict.fromkeys([None, drafter]):
-        with servers.corral_with_pulled(gguf, pulled) as corral:
-            ours = await measure(corral, requests, arguments.tokens)
+    peers = await leading(peer_commands(arguments, gguf, drafter), requests)
+    with ExitStack() as stack:
+        ours = {
+            pulled: stack.enter_context(servers.corral_with_pulled(gguf, pulled))
+            for pulled in (None, *filter(None, [drafter]))
+        }
+        results = await measure(ours | peers, requests, arguments.tokens)
+    theirs = {name: results[name] for name in peers}
+    for pulled in ours:
         print("\nWith a drafter:" if pulled else "\nWith no second model:")
-        report(ours, peers if pulled else without_drafter(peers))
+        report(results[pulled], theirs if pulled else without_drafter(theirs))
     print(f"\nSeed {arguments.seed}.")
 
 
