@@ -7,6 +7,7 @@ services:
     environment:
       CORRAL_API_KEY: ${CORRAL_API_KEY:?set it to a secret, which clients then send as their API key}
       HF_TOKEN: # passed on if it is set, for gated models
+      TMPDIR: /data # since /tmp is in memory, and sound to transcribe can take gigabytes
     ports:
       - 127.0.0.1:8080:8080 # 8080:8080 opens it to other machines, past the host's firewall
     volumes:

@@ -139,7 +139,9 @@ def test_a_load_that_gets_no_place_in_time_lets_the_busy_model_go_on(pool_of, mo
         async with pool_of(1) as server:
             await server.serve("bob", "a")
             monkeypatch.setattr(load_queue, "EVICTION_TIMEOUT_SECONDS", 0.1)
-            with pytest.raises(Unavailable, match="needs the place of 'a', which was still busy"):
+            with pytest.raises(
+                Unavailable, match="needs the place of another, which was still busy"
+            ):
                 await server.pool.choose("b")
             await server.serve("bob", "a")
 

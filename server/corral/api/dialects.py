@@ -13,6 +13,7 @@ from corral.api.core import JsonRoute
 from corral.api.core.errors import error_body as openai_error
 from corral.api.ollama.reply import error_body as ollama_error
 from corral.api.openai.responses import routes as responses
+from corral.api.openai.transcriptions import routes as transcriptions
 from corral.errors import CorralError
 
 
@@ -35,6 +36,7 @@ ALIASES = APIRouter(route_class=JsonRoute, include_in_schema=False)
 ALIASES.post("/chat/completions")(openai.chat.create_chat_completion)
 ALIASES.post("/responses")(responses.create_response)
 ALIASES.post("/responses/input_tokens")(responses.count_input_tokens)
+ALIASES.post("/audio/transcriptions")(transcriptions.transcriptions)
 ALIASES.get("/v1/health")(admin.status.health)
 
 

@@ -62,7 +62,7 @@ def _of_whisper(file: ModelFile, kind: Kind) -> Summary:
     header, config = file.header, read_config(file.header)
     parameters = sum(map(math.prod, header.shapes.values()))
     weights = header.size if header.weight_type == "Q8_0" else 4 * parameters
-    slots = (file.spec.parallel or config.default_slots) * config.slot_bytes
+    slots = config.slots(file.spec.parallel) * config.slot_bytes
     memory = 2 * weights + slots + _WHISPER_BYTES_PER_WIDTH * config.d_model
     return Summary(
         abilities=kind.abilities(file),

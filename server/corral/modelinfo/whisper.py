@@ -74,9 +74,9 @@ class WhisperConfig(msgspec.Struct, frozen=True, kw_only=True):
         positions = SOUND_POSITIONS + self.max_target_positions
         return 4 * 2 * self.decoder_layers * positions * self.d_model
 
-    @property
-    def default_slots(self) -> int:
-        return min(max(_SLOTS_BYTES // self.slot_bytes, 2), _MOST_SLOTS)
+    def slots(self, parallel: int | None) -> int:
+        """`parallel` can only lower them, since a server's own is meant for its chat models."""
+        return min(max(_SLOTS_BYTES // self.slot_bytes, 2), _MOST_SLOTS, parallel or _MOST_SLOTS)
 
 
 def read_config(header: Header) -> WhisperConfig:

@@ -1,6 +1,7 @@
 """Admitting loads one at a time, each after the evictions that it needs."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, asynccontextmanager, closing, nullcontext, suppress
 from itertools import count
@@ -28,6 +29,8 @@ _Obstacles: TypeAlias = dict["Instance", Literal["pinned", "busy"]]
 EVICTION_TIMEOUT_SECONDS = 120
 """How long a load waits for a busy model to finish the requests that it has."""
 _SMALL_SHARE_OF_FREE_MEMORY = 0.05
+
+_log = logging.getLogger(__name__)
 
 
 class Abandoned(Exception):
@@ -151,8 +154,10 @@ class LoadQueue:
                         yield
                         return
                 if load.timed_out:
+                    # Only the log names the victim, which the caller's key may not be shown.
+                    _log.warning("%s gave up waiting for %s to leave", instance.name, victim.name)
                     raise Unavailable(
-                        f"Model '{instance.name}' needs the place of '{victim.name}', which was "
+                        f"Model '{instance.name}' needs the place of another, which was "
                         f"still busy after {EVICTION_TIMEOUT_SECONDS} s.",
                         code="no_room",
                     )

@@ -113,7 +113,7 @@ class Dispatcher:
 
     def waiting(self, model: ServedModel) -> list[RequestsJob]:
         """The requests that the worker has not been told of yet."""
-        return self._admission(model).waiting
+        return self._admission(model).waiting + self._admission(model, background=True).waiting
 
     def _forget(self, replies: Replies) -> None:
         del self.sent[replies.job.id]

@@ -149,7 +149,13 @@ class Models:
                 raise Forbidden(message, param="lora", code="model_not_allowed")
 
     def changes(self) -> AsyncIterator[tuple[str, LoadStatus]]:
-        return self._pool.changes(self._allows)
+        """The key is looked up for each change, since a reload may take models from it."""
+
+        def allows(model: ServedModel) -> bool:
+            key = self._runtime.keys.find(self._caller)
+            return bool(key and key.allows(model.name, *model.aliases))
+
+        return self._pool.changes(allows)
 
     def check_health(self) -> None:
         if not self._pool.ready:

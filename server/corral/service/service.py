@@ -34,6 +34,7 @@ from corral.service.transcription.transcription import (
     Transcription,
     TranscriptionRequest,
 )
+from corral.text.limits import MOST_PIECES, MOST_TOKENS
 
 T = TypeVar("T")
 
@@ -41,8 +42,6 @@ _VALUE_BYTES = 28
 """The memory of one value of a vector, packed and as JSON."""
 _TOKEN_BYTES, _PIECE_BYTES = 48, 400
 """The memory of one token in the answer to `Tokenize`, without its piece and with it."""
-_MOST_TOKENS, _MOST_PIECES = 2**22, 2**18
-"""A worker answers with no more than these."""
 _SPELLING_BYTES, _MOST_SPELLING_BYTES = 256, 96 * 2**20
 """The memory of the answer to `Detokenize`, for each token and in all."""
 
@@ -203,7 +202,8 @@ class Service:
         model = await self.models.lease(name, "transcribe")
         with self._dispatcher.counted(context, model):
             request.check(model)
-            await request.sound.decode()
+            async with self._runtime.pool.without_leases():  # Hours of sound take minutes.
+                await request.sound.decode()
         listener = (
             ChatListener(context, model, self.generate)
             if "chat" in model.facts.abilities
@@ -224,8 +224,8 @@ class Service:
         model = await self.models.lease(name)
         text = prompt if isinstance(prompt, str) else prompt.text
         tokens = len(text) * (1 if text.isascii() else 3)  # A token is at least a byte.
-        size = _TOKEN_BYTES * (earlier + min(tokens, _MOST_TOKENS))
-        size += _PIECE_BYTES * min(tokens, _MOST_PIECES) if with_pieces else 0
+        size = _TOKEN_BYTES * (earlier + min(tokens, MOST_TOKENS))
+        size += _PIECE_BYTES * min(tokens, MOST_PIECES) if with_pieces else 0
         job = protocol.Tokenize(prompt, add_special, parse_special, with_pieces)
         with self._dispatcher.counted(self.context, model):
             await self.context.memory.reserve("tokens", size)

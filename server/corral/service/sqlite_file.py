@@ -1,18 +1,15 @@
 """A private SQLite file with a versioned format, which several servers may share."""
 
-import logging
 import sqlite3
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple, TypeAlias, TypeVar
 
-from corral.errors import Unavailable
+from corral.service.storage_errors import storage_errors
 
 T = TypeVar("T")
 Work: TypeAlias = Callable[[sqlite3.Connection], T]
-
-_log = logging.getLogger(__name__)
 
 
 class Format(NamedTuple):
@@ -93,16 +90,3 @@ def transaction(connection: sqlite3.Connection, kind: str = "IMMEDIATE") -> Iter
     with connection:
         connection.execute(f"BEGIN {kind}")
         yield
-
-
-@contextmanager
-def storage_errors(contents: str, logged_as: Path | str | None) -> Iterator[None]:
-    """The client learns the cause, and only the log has a path."""
-    try:
-        yield
-    except (sqlite3.Error, OSError) as error:
-        if logged_as:
-            _log.error("Cannot use %s: %s", logged_as, error)
-        cause = error.strerror if isinstance(error, OSError) else error
-        message = f"The server cannot use its {contents}: {cause}."
-        raise Unavailable(message, code="storage_unavailable") from error

@@ -17,6 +17,7 @@ from corral.pool.fit import Fit, fit_of
 from corral.protocol import Device
 from corral.service.context import RequestContext
 from corral.service.runtime import Runtime
+from corral.service.storage_errors import storage_errors
 from corral.store import names
 from corral.store.reports import Preview
 from corral.store.reports import Report as Report
@@ -65,17 +66,20 @@ class ModelStore:
             fit = fit_of(candidate, Needs(least, least), await devices())
         return name or text, found, fit
 
-    def copy(self, name: str, new_name: str) -> None:
+    async def copy(self, name: str, new_name: str) -> None:
         self._check_allowed()
         model = self._pulled(name, "Give it further names with `aliases` in its table")
-        names.add_name(model, self._free_name(new_name), self._runtime.settings.home)
+        home = self._runtime.settings.home
+        with storage_errors("store of models", home):
+            await asyncio.to_thread(names.add_name, model, self._free_name(new_name), home)
 
     async def delete(self, name: str) -> None:
         self._check_allowed()
         home = self._runtime.settings.home
         model = self._pulled(name, "Take it out of them")
-        if names.drop_spare_name(model.name, home):
-            return
+        with storage_errors("store of models", home):
+            if await asyncio.to_thread(names.drop_spare_name, model.name, home):
+                return
         for configured in self._runtime.settings.models:
             files = self._runtime.pool.named(configured).instance.files
             if files and model.path in files.paths:

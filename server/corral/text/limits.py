@@ -6,6 +6,9 @@ from corral.errors import InvalidRequest
 
 MOST_CHARACTERS = 2**23
 """About two million tokens, which is more than any model's context."""
+MOST_PIECES = 2**18
+MOST_TOKENS = 2**22
+"""The limit for one text, and for all prompts of a request. A rare character can take four."""
 
 
 def check_text(text: Sized, param: str | None = None) -> None:

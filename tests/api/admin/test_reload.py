@@ -212,3 +212,15 @@ def test_constant_reloads_under_mixed_traffic_fail_no_request(server, settings):
     assert all(client.result() for client in clients)
     assert context_size(server) == 352
     wait_for(lambda: len(pids(server)) == 2)
+
+
+def test_an_open_stream_of_changes_stops_telling_of_a_model_that_its_key_has_lost(server, settings):
+    reload(server, settings(keys={"bob": {"key": BOB}}))
+    with server.http.stream("GET", "/models/sse", headers=bearer(BOB)) as response:
+        lines = filter(lambda line: line.startswith("data:"), response.iter_lines())
+        told = (json.loads(line.removeprefix("data:"))["model"] for line in lines)
+        assert {next(told), next(told)} == {"chat", "other"}
+        reload(server, settings(keys={"bob": {"key": BOB, "models": ["chat"]}}))
+        for route, model in product(("unload", "load"), ("other", "chat")):
+            assert send(server, f"/models/{route}", ADMIN, model=model).status_code == 200
+        assert next(told) == "chat"

@@ -218,3 +218,8 @@ def test_a_long_file_lets_a_short_one_pass_and_ends_with_its_client(server):
         assert is_like(hear(server).text, WEATHER)
         assert len(wait_for(lambda: server.slots("ears")["requests"])) <= 4
     wait_for(lambda: not server.slots("ears")["requests"], seconds=10)
+
+
+def test_it_answers_at_llama_servers_other_path(server):
+    reply = server.http.post("/audio/transcriptions", files={"file": wav(spoken(WEATHER))})
+    assert is_like(reply.json()["text"], WEATHER)

@@ -35,3 +35,8 @@ def test_null_settings_and_the_heads_of_a_larger_model_give_way_to_defaults(tmp_
 def test_a_model_of_many_languages_is_not_taken_for_an_english_one(tmp_path):
     with pytest.raises(ModelError, match="lang_to_id is missing"):
         imported(tmp_path, lang_to_id=None)
+
+
+def test_a_servers_parallel_can_only_lower_the_slots(tmp_path):
+    config = imported(tmp_path)
+    assert [config.slots(parallel) for parallel in (None, 2, 64)] == [8, 2, 8]

@@ -58,7 +58,7 @@ async def pull(body: PullBody, service: TheService) -> Response:
 @Access.ADMIN
 async def copy(body: CopyBody, service: TheService) -> None:
     """Give a pulled model one more name."""
-    service.store.copy(body.source, body.destination)
+    await service.store.copy(body.source, body.destination)
 
 
 @router.delete("/delete", response_class=Response)

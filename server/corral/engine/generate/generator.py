@@ -19,6 +19,7 @@ from corral.engine.generate.shapes import split_calls
 from corral.engine.sequence import Chunk, Sequence
 from corral.errors import CorralError
 from corral.protocol import AnyEvent, Delta, Failed, Status, Totals
+from corral.protocol.background import is_background
 
 _LOGITS_PER_THREAD = 1_000_000
 """With fewer logits than this to read, handing them to another thread costs more than it saves."""
@@ -56,7 +57,7 @@ class Generator:
         """The choices that have given no delta yet."""
         self._chores: list[tuple[str, Callable[[], None]]] = []
         self._callers_seen: set[str] = set()
-        """It never shrinks: an idle caller may return, and would wait out a long step."""
+        """Those with interactive work. An idle one may return, and would wait out a long step."""
         self._totals = Totals()
 
     @property
@@ -71,7 +72,7 @@ class Generator:
         self._jobs[job.request.id] = job
         if job.request.reads_ahead:
             self.states.label_next_turn(job.request, Prefix(job.scope, job.unqueued[0].tokens))
-        else:
+        elif not is_background(job.request.caller):
             self._callers_seen.add(job.request.caller)
         # Further choices are queued only as these finish, so a large job keeps nobody out.
         for _ in range(min(self.parallel, len(job.unqueued))):
@@ -131,7 +132,7 @@ class Generator:
         tiers.flush()  # The cache asks the memory where a slot can resume, so it must be current.
         # Beside other callers or models, steps stay short, since their request may come next.
         shared = len(self._callers_seen) > 1 or self.shares_cores()
-        shared |= any(job.request.reads_ahead for job in self._jobs.values())
+        shared |= bool(self._callers_seen) and any(map(is_background, self.callers()))
         if self.runner.media:
             self.runner.media.begin_step(shared=shared)
         if self.runner.adapter_turn_is_over():
@@ -209,7 +210,7 @@ class Generator:
         if last.finish:
             if answer := self._jobs[last.job].answer:
                 events = [answer]
-            if not choice.job.reads_ahead:
+            if not sequence.background:
                 self.states.label(choice)
             self._remove(sequence)
         return events

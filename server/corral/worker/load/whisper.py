@@ -25,7 +25,7 @@ def serve(file: ModelFile) -> ServedTranscriber:
     spec, config = file.spec, read_config(file.header)
     if spec.adapters or spec.projector or spec.draft_path or spec.n_gpu_layers:
         raise ModelError("Whisper runs on the CPU, and takes no adapter, projector or draft model.")
-    slots, summary = spec.parallel or config.default_slots, summarize(file)
+    slots, summary = config.slots(spec.parallel), summarize(file)
     network = Network(file.header, config, slots, thread_count(spec))
     vocabulary = Vocabulary(config, Tokenizer.from_str(file.header.read_tokenizer() or ""))
     trim_heap()  # Building the graphs leaves much freed memory behind.

@@ -9,17 +9,13 @@ import tokenizers
 from corral.backends.llama.model import Model
 from corral.errors import InvalidRequest
 from corral.protocol import Marker
-from corral.text.limits import MOST_CHARACTERS, check_text
+from corral.text.limits import MOST_CHARACTERS, MOST_PIECES, MOST_TOKENS, check_text
 from corral.text.markers import ESCAPE, Markers, unescape
 from corral.worker.intake import stop_if_cancelled
 from corral.worker.prepare.text_pieces import tokenize_in_pieces
 
 _WRITTEN_BY_CORRAL = "<think></think><tool_call></tool_call><tool_response></tool_response>"
 """These count as markers even in a template that lacks them, since corral writes or reads them."""
-
-MOST_PIECES = 2**18
-MOST_TOKENS = 2**22
-"""The limit for one text, and for all prompts of a request. A rare character can take four."""
 
 
 def check_token_count(count: int) -> None:

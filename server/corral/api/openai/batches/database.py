@@ -11,15 +11,15 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from corral.service import sqlite_file
 from corral.service.sqlite_file import Format, SqliteFile, T, Work
+from corral.service.storage_errors import storage_errors as errors_of
 
 VERSION = 1
 """The format of the catalog and of the journals."""
 
 _CONTENTS = "files of batches"
 
-storage_errors = partial(sqlite_file.storage_errors, _CONTENTS, f"the {_CONTENTS}")
+storage_errors = partial(errors_of, _CONTENTS, f"the {_CONTENTS}")
 
 
 class Database:

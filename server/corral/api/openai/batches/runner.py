@@ -131,10 +131,12 @@ class Runner:
             _log.exception("%s stopped, and will be tried again", batch.id)
             await asyncio.sleep(_IDLE_SECONDS)
         finally:
-            await journal.close()
-            lock.release()
-            del self._running[batch.id]
-            self.wake()
+            try:
+                await journal.close()
+            finally:  # The task may be cancelled while it waits there.
+                lock.release()
+                del self._running[batch.id]
+                self.wake()
 
 
 async def _runner(request: Request) -> Runner:

@@ -3,14 +3,31 @@
 import html
 import math
 from collections.abc import AsyncIterator, Callable, Sequence
+from typing import NotRequired
 
 from msgspec.structs import asdict
+from typing_extensions import TypedDict
 
 from corral.api.core.replies import event, warnings_field
 from corral.protocol.reports import Segment
 from corral.service import Service
 from corral.service.transcription.languages import NAMES
 from corral.service.transcription.transcription import Transcription, TranscriptionRequest
+
+
+class TranscriptReply(TypedDict):
+    """`verbose_json` adds `task`, `language`, `duration`, `segments` and, if asked, `words`."""
+
+    text: str
+    languages: list[dict[str, str]]
+    usage: dict[str, str | int]
+    logprobs: NotRequired[list[dict[str, object]]]
+    task: NotRequired[str]
+    language: NotRequired[str]
+    duration: NotRequired[float]
+    segments: NotRequired[list[dict[str, object]]]
+    words: NotRequired[list[dict[str, str | float]]]
+    warnings: NotRequired[list[str]]
 
 
 def brief(

@@ -74,6 +74,7 @@ async def _sound_file(service: TheService) -> AsyncIterator[SoundFile]:
 _TheSound = Annotated[SoundFile, Depends(_sound_file)]
 _CONTENT = {"multipart/form-data": {"schema": _Form.model_json_schema()}}
 _DOCUMENTED: dict[str, Any] = {
+    "response_model": replies.TranscriptReply,
     "openapi_extra": {"requestBody": {"required": True, "content": _CONTENT}},
     "responses": {200: {"content": {"text/plain": {}, EventStream.media_type: {}}}},
 }
