@@ -9,7 +9,7 @@ from datetime import date
 
 import pytest
 
-from corral.service.usage_file import UsageFile
+from corral.service.accounts.usage_file import UsageFile
 from tests.api.openai.batches.jobs import line, prompts
 from tests.support import CORRAL, environment, share_kernels, wait_for
 from tests.tiny_models import write_model

@@ -10,8 +10,8 @@ from typer import Option
 from corral.cli.arguments import AsJson, Config, Key, Url, settings_from
 from corral.cli.client import NoServer, connect, read_json
 from corral.cli.output import print_json, print_table
-from corral.service.keys import Keys
-from corral.service.usage import COLUMNS, Counts, UsageBook, UsageQuery
+from corral.service.accounts.keys import Keys
+from corral.service.accounts.usage import COLUMNS, Counts, UsageBook, UsageQuery
 
 _COUNTS = ("REQUESTS", "PROMPT", "CACHED", "COMPLETION")
 _DAY: dict[str, Any] = {"formats": ["%Y-%m-%d"], "metavar": "YYYY-MM-DD"}

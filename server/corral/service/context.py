@@ -9,10 +9,10 @@ from typing import TypeVar, TypeVarTuple
 
 from corral.errors import CorralError
 from corral.protocol.background import background_caller
+from corral.service.accounts.rate_limits import RateLimits
 from corral.service.memory import BODY_COPIES, Claim, Ledger
-from corral.service.rate_limits import RateLimits
+from corral.service.status.timeline import Timeline
 from corral.service.threads import LARGE_BYTES, FairThreads
-from corral.service.timeline import Timeline
 
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")

@@ -11,10 +11,10 @@ from corral.config.sampling import SamplingOptions
 from corral.errors import InvalidRequest
 from corral.pool.model import ServedModel
 from corral.protocol import Media
+from corral.service.accounts.meter import Usage
 from corral.service.generation import Generation
 from corral.service.generation_request import GenerationRequest
 from corral.service.memory import BODY_COPIES
-from corral.service.meter import Usage
 
 _NO_SLIDING = OverflowOptions(ctx_shift=False, kv_window=0)
 """The context must not slide, or an answer about part of the state would pass for the whole."""

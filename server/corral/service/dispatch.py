@@ -12,10 +12,10 @@ from corral.pool.replies import Replies
 from corral.protocol.commands import Detokenize, EngineJob, Generate, ManageState, Speak, Tokenize
 from corral.protocol.reports import Accepted, Event
 from corral.protocol.values import JobKind
+from corral.service.accounts.meter import Meter
+from corral.service.accounts.usage import UsageBook
 from corral.service.admission import Admission, Permit
 from corral.service.context import RequestContext
-from corral.service.meter import Meter
-from corral.service.usage import UsageBook
 
 _Query: TypeAlias = Tokenize | Detokenize | ManageState
 """A job that takes no place in a batch, and is answered by one event."""

@@ -9,8 +9,8 @@ from typing import Literal, TypeAlias, TypeVar
 from corral.chat.parser.reply import Call, ContentText, Part, ReasoningText, ReplyParser, join_parts
 from corral.pool.replies import SCORE_BYTES, Replies, scores_in
 from corral.protocol import Delta, Generate, ScoredToken
+from corral.service.accounts.meter import Meter, Usage
 from corral.service.context import RequestContext
-from corral.service.meter import Meter, Usage
 from corral.service.threads import LARGE_BYTES
 
 FinishCause: TypeAlias = Literal["eos", "calls", "word", "limit", "context"]

@@ -19,9 +19,9 @@ from corral.pool.replies import this_task
 from corral.protocol import Ability, Adapters, Device, Facts, Sampling, Summary
 from corral.renderer.client import Template
 from corral.renderer.messages import TemplateSource
-from corral.service.activity import ModelActivity, activity_of
 from corral.service.context import RequestContext
 from corral.service.runtime import Runtime
+from corral.service.status.activity import ModelActivity, activity_of
 
 
 class ModelDescription:

@@ -15,14 +15,14 @@ from corral.pool.pool import Pool
 from corral.protocol import Devices, ListDevices, ReportStatus, Status
 from corral.renderer.client import Renderers, Template
 from corral.renderer.messages import TemplateSource
+from corral.service.accounts.keys import Keys, revoked
+from corral.service.accounts.usage import UsageBook
 from corral.service.context import RequestContext
 from corral.service.dispatch import Dispatcher
-from corral.service.keys import Keys, revoked
 from corral.service.memory import ONE_OF_SEVERAL, ONLY_KEY, Ledger, Share
-from corral.service.polls import Polls
 from corral.service.read_ahead import ReadAhead
 from corral.service.reloading import Reloader
-from corral.service.usage import UsageBook
+from corral.service.status.polls import Polls
 
 _MOST_PULLS = 4
 """Each pull has a process, and an import takes much memory. Further pulls wait for a permit."""

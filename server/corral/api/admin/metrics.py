@@ -12,9 +12,9 @@ from prometheus_client.registry import Collector
 from corral.api.core import Access, TheService
 from corral.protocol.reports import Facts
 from corral.service import ModelDescription, Service
-from corral.service.activity import ModelActivity
-from corral.service.metrics import REGISTRY
-from corral.service.usage import Counts
+from corral.service.accounts.usage import Counts
+from corral.service.status.activity import ModelActivity
+from corral.service.status.metrics import REGISTRY
 
 router = APIRouter(tags=["Inspect"])
 

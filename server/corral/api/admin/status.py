@@ -11,7 +11,7 @@ from typing_extensions import TypedDict
 from corral.api.core import Access, TheService
 from corral.protocol.values import JobKind
 from corral.service import ModelDescription, Service
-from corral.service.activity import Work, WorkState
+from corral.service.status.activity import Work, WorkState
 
 router = APIRouter(tags=["Inspect"])
 

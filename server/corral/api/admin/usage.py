@@ -7,7 +7,7 @@ from fastapi import APIRouter, Query, Response
 from typing_extensions import TypedDict
 
 from corral.api.core import Access, Json, TheService
-from corral.service.usage import COLUMNS, Column, UsageQuery
+from corral.service.accounts.usage import COLUMNS, Column, UsageQuery
 
 router = APIRouter(tags=["Inspect"])
 

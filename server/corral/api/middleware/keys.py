@@ -8,8 +8,8 @@ from starlette.types import Message, Send
 
 from corral.errors import Unauthorized
 from corral.service import RequestContext
-from corral.service.keys import Keys, caller_of
-from corral.service.rate_limits import RateLimits
+from corral.service.accounts.keys import Keys, caller_of
+from corral.service.accounts.rate_limits import RateLimits
 
 LIMIT_HEADERS = [
     f"x-ratelimit-{figure}-{unit}"

@@ -11,8 +11,8 @@ from corral.api.core.routing import CONTEXT_KEY
 from corral.api.middleware.error_handler import error_response
 from corral.errors import CorralError
 from corral.service import RequestContext
-from corral.service.metrics import request_ended
-from corral.service.timeline import Timeline
+from corral.service.status.metrics import request_ended
+from corral.service.status.timeline import Timeline
 
 _CLIENT_LEFT = 499
 """This is the status that nginx logs when a client leaves before its reply has ended."""

@@ -10,7 +10,7 @@ from corral.config.access import ADMIN, KEYLESS, UNNAMED, AccessSettings
 from corral.config.patterns import matches
 from corral.config.sources import LATEST
 from corral.errors import Unauthorized
-from corral.service.rate_limits import RateLimits
+from corral.service.accounts.rate_limits import RateLimits
 
 
 class Key(NamedTuple):

@@ -10,9 +10,9 @@ from typing import Literal, NamedTuple, TypeAlias, get_args
 
 from corral.config.access import UNNAMED
 from corral.errors import Unavailable
-from corral.service.keys import Keys
-from corral.service.usage_file import Account, UsageFile
-from corral.service.usage_file import Counts as Counts
+from corral.service.accounts.keys import Keys
+from corral.service.accounts.usage_file import Account, UsageFile
+from corral.service.accounts.usage_file import Counts as Counts
 
 Column: TypeAlias = Literal["day", "key", "model"]
 COLUMNS: tuple[Column, ...] = get_args(Column)

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from corral.config.settings import load_settings
 from corral.errors import ConfigError, Unauthorized
 from corral.service import RequestContext, Runtime, Service
-from corral.service.keys import Keys, caller_of
-from corral.service.rate_limits import Bucket
-from corral.service.usage import Counts, UsageBook, UsageQuery
-from corral.service.usage_file import VERSION
+from corral.service.accounts.keys import Keys, caller_of
+from corral.service.accounts.rate_limits import Bucket
+from corral.service.accounts.usage import Counts, UsageBook, UsageQuery
+from corral.service.accounts.usage_file import VERSION
 
 ONE = Counts(1, 10, 2, 3)
 

@@ -11,8 +11,8 @@ from corral.pool.model import ServedModel
 from corral.protocol.reports import Activity, Status
 from corral.protocol.values import JobKind
 from corral.service.context import RequestContext
-from corral.service.metrics import totals_of
 from corral.service.runtime import Runtime
+from corral.service.status.metrics import totals_of
 
 S = TypeVar("S", bound=Struct)
 

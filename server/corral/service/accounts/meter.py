@@ -5,10 +5,10 @@ from typing import NamedTuple
 from corral.pool.model import ServedModel
 from corral.pool.replies import Replies
 from corral.protocol import Accepted, Audio, Delta, Event, Finish, Generate, Transcript
+from corral.service.accounts.usage import Counts, UsageBook
 from corral.service.context import RequestContext
-from corral.service.metrics import metrics_of, totals_of
-from corral.service.timeline import Phases
-from corral.service.usage import Counts, UsageBook
+from corral.service.status.metrics import metrics_of, totals_of
+from corral.service.status.timeline import Phases
 
 
 class Usage(NamedTuple):

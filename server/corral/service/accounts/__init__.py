@@ -1,0 +1,1 @@
+"""API keys, their limits, and what they have used."""

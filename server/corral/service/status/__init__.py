@@ -1,0 +1,1 @@
+"""What the server is doing, and how long that takes."""
