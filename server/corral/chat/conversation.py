@@ -10,10 +10,9 @@ from itertools import groupby
 from typing import Any, Literal, TypeAlias
 
 from corral.errors import InvalidRequest
-from corral.protocol import Media
+from corral.protocol import Effort, Media
 
 Role: TypeAlias = Literal["system", "developer", "user", "assistant", "tool"]
-Effort: TypeAlias = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Schema: TypeAlias = Mapping[str, Any]
 InputGrammar: TypeAlias = tuple[Literal["lark", "regex"], str]
 

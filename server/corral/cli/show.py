@@ -10,6 +10,7 @@ from corral.cli.store import facts_of, is_starter, resolve
 from corral.config.settings import Settings
 from corral.errors import CorralError, ModelError, Unauthorized
 from corral.pool.children import free_on_gpus
+from corral.pool.eviction import Needs
 from corral.pool.files import ModelFiles
 
 Facts = dict[str, Any]
@@ -76,16 +77,17 @@ async def _read_files(name: str, settings: Settings, served: Facts) -> Facts:
         raise ModelError(f"{name} is not on this machine. Get it with: corral pull {own.source}")
     summary, server = files.summary(own), served.get("server")
     free = system.free_memory() + sum(await free_on_gpus(own))
+    needed = Needs.of(own, summary).least
     return {
         "name": name,
         "path": str(files.path),
         **facts_of(summary),
         "parameter_size": summary.parameter_size,
         "size": summary.size,
-        "memory_needed": summary.least_memory,
+        "memory_needed": needed or summary.least_memory,
         "memory_free": free,
         # A loaded model has taken its own memory out of what is free.
-        "fits": summary.least_memory <= free or bool(server and server["status"] == "ready"),
+        "fits": needed <= free or bool(server and server["status"] == "ready"),
         "chat_template": summary.chat_template,
         "server": server,
     }

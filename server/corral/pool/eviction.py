@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple, Self
 
 from corral import system
+from corral.config.model import ModelSettings
 from corral.errors import Unavailable
 from corral.pool import children
 from corral.pool.leases import Leases
@@ -26,10 +27,10 @@ class Needs(NamedTuple):
     useful: int
 
     @classmethod
-    def of(cls, instance: "Instance", summary: Summary) -> Self:
-        if instance.settings.rpc and not instance.settings.cpu_only:
+    def of(cls, settings: ModelSettings, summary: Summary) -> Self:
+        if settings.rpc and not settings.cpu_only:
             return cls(0, 0)  # Only its worker can ask the RPC servers what they have free.
-        copies, least = instance.settings.replicas or 1, summary.least_memory
+        copies, least = settings.replicas or 1, summary.least_memory
         return cls(copies * least, copies * max(least, summary.useful_memory))
 
 

@@ -117,7 +117,7 @@ class LoadQueue:
             with suppress(ModelError):  # Its own load reports that.
                 summary, settings = await other.summary(), other.settings
                 devices = ["CPU"] if settings.cpu_only else settings.devices
-                memory = Needs.of(other, summary).useful
+                memory = Needs.of(other.settings, summary).useful
                 awaited[other] = AwaitedModel(memory, devices, "complete" in summary.abilities)
         # Replicas on the CPU share one memory, so each leaves room for those that have no worker.
         sibling = AwaitedModel(own.useful_memory, ["CPU"], "complete" in own.abilities)
@@ -145,9 +145,8 @@ class LoadQueue:
                 # The lock is released while a busy victim drains, so that others load meanwhile.
                 async with self._lock(load):
                     load.obstacles = self._obstacles()
-                    if not (
-                        victim := await self._evict_idle(instance, Needs.of(instance, summary))
-                    ):
+                    needs = Needs.of(instance.settings, summary)
+                    if not (victim := await self._evict_idle(instance, needs)):
                         load.close()
                         number = next(self._load_numbers)
                         self._last_load_by_caller |= dict.fromkeys(load.leases.callers, number)

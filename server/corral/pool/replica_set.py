@@ -140,7 +140,7 @@ class ReplicaSet:
             return next(iter(serving)).submit(job)
         if isinstance(job, ManageState):
             return self.labels.worker_for(job).submit(job)
-        if not isinstance(job, EngineJob):  # A query takes no turn from the conversations.
+        if not isinstance(job, EngineJob):  # A query has no prefix to be routed by.
             return min(serving, key=lambda worker: worker.open_sequences).submit(job)
         worker, replies = self._router.submit(job, list(serving))
         self.labels.follow(replies, serving[worker])

@@ -14,6 +14,7 @@ AudioFormat: TypeAlias = Literal["mp3", "opus", "aac", "flac", "wav", "pcm"]
 CacheType: TypeAlias = Literal[
     "f32", "f16", "bf16", "q8_0", "q4_0", "q4_1", "iq4_nl", "q5_0", "q5_1"
 ]
+Effort: TypeAlias = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 FlashAttention: TypeAlias = Literal["auto", "on", "off"]
 JobKind: TypeAlias = Literal["completion", "embedding", "rerank", "speech", "transcription"]
 Pooling: TypeAlias = Literal["mean", "cls", "last"]

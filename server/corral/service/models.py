@@ -60,7 +60,7 @@ class ModelDescription:
     def fit(self, summary: Summary, devices: list[Device]) -> Fit | None:
         """None if it has its place already, or if only its RPC servers could tell."""
         instance = self._model.instance
-        needs = Needs.of(instance, summary)
+        needs = Needs.of(instance.settings, summary)
         is_open = needs.least and instance.status.phase == "unloaded" and not instance.resident
         return fit_of(instance, needs, devices) if is_open else None
 

@@ -25,7 +25,7 @@ from corral.text.markers import TAG
 _DELAY_SECONDS = 0.1
 """A program that sends its next request within this time pays for no rendering and no step."""
 _LEAST_CHARACTERS = 128
-"""About 32 tokens. The next turn hardly notices having to read fewer."""
+"""This is about 32 tokens, and the next turn hardly notices having to read fewer."""
 
 
 @dataclass(eq=False)

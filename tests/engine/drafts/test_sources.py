@@ -8,7 +8,7 @@ from corral.engine.drafts.chances import contenders, guesses_of
 from corral.engine.drafts.lookup import EarlierReplies, Lookup
 from corral.engine.drafts.punctuation import AFTER_FORCED, Punctuation
 from corral.engine.drafts.recycling import Predictions, favoured
-from corral.engine.drafts.tree import best_of
+from corral.engine.drafts.tree import likeliest
 
 
 def line_of(lookup):
@@ -50,8 +50,8 @@ def test_a_longer_context_outweighs_a_shorter_and_a_later_prediction_an_earlier(
     predictions = Predictions()
     predictions.learn((1, 2, 3), {10: 0.9, 11: 0.1})
     predictions.learn((8, 9, 3), {12: 1.0})
-    assert best_of(predictions.guess((1, 2, 3))) == 10
-    assert best_of(predictions.guess((7, 7, 3))) == 12
+    assert likeliest(predictions.guess((1, 2, 3))) == 10
+    assert likeliest(predictions.guess((7, 7, 3))) == 12
     for _ in range(5000):
         predictions.learn((1, 2, 3), {11: 1.0})
     guesses = predictions.guess((1, 2, 3))
@@ -73,7 +73,7 @@ def test_the_table_is_bounded_and_keeps_what_is_in_use(monkeypatch):
 def test_a_token_that_was_nearly_chosen_is_favoured():
     logits = np.array([0, -5, -20, -np.inf], np.float32)
     guesses = favoured(dict.fromkeys(range(4), 0.2), logits, chosen=0)
-    assert best_of(guesses) == 1
+    assert likeliest(guesses) == 1
     assert sum(guesses.values()) == pytest.approx(0.8)
 
 

@@ -32,7 +32,8 @@ from corral.api.core.requests.parts import (
     messages_from,
     without_blobs,
 )
-from corral.chat.conversation import Effort, Message, Role, ToolCall
+from corral.chat.conversation import Message, Role, ToolCall
+from corral.protocol.values import Effort
 
 _BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 """Claude Code begins its system prompt with this line, and changes it in every request."""

@@ -5,11 +5,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, get_args
 
-from corral.chat.conversation import Effort, Message, ReasoningRequest
+from corral.chat.conversation import Message, ReasoningRequest
 from corral.chat.template.jinja import PROBE_USER, JinjaTemplate
 from corral.chat.tools.formats import REASONING
 from corral.chat.tools.notation import ReasoningFormat
 from corral.protocol import Marker
+from corral.protocol.values import Effort
 
 _REASONING, _UNKNOWN_EFFORT = "probe thought", "probeeffort"
 _TAG_NAME = r"[^<>\s/'\"{}]*(?:think|thought|reason)[^<>\s/'\"{}]*"

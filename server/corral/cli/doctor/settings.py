@@ -14,6 +14,7 @@ from corral.config.model import ModelSettings
 from corral.config.settings import Settings
 from corral.config.tables import by_worker
 from corral.errors import ConfigError, ModelError
+from corral.pool.eviction import Needs
 from corral.pool.files import ModelFiles
 from corral.protocol import Device, Summary
 
@@ -53,8 +54,7 @@ def check_models(report: Report, settings: Settings, devices: Sequence[Device]) 
         report.fact(f"Model {name}", about, *_chosen(model, but={"source"}))
         for other, table in others:
             report.fact(f"Model {other}", f"loaded with {name}", *_chosen(table, but={"source"}))
-        is_local = model.cpu_only or not model.rpc
-        needed = summary.least_memory * (model.replicas or 1) if summary and is_local else 0
+        needed = Needs.of(model, summary).least if summary else 0
         free = system.free_memory() + (0 if model.cpu_only else on_gpus) - pinned
         if needed > free:
             beside = " beside the pinned models before it" if pinned else ""

@@ -47,9 +47,8 @@ def likeliest_nodes(guess: Callable[[Path], Guesses], forks: int) -> Iterator[No
         yield (node := Node(path, -negated, branch))
 
 
-def best_of(guesses: Guesses) -> int:
-    """The likeliest token, or -1 if there is none."""
-    return max(guesses, key=guesses.__getitem__, default=-1)
+def likeliest(guesses: Guesses) -> int:
+    return max(guesses, key=guesses.__getitem__)
 
 
 def with_guess(guesses: Guesses, token: int, probability: float) -> Guesses:

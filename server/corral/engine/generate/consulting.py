@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from corral.engine.drafts.assistant import Drafter
 from corral.engine.drafts.costs import Timing, longest_step
 from corral.engine.drafts.draft_model import MOST_DEPTH, SLOTS
-from corral.engine.drafts.tree import Path, best_of
+from corral.engine.drafts.tree import Path, likeliest
 from corral.engine.generate.guesser import SURE, Guesser
 from corral.errors import CorralError
 
@@ -43,7 +43,7 @@ class _Tip:
     def advance(self) -> bool:
         """Take the best guess, if there is one."""
         if guesses := self.guesser.guess(self.path):
-            token = best_of(guesses)
+            token = likeliest(guesses)
             self.path, self.chance = (*self.path, token), self.chance * guesses[token]
         return bool(guesses)
 

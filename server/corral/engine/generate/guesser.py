@@ -8,7 +8,7 @@ from corral.backends.llama.batch import Floats
 from corral.engine.drafts.chances import MOST_GUESSES, MovingAverage, contenders, guesses_of
 from corral.engine.drafts.lookup import EarlierReplies, Lookup
 from corral.engine.drafts.recycling import LONGEST_CONTEXT, Predictions, favoured
-from corral.engine.drafts.tree import Draft, Guesses, Path, best_of, with_guess
+from corral.engine.drafts.tree import Draft, Guesses, Path, likeliest, with_guess
 from corral.engine.generate.constraint import Constraint, Lookahead
 from corral.engine.generate.sampling import Sampler
 from corral.engine.sequence import Sequence
@@ -27,7 +27,7 @@ _HIGHEST_PROBABILITY = 0.98
 class _Replaced(NamedTuple):
     """The best guess before the draft model was asked, and the model's own."""
 
-    old: int
+    old: int | None
     new: int
     probability: float
 
@@ -84,13 +84,13 @@ class Guesser:
 
     def take_model_logits(self, path: Path, logits: Floats) -> None:
         """Guess what follows `path` from a draft model's logits, in place of cheaper sources."""
-        cheap_best = best_of(self.guess(path))
+        cheap_best = likeliest(cheap) if (cheap := self.guess(path)) else None
         self.sampler.bias.apply(logits)
         tokens = contenders(logits)
         # The sampler's own random numbers tell which of the likely tokens it will favour.
         luck = _NOISE_SHARE * self.sampler.luck(tokens, ahead=len(path))
         if guesses := self._allowed(path, guesses_of(tokens, _SHARPNESS * (logits[tokens] + luck))):
-            best = best_of(guesses)
+            best = likeliest(guesses)
             self._replaced[path] = _Replaced(cheap_best, best, guesses[best])
             corrected = guesses[best] - self._overconfidence.value
             guesses = with_guess(guesses, best, min(max(corrected, 0), _HIGHEST_PROBABILITY))

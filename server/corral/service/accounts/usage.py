@@ -11,8 +11,8 @@ from typing import Literal, NamedTuple, TypeAlias, get_args
 from corral.config.access import UNNAMED
 from corral.errors import Unavailable
 from corral.service.accounts.keys import Keys
-from corral.service.accounts.usage_file import Account, UsageFile
 from corral.service.accounts.usage_file import Counts as Counts
+from corral.service.accounts.usage_file import UsageFile, UsageKey
 
 Column: TypeAlias = Literal["day", "key", "model"]
 COLUMNS: tuple[Column, ...] = get_args(Column)
@@ -37,7 +37,7 @@ class UsageBook:
         self.since_start: defaultdict[tuple[str, str, str], Counts] = defaultdict(Counts)
         """This server's own counts, by caller, the name that its key then had, and model."""
         self._file, self._keys = UsageFile(home), keys
-        self._unwritten: defaultdict[Account, Counts] = defaultdict(Counts)
+        self._unwritten: defaultdict[UsageKey, Counts] = defaultdict(Counts)
         self._writing = asyncio.Lock()
         self._writer: asyncio.Task[None] | None = None
         self._failure = ""
@@ -46,7 +46,7 @@ class UsageBook:
         name = self._keys.last_name_of(caller)
         # A position in the plain list is not stored, since another key may have it later.
         stored_name = None if name.isdigit() else name
-        self._keep(Account(str(datetime.now(UTC).date()), caller, model, stored_name), counts)
+        self._keep(UsageKey(str(datetime.now(UTC).date()), caller, model, stored_name), counts)
         self.since_start[caller, name, model] = self.since_start[caller, name, model].plus(counts)
         if not self._writer or self._writer.done():
             self._writer = asyncio.create_task(self._write_soon())
@@ -100,5 +100,5 @@ class UsageBook:
                     self._keep(*row)
                 raise
 
-    def _keep(self, account: Account, counts: Counts) -> None:
+    def _keep(self, account: UsageKey, counts: Counts) -> None:
         self._unwritten[account] = self._unwritten[account].plus(counts)

@@ -42,7 +42,7 @@ class Counts(NamedTuple):
         return Counts._make(map(sum, zip(self, other, strict=True)))
 
 
-class Account(NamedTuple):
+class UsageKey(NamedTuple):
     day: str
     caller: str
     model: str
@@ -53,18 +53,18 @@ class UsageFile:
     def __init__(self, home: Path) -> None:
         self.path = home / "usage.sqlite3"
 
-    def add(self, rows: Iterable[tuple[Account, Counts]]) -> None:
+    def add(self, rows: Iterable[tuple[UsageKey, Counts]]) -> None:
         values = [(*account, *counts) for account, counts in rows]
         with self._opened() as file:
             file.write(lambda connection: connection.executemany(_ADD, values))
 
-    def read(self, since: date, until: date) -> list[tuple[Account, Counts]]:
+    def read(self, since: date, until: date) -> list[tuple[UsageKey, Counts]]:
         if not self.path.exists():
             return []
         query, days = "SELECT * FROM usage WHERE day BETWEEN ? AND ?", (str(since), str(until))
         with self._opened() as file:
             rows = file.read(lambda connection: connection.execute(query, days).fetchall())
-        return [(Account(*row[:4]), Counts(*row[4:])) for row in rows]
+        return [(UsageKey(*row[:4]), Counts(*row[4:])) for row in rows]
 
     def _opened(self) -> closing[SqliteFile]:
         """Each use has a connection of its own, since it may come on any thread."""

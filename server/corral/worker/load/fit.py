@@ -224,7 +224,8 @@ class _Fitter:
         plan = self._with_most_slots(plan, {name: half[name] + for_slots[name] for name in half})
         if plan.ctx_size == self._demand.longest:
             plan = self._with_more_cells(plan, self._half(plan, limits))
-        else:  # The context gets what the slots have left, which is all if one costs a window.
+        else:
+            # The context gets the room that was set aside for slots and that they did not take.
             wider = {name: most + _SLOT_BYTES for name, most in limits.items()}
             contexts = _cell_counts(plan.ctx_size, self._demand.longest)
             plan = self._longest(plan, contexts, wider) or plan

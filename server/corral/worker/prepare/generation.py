@@ -45,7 +45,7 @@ class ServedGenerator:
     def __post_init__(self) -> None:
         # Each scope has its own, since a quick start would reveal another caller's settings.
         self._dry_stages = FairCache[tuple[str, DrySettings], DryStage](_KEPT_DRY_STAGES)
-        # And a quick reply would reveal what the model has said to another caller.
+        # Histories are by scope, since a quick reply would reveal what another caller was told.
         self._histories = FairCache[str, History](_KEPT_HISTORIES)
 
     def prepare(self, job: Job) -> Prepared:

@@ -38,9 +38,9 @@ class Bench:
 
     async def add_file(self, content):
         await self.catalog.check_room("", 1)
-        with self.catalog.draft() as draft:
-            draft.content.write(content)
-            await self.catalog.add_file("", file := draft.finish("in", "batch", 3600))
+        with self.catalog.new_file() as new_file:
+            new_file.content.write(content)
+            await self.catalog.add_file("", file := new_file.finish("in", "batch", 3600))
         return file
 
     async def add(self, content):

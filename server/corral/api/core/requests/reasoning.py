@@ -6,8 +6,9 @@ from typing import Annotated, ClassVar, Literal, TypeAlias
 from pydantic import AliasChoices, BeforeValidator, Field
 
 from corral.api.core.body import Body, Unsupported
-from corral.chat.conversation import Effort, Message, ReasoningRequest
+from corral.chat.conversation import Message, ReasoningRequest
 from corral.config.sampling import INT32_MAX
+from corral.protocol.values import Effort
 from corral.service.presets import VERBOSITY_INSTRUCTIONS
 
 Verbosity: TypeAlias = Literal["low", "medium", "high"]

@@ -57,7 +57,7 @@ class Entry(NamedTuple):
     output_seconds: int
 
 
-class Draft(NamedTuple):
+class UnfinishedFile(NamedTuple):
     """The content of a file that is not in the catalog yet."""
 
     id: str
@@ -88,14 +88,14 @@ class Catalog:
         return self.folder / "files" / file_id
 
     @contextmanager
-    def draft(self) -> Iterator[Draft]:
+    def new_file(self) -> Iterator[UnfinishedFile]:
         """The content is removed if the block fails."""
         path = self.path_of(new_id("file-"))
         path.parent.mkdir(0o700, exist_ok=True)
         path.touch(0o600)
         try:
             with path.open("wb") as content:
-                yield Draft(path.name, now(), content)
+                yield UnfinishedFile(path.name, now(), content)
         except BaseException:
             path.unlink()
             raise

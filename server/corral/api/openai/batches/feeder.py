@@ -25,7 +25,7 @@ _MOST_UNADMITTED = 16
 MOST_HELD_BYTES = 2**25
 """No line begins while those that wait for a permit or for the disk take this much memory."""
 _CRASHES_IN_COMPANY = 2
-"""A line that was in a worker for this many crashes runs alone, and fails if it crashes that."""
+"""A line that was in this many crashes then runs alone. If that crashes too, the line fails."""
 _CRASH_CODES = {"worker_stopped", "model_backing_off"}
 _WAITING_CODES = {"model_in_use", "invalid_api_key"}
 """These are no fault of the line or its model, so it waits for as long as they last."""

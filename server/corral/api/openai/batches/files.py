@@ -52,15 +52,15 @@ async def create_file(request: Request, service: TheService, runner: TheRunner) 
     _check_size(least_size := least_file_size(request))
     async with runner.uploads[caller]:
         await catalog.check_room(caller, least_size)
-        with storage_errors(), catalog.draft() as draft:
+        with storage_errors(), catalog.new_file() as new_file:
 
             async def write(piece: bytes) -> None:
-                _check_size(draft.content.tell() + len(piece))
-                await asyncio.to_thread(draft.content.write, piece)
+                _check_size(new_file.content.tell() + len(piece))
+                await asyncio.to_thread(new_file.content.write, piece)
 
             form = await read_form(request, _Form, write, "-F purpose=batch -F file=@in.jsonl")
             seconds = form.expires_after.seconds
-            file = await asyncio.to_thread(draft.finish, form.file, form.purpose, seconds)
+            file = await asyncio.to_thread(new_file.finish, form.file, form.purpose, seconds)
             await catalog.add_file(caller, file)
     return Json(file.model_dump())
 

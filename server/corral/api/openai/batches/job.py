@@ -152,16 +152,18 @@ class Job:
         ending, counts = self._early_ending() or "completed", self._progress.counts
         code, message = _UNANSWERED.get(ending, ("", ""))
         unanswered, files = CorralError(message, code=code), {}
-        with storage_errors(), ExitStack() as drafts:
+        with storage_errors(), ExitStack() as new_files:
             sizes = {"output": counts.completed, "error": counts.total - counts.completed}
             for kind in filter(sizes.get, sizes):
-                draft = drafts.enter_context(self._catalog.draft())
+                new_file = new_files.enter_context(self._catalog.new_file())
                 await self._journal.export(
-                    draft.content, errors=kind == "error", unanswered=unanswered
+                    new_file.content, errors=kind == "error", unanswered=unanswered
                 )
                 name, seconds = f"{self._batch.id}_{kind}.jsonl", self._entry.output_seconds
-                files[kind] = await asyncio.to_thread(draft.finish, name, "batch_output", seconds)
-        # The drafts are closed first, since a stop during the commit must not remove them.
+                files[kind] = await asyncio.to_thread(
+                    new_file.finish, name, "batch_output", seconds
+                )
+        # The files are closed first, since a stop during the commit must not remove them.
         errors = [BatchError(code=code, message=message)] if ending == "failed" else []
         await self._end(ending, errors, **files)
 

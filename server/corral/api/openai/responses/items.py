@@ -13,8 +13,9 @@ from corral.api.core.requests.parts import KnownOrOther, Other, as_text, parts_o
 from corral.api.core.requests.reasoning import Verbosity
 from corral.api.openai.responses.forms import Object, as_json
 from corral.api.openai.responses.tools import GivenTools, flat_name
-from corral.chat.conversation import Effort, ToolCall
+from corral.chat.conversation import ToolCall
 from corral.chat.tools.freeform import freeform_call
+from corral.protocol.values import Effort
 
 
 def new_id(prefix: str) -> str:
