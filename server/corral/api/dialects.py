@@ -5,6 +5,7 @@ from types import ModuleType
 from typing import NamedTuple
 
 from fastapi import APIRouter
+from fastapi.routing import APIRoute
 
 from corral.api import admin, llamacpp, ollama, openai
 from corral.api.anthropic import routes as anthropic
@@ -36,7 +37,12 @@ ALIASES = APIRouter(route_class=JsonRoute, include_in_schema=False)
 ALIASES.post("/chat/completions")(openai.chat.create_chat_completion)
 ALIASES.post("/responses")(responses.create_response)
 ALIASES.post("/responses/input_tokens")(responses.count_input_tokens)
-ALIASES.post("/audio/transcriptions")(transcriptions.transcriptions)
+ALIASES.add_api_route(
+    "/audio/transcriptions",
+    transcriptions.transcriptions,
+    methods=["POST"],
+    route_class_override=APIRoute,  # Its body is a form, which needs its Content-Type.
+)
 ALIASES.get("/v1/health")(admin.status.health)
 
 

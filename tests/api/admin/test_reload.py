@@ -222,5 +222,7 @@ def test_an_open_stream_of_changes_stops_telling_of_a_model_that_its_key_has_los
         assert {next(told), next(told)} == {"chat", "other"}
         reload(server, settings(keys={"bob": {"key": BOB, "models": ["chat"]}}))
         for route, model in product(("unload", "load"), ("other", "chat")):
-            assert send(server, f"/models/{route}", ADMIN, model=model).status_code == 200
+            server.http.post(
+                f"/models/{route}", json={"model": model}, headers=bearer(ADMIN)
+            ).raise_for_status()
         assert next(told) == "chat"

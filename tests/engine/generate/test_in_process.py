@@ -12,6 +12,7 @@ from corral.engine.drafts.costs import MOST_TOKENS, StepCosts, Timing
 from corral.engine.generate.policy import MIN_TIME_SLICE_STEPS
 from corral.errors import CorralError, InvalidRequest
 from corral.protocol import Generate, Load, ManageState, Sampling, Sliding
+from corral.protocol.background import background_caller
 from corral.worker.load.loader import load
 from tests.engine.probing import random_tokens
 from tests.support import KERNELS
@@ -91,6 +92,29 @@ def test_a_flood_of_slot_ids_replaces_only_its_own_labels(tmp_path, monkeypatch)
     erase = served.engine.states.erase
     kept = [(key, slot) for key, slot in labels if erase(ManageState("erase", slot, "", key))]
     assert kept == [("bob", 0), ("ann", 17), ("ann", 18), ("ann", 19)]
+
+
+def test_a_batch_does_not_replace_the_label_of_its_keys_last_request(tmp_path):
+    served = served_tiny(tmp_path)
+    for caller, length in (("ann", 40), (background_caller("ann"), 9)):
+        job = Generate(
+            [random_tokens(length, length)], GREEDY, max_tokens=0, owner="ann", caller=caller
+        )
+        list(events_of(served, job))
+    assert served.engine.states.erase(ManageState("erase", 0, "", "ann")) == 40
+
+
+@pytest.mark.parametrize("chats_too", [False, True])
+def test_a_batchs_steps_are_short_once_anyone_has_chatted(tmp_path, monkeypatch, chats_too):
+    served, asked = served_tiny(tmp_path), set()
+    if chats_too:
+        list(events_of(served, Generate([[300]], GREEDY, max_tokens=1, caller="ann")))
+    monkeypatch.setattr(
+        served.engine.runner.budget, "tokens", lambda streaming: asked.add(streaming) or 64
+    )
+    job = Generate([random_tokens(200)], GREEDY, max_tokens=0, caller=background_caller("ann"))
+    list(events_of(served, job))
+    assert asked == {chats_too}
 
 
 def test_a_dry_stage_is_reused_only_within_its_cache_scope(tmp_path, monkeypatch):

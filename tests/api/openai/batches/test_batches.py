@@ -153,6 +153,7 @@ def test_lines_run_in_the_order_that_shares_prefixes(client):
 def test_interactive_requests_pass_a_batch_and_cancelling_keeps_its_results(server, client):
     batch = start(client, [line("first", prompt="", max_tokens=1, model="chat"), *ENDLESS_LINES])
     wait_for(lambda: states(server, "chat").count("generating") == 2)
+    wait_for(lambda: len(states(server, "chat")) > 8)  # Lines that wait for a permit show too.
     assert ask(server, "chat")["usage"]["completion_tokens"]  # Every slot and permit was taken.
     client.files.delete(batch.input_file_id)
 
