@@ -177,6 +177,19 @@ def test_a_server_with_any_key_changes_its_store_only_for_the_admin(shell, gguf,
                 assert reply.status_code in ((400, 404) if key in allowed else (401, 403))
 
 
+def test_a_store_that_cannot_be_written_keeps_its_names_and_its_path_to_itself(shell, gguf):
+    shell.run("pull", f"local={gguf}")
+    shell.run("cp", "local", "spare")
+    (shell.folder / "home/models/names.draft").mkdir()
+    body = {"model": "spare", "source": "local", "destination": "other"}
+    with shell.serving(own_model(gguf) + "load_on_startup = false") as server:
+        for method, route in (("POST", "copy"), ("DELETE", "delete")):
+            reply = server.http.request(method, f"/api/{route}", json=body)
+            message = "The server cannot use its store of models: Is a directory."
+            assert (reply.status_code, reply.json()["error"]) == (503, message)
+    assert [card["name"] for card in shell.json("list")] == ["local", "spare"]
+
+
 def test_run_pulls_what_is_missing_and_stop_unloads_it(shell, gguf):
     shell.hub.repositories["org/m"] = version(shell, "one")
     with shell.serving(own_model(gguf, 'admin_key = "admin"')) as server:
