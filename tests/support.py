@@ -47,6 +47,12 @@ def wait_for(condition, seconds=30):
     return value
 
 
+def freeze(process):
+    """A signal stops a process only once it is delivered, and its threads run on until then."""
+    process.suspend()
+    wait_for(lambda: process.status() == psutil.STATUS_STOPPED)
+
+
 def _renders(process):
     try:
         return "corral.renderer" in process.cmdline()

@@ -15,7 +15,7 @@ from corral.pool.eviction import Needs
 from corral.pool.pool import Pool
 from corral.pool.worker import WorkerProcess
 from corral.protocol import Device, Memory
-from tests.support import share_kernels
+from tests.support import freeze, share_kernels
 from tests.tiny_models import write_model
 
 pytestmark = pytest.mark.thorough
@@ -170,7 +170,7 @@ def test_a_load_waits_for_the_memory_of_a_worker_that_is_exiting(with_idle_a, mo
             list_a_full_gpu(monkeypatch)
             monkeypatch.setattr(system, "free_memory", lambda: 0 if a.resident else 2**33)
             await b.summary()
-            worker.suspend()
+            freeze(worker)
             unload, load = asyncio.create_task(a.unload()), asyncio.create_task(b.load())
             await asyncio.wait([load], timeout=0.1)
             worker.resume()

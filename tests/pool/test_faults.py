@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from corral.pool.watchdog import Watchdog
-from tests.support import serve, wait_for
+from tests.support import freeze, serve, wait_for
 from tests.tiny_server import (
     ENDLESS,
     LAZY,
@@ -90,7 +90,7 @@ def test_a_hung_worker_is_killed_and_holds_up_no_other(server, folder, fault):
     worker = fresh_worker(server, "single")
     with streaming(server, "single") as lines:
         if fault == "stopped":
-            worker.suspend()
+            freeze(worker)
         else:
             give_order(folder, worker, fault)
         ask(server, "other", n=4)

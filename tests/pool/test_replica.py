@@ -11,6 +11,7 @@ from corral.errors import Unavailable
 from corral.pool import backoff
 from corral.pool.pool import Pool
 from corral.protocol import ReportStatus, Status
+from tests.support import freeze
 from tests.tiny_models import write_model
 
 pytestmark = pytest.mark.thorough
@@ -76,7 +77,7 @@ def test_an_unload_cancels_a_load_and_ends_its_requests(started):
 def test_a_restart_keeps_its_place_until_an_unload_ends_its_jobs(started):
     async def scenario():
         async with started() as (pool, model, (worker,)):
-            worker.suspend()
+            freeze(worker)
             job = await model.submit(ReportStatus())
             worker.kill()
             changes = pool.changes()

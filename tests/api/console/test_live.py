@@ -7,7 +7,7 @@ from playwright.sync_api import expect
 from tests.api.console.acts import button, copied, say
 from tests.api.console.dialogs import choose, give
 from tests.rpc_devices import GIB, rpc_devices
-from tests.support import serve_config
+from tests.support import freeze, serve_config
 from tests.tiny_models import write_model
 from tests.tiny_server import ask, bearer, serve_tiny, streaming
 
@@ -147,7 +147,7 @@ def test_a_stopped_worker_is_named_and_the_rest_goes_on_beside_a_gpu(visit, tmp_
 
             far, near = (page.locator("#activity article", has_text=name) for name in models)
             (stopped,) = (each for each in server.workers if each.net_connections("tcp"))
-            stopped.suspend()
+            freeze(stopped)
             with ThreadPoolExecutor() as threads:
                 try:
                     answer = threads.submit(ask, server, "far")
