@@ -104,6 +104,13 @@ def test_text_that_repeats_itself_is_tried_again_unless_a_temperature_is_given()
     assert run(engine_with([attempts], [{"temperature": 0.1}])[0]) == {0: [(0, "a" * 98, 10)]}
 
 
+def test_a_repetition_that_two_attempts_agree_on_is_what_was_said():
+    said, nearly, other = "ab" * 30, "ab" * 29 + "c", "c" * 60
+    assert run(engine_with([[(0, said, 9), (0, nearly, 8)]])[0]) == {0: [(0, said, 9)]}
+    for loops in ([(0, said, 9), (0, other, 9)], [(0, "a" * 200)] * 2):
+        assert run(engine_with([[*loops, (0, "abc", 9)]])[0]) == {0: [(0, "abc", 9)]}
+
+
 def test_where_nobody_seems_to_speak_only_sure_text_is_kept():
     assert run(engine_with([(0, "a" * 200)], no_speech=True)[0]) == {0: []}
     assert run(engine_with([(0, "abc", 2)], no_speech=True)[0]) == {0: [(0, "abc", 2)]}

@@ -5,6 +5,7 @@ import time
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from difflib import SequenceMatcher
 
 import numpy as np
 
@@ -29,6 +30,8 @@ _MOST_COMPRESSION, _LEAST_LOGPROB = 2.4, -1.0
 """Whisper's own thresholds for text that repeats itself, and for text that is a guess."""
 _NO_SPEECH, _SURE_LOGPROB = 0.6, -0.7
 """Where the model thinks it this likely that nobody speaks, only text this sure is kept."""
+_LEAST_LIKENESS = 0.8
+"""Two attempts that share this much of their text say the same, but for a word or two."""
 
 
 @dataclass
@@ -107,7 +110,9 @@ class Window:
         if self._no_speech_prob > _NO_SPEECH and not is_sure:
             self._heard = self._positions
             return False
-        if attempt.avg_logprob < _LEAST_LOGPROB or attempt.repeats:
+        if confirmed := self._confirmed_repetition():
+            attempt = confirmed
+        elif attempt.avg_logprob < _LEAST_LOGPROB or attempt.repeats:
             if not self.job.temperature and attempt.temperature < 1:
                 self._try_at(round(attempt.temperature + _WARMER_BY, 1), network, slot)
                 return True
@@ -124,6 +129,20 @@ class Window:
             completion_tokens=len(self._attempts[-1].tokens),
             generation_ms=(time.perf_counter() - self._began) * 1e3 if self._began else 0.0,
         )
+
+    def _confirmed_repetition(self) -> Attempt | None:
+        """The earlier attempt, if the last two show that the speaker says something many times.
+
+        A model that is caught in a loop seldom ends its text, and at another temperature it
+        loops elsewhere or not at all.
+        """
+        end = self._vocabulary.end
+        ended = [each for each in self._attempts[-2:] if each.repeats and each.tokens[-1] == end]
+        if len(ended) < 2:
+            return None
+        earlier, later = ([token for token in each.tokens if token < end] for each in ended)
+        likeness = SequenceMatcher(None, earlier, later, autojunk=False).ratio()
+        return ended[0] if likeness >= _LEAST_LIKENESS else None
 
     def _try_at(self, temperature: float, network: Network, slot: int) -> None:
         self._attempts.append(Attempt(temperature))
