@@ -30,7 +30,7 @@ _HELP = (
 )
 _NAME_OR_PATH = re.compile(r"[\w.:/@+=-]+|[.~]*/.*|.*\.gguf", re.ASCII)
 _LONGEST_NAME_BYTES = 255
-_PROMPT_HINT = 'A prompt for the first model goes in quotes: corral chat "Name a fruit"'
+_PROMPT_HINT = 'Without a model, quote a prompt of two words or more: corral chat "Name a fruit"'
 
 Prompt = Annotated[
     list[str] | None, Argument(help="Get one reply and leave. Piped text is added to it.")
