@@ -70,7 +70,7 @@ def test_commands_take_names_from_the_running_server_and_words_for_a_prompt(shel
         shell.run("chat", "Name a fruit")
         assert loaded(server) == {"first"}
         refusal = shell.run("chat", "Name", "a", "fruit", status=1)
-        assert "This server has: first, chat. A prompt for the first model goes in" in refusal
+        assert "This server has: first, chat. Without a model, quote a prompt" in refusal
         assert "does not exist" in shell.run("chat", "./my models/m", "Hi", status=1)
 
         shown = shell.json("show", "chat")
