@@ -16,12 +16,14 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "firefox: runs in Firefox as well as in Chromium")
+    config.addinivalue_line("markers", "chromium_only(reason): cannot be run in Firefox")
 
 
 def pytest_generate_tests(metafunc):
     if "browser" in metafunc.fixturenames:
         is_marked = metafunc.definition.get_closest_marker("firefox")
-        in_both = is_marked or metafunc.config.getoption("--firefox")
+        is_possible = not metafunc.definition.get_closest_marker("chromium_only")
+        in_both = is_marked or (is_possible and metafunc.config.getoption("--firefox"))
         names = list(_PROGRAMS) if in_both else ["chromium"]
         metafunc.parametrize("browser", names, indirect=True, scope="module")
 

@@ -264,6 +264,7 @@ def test_it_fits_a_phone(page):
 
 
 @pytest.mark.parametrize("scheme", ["light", "dark"])
+@pytest.mark.chromium_only("Playwright cannot set Firefox's colour scheme")
 def test_the_colours_follow_the_system_and_can_be_read(page, scheme):
     def luminance(name):
         probe = (

@@ -149,6 +149,7 @@ def test_two_tabs_lose_nothing_of_each_others(page):
     expect(page.locator("#conversation-list")).to_have_text("None yet.")
 
 
+@pytest.mark.chromium_only("Playwright reaches a site's storage through Chromium's DevTools")
 def test_with_the_quota_full_a_conversation_stays_until_there_is_room(
     visit, starters, browser_context
 ):
@@ -171,6 +172,7 @@ def test_with_the_quota_full_a_conversation_stays_until_there_is_room(
     shows(second_tab(page), "Hay?", "Yes.", "Oats?", "No.")
 
 
+@pytest.mark.chromium_only("Playwright reaches a site's storage through Chromium's DevTools")
 def test_a_conversation_that_goes_on_after_the_sites_data_was_cleared_is_kept_whole(page):
     Played(page, "Hay?").end("Yes.")
     shows(second_tab(page), "Hay?", "Yes.")
@@ -178,6 +180,13 @@ def test_a_conversation_that_goes_on_after_the_sites_data_was_cleared_is_kept_wh
     Played(page, "Oats?").end("No.")
     page.reload()
     shows(page, "Hay?", "Yes.", "Oats?", "No.")
+
+
+def test_the_browser_is_asked_once_to_keep_what_has_been_saved(page):
+    page.evaluate("() => { window.asked = 0; navigator.storage.persist = async () => ++asked }")
+    Played(page, "Hay?").end("Yes.")
+    shows(second_tab(page), "Hay?", "Yes.")
+    assert page.evaluate("asked") == 1
 
 
 def test_a_database_that_failed_to_open_is_tried_again(page):
@@ -196,6 +205,7 @@ def test_an_export_that_is_too_long_for_the_browser_says_so(page):
     expect(page.locator("#notice")).to_contain_text("too much for one file")
 
 
+@pytest.mark.chromium_only("Playwright does not see Firefox's downloads")
 def test_conversations_are_searched_exported_deleted_and_imported(page):
     Played(page, "<b>Hay?").end("Only in (WINTER).")
     new_chat(page)

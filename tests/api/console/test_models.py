@@ -82,6 +82,7 @@ def test_a_model_is_pulled_chatted_with_unloaded_and_deleted(visit, server, hub)
     expect(page.locator("#served h3")).to_have_text(["chat"])
 
 
+@pytest.mark.chromium_only("In Firefox, Playwright's double click is two single ones")
 def test_a_pull_shows_its_progress_or_its_failure_and_can_be_cancelled(visit, server, hub):
     page = visit(server, "models")
     look_up(page, "./chat/llama.gguf")

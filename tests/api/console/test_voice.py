@@ -61,6 +61,7 @@ def test_without_such_models_neither_is_offered(visit, starters):
     expect(page.locator("#dictate:visible, .read:visible, .voice:visible")).to_have_count(0)
 
 
+@pytest.mark.chromium_only("Firefox plays no sound without an output device")
 def test_a_reply_is_read_without_its_marks_and_code_and_can_be_stopped(page, server):
     page.evaluate(LISTEN)
     page.get_by_label("Read each reply aloud").check()
@@ -82,6 +83,7 @@ def test_a_reply_is_read_without_its_marks_and_code_and_can_be_stopped(page, ser
 
 
 @needs("espeak-ng")
+@pytest.mark.chromium_only("Firefox plays no sound without an output device")
 def test_dictated_words_join_the_draft_and_outlast_a_failed_request(page):
     page.evaluate(SPEAK, list(wav(spoken("Please close the window before you leave the room."))))
     page.get_by_label("Message").fill("Tell me:")

@@ -77,7 +77,8 @@ def test_two_callers_share_one_slot_and_get_the_replies_that_they_would_alone(tm
     )
     hers_alone, his_alone = ([e.tokens for e in events_of(served, job)] for job in (hers, his))
     served.prepare(hers)[1]()
-    events = list(events_of(served, his))
+    # She takes the slot before he comes, or the seconds that each has used would decide who does.
+    events = [*served.engine.step(), *events_of(served, his)]
     turn = [event.job for event in events].index(his.id)
     assert MIN_TIME_SLICE_STEPS < turn < len(hers_alone)
     assert [event.tokens for event in events] == hers_alone[:turn] + his_alone + hers_alone[turn:]

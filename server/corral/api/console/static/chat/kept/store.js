@@ -10,6 +10,7 @@ const unsaved = new Map();
 const failures = new Map();
 let writing = Promise.resolve();
 let timer;
+let persistence;
 
 /** Its "change" events have `{ id, isForeign, isRemoval }`, and "trouble" an error or null. */
 export const kept = new EventTarget();
@@ -73,6 +74,8 @@ async function writeAll() {
       if (unsaved.get(id) === entry) unsaved.delete(id);
       failures.delete(id);
       otherTabs.postMessage({ id });
+      // A browser that is short of disk space may delete a site's data, unless asked not to.
+      persistence ??= navigator.storage?.persist();
     } catch (error) {
       failures.set(id, error);
     }
