@@ -46,6 +46,8 @@ def page(visit, stage):
 def test_reasoning_is_shown_apart_from_formatted_words_and_sent_back(page, stage):
     _, reply = say(page, stage.cue("actor", THOUGHTFUL))
     words = reply.locator("> .prose")
+    # A reply that arrives all at once is shown with its reasoning folded.
+    reply.locator(".thoughts").evaluate("thoughts => { thoughts.open = true }")
     expect(reply.locator(".thoughts em")).to_have_text("know")
     expect(words.locator(".keyword")).to_have_text(["def", "return"])
     expect(words.locator("p")).to_have_text("*a* b c d`e f")
