@@ -98,7 +98,7 @@ def test_wrong_drafts_leave_no_trace_in_this_turn_or_the_next(server, model):
     def converse(seed):
         history, drafted = random_tokens(20, seed), 0
         for turn in range(3):
-            reply = complete(server, model, history, 15 + seed + turn, n=1 + turn // 2)
+            reply = complete(server, model, history, 15 + seed + turn, n=1 + turn // 2, seed=seed)
             assert_scores_as_alone(server, model, history, reply)
             assert not turn or seed or cached(reply) >= len(history) - 6
             history += reply["choices"][0]["tokens"] + random_tokens(4, turn)
