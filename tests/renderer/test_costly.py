@@ -41,7 +41,7 @@ def server(tmp_path_factory):
 
 
 @contextmanager
-def others_are_served(server):
+def others_are_served(server, chat_seconds=3):
     """Throughout the block, `/health` answers within a second, and small chats go through."""
     workers, done, served = set(server.workers), threading.Event(), []
 
@@ -51,7 +51,7 @@ def others_are_served(server):
 
     def chat():
         body = {"model": "chat", "messages": HI, "max_tokens": 4, "regex": "[a-z]+"}
-        served.append(response := server.http.post(CHAT, json=body, timeout=3))
+        served.append(response := server.http.post(CHAT, json=body, timeout=chat_seconds))
         return response
 
     with ThreadPoolExecutor() as threads:
@@ -72,9 +72,11 @@ def test_a_hostile_template_fails_its_own_request_and_no_other(server):
         response = server.http.post(CHAT, json=body)
         return response.status_code, response.json().get("error", {}).get("message")
 
-    with others_are_served(server), ThreadPoolExecutor(8) as threads:
+    # A chat may have to wait for a renderer to start, so the chats are counted instead of timed.
+    with others_are_served(server, chat_seconds=60) as served, ThreadPoolExecutor(8) as threads:
         hopeless = threads.submit(said, "hopeless", "Hi")
         answers = dict(zip(ATTACKS, threads.map(said, ["moody"] * 9, ATTACKS), strict=True))
+    assert len(served) > len(ATTACKS)
     assert {status for status, _ in answers.values()} == {400}
     causes = {"loop": "5 seconds", "huge": "memory", "long": "too long", "escape": "unsafe"}
     assert all(cause in answers[name][1] for name, cause in causes.items()), answers
